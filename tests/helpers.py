@@ -11,17 +11,20 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-def run_python(code, *, env=None, check=True, timeout=120):
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, **(env or {})},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+def run(*command, env=None, cwd=ROOT, check=True, timeout=300):
+    options = {"env": env, "cwd": cwd, "timeout": timeout}
+    result = subprocess.run(command, capture_output=True, text=True, **options)
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def run_python(code, *, env=None, **options):
+    env = {**os.environ, **(env or {})}
+    return run(sys.executable, "-c", textwrap.dedent(code), env=env, **options)
+
+
+def run_example(name, *arguments, launcher=(), **options):
+    return run(sys.executable, *launcher, ROOT / "examples" / name, *arguments, **options)
 
 
 @contextmanager

@@ -58,6 +58,12 @@ def torchrun_variables(size, per_node=None):
     ]
 
 
+def torchrun(size):
+    """The options that make `run_example` start that many ranks."""
+    launcher = f"-m torch.distributed.run --nproc-per-node {size} --master-port {free_port()}"
+    return {"launcher": launcher.split(), "env": clean_environment()}
+
+
 class Ranks:
     """One process for each set of variables. They live on from call to call."""
 

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -35,3 +36,17 @@ def test_an_unreadable_file_gives_2_and_the_others_are_still_scanned(folder, cap
     assert main(["scan", "--json", str(folder), str(folder / "absent.pt")]) == 2
     result = json.loads(capsys.readouterr().out)
     assert [len(result[key]) for key in ("not_finite", "unreadable")] == [2, 3]
+
+
+def test_a_folder_of_checkpoints_with_numpy_values_in_them(tmp_path, capsys):
+    (checkpoint := tmp_path / "checkpoint-12").mkdir()
+    state = {"numpy": np.random.get_state(), "best": np.float32(1), "cpu": torch.get_rng_state()}
+    torch.save(state, checkpoint / "rng_state.pth")
+    assert main(["scan", str(tmp_path)]) == 0
+    assert "0 of 1 tensors" in capsys.readouterr().err
+    torch.save(torch.nn.Linear(1, 1), checkpoint / "rng_state.pth")
+    assert main(["scan", str(tmp_path)]) == 2
+    assert capsys.readouterr().err.endswith(
+        "pickled torch.nn.modules.linear.Linear, and loading that could run code. "
+        "Save the state_dict by itself.\n"
+    )

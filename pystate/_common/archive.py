@@ -15,6 +15,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from pystate._common.formats import MALFORMED, describe_damaged
+from pystate._common.text import dtype_name
+
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 
 
@@ -42,10 +45,7 @@ def write_archive(folder: Path, name: str, value: Any, *, strict: bool = False) 
     encoder = _Encoder(strict)
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     files[0].write_text(json.dumps(encoder.encode(value, name), allow_nan=False))
-    try:
-        safetensors.torch.save_file(encoder.tensors, files[1])
-    except SafetensorError as error:
-        raise OSError(f"{files[1]} could not be written: {error}") from None
+    save_tensors(encoder.tensors, files[1])
     return {file.name: _checksum(file) for file in files}
 
 
@@ -53,14 +53,29 @@ def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
     """Tensors come back on the CPU. A file that is missing or has changed is a ValueError."""
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     for file in files:
-        verify(file, checksums.get(file.name))
+        _verify(file, checksums.get(file.name))
     try:
         return _decode(json.loads(files[0].read_bytes()), safetensors.torch.load_file(files[1]))
-    except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{files[0]} is damaged: {error!r}.") from None
+    except (*MALFORMED, SafetensorError, RuntimeError) as error:
+        raise ValueError(describe_damaged(files[0], error)) from None
 
 
-def verify(file: Path, checksum: int | None) -> None:
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # by the umask, which safetensors ignores
+    try:
+        safetensors.torch.save_file(tensors, file)
+        file.chmod(mode)
+    except SafetensorError as error:
+        raise OSError(f"{file} could not be written: {error}") from None
+
+
+def verify(folder: Path, checksums: Mapping[str, int]) -> None:
+    for name, checksum in checksums.items():
+        _verify(folder / Path(name).name, checksum)
+
+
+def _verify(file: Path, checksum: int | None) -> None:
     if not file.is_file():
         raise ValueError(f"{file} is missing. Copy the whole folder.")
     if _checksum(file) != checksum:
@@ -95,7 +110,7 @@ class _Encoder:
         if isinstance(value, Tensor) and not (value.is_nested or value.is_meta):
             return self._encode_tensor(value, path)
         if isinstance(value, (torch.dtype, torch.device)):
-            return {type(value).__name__: str(value).removeprefix("torch.")}
+            return {type(value).__name__: dtype_name(value)}
         if isinstance(value, Mapping):
             plain = type(value).__module__ in ("builtins", "collections")
             kind = "counter" if isinstance(value, Counter) else "dict" if plain else "record"

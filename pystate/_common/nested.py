@@ -7,6 +7,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 Path = tuple[Hashable, ...]
 IsLeaf = Callable[[Any], bool] | None
 
@@ -50,6 +52,16 @@ def leaves(tree: Any, path: Path = (), _above: tuple[int, ...] = ()) -> Iterator
         _above = (*_above, id(tree))
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves(child, (*path, key), _above)
+
+
+def tensor_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    return ((own, leaf) for own, leaf in leaves(tree, path) if isinstance(leaf, Tensor))
+
+
+def batch_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
+    """Those of a call, under names such as ``args[0]`` and ``kwargs['labels']``."""
+    trees = {"args": args, "kwargs": kwargs}
+    return [(describe_path(n, path), x) for n in trees for path, x in tensor_leaves(trees[n])]
 
 
 def describe_path(root: str, path: Path) -> str:

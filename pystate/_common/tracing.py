@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -47,10 +48,36 @@ def calling_line() -> Line:
     return NO_LINE if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
+def warn_user(message: str) -> None:
+    """A RuntimeWarning at the user's line, from however deep in torch's hooks."""
+    level, frame = 2, sys._getframe(1)
+    while not _is_users(frame) and frame.f_back is not None:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of an aten operation by its name, with the defaults filled in."""
+    return {
+        one.name: args[i] if i < len(args) else kwargs.get(one.name, one.default_value)
+        for i, one in enumerate(target._schema.arguments)
+    }
+
+
+def written_arguments(target: Any, args: Any, kwargs: Any, also: Container[str] = ()) -> list[Any]:
+    """Those that an aten operation says it changes in place, and those that are named in `also`."""
+    given = named_arguments(target, args, kwargs)
+    return [
+        given[one.name]
+        for one in target._schema.arguments
+        if (one.alias_info is not None and one.alias_info.is_write) or one.name in also
+    ]
 
 
 class Tracer(TorchDispatchMode):

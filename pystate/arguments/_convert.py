@@ -111,7 +111,9 @@ def _convert_field(field: Field, value: Any, name: str) -> Any:
     if value is None and field.default is None:
         return None  # as in `path: str = None`
     hint = field.hint
-    if isinstance(field.metadata.get("const"), bool) and isinstance(guess(value), bool):
+    if members_of(hint) in ([str, NoneType], [NoneType, str]) and _is_switch(value):
+        hint = bool  # as in `resume_from_checkpoint: true`
+    elif isinstance(field.metadata.get("const"), bool) and isinstance(guess(value), bool):
         hint = bool  # the bare flag gives one, whatever the type says
     elif field.metadata.get("nargs") not in (None, "?") and not any(
         map(container_of, members_of(hint))
@@ -127,6 +129,11 @@ def _convert_field(field: Field, value: Any, name: str) -> Any:
             if item not in list(choices):
                 raise Mismatch(f"{name} is {show(item)}, but must be one of {list(choices)}.")
     return result
+
+
+def _is_switch(value: Any) -> bool:
+    spelt = isinstance(value, Word) and value.lower() in ("true", "false")
+    return spelt or isinstance(value, bool)
 
 
 def _precedence(member: Any) -> int:
@@ -265,10 +272,8 @@ def _to_number(member: type, value: Any, members: list[Any]) -> Any:
 def _to_text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
-        raise ValueError
     # As text, "false" would count as true.
-    if isinstance(value, Word) and value.lower() in ("true", "false"):
+    if _is_switch(value) or not isinstance(value, (str, numbers.Real)):
         raise ValueError
     return str(value)
 

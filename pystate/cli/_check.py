@@ -2,6 +2,7 @@ import json
 import sys
 from argparse import Namespace
 
+from pystate._common.text import listing
 from pystate.debugger import DumpAnalyzer, DumpError
 from pystate.debugger._survey import survey
 
@@ -20,7 +21,7 @@ def run(arguments: Namespace) -> int:
         print(json.dumps(rows, indent=1))
         return int(bool(findings))
     for one in findings:
-        when = ", ".join(map(str, one.iterations[:8])) + ", ..." * (len(one.iterations) > 8)
+        when = listing(one.iterations, 8)
         print(f"{one.check}: {one.node} (rank {one.rank}, iteration {when}): {one.detail}")
         if one.source is not None:
             print(f"    {one.source.file_path}:{one.source.line_no}  {one.source.code_line}")

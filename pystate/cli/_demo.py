@@ -1,4 +1,5 @@
 import sys
+from argparse import Namespace
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,13 @@ class Siamese(nn.Module):
         return (distances - 1).square().mean()
 
 
-def run(arguments: object) -> int:
+def run(arguments: Namespace) -> int:
     torch.manual_seed(0)
     samples, model = torch.randn(1000, 16), Siamese()
     optimizer = torch.optim.Adam(model.parameters())
     print("Training on random pairs of samples. Sooner or later, one is paired with itself.\n")
     try:
-        with watch(model, optimizer, out=None):
+        with watch(model, optimizer, out=arguments.out):
             for _ in range(5000):
                 first, second = samples[torch.randint(len(samples), (2, 8))]
                 model(first, second).backward()

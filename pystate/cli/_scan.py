@@ -1,4 +1,6 @@
 import json
+import pickle
+import re
 import sys
 import zipfile
 from argparse import Namespace
@@ -6,20 +8,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
-from pystate._common.nested import leaves
+from pystate._common.nested import tensor_leaves
+from pystate._common.text import describe_counts
 from pystate.debugger._stored import index_safetensors
 from pystate.kernels import Scan, scan
 
 _PIECE_BYTES = 64 << 20
 _SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt"
-_COUNTS = {"nan_count": "NaN", "posinf_count": "+inf", "neginf_count": "-inf"}
+_COUNTS = "nan_count", "posinf_count", "neginf_count"
 
 
 def run(arguments: Namespace) -> int:
-    bad, errors, files, checked = [], [], [], 0
+    bad: list[dict[str, Any]] = []
+    errors, files, checked = [], [], 0
     for path in map(Path, arguments.files):
         try:
             files += _files_in(path)
@@ -44,11 +49,12 @@ def run(arguments: Namespace) -> int:
         print(json.dumps({"tensors": checked, "not_finite": bad, "unreadable": errors}, indent=1))
     else:
         for one in bad:
-            found = ", ".join(f"{one[key]} {label}" for key, label in _COUNTS.items() if one[key])
+            found = describe_counts(*(one[key] for key in _COUNTS))
             print(f"{one['file']}: {one['tensor']}: {found} among {one['numel']}")
         for failure in errors:
             print(f"{failure['file']} cannot be read: {failure['error']}", file=sys.stderr)
-        print(f"{len(bad)} of {checked} tensors are not finite.", file=sys.stderr)
+        if checked or not errors:
+            print(f"{len(bad)} of {checked} tensors are not finite.", file=sys.stderr)
     return 2 if errors else int(bool(bad))
 
 
@@ -57,14 +63,37 @@ def _files_in(path: Path) -> list[Path]:
         return [path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()]
     if not path.is_dir():
         return [path]
-    # transformers keeps a pickled object, and no tensor, under this name.
-    found = [
-        f for f in sorted(path.iterdir()) if f.suffix in _SUFFIXES and f.name != "training_args.bin"
-    ]
-    found += [file for index in path.glob("*.index.json") for file in _files_in(index)]
+    found = _direct_files(path)
+    if not found:  # a folder of checkpoints
+        found = [file for one in sorted(path.glob("[!.]*/")) for file in _direct_files(one)]
     if not found:
         raise ValueError(f"it holds no file that ends in {', '.join(_SUFFIXES)}")
     return found
+
+
+def _direct_files(folder: Path) -> list[Path]:
+    # transformers keeps a pickled object, and no tensor, under this name.
+    found = [f for f in folder.glob("*") if f.suffix in _SUFFIXES and f.name != "training_args.bin"]
+    return sorted(found) + [
+        one for index in folder.glob("*.index.json") for one in _files_in(index)
+    ]
+
+
+def _load_pickled(file: Path) -> Any:
+    """NumPy's arrays and numbers are admitted too: a metric or a random state is often one."""
+    numbers = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    builders = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
+    admitted: list[Any] = [np.ndarray, np.dtype, *builders, *map(type, numbers)]
+    try:
+        with torch.serialization.safe_globals(admitted):
+            return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        if name := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise ValueError(
+                f"it holds a pickled {name[1]}, and loading that could run code. "
+                "Save the state_dict by itself."
+            ) from None
+        raise ValueError("it is no checkpoint that can be loaded without running code.") from None
 
 
 def _scan_file(file: Path, bar: Any) -> Iterator[tuple[str, list[Scan]]]:
@@ -78,8 +107,6 @@ def _scan_file(file: Path, bar: Any) -> Iterator[tuple[str, list[Scan]]]:
             yield name, [scan(stored.piece(start, count)) for start in starts]
             bar.update(stored.numel * stored.dtype.itemsize)
         return
-    content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    for path, leaf in leaves(content):
-        if isinstance(leaf, torch.Tensor):
-            yield ".".join(map(str, path)) or "(the tensor)", [scan(leaf)]
-            bar.update(leaf.numel() * leaf.element_size())
+    for path, tensor in tensor_leaves(_load_pickled(file)):
+        yield ".".join(map(str, path)) or "(the tensor)", [scan(tensor)]
+        bar.update(tensor.numel() * tensor.element_size())

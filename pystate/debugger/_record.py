@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
+from pystate._common.anatomy import Anatomy
+from pystate._common.distributed import has_group
 from pystate._common.hooks import UncopiedHook
-from pystate._common.nested import describe_path, leaves
+from pystate._common.nested import batch_tensors
+from pystate._common.tracing import warn_user
 from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
 from pystate.debugger._writer import Writer
-from pystate.kernels._copy import dense_values
-from pystate.kernels._unwrap import NoValues, plain_torch
-from pystate.monitor._anatomy import Anatomy
+from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
 from pystate.state._environment import read_launch
-from pystate.state._group import has_group
 
 
 def record(
@@ -111,10 +111,8 @@ class Recorder:
                 )
         for name, buffer in model.named_buffers():
             tracer.add_value(name, "Buffer", buffer)
-        for root, tree in (("Inputs/args", args), ("Inputs/kwargs", kwargs)):
-            for path, leaf in leaves(tree):
-                if isinstance(leaf, Tensor):
-                    tracer.add_value(describe_path(root, path), "Input", leaf, from_input=True)
+        for name, tensor in batch_tensors(args, kwargs):
+            tracer.add_value(f"Inputs/{name}", "Input", tensor, from_input=True)
         tracer.__enter__()
         tracer._enter_module(model, args)  # its own hooks have come too late for this call
 
@@ -157,17 +155,16 @@ class Recorder:
             _push_mode(mode)
         try:
             if not self._stopped:
-                self._writer.finish(self._iteration, tracer.graph(), self._steps_before)
+                facts = {"steps_before": self._steps_before, "loss_scale": tracer.loss_scale}
+                self._writer.finish(self._iteration, tracer.graph(), facts)
         except OSError as error:
             self._stop(error)
 
     def _stop(self, error: OSError) -> None:
         self._stopped = True
         self._writer.abandon()
-        warnings.warn(
+        warn_user(
             f"Recording to {self._writer.folder} has stopped in iteration {self._iteration}: "
             f"{error.strerror or error}. The earlier iterations are kept, and the run goes on. "
-            "Record less with iterations= or select=.",
-            RuntimeWarning,
-            stacklevel=2,
+            "Record less with iterations= or select=."
         )

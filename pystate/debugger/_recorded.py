@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pystate.debugger._errors import DumpError
+from pystate._common.formats import read_versioned
 from pystate.debugger._graph import Frame, Graph, Vertex
 from pystate.debugger._stored import Stored, index_safetensors, inside, reading
 
@@ -22,13 +22,7 @@ class RecordedRank:
     def __init__(self, root: Path, folder: Path, rank: int) -> None:
         self.rank, self._root, self._folder = rank, root, folder
         with reading(folder / HEADER):
-            header = self._json(folder / HEADER)
-            if (version := header["format_version"]) > FORMAT_VERSION:
-                raise DumpError(
-                    f"{folder / HEADER} has the format version {version}, but this pystate reads "
-                    f"up to {FORMAT_VERSION}. Upgrade pystate to read it."
-                )
-            name = header["graph_name"] + ""
+            name = read_versioned(inside(root, folder / HEADER), FORMAT_VERSION)["graph_name"] + ""
         self._known: list[int] = []
         self._times: dict[str, dict[str, int]] = {}
         self._facts: dict[int, dict[str, Any]] = {}
@@ -53,6 +47,7 @@ class RecordedRank:
                     "graph": facts["graph"] + "",
                     "files": [name + "" for name in facts["files"]],
                     "steps_before": facts["steps_before"] + 0,
+                    "loss_scale": facts.get("loss_scale", 1) + 0,
                 }
         return self._facts[iteration]
 

@@ -14,6 +14,7 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
+from pystate._common.formats import MALFORMED, NewerFormat, describe_damaged
 from pystate.debugger._errors import DumpError
 
 _SAFETENSORS_DTYPES = {
@@ -65,10 +66,10 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except DumpError:
         raise
-    except (
-        OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, EOFError,
-    ) as error:  # fmt: skip
-        raise DumpError(f"{file} is damaged, or not what its name says: {error!r}.") from None
+    except NewerFormat as error:
+        raise DumpError(str(error)) from None
+    except (*MALFORMED, OSError) as error:
+        raise DumpError(describe_damaged(file, error)) from None
 
 
 def inside(root: Path, path: Path) -> Path:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from pystate._common.text import describe_counts
 from pystate.debugger._analyzer import DumpAnalyzer
 from pystate.debugger._checking import locate, measure, with_progress
 from pystate.debugger._graph import Frame, Vertex
@@ -28,6 +29,7 @@ class Finding:
 
 def survey(analyzer: DumpAnalyzer) -> list[Finding]:
     seen: dict[tuple[str, Node], dict[int, str]] = defaultdict(dict)
+    times: dict[tuple[Node, int], int] = {}
     moved: set[Node] = set()
     tensors = sorted(analyzer.select_tensors(""), key=lambda one: (one.iteration, one.rank))
     for tensor in with_progress(tensors):
@@ -38,8 +40,9 @@ def survey(analyzer: DumpAnalyzer) -> list[Finding]:
         (result,) = measure(found[0], before, [Query(rtol=0, atol=0)])
         if before is not None and not result.close:
             moved.add(node)
-        for name, detail in _judge(node._vertex, found[0], result).items():
+        for name, detail in _judge(node._vertex, found[0], result, _loss_scale(tensor)).items():
             seen[name, node][tensor.iteration] = detail
+            times[node, tensor.iteration] = found[1]
 
     findings = []
     for (name, node), details in seen.items():
@@ -47,8 +50,14 @@ def survey(analyzer: DumpAnalyzer) -> list[Finding]:
         own = [i for i in details if not any(i in seen.get((name, one), ()) for one in inputs)]
         if own and not (name == "frozen" and node in moved):
             source = _source_of(node._vertex)
-            findings.append(Finding(name, node.name, node.rank, own, details[own[0]], source))
-    return findings
+            finding = Finding(name, node.name, node.rank, own, details[own[0]], source)
+            findings.append(((own[0], node.rank, times[node, own[0]]), finding))
+    return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+
+
+def _loss_scale(tensor: DebuggerTensor) -> float:
+    source = tensor.node._source
+    return source.facts(tensor.iteration)["loss_scale"] if isinstance(source, RecordedRank) else 1
 
 
 def _before_a_step(tensor: DebuggerTensor, stored: Stored) -> Stored | None:
@@ -66,23 +75,20 @@ def _before_a_step(tensor: DebuggerTensor, stored: Stored) -> Stored | None:
     return found[0] if found and found[0].shape == stored.shape else None
 
 
-def _judge(vertex: Vertex, stored: Stored, found: Stats) -> dict[str, str]:
+def _judge(vertex: Vertex, stored: Stored, found: Stats, loss_scale: float) -> dict[str, str]:
     facts, is_gradient = vertex.attributes, vertex.name.startswith("Gradients/")
     # Elsewhere a -inf is a mask, and so is an inf that comes of no weight.
-    counts = {"NaN": found.nan_count, "-inf": found.neginf_count * is_gradient}
     is_learnt = (
         is_gradient
         or facts.get("from_weight")
         or not vertex.op_type.startswith(("aten.", "Buffer"))
     )
-    counts["+inf"] = found.posinf_count * bool(is_learnt)
-    if any(counts.values()):
-        return {
-            "not finite": ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-        }
+    infs = found.posinf_count * bool(is_learnt), found.neginf_count * is_gradient
+    if counts := describe_counts(found.nan_count, *infs):
+        return {"not finite": counts}
     if found.close:
         return {"frozen": "no optimizer step has changed it"}
-    largest = max(-found.min, found.max)
+    largest = max(-found.min, found.max) / (loss_scale or 1)  # of a gradient
     if is_gradient and largest > EXPLODING:
         return {"exploding gradient": f"its largest magnitude is {largest:.3g}"}
     # Not a bias, some of which have no effect by design.

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common.distributed import local
+from pystate._common.text import dtype_name
 from pystate._common.tracing import Site, Tracer, tensors_in, user_frames
 from pystate.kernels._unwrap import has_memory
-from pystate.monitor._anatomy import local
 
 Stack = tuple[tuple[str, int], ...]
 _DEEPEST_STACK = 32
@@ -50,6 +52,7 @@ class NodeTracer(Tracer):
         super().__init__(names)
         self.entries: dict[str, Entry] = {}
         self.paused = False
+        self.loss_scale = 1.0
         self._numbers, self._save = numbers, save
         self._calls: Counter[Any] = Counter()
         self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
@@ -98,6 +101,8 @@ class NodeTracer(Tracer):
             return result
 
         op = func.overloadpacket.__name__
+        if op == "mul" and site.module is None and len(operands) == 2 and _in_grad_scaler():
+            self.loss_scale = float(operands[1])
         place = {None: "(outside)", "": "(model)"}.get(site.module, site.module)
         forward: Entry | None = site.tag if site.backward else None
         scope = f"Backward/{forward.name if forward else place}" if site.backward else str(place)
@@ -129,7 +134,7 @@ class NodeTracer(Tracer):
         self.entries[entry.name] = entry
         for slot, output in enumerate(outputs):
             shape = [] if output.is_nested else list(output.shape)
-            entry.outputs.append((str(output.dtype).removeprefix("torch."), shape))
+            entry.outputs.append((dtype_name(output.dtype), shape))
             if _is_plain(output) and entry.op != "Gradient":
                 storage = output.untyped_storage()
                 if storage not in self._memory or any(output is one for one in written):
@@ -154,6 +159,11 @@ def _is_computed(source: tuple[Entry, int]) -> bool:
 
 def _geometry(tensor: Tensor) -> Any:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _in_grad_scaler() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is torch.amp.GradScaler.scale.__code__ for frame, _ in frames)
 
 
 def _current_stack() -> Stack:

@@ -7,11 +7,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
+from pystate._common.archive import save_tensors
 from pystate._common.files import write_text
 from pystate.debugger._recorded import FACTS, FORMAT_VERSION, HEADER
 
@@ -44,13 +43,13 @@ class Writer:
         if self._held_bytes >= FILE_BYTES:
             self._flush()
 
-    def finish(self, iteration: int, graph: dict[str, Any], steps_before: int) -> None:
+    def finish(self, iteration: int, graph: dict[str, Any], facts: dict[str, Any]) -> None:
         self._flush()
         text = json.dumps(graph)
         name = f"graph-{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
         if not (self.folder / name).exists():  # most iterations run the same one
             write_text(self.folder / name, text)
-        facts = {"graph": name, "files": self._files, "steps_before": steps_before}
+        facts = {"graph": name, "files": self._files, **facts}
         (self._draft / FACTS).write_text(json.dumps(facts) + "\n")
         self._draft.rename(self.folder / f"iteration-{iteration:06d}")
         self._files = []
@@ -63,8 +62,5 @@ class Writer:
         self._draft.mkdir(exist_ok=True)
         if self._held:
             self._files.append(f"tensors-{len(self._files)}.safetensors")
-            try:
-                safetensors.torch.save_file(self._held, self._draft / self._files[-1])
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
+            save_tensors(self._held, self._draft / self._files[-1])
             self._held, self._held_bytes = {}, 0

@@ -16,16 +16,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pystate._common.distributed import carrier, has_group, share_objects
+from pystate._common.text import listing
 from pystate.state import PartialState
-from pystate.state._group import has_group
 from pystate.state._turns import open_block
 
 _ALIGNMENT = 16  # the widest element
-_CPU = torch.device("cpu")
 
 
 class DistributedOperationException(Exception):
     """The ranks' arguments to a collective do not go together. Every rank raises it."""
+
+    __module__ = "pystate"  # for tracebacks
 
 
 class Parcel(NamedTuple):
@@ -56,19 +58,6 @@ def has_ranks(operation: str) -> bool:
             "process of a rank. Call it earlier, or in the rank itself."
         )
     return has_group()
-
-
-def carrier(tensors: Sequence[Tensor], accelerated: bool = False) -> torch.device:
-    """The device to send from: the CPU unless `accelerated`, or the group has no backend for it."""
-    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-    kinds = [
-        kind for kind, name in backends.items() if kind != "cpu" and name not in ("gloo", "mpi")
-    ]
-    if not kinds or ("cpu" in backends and not accelerated):
-        return _CPU
-    # Their own device first: a script that made the group itself may not have made it current.
-    own = next((tensor.device for tensor in tensors if tensor.device.type == kinds[0]), None)
-    return own or torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
 
 
 def agree(operation: str, prepare: Callable[[], Parcel]) -> tuple[Parcel, torch.device]:
@@ -144,10 +133,8 @@ def _trade_headers(
         _all_gather(table, torch.tensor(own, dtype=torch.int64, device=device))
         headers = [_Header(*row) for row in table.tolist()]
         if any(header.failed or header.digest != own.digest for header in headers):
-            reports: list[Any] = [None] * len(headers)
             failure = cause and f"{type(cause).__name__}: {cause}"[:2000]
-            with torch.accelerator.device_index(device.index):
-                dist.all_gather_object(reports, (failure, terms))
+            reports: list[Any] = share_objects((failure, terms), device)
             raise DistributedOperationException(_explain(reports)) from cause
     return parcel, note, headers
 
@@ -176,8 +163,7 @@ def _all_gather(rows: Tensor, own: Tensor) -> None:
 
 
 def _name_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks, 16)}"
 
 
 def _aligned(size: int) -> int:

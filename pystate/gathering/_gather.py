@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from pystate._common.checks import whole_number
@@ -27,10 +25,10 @@ from pystate.gathering._exchange import (
     exchange,
     has_ranks,
 )
-from pystate.gathering._leaves import ARRAYS, rows_of
+from pystate.gathering._leaves import ARRAYS, require_arrays, rows_of
 from pystate.gathering._nested import nested_truncate
-from pystate.gathering._terms import ROOT, Contents, require_arrays, take_apart
-from pystate.kernels._copy import RowOrder, Side, concat, pads_left, reorder
+from pystate.gathering._terms import ROOT, Contents, take_apart
+from pystate.kernels._copy import RowOrder, Side, concat, empty_like, pads_left, reorder
 from pystate.kernels._padding import padding_element
 from pystate.state import GradientState
 
@@ -120,7 +118,7 @@ def pad_across_processes(
         shape = list(leaf.shape)
         shape[dim] = max(everywhere[path])
         # A part with no rows still counts towards the largest size.
-        frame = _empty_like(leaf, [0, *shape])
+        frame = empty_like(leaf, [0, *shape])
         return concat((leaf[None], frame), pad_index, pad_first, "pad_across_processes", str)[0]
 
     return map_leaves(pad, tensor)
@@ -204,7 +202,7 @@ class _Gathering:
             return joined if self.limit is None else joined[: self.limit]
         self._check_even(path, parts)
         rows = len(joined) if self.limit is None else min(self.limit, len(joined))
-        ordered = _empty_like(joined, [rows, *joined.shape[1:]])
+        ordered = empty_like(joined, [rows, *joined.shape[1:]])
         reorder(ordered, [joined], RowOrder(len(parts), 1, len(parts)), 0, None)
         return ordered
 
@@ -257,12 +255,6 @@ def _as_samples(value: Any) -> Any:
         return value  # each of its rows would be pickled with the whole storage
     whole = isinstance(value, (str, bytes, Mapping)) or getattr(value, "ndim", None) == 0
     return list(value) if isinstance(value, Iterable) and not whole else [value]
-
-
-def _empty_like(array: Any, shape: list[int]) -> Any:
-    if isinstance(array, Tensor):
-        return torch.empty(shape, dtype=array.dtype, device=array.device)
-    return np.empty(shape, array.dtype)
 
 
 def _check_padding(operation: str, path: Path, value: Any, dtype: Any) -> None:

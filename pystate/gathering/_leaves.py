@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pystate._common.nested import Flat, Path, describe_path
-from pystate.kernels._copy import dense_values, masked_array_error
-from pystate.kernels._unwrap import NoValues
+from pystate.kernels._copy import masked_array_error
+from pystate.kernels._unwrap import NoValues, dense_values
 
 ARRAYS = (Tensor, np.ndarray, np.number, np.bool_)
 
@@ -54,18 +54,24 @@ def has_host_bytes(leaf: Any) -> bool:
     return not leaf.dtype.hasobject
 
 
+def require_arrays(
+    flat: Flat, root: str = "the data", advice: str = "Make tensors of them, or use gather_object."
+) -> None:
+    """Other leaves stay as they are, so without any array a call would quietly do nothing."""
+    present = [leaf for leaf in flat.leaves.values() if leaf is not None]
+    if present and not any(isinstance(leaf, ARRAYS) for leaf in present):
+        raise TypeError(
+            f"{root} holds no tensor or array, only values such as {present[0]!r:.60}. {advice}"
+        )
+
+
 class _AnArray:
     """Stands for one in an outline. A class is still itself after pickling."""
 
 
 def outline(flat: Flat, root: str) -> Flat:
     """What later batches must match. It holds no array."""
-    present = [leaf for leaf in flat.leaves.values() if leaf is not None]
-    if present and not any(isinstance(leaf, ARRAYS) for leaf in present):
-        raise TypeError(
-            f"{root} holds no tensor or array, only values such as {present[0]!r:.60}, which are "
-            "not concatenated. Put them in a NumPy array."
-        )
+    require_arrays(flat, root, "Put them in a NumPy array.")
     marks = {p: _AnArray if isinstance(leaf, ARRAYS) else leaf for p, leaf in flat.leaves.items()}
     return Flat(marks, flat.containers)
 

@@ -9,13 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pystate._common.checks import whole_number
+from pystate._common.checks import one_of, whole_number
 from pystate._common.nested import Path, describe_path, flatten, map_leaves
 from pystate.gathering._exchange import Parcel, agree, has_ranks
-from pystate.gathering._leaves import ARRAYS
-from pystate.gathering._terms import ROOT, require_arrays, take_apart
-
-_REDUCTIONS = ("mean", "sum", "max", "none")
+from pystate.gathering._leaves import ARRAYS, require_arrays
+from pystate.gathering._terms import ROOT, take_apart
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
@@ -174,8 +172,7 @@ def _can_be_overwritten(tensor: Tensor) -> bool:
 
 
 def _check_reduction(reduction: str) -> None:
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduce: reduction is {reduction!r}, but must be one of {_REDUCTIONS}.")
+    one_of(reduction, "reduce: reduction", ("mean", "sum", "max", "none"))
 
 
 def _check_source(rank: int, size: int) -> None:

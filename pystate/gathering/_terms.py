@@ -42,16 +42,6 @@ def take_apart(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> 
     return Contents(terms, arrays)
 
 
-def require_arrays(flat: Flat) -> None:
-    """Other leaves stay as they are, so without any array the call would quietly do nothing."""
-    present = [leaf for leaf in flat.leaves.values() if leaf is not None]
-    if present and not any(isinstance(leaf, ARRAYS) for leaf in present):
-        raise TypeError(
-            f"the data holds no tensor or array, only values such as {present[0]!r:.60}. "
-            "Make tensors of them, or use gather_object."
-        )
-
-
 def _describe_dtype(values: Any) -> str:
     if isinstance(values, Tensor):
         return f"a {values.dtype} tensor"

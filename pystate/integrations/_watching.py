@@ -12,9 +12,8 @@ class Watching:
     """That of the running or the last training."""
 
     def __init__(self, **options: Any) -> None:
-        inspect.signature(monitor.watch).bind(
-            None, None, None, **options
-        )  # a misspelling fails now
+        # So that a misspelling fails now.
+        inspect.signature(monitor.watch).bind(None, None, None, **options)
         self._options = options
 
     def _start(self, model: Any, optimizer: Any, scaler: Any, out: Path, step: int) -> None:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from pystate._common.checks import one_of
 from pystate.kernels._backend import kernels_work
 from pystate.kernels._copy_reference import (
     RowOrder,
+    empty_like,
     needs_padding,
     reference_concat,
     reference_reorder,
@@ -18,14 +20,14 @@ from pystate.kernels._copy_reference import (
 from pystate.kernels._extension import native
 from pystate.kernels._padding import padding_bytes
 from pystate.kernels._promotion import common_dtype
-from pystate.kernels._unwrap import NoValues, plain_torch, unwrap
+from pystate.kernels._unwrap import NoValues, dense_values
 
 __all__ = [
     "RowOrder",
     "Side",
     "concat",
     "copy_bytes",
-    "dense_values",
+    "empty_like",
     "masked_array_error",
     "pad_concat",
     "pads_left",
@@ -56,8 +58,7 @@ def pad_concat(
 
 
 def pads_left(side: str, caller: str) -> bool:
-    if side not in ("left", "right"):
-        raise ValueError(f"{caller}: padding_side is {side!r}, but must be 'left' or 'right'.")
+    one_of(side, f"{caller}: padding_side", ("left", "right"))
     return side == "left"
 
 
@@ -98,8 +99,7 @@ def _concat_natively(parts: tuple[Any, ...], padding: Any, left: bool) -> Any:
     def prepare(shape: list[int], ragged: bool) -> tuple[Any, bytes]:
         first = parts[0]
         pattern = padding_bytes(padding, first.dtype) if ragged else b""
-        out = first.new_empty(shape) if isinstance(first, Tensor) else np.empty(shape, first.dtype)
-        return out, pattern
+        return empty_like(first, shape), pattern
 
     return native.pad_concat(parts, left, prepare) if _suit_the_kernels(parts) else None
 
@@ -162,13 +162,3 @@ def _make_plain(part: Any, name: str) -> Any:
             raise ValueError(f"{name} {error}") from None
         part = part.to_dense() if part.requires_grad and torch.is_grad_enabled() else values
     return torch.atleast_1d(part)
-
-
-def dense_values(tensor: Tensor) -> Tensor:
-    """A strided tensor, outside autograd, whose bytes are its values. Raises NoValues."""
-    if not native.has_memory(tensor):
-        if tensor.is_nested:
-            raise NoValues("is a nested tensor. Pass its .to_padded_tensor(padding).")
-        with plain_torch():
-            tensor = unwrap(tensor).to_dense()
-    return tensor.detach().resolve_conj().resolve_neg()

@@ -23,6 +23,11 @@ class RowOrder(NamedTuple):
         return slice(first + start * self.row_step, first + stop * self.row_step, self.row_step)
 
 
+def empty_like(array: Any, shape: Sequence[int]) -> Any:
+    """Of the same kind, dtype and device."""
+    return array.new_empty(shape) if isinstance(array, Tensor) else np.empty(shape, array.dtype)
+
+
 def needs_padding(shape: Sequence[int], inner: Sequence[int]) -> bool:
     """Whether an array of this shape leaves gaps in rows of the shape `inner`."""
     return shape[0] > 0 and 0 not in inner and tuple(shape[1:]) != tuple(inner)
@@ -35,9 +40,7 @@ def reference_concat(parts: Sequence[Any], padding: Any, left: bool) -> Any:
     for part in parts:
         block, shape = part, (len(part), *inner)
         if part.shape != shape:
-            block = (
-                part.new_empty(shape) if isinstance(part, Tensor) else np.empty(shape, part.dtype)
-            )
+            block = empty_like(part, shape)
             _write(block, part, padding, left)
         blocks.append(block)
     return torch.cat(blocks) if isinstance(parts[0], Tensor) else np.concatenate(blocks)

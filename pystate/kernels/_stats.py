@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from pystate.kernels._backend import kernels_work
-from pystate.kernels._copy import dense_values
 from pystate.kernels._moments import Moments, Query, merged, native_moments, reference_moments
-from pystate.kernels._unwrap import NoValues, plain_torch
+from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
 
 _NATIVE = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _PIECE_ELEMENTS = 1 << 22  # of a tensor that must be converted or made contiguous first

@@ -1,6 +1,5 @@
 """Gets from whatever torch calls a tensor to one that holds values."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from pystate._common.distributed import is_dtensor
 from pystate.kernels._extension import native
 
 _functorch = torch._C._functorch
@@ -50,6 +50,16 @@ def unwrap(tensor: Tensor, *, shards: bool = False) -> Tensor:
     return tensor
 
 
+def dense_values(tensor: Tensor) -> Tensor:
+    """A strided tensor, outside autograd, whose bytes are its values. Raises NoValues."""
+    if not native.has_memory(tensor):
+        if tensor.is_nested:
+            raise NoValues("is a nested tensor. Pass its .to_padded_tensor(padding).")
+        with plain_torch():
+            tensor = unwrap(tensor).to_dense()
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
 def _has_own_storage(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -81,12 +91,6 @@ def _peel(tensor: Tensor, shards: bool) -> Tensor | None:
     if tensor._is_zerotensor():
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     return None
-
-
-def is_dtensor(tensor: object) -> bool:
-    # Importing it takes a second, and there can be none before someone has.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def _local_part(dtensor: Tensor, shards: bool) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from pystate._common.checks import whole_number
-from pystate.monitor._anatomy import Anatomy
+from pystate._common.anatomy import Anatomy
+from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._investigation import Investigator
 from pystate.monitor._optimizers import unwrap_optimizers
 from pystate.monitor._watch import OnFault, Watch
@@ -41,10 +41,8 @@ def watch(
         probe_every: For a compiled model: every so many steps, run its forward again eagerly, for
             the ranges of the modules inside.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"watch: model is a {type(model).__name__}, not a torch.nn.Module.")
-    if on_fault not in ("raise", "skip", "warn"):
-        raise ValueError(f"watch: on_fault is {on_fault!r}, but must be 'raise', 'skip' or 'warn'.")
+    check_model(model, "watch")
+    one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
     if not (isinstance(max_weight_bytes, (int, float)) and max_weight_bytes >= 0):
         raise ValueError(f"watch: max_weight_bytes is {max_weight_bytes!r}, but must be 0 or more.")
     optimizers, scaler = unwrap_optimizers(optimizer, scaler)

@@ -1,16 +1,20 @@
 """Hooks see nothing inside a compiled region, so its modules' ranges come from an eager probe."""
 
-import warnings
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from pystate._common.anatomy import Anatomy
 from pystate._common.randomness import keeping_random_state
-from pystate.monitor._anatomy import Anatomy
+from pystate._common.tracing import warn_user
 from pystate.monitor._live import OUTPUT, Live
-from pystate.monitor._recording import Recording, as_recorded, copy_batch, float_outputs
+from pystate.monitor._outputs import float_outputs
+from pystate.monitor._recording import Recording, as_recorded, copy_batch
 
 PROBED = "Module ranges inside compiled regions come from an eager probe, every {} steps."
 UNPROBED = "Modules inside compiled regions are not scanned. Pass probe_every= for their ranges."
@@ -22,6 +26,12 @@ CLEAN_EAGER_REPLAY = (
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    # Importing the compiler is slow, and nothing is compiled before someone has.
+    stance: Any = "torch._dynamo" in sys.modules and torch.compiler.set_stance("force_eager")
+    return stance or nullcontext()
 
 
 def probe(anatomy: Anatomy, call: Recording, live: Live) -> None:
@@ -38,10 +48,10 @@ def probe(anatomy: Anatomy, call: Recording, live: Live) -> None:
         keeping_random_state(anatomy.devices()),
         as_recorded(anatomy, call),
         torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
+        eagerly(),
         register_module_forward_hook(scan),
     ):
         try:
             function(*copy_batch(call.args), **copy_batch(call.kwargs))
         except Exception as error:  # a look at the ranges must not end the run
-            warnings.warn(f"watch's eager probe failed: {error!r}", RuntimeWarning, stacklevel=2)
+            warn_user(f"watch's eager probe failed: {error!r}")

@@ -4,8 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pystate._common.text import listing
 from pystate.kernels import Scan
 from pystate.monitor._live import Readings, nonfinite_count
+
+_DIVERGED = 100  # times the largest weight at the start
 
 
 class Damage(NamedTuple):
@@ -21,6 +24,7 @@ class Baseline:
             name: one for name, one in first.of("weight").items() if not one.nan_count
         }
         self._weights = first.of("weight")
+        self._first_largest = max((one.max_finite for one in self._weights.values()), default=0)
         self._buffers = first.of("buffer")
         self._state = first.of("optimizer state")
 
@@ -31,6 +35,17 @@ class Baseline:
             *_worsened("buffer", self._buffers, before),
             *_worsened("weight", self._weights, self._intended),
         ]
+
+    def describe_growth(self) -> str | None:
+        """Of the weights, if they look like those of a run that has diverged."""
+        name = max(self._weights, key=lambda name: self._weights[name].max_finite, default=None)
+        largest = 0 if name is None else self._weights[name].max_finite
+        if largest <= _DIVERGED * max(self._first_largest, 1):
+            return None
+        return (
+            f"The largest weight has grown from {self._first_largest:.3g} to {largest:.3g}, in "
+            f"{name}. The learning rate may be too high."
+        )
 
     def after_update(self, readings: Readings) -> tuple[list[Damage], str | None]:
         """Also the name of the first parameter that is concerned."""
@@ -67,10 +82,9 @@ def describe_damage(damage: list[Damage]) -> str:
         names[target].append(name)
     parts = []
     for target, own in names.items():
-        listed = ", ".join(own[:2]) + (f" and {len(own) - 2} more" if len(own) > 2 else "")
         noun = f"{target}s" if len(own) > 1 and target != "optimizer state" else target
         link = "of " if target == "gradient" else ""
-        parts.append(f"the {noun} {link}{listed}".rstrip())
+        parts.append(f"the {noun} {link}{listing(own, 2)}".rstrip())
     return "; ".join(parts)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
-from pystate._common.tracing import tensors_in
+from pystate._common.tracing import tensors_in, written_arguments
 from pystate.monitor._shadow import values_of
 
 # Batch norm writes to these without saying so. Instance norm gives it copies of its buffers.
@@ -22,13 +22,7 @@ class Experiment:
     def __init__(self, func: Any, args: Any, kwargs: Any, buffers: Container[Any]) -> None:
         self.func = func
         self.arguments, self._spec = tree_flatten((args, kwargs))
-        given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
-        declared = {
-            id(tensor)
-            for one in func._schema.arguments
-            if (one.alias_info is not None and one.alias_info.is_write) or one.name in _UNDECLARED
-            for tensor in tensors_in(given.get(one.name))
-        }
+        declared = set(map(id, tensors_in(written_arguments(func, args, kwargs, _UNDECLARED))))
         self.changed = [
             index
             for index, value in enumerate(self.arguments)

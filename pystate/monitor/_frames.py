@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from pystate._common.nested import Path, describe_path, leaves
+from pystate._common.nested import Path, describe_path, tensor_leaves
 from pystate.kernels import Scan, scan
 
 INDENT = " " * 17
@@ -79,9 +79,8 @@ def _add_quietly(
             labels.append((name, path, True))
             items.append(value)
     elif isinstance(value, _CONTAINERS):
-        for leaf_path, leaf in leaves(value, path):
-            if isinstance(leaf, Tensor):
-                _add_quietly(name, leaf_path, leaf, labels, items)
+        for leaf_path, leaf in tensor_leaves(value, path):
+            _add_quietly(name, leaf_path, leaf, labels, items)
 
 
 def complaints(frame: Frame) -> list[str]:

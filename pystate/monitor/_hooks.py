@@ -11,6 +11,8 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
+from pystate._common.anatomy import Anatomy
+
 Pattern = str | re.Pattern[str]
 
 
@@ -66,7 +68,7 @@ class Site:
 class Sites:
     def __init__(self, model: nn.Module, listener: Listener, ignore: Sequence[Pattern]) -> None:
         self.by_module: dict[nn.Module, Site] = {}
-        self._model = model
+        self._model, self._anatomy = model, Anatomy(model)
         self._listener = listener
         self._ignore = ignore
         self._attach()
@@ -74,7 +76,7 @@ class Sites:
 
     def follow_changes(self) -> None:
         """Hook the modules that were added since the last call. Cheap when there are none."""
-        if self._list_children() != self._children:
+        if self._anatomy.refresh():
             self._attach()
 
     def detach(self) -> None:
@@ -91,7 +93,7 @@ class Sites:
     def _attach(self) -> None:
         names = {
             module: name
-            for name, module in self._model.named_modules()
+            for module, name in self._anatomy.names.items()
             # TorchScript allows no hooks; its parent's frame still covers what it returns.
             if module is self._model or not isinstance(module, torch.jit.ScriptModule)
         }
@@ -105,10 +107,6 @@ class Sites:
             site = self.by_module[module]
             site.name, site.routes = name, routes[module]
             site.ignored = any(_matches(pattern, name, module) for pattern in self._ignore)
-        self._children = self._list_children()
-
-    def _list_children(self) -> list[nn.Module | None]:
-        return [child for module in self.by_module for child in module._modules.values()]
 
 
 def _visits(module: nn.Module, above: tuple[nn.Module, ...] = ()) -> Iterator[nn.Module]:

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from pystate._common.anatomy import owner_of
+from pystate._common.text import listing
 from pystate.monitor import _kinds
-from pystate.monitor._anatomy import owner_of
 from pystate.monitor._damage import Damage, describe_damage
 from pystate.monitor._replay import Finding
 from pystate.monitor._shadow import Nature
@@ -20,7 +21,8 @@ _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "
     "calls that are watched, state that is not replayed, a faulty kernel, or the hardware.",
     "outside": "It came from outside the model, whose own operations are sound. Run the step "
-    "through watch's run(), so that the loss is replayed too.",
+    "through watch's run(), or give transformers' Trainer a WatchCallback(trainer), so that the "
+    "loss is replayed too.",
     "failed": "The replay failed, so the operation is not known: {}",
     "skipped": "It was not replayed: {}",
 }
@@ -69,7 +71,7 @@ class Incident:
     def __str__(self) -> str:
         details = self.details
         place = self.file and f"{self.file}:{self.line}"
-        rows = self.rows and ", ".join(map(str, self.rows[:12])) + ", ..." * (len(self.rows) > 12)
+        rows = self.rows and listing(self.rows, 12)
         table = {
             "at": place and "\n".join(filter(None, [place, details.get("code", "")[:160]])),
             "derivative": details.get("inner_op") and f"failed in {details['inner_op']}",
@@ -80,7 +82,7 @@ class Incident:
             "replay": _wrap(self.explanation),
             "live scans": self.verdict != "found" and "\n".join(details.get("live", ())),
             "note": "\n".join(map(_wrap, details.get("notes", ()))),
-            "usual fix": _wrap(_kinds.advice_for(self.kind, self.phase) or ""),
+            "usual fix": _wrap(advice_for(self) or ""),
             "saved in": self.path and str(self.path),
         }
         lines = [
@@ -98,7 +100,8 @@ class Incident:
     @property
     def headline(self) -> str:
         when = f"Step {self.step}" + (f", rank {self.rank}" if self.details.get("ranks") else "")
-        where = "outside the model" if self.module is None else f"in {self.module or 'the model'}"
+        place = f"module {self.module}" if self.module and self.module[0].isdigit() else self.module
+        where = "outside the model" if place is None else f"in {place or 'the model'}"
         if self.phase == "input":
             return f"{when}: {self.details.get('source', 'an input')} was not finite to begin with."
         if self.phase == "optimizer":
@@ -113,9 +116,16 @@ class Incident:
 class NonFiniteError(RuntimeError):
     """A NaN or inf has reached something that counts or lasts. `incident` says how."""
 
+    __module__ = "pystate"  # for tracebacks
+
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident)
         self.incident = incident
+
+
+def advice_for(incident: Incident) -> str | None:
+    dtype = (incident.details.get("result") or "").partition(" ")[0]
+    return _kinds.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
 
 
 def with_finding(incident: Incident, finding: Finding) -> Incident:

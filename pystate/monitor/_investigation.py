@@ -1,6 +1,5 @@
 """From a step's damage to a saved incident."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,15 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.tracing import NO_LINE, Line
-from pystate.kernels._unwrap import is_dtensor
+from pystate._common.anatomy import Anatomy, owner_of
+from pystate._common.distributed import is_dtensor, own_rank
+from pystate._common.tracing import NO_LINE, Line, warn_user
 from pystate.monitor import _kinds
-from pystate.monitor._anatomy import Anatomy, owner_of
 from pystate.monitor._compiled import CLEAN_EAGER_REPLAY
 from pystate.monitor._damage import Damage
 from pystate.monitor._incident import Incident, source_line, with_finding, with_note
 from pystate.monitor._live import Readings
-from pystate.monitor._ranks import Ranks, own_rank
+from pystate.monitor._ranks import Ranks
 from pystate.monitor._replay import Finding, describe_failure
 from pystate.monitor._saving import Evidence, save_incident
 from pystate.monitor._shadow import Nature
@@ -108,10 +107,10 @@ class Investigator:
     def warn(self, incident: Incident, action: str = "") -> None:
         beyond = self.faults - self.max_incidents
         if beyond <= 0:
-            warnings.warn(f"{action}{incident}", RuntimeWarning, stacklevel=2)
+            warn_user(f"{action}{incident}")
         elif beyond.bit_count() == 1:  # ever more rarely
             text = f"{action}{incident.headline} That makes {self.faults} faults."
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            warn_user(text)
 
     def _save(
         self, incident: Incident, evidence: Evidence, out: Path, ranks: Ranks | None

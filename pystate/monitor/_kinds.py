@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from pystate._common.text import describe_counts, dtype_name
 from pystate.kernels import Scan, scan
+from pystate.kernels._unwrap import has_memory
 
 OVERFLOW = "overflow"
 ZERO_BY_ZERO = "0/0"
@@ -32,6 +35,14 @@ _ADVICE = {
 _IN_BACKWARD = (
     "The derivative is not finite at this input. Keep the input away from that point with an eps, "
     "or mask it before the operation: a where() after it does not protect the gradient."
+)
+_BEYOND_FP32 = (
+    "This dtype has range enough for healthy values. Find why the operands grew, which is often "
+    "too high a learning rate; or use a stable form, such as logsumexp."
+)
+_NO_TARGETS = (
+    "Every target of this batch is ignore_index or has no weight, so the loss is a mean over "
+    "nothing. Look at how the labels are masked and truncated, or drop such batches."
 )
 _IN_OPTIMIZER = "Keep weights and optimizer state in fp32, with autocast for the forward; or "
 
@@ -68,24 +79,31 @@ def kind_of_unmasked(op: str) -> str:
     return INF_MINUS_INF if any(w in name for w in ("softmax", "add", "sub")) else INF_AS_VALUE
 
 
-def advice_for(kind: str | None, phase: str) -> str | None:
+def usual_fix(kind: str | None, phase: str, op: str, dtype: str) -> str | None:
     if kind is None:
         return None
+    if kind == OVERFLOW and dtype in ("float32", "bfloat16", "float64"):
+        return _BEYOND_FP32
     if phase == "optimizer":
         return _IN_OPTIMIZER + ("lower the learning rate." if kind == OVERFLOW else "raise eps.")
+    if kind == ZERO_BY_ZERO and "nll_loss" in op:
+        return _NO_TARGETS
     singular = phase == "backward" and kind in (ZERO_BY_ZERO, BY_ZERO, DOMAIN)
     return _IN_BACKWARD if singular else _ADVICE.get(kind)
 
 
 def describe_tensor(tensor: Tensor) -> str:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return f"{dtype} {list(tensor.shape)}, {describe_scan(scan(tensor))}"
+    dtype = dtype_name(tensor.dtype)
+    content = describe_scan(scan(tensor))
+    if tensor.dtype in (torch.int32, torch.int64) and has_memory(tensor) and tensor.numel():
+        content = "values {} to {}".format(*map(int, tensor.aminmax()))  # such as labels of -100
+    return f"{dtype} {list(tensor.shape)}, {content}"
 
 
 def describe_scan(found: Scan) -> str:
-    counts = {"NaN": found.nan_count, "+inf": found.posinf_count, "-inf": found.neginf_count}
-    parts = [f"{count} {name}" for name, count in counts.items() if count]
-    if found.numel > sum(counts.values()):
+    counts = found.nan_count, found.posinf_count, found.neginf_count
+    parts = [] if found.finite else [describe_counts(*counts)]
+    if found.numel > sum(counts):
         low = found.min_nonzero if found.nan_count else found.abs_min
         parts.append(f"magnitudes {min(low, found.max_finite):.3g} to {found.max_finite:.3g}")
     return ", ".join(parts) or "empty"

@@ -10,17 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate.monitor._anatomy import Anatomy, wrapped_by
+from pystate._common.anatomy import Anatomy, wrapped_by
 from pystate.monitor._live import OUTPUT, OUTPUT_GRADIENT, Live, Readings
-from pystate.monitor._recording import (
-    Recording,
-    copy_batch,
-    float_outputs,
-    gradient_anchor,
-    losses_in,
-    record,
-    seed_anchors,
-)
+from pystate.monitor._outputs import float_outputs, gradient_anchor, losses_in, seed_anchors
+from pystate.monitor._recording import Recording, copy_batch, record
 
 # Calls that no backward has followed may belong to an evaluation, which has no end in sight.
 MOST_WITHOUT_BACKWARD = 32

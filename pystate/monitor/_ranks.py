@@ -9,14 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pystate.kernels._unwrap import is_dtensor
-from pystate.state._group import has_group
+from pystate._common.distributed import carrier, has_group, is_dtensor, reduce_number, share_objects
 
 T = TypeVar("T")
-
-
-def own_rank() -> int:
-    return dist.get_rank() if has_group() else 0
 
 
 @dataclass(frozen=True)
@@ -27,16 +22,10 @@ class Ranks:
 
     def flag(self, own: bool) -> bool:
         """Whether it is true on any rank. This is a healthy step's only collective."""
-        with torch.inference_mode(False):
-            flag = torch.tensor([own], dtype=torch.uint8, device=self.device)
-            dist.all_reduce(flag, dist.ReduceOp.MAX, self.group)
-        return bool(flag)
+        return bool(reduce_number(own, dist.ReduceOp.MAX, self.device, self.group))
 
     def share(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size(self.group)
-        with torch.inference_mode(False), torch.accelerator.device_index(self.device.index):
-            dist.all_gather_object(values, value, self.group)
-        return values
+        return share_objects(value, self.device, self.group)
 
 
 def find_ranks(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> Ranks | None:
@@ -51,9 +40,4 @@ def find_ranks(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> Ra
     group = None if wrapper is None else wrapper.process_group
     if wrapper is None and shard.device_mesh.ndim == 1:
         group = shard.device_mesh.get_group()
-    on_cpu = "cpu:" in dist.get_backend_config(group)
-    device = next((one.device for one in parameters if not one.is_cpu), None)
-    if device is None and not on_cpu:  # the weights are offloaded
-        kind = torch.accelerator.current_accelerator()
-        device = torch.device(str(kind), torch.accelerator.current_device_index())
-    return Ranks(group, torch.device("cpu") if on_cpu or not device else device, shard is not None)
+    return Ranks(group, carrier(parameters, group=group), shard is not None)

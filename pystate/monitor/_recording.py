@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pystate._common.nested import builder_like, leaves
+from pystate._common.anatomy import Anatomy, keeping_modes, owner_of
+from pystate._common.nested import builder_like
 from pystate._common.randomness import get_random_state, set_random_state
 from pystate._common.tracing import Line, calling_line
-from pystate.monitor._anatomy import Anatomy, owner_of
 
 
 @dataclass
@@ -82,11 +82,11 @@ def copy_batch(value: Any, device: torch.device | None = None, _copies: Any = No
 @contextmanager
 def as_recorded(anatomy: Anatomy, recording: Recording) -> Iterator[None]:
     """The model as it was then, with stand-ins for its buffers. Random state is not put back."""
-    modes = {module: module.training for module in anatomy.names}
     originals = {module: dict(module._buffers.items()) for module in anatomy.names}
     stand_ins: dict[Tensor, Tensor] = {}
     devices, in_eval = anatomy.devices(), set(recording.in_eval)
     with ExitStack() as stack:
+        stack.enter_context(keeping_modes(anatomy.names))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(recording.grad_enabled))
         stack.enter_context(autocast_as({"cpu", *(d.type for d in devices)}, recording.autocast))
@@ -101,11 +101,10 @@ def as_recorded(anatomy: Anatomy, recording: Recording) -> Iterator[None]:
             set_random_state(recording.random, devices)
             yield
         finally:
-            for module, training in modes.items():
-                module.training = training
-                for key in set(module._buffers.keys()) - originals[module].keys():
+            for module, own in originals.items():
+                for key in set(module._buffers.keys()) - own.keys():
                     del module._buffers[key]
-                for key, original in originals[module].items():
+                for key, original in own.items():
                     module._buffers[key] = original
 
 
@@ -129,47 +128,3 @@ def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         yield
-
-
-def float_outputs(output: Any) -> list[Tensor]:
-    return [leaf for _, leaf in _output_leaves(output) if is_inexact(leaf)]
-
-
-def losses_in(output: Any) -> list[Tensor]:
-    """What a model returns under the name "loss", and its scalars that can be differentiated."""
-    return [
-        leaf
-        for path, leaf in _output_leaves(output)
-        if is_inexact(leaf) and (path[-1:] == ("loss",) or (leaf.ndim == 0 and leaf.requires_grad))
-    ]
-
-
-def returned_losses(result: Any) -> list[Any]:
-    """Those among what a step function returns."""
-    first = result[0] if isinstance(result, (tuple, list)) and result else result
-    if isinstance(first, float) or (is_inexact(first) and (first is result or first.ndim == 0)):
-        return [first]
-    return losses_in(result)
-
-
-def gradient_anchor(output: Tensor) -> Tensor | None:
-    """The tensor to hook for an output's gradient. A view would lose it to an in-place change."""
-    if not output.requires_grad or output.is_leaf:
-        return None
-    base = output._base
-    return output if base is None or base.is_leaf else base
-
-
-def seed_anchors(output: Any) -> list[Tensor]:
-    """Where the gradient enters a module from outside."""
-    anchors = map(gradient_anchor, float_outputs(output))
-    return list(dict.fromkeys(anchor for anchor in anchors if anchor is not None))
-
-
-def is_inexact(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def _output_leaves(output: Any) -> Iterator[tuple[Any, Any]]:
-    plain = dataclasses.is_dataclass(output) and not isinstance(output, Mapping)
-    return leaves(getattr(output, "__dict__", None) if plain else output)

@@ -2,36 +2,29 @@
 
 import copy
 import math
-import sys
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pystate._common.nested import describe_path, leaves, map_leaves
-from pystate._common.randomness import keeping_random_state
+from pystate._common.anatomy import Anatomy
+from pystate._common.nested import batch_tensors, map_leaves
+from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._anatomy import Anatomy
 from pystate.monitor._blame import Blame
-from pystate.monitor._recording import (
-    Recording,
-    as_recorded,
-    autocast_as,
-    copy_batch,
+from pystate.monitor._isolation import StepReached, isolated, with_scratch_scaler, without_reducer
+from pystate.monitor._outputs import (
     float_outputs,
     losses_in,
+    matching_anchors,
     returned_losses,
-    seed_anchors,
 )
+from pystate.monitor._recording import Recording, as_recorded, autocast_as, copy_batch
 from pystate.monitor._shadow import Nature, Origin, spoilt_values, values_of, widened
 
 # The order in which the damage is asked where it came from. Gradients come last, since a fault in
@@ -48,10 +41,6 @@ class Finding:
     target: str | None = None  # the kind of damage that the origin explains
 
 
-class _StepReached(BaseException):
-    """Ends a replay at an optimizer's step. The user's `except Exception` must not catch it."""
-
-
 def replay_step(
     anatomy: Anatomy,
     recordings: Sequence[Recording],
@@ -65,10 +54,10 @@ def replay_step(
     failure = None
     try:
         with isolated(replay.blame, anatomy, replay.parameters), ExitStack() as stack:
-            stack.enter_context(_with_scratch_scaler(scaler))
+            stack.enter_context(with_scratch_scaler(scaler))
             for module in {*anatomy.names, *wrappers}:
                 if isinstance(module, DistributedDataParallel):
-                    stack.enter_context(_without_reducer(module))
+                    stack.enter_context(without_reducer(module))
             # All of them, also after a find: the other ranks expect the same collectives.
             for recording in recordings:
                 replay.run(recording)
@@ -79,66 +68,6 @@ def replay_step(
 
 def describe_failure(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
-
-
-@contextmanager
-def isolated(
-    blame: Blame, anatomy: Anatomy, parameters: Iterable[Tensor], may_step: Any = None
-) -> Iterator[None]:
-    """Whatever runs inside changes no weight, gradient or random state, and steps no optimizer."""
-
-    def block(optimizer: Any, *_: Any) -> None:
-        if optimizer is not may_step:
-            raise _StepReached
-
-    gradients = {parameter: parameter.grad for parameter in parameters}
-    with ExitStack() as stack:
-        stack.enter_context(keeping_random_state(anatomy.devices()))
-        stack.enter_context(register_optimizer_step_pre_hook(block))
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # they have all been given once
-        stack.enter_context(_sparing_other_modules(anatomy, gradients))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        blame.ledger.introduce("weight", anatomy.parameters().items())
-        try:
-            for parameter in gradients:
-                parameter.grad = None
-            with suppress(_StepReached):
-                yield
-        finally:
-            blame.restore_weights()
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-
-
-@contextmanager
-def _sparing_other_modules(anatomy: Anatomy, gradients: dict[Tensor, Any]) -> Iterator[None]:
-    """Such as a discriminator or a loss. Their gradients are set aside with the model's."""
-    buffers: dict[nn.Module, dict[str, Tensor | None]] = {}
-
-    def set_aside(root: nn.Module, args: Any) -> None:
-        if root in anatomy.names or root in buffers:
-            return
-        with plain_torch():
-            for module in root.modules():
-                if module in anatomy.names or module in buffers:
-                    continue
-                buffers[module] = dict(module._buffers.items())
-                for key, buffer in module.named_buffers(recurse=False):
-                    module._buffers[key] = buffer.detach().clone()
-                for parameter in module.parameters(recurse=False):
-                    if parameter.is_leaf and parameter not in gradients:
-                        gradients[parameter], parameter.grad = parameter.grad, None
-
-    try:
-        with register_module_forward_pre_hook(set_aside):
-            yield
-    finally:
-        for module, originals in buffers.items():
-            for key, original in originals.items():
-                module._buffers[key] = original
 
 
 class _Replay:
@@ -169,12 +98,7 @@ class _Replay:
             args, kwargs = copy_batch((recording.args, recording.kwargs))
             if recording.module is not None:
                 args, kwargs = map_leaves(_copy_object, (args, kwargs))
-            batch = [
-                (describe_path(root, path), leaf)
-                for root, tree in (("args", args), ("kwargs", kwargs))
-                for path, leaf in leaves(tree)
-                if isinstance(leaf, Tensor)
-            ]
+            batch = batch_tensors(args, kwargs)
             blame.ledger.batch_size = next((leaf.size(0) for _, leaf in batch if leaf.ndim), None)
             blame.ledger.introduce("batch", [(f"the batch's {name}", leaf) for name, leaf in batch])
             blame.ledger.introduce("buffer", self._anatomy.buffers().items())
@@ -183,7 +107,7 @@ class _Replay:
                     blame.ledger.mark_as_outside(leaf, spare_masks=True)
             result = None
             try:
-                with suppress(_StepReached), blame:
+                with suppress(StepReached), blame:
                     result = blame.call(recording.caller, recording.function, *args, **kwargs)
                     if recording.module is not None:
                         self._examine_output(recording, result)
@@ -201,7 +125,7 @@ class _Replay:
         if fed_back or "loss" in self._targets:
             self._ask("output", float_outputs(output), only=Nature.FAULT, spare_masks=not fed_back)
         # A loss such as a mean has a finite gradient all the same. It is 0 for what is not used.
-        for index, anchor in enumerate(seed_anchors(output)):
+        for index, anchor in matching_anchors(output, recording.seeds).items():
             seed = recording.seeds.get(index, 0.0)
             if not isinstance(seed, Tensor):
                 self._ask("output", [anchor], only=Nature.FAULT, spare_masks=True, among=seed != 0)
@@ -214,7 +138,7 @@ class _Replay:
 
     def _run_backward(self, recording: Recording, output: Any) -> None:
         """With the gradients that the outputs got from a loss that we cannot run."""
-        anchors = dict(enumerate(seed_anchors(output)))
+        anchors = matching_anchors(output, recording.seeds)
         roots = [anchors[index] for index in recording.seeds if index in anchors]
         with plain_torch():
             zeros = [torch.zeros_like(root) for root in roots]
@@ -230,9 +154,10 @@ class _Replay:
         with plain_torch():
             if spoilt_values(inner) is not None:
                 return inner
-            if isinstance(seed, Tensor):
-                gradient = seed.to(inner.device, copy=True)
+            if isinstance(seed, Tensor) and seed.numel() == inner.numel():
+                gradient = seed.to(inner.device, copy=True).reshape(inner.shape)
             else:  # of a large one only the magnitude is known
+                seed = scan(seed).abs_max if isinstance(seed, Tensor) else seed
                 generator = torch.Generator().manual_seed(0)
                 gradient = ((torch.rand(inner.shape, generator=generator) * 2 - 1) * seed).to(inner)
         self.blame.ledger.mark_as_outside(gradient)
@@ -282,39 +207,3 @@ def _copy_object(_: Any, leaf: Any) -> Any:
         with suppress(Exception):
             return copy.deepcopy(leaf)
     return leaf
-
-
-@contextmanager
-def _with_scratch_scaler(scaler: Any) -> Iterator[None]:
-    if scaler is None:
-        yield
-        return
-    state = dict(vars(scaler))
-    vars(scaler).update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
-    scaler._per_optimizer_states = defaultdict(scaler._per_optimizer_states.default_factory)
-    try:
-        yield
-    finally:
-        vars(scaler).update(state)
-
-
-@contextmanager
-def _without_reducer(wrapper: DistributedDataParallel) -> Iterator[None]:
-    """DDP would spread the fault to every rank, and must not be left in the middle of a step."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if wrapper.device_ids:
-            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-            args, kwargs = map_leaves(
-                lambda _, x: x.to(device) if isinstance(x, Tensor) else x, (args, kwargs)
-            )
-        return wrapper.module(*args, **kwargs)
-
-    own = vars(wrapper).get("forward")
-    vars(wrapper)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(wrapper)["forward"]
-        if own is not None:
-            vars(wrapper)["forward"] = own

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from pystate.monitor import _kinds
+from pystate._common.text import dtype_name
 from pystate.monitor._damage import describe_damage
-from pystate.monitor._incident import Incident
+from pystate.monitor._incident import Incident, advice_for
 from pystate.monitor._live import Range, StepRanges
-from pystate.monitor._trends import overall
+from pystate.monitor._summary import overall
 
 REPORT = "report.html"
 _MOST_STEPS, _ROWS_IN_VIEW, _MOST_ROWS = 64, 40, 2500
@@ -44,7 +44,7 @@ def render(
     page: str = _template().render(
         incident=incident,
         damage=incident and describe_damage(incident.damage),
-        advice=incident and _kinds.advice_for(incident.kind, incident.phase),
+        advice=incident and advice_for(incident),
         notes=[*(incident.details.get("notes", ()) if incident else ()), *notes],
         steps=[one.step for one in steps],
         in_view=rows(in_view),
@@ -104,5 +104,5 @@ def _chart(series: list[tuple[int, Range]]) -> dict[str, Any] | None:
     ]
     orders = range(math.ceil(bottom), math.floor(top) + 1, math.ceil((top - bottom) / 6))
     ticks = [(f"1e{order}", height(10.0**order)) for order in orders]
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     return {"points": points, "ticks": ticks, "limit": limit, "top": height(limit), "dtype": name}

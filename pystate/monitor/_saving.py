@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Unsaved, read_archive, verify, write_archive
 from pystate._common.files import new_folder, write_text
+from pystate._common.formats import parsing, read_versioned
 from pystate._common.nested import leaves
+from pystate._common.text import dtype_name
 from pystate._common.version import __version__
-from pystate.monitor._anatomy import Anatomy
 from pystate.monitor._damage import Damage
 from pystate.monitor._incident import Incident, with_finding, with_note
 from pystate.monitor._live import Range, StepRanges
@@ -91,8 +93,7 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
     folder = Path(path).absolute()
     folder = folder.parent if folder.name == _INDEX else folder
     index = _read_index(folder)
-    for name, checksum in index["checksums"].items():
-        verify(folder / Path(name).name, checksum)
+    verify(folder, index["checksums"])
     incident = Incident(**{name: index[name] for name in _TYPES})
     return replace(incident, damage=list(map(Damage._make, incident.damage)), path=folder)
 
@@ -125,6 +126,8 @@ def replay_saved(
         _revive(_renamed(Recording(**one), lambda n: own_name.get(n, n)), model, step, device)
         for one in saved["recordings"]
     ]
+    if step is not None and all(one.module is not None for one in recordings):
+        blank = with_note(blank, "step was not used: without run(), only the model's call is kept.")
     if "weights.json" in checksums:
         _load_weights(anatomy, read_archive(incident.path, "weights", checksums))
     else:
@@ -144,27 +147,17 @@ def _read_index(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"{folder} is no incident: it has no {_INDEX}. Name one step-* folder."
         )
-    try:
-        index: dict[str, Any] = json.loads(file.read_bytes())
-        version = index["format_version"]
-        if version == FORMAT_VERSION:
-            for name, kind in (_TYPES | {"checksums": dict}).items():
-                if not isinstance(index[name], kind):
-                    raise TypeError(f"{name} is {index[name]!r:.40}")
-            list(map(Damage._make, index["damage"]))
-            return index
-        is_newer = version > FORMAT_VERSION
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is damaged: {error!r}.") from None
-    advice = "Upgrade pystate to read it." if is_newer else "It is damaged."
-    raise ValueError(
-        f"{file} has the format version {version}, but this pystate reads up to {FORMAT_VERSION}. "
-        + advice
-    )
+    with parsing(file):
+        index = read_versioned(file, FORMAT_VERSION)
+        for name, kind in (_TYPES | {"checksums": dict}).items():
+            if not isinstance(index[name], kind):
+                raise TypeError(f"{name} is {index[name]!r:.40}")
+        list(map(Damage._make, index["damage"]))
+    return index
 
 
 def _rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:
-    return {name: [*one[:3], str(one.dtype).removeprefix("torch.")] for name, one in ranges.items()}
+    return {name: [*one[:3], dtype_name(one.dtype)] for name, one in ranges.items()}
 
 
 def _ranges(rows: dict[str, list[Any]]) -> dict[str, Range]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pystate._common.distributed import local
 from pystate._common.tracing import Site
 from pystate.kernels import scan
 from pystate.kernels._unwrap import has_memory
-from pystate.monitor._anatomy import local
 
 
 class Nature(IntEnum):

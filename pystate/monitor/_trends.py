@@ -1,33 +1,33 @@
 """What the modules' ranges say before anything fails."""
 
-import warnings
-from collections.abc import Iterable
-
 import torch
 
-from pystate.monitor._live import Range, StepRanges
+from pystate._common.tracing import warn_user
+from pystate.monitor._live import Range, Readings, StepRanges
 
 # A range has been climbing once it has set this many records, and has doubled.
 _RECORDS = 3
+_SKIPS = 5
 # With its largest element below this, an fp16 gradient has six bits left.
 _FADING = torch.finfo(torch.float16).tiny / 16
-_NARROW = {"fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 
 
 class Trends:
     def __init__(self) -> None:
         self._highs: dict[str, tuple[float, float, int]] = {}  # first, highest, records
+        self._spoilt_forwards = 0  # in a row, among the steps that the scaler has skipped
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
     def follow(self, ranges: StepRanges) -> None:
         """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
+        self._spoilt_forwards = 0
         climbing = [name for name, one in ranges.outputs.items() if self._climbs(name, one)]
         if name := self._first_new("climbing", climbing):
             one = ranges.outputs[name[0]]
-            _warn(
+            warn_user(
                 f"The output of {_some(name)} has climbed to {one.max_finite:.3g} by step "
-                f"{ranges.step}. Its headroom is {headroom(one):.3g} times, before {one.dtype} "
+                f"{ranges.step}. Its headroom is {_headroom(one):.3g} times, before {one.dtype} "
                 "overflows. Run it in a wider dtype, or find why it grows."
             )
         halves = {
@@ -40,10 +40,21 @@ class Trends:
         self._zero_before = {name for name, high in halves.items() if high == 0}
         if name := self._first_new("fading", fading):
             high = halves[name[0]]
-            _warn(
+            warn_user(
                 f"The fp16 gradient of {_some(name)} is flushing to zero at step {ranges.step}: "
                 f"its largest element is {high:.3g}, a headroom of {high / 2**-24:.3g} times "
                 "over the smallest that fp16 holds. Use a GradScaler, or bf16."
+            )
+
+    def follow_skipped(self, readings: Readings) -> None:
+        """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
+        spoilt = any(not found.finite for found in readings.of("loss").values())
+        self._spoilt_forwards = (self._spoilt_forwards + 1) * spoilt
+        if self._spoilt_forwards == _SKIPS and self._first_new("skipping", [""]):
+            first = f" At first, {readings.forward}." if readings.forward else ""
+            warn_user(
+                f"The GradScaler has skipped {_SKIPS} steps in a row whose loss was not finite, "
+                f"which no scale can mend.{first} It counts as a fault once the scale is below 1."
             )
 
     def _climbs(self, name: str, one: Range) -> bool:
@@ -64,53 +75,9 @@ class Trends:
         return new
 
 
-def headroom(one: Range) -> float:
+def _headroom(one: Range) -> float:
     return torch.finfo(one.dtype).max / one.max_finite if one.max_finite else float("inf")
-
-
-def overall(tables: Iterable[dict[str, Range]]) -> dict[str, Range]:
-    found: dict[str, Range] = {}
-    for name, one in (item for table in tables for item in table.items()):
-        old = found.get(name, one._replace(nonfinite=0))
-        low, high = min(one.min_nonzero, old.min_nonzero), max(one.max_finite, old.max_finite)
-        found[name] = Range(low, high, one.nonfinite + old.nonfinite, one.dtype)
-    return found
-
-
-def describe_ranges(history: list[StepRanges]) -> str:
-    outputs = overall(one.outputs for one in history)
-    gradients = overall(one.gradients for one in history)
-    if not outputs:
-        return "No module has been scanned yet."
-    rows = [("module", "dtype", "smallest", "largest", "gradient", *_NARROW)]
-    for name, one in outputs.items():
-        gradient = f"{gradients[name].max_finite:.2e}" if name in gradients else ""
-        numbers = f"{one.min_nonzero:.2e}", f"{one.max_finite:.2e}", gradient
-        verdicts = [_fit(one, dtype) for dtype in _NARROW.values()]
-        rows.append((name or "(model)", str(one.dtype).removeprefix("torch."), *numbers, *verdicts))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def flat_metrics(ranges: StepRanges) -> dict[str, float]:
-    tables = {"output": ranges.outputs, "gradient": ranges.gradients}
-    return {
-        f"{kind}_max/{name or 'model'}": one.max_finite
-        for kind, table in tables.items()
-        for name, one in table.items()
-    }
-
-
-def _fit(one: Range, dtype: torch.dtype) -> str:
-    limits = torch.finfo(dtype)
-    if one.max_finite > limits.max:
-        return "overflows"
-    return "underflows" if 0 < one.max_finite < limits.tiny else "fits"
 
 
 def _some(names: list[str]) -> str:
     return (names[0] or "the model") + (f" (and of {len(names) - 1} more)" if names[1:] else "")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from pystate._common.checks import check_model
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
 from pystate.monitor._frames import COLUMNS, Frame, Label, collect, complaints, format_frame
@@ -199,10 +200,7 @@ class DebugUnderflowOverflow:
 def _check_arguments(
     model: object, max_frames: int | None, batches: object, patterns: list[Pattern]
 ) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"DebugUnderflowOverflow: model is a {type(model).__name__}, not a torch.nn.Module."
-        )
+    check_model(model, "DebugUnderflowOverflow")
     if max_frames is not None and max_frames < 0:
         raise ValueError(
             f"DebugUnderflowOverflow: max_frames_to_save is {max_frames}; use 0 or more."

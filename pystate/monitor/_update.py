@@ -11,11 +11,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pystate._common.anatomy import Anatomy
+from pystate._common.distributed import local
 from pystate._common.nested import leaves, map_leaves
 from pystate._common.tracing import Line
-from pystate.monitor._anatomy import Anatomy, local
 from pystate.monitor._blame import Blame
-from pystate.monitor._replay import Finding, describe_failure, isolated
+from pystate.monitor._isolation import isolated
+from pystate.monitor._replay import Finding, describe_failure
 from pystate.monitor._shadow import by_rank
 
 

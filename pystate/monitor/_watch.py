@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pystate._common.distributed import has_dtensors
 from pystate._common.files import write_text
 from pystate._common.tracing import NO_LINE, Line, calling_line
-from pystate.kernels._unwrap import is_dtensor
 from pystate.monitor._calls import Subscription
 from pystate.monitor._compiled import PROBED, UNPROBED, is_compiled, probe
 from pystate.monitor._damage import Baseline, Damage, spoilt_results
@@ -24,12 +24,14 @@ from pystate.monitor._investigation import Investigator, first_impression, optim
 from pystate.monitor._live import StepRanges
 from pystate.monitor._observer import Observer
 from pystate.monitor._optimizers import named_parameters, named_state
+from pystate.monitor._outputs import is_inexact, returned_losses
 from pystate.monitor._ranks import Ranks, find_ranks
-from pystate.monitor._recording import Recording, is_inexact, restore_buffers, returned_losses
+from pystate.monitor._recording import Recording, restore_buffers
 from pystate.monitor._replay import Finding, replay_step
 from pystate.monitor._report import render
 from pystate.monitor._saving import Evidence
-from pystate.monitor._trends import Trends, describe_ranges, flat_metrics
+from pystate.monitor._summary import describe_ranges, flat_metrics
+from pystate.monitor._trends import Trends
 from pystate.monitor._update import capture_update, replay_update
 
 T = TypeVar("T")
@@ -63,6 +65,7 @@ class Watch:
         )
         self._live = self._observer.live
         self._closed = self._scaler_skips = self._applies_a_fault = False
+        self._dropped_in_a_row = 0
         self._loss_line: Line = NO_LINE
         self._shared_recordings: list[Recording] = []
         self._scaler_round = self._current_scaler_round()
@@ -177,7 +180,7 @@ class Watch:
         observer = self._observer
         call, observer.probe = observer.probe, None
         # FSDP would gather the weights for it, and leave them so.
-        if call is not None and not any(map(is_dtensor, self._anatomy.model.parameters())):
+        if call is not None and not has_dtensors(self._anatomy.model):
             observer.paused = True
             try:
                 probe(self._anatomy, call, self._live)
@@ -268,8 +271,11 @@ class Watch:
         loss_line, self._loss_line = self._loss_line, NO_LINE
         ranks = self._find_ranks() if self._optimizers else None
         if not (damage if ranks is None or alone else ranks.flag(bool(damage))):
-            if not skipped:
+            if skipped:
+                self._trends.follow_skipped(readings)
+            else:
                 self._trends.follow(readings.ranges)
+                self._dropped_in_a_row *= optimizer is None
             return
 
         incident = first_impression(self.step, damage, readings, loss_line)
@@ -299,7 +305,9 @@ class Watch:
         if self._on_fault == "skip" and optimizer is not None:
             for parameter in self._trained(optimizer).values():
                 parameter.grad = None  # zeros would still move the weights, by momentum and decay
-            self._investigator.warn(incident, "The update was dropped. ")
+            self._dropped_in_a_row += 1
+            streak = f", {self._dropped_in_a_row} in a row now" * (self._dropped_in_a_row > 1)
+            self._investigator.warn(incident, f"The update was dropped{streak}. ")
         else:
             self._applies_a_fault = optimizer is not None
             self._investigator.warn(incident)
@@ -343,6 +351,8 @@ class Watch:
         evidence: Evidence,
         ranks: Ranks | None,
     ) -> Incident | None:
+        if growth := self._baseline.describe_growth():
+            incident = with_note(incident, growth)
         self._investigator.compiled_note = self._compiled_note()
         evidence.history, self._observer.paused = self.history, True
         try:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pystate._common.anatomy import qualified
+
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and tensors kept as plain attributes; a shared one under each name."""
@@ -13,7 +15,7 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for table in (module._parameters, module._buffers, vars(module)):
             for key, value in table.items():
                 if isinstance(value, Tensor):
-                    yield f"{prefix}.{key}" if prefix else key, value
+                    yield qualified(prefix, key), value
 
 
 def owner_and_key(model: nn.Module, name: str) -> tuple[nn.Module, str]:

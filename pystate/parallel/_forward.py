@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from pystate._common.distributed import share_objects
 from pystate.parallel._collectives import Grid
 from pystate.parallel._copies import named_tensors
 from pystate.parallel._graph import Graph, Op, build_graph
@@ -89,9 +89,7 @@ class ShardedForward:
 
 def ranks_that_differ(value: object) -> list[int]:
     """Those whose value is not rank 0's."""
-    values: list[Any] = [None] * dist.get_world_size()
-    with torch.inference_mode(False):
-        dist.all_gather_object(values, value)
+    values = share_objects(value)
     return [rank for rank, one in enumerate(values) if one != values[0]]
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from pystate._common.tracing import named_arguments
 from pystate.parallel._layouts import Shape
-from pystate.parallel._rewrites import is_view, named_arguments, op_name, simplify, static_shape
+from pystate.parallel._rewrites import is_view, op_name, simplify, static_shape
 from pystate.parallel._rules import Rule, all_dims, rule_for
 from pystate.parallel._tracing import Trace
 

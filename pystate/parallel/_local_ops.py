@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pystate._common.tracing import named_arguments
 from pystate.parallel import _randomness
 from pystate.parallel._collectives import Grid
 from pystate.parallel._graph import Op, is_random
 from pystate.parallel._layouts import PARTIAL, WHOLE, Layout, Port, axes_of, devices_along
 from pystate.parallel._layouts import local_shape as shape_of_part
-from pystate.parallel._rewrites import named_arguments, op_name
+from pystate.parallel._rewrites import op_name
 from pystate.parallel._strategies import Choice
 
 _NONE, _MEAN, _SUM = range(3)  # aten's numbers for a loss's reduction

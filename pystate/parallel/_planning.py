@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pystate._common.checks import whole_number
-from pystate.kernels._unwrap import is_dtensor
+from pystate._common.checks import check_model, whole_number
+from pystate._common.distributed import is_dtensor
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import list_collectives
 from pystate.parallel._graph import build_graph
@@ -74,8 +74,7 @@ def plan(
 
 
 def _check_arguments(model: Any, cluster: Any, memory_limit: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"plan: model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    check_model(model, "plan")
     for name, parameter in model.named_parameters():
         if is_dtensor(parameter):
             raise ValueError(f"plan: {name} is a DTensor already. Pass the model that is not cut.")

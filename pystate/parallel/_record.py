@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pystate._common.files import write_text
+from pystate._common.formats import parsing, read_versioned
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import PARTIAL, WHOLE, Layout, Mesh, Shape, cuts
@@ -47,20 +48,8 @@ def write_record(record: Record, path: str | os.PathLike[str]) -> None:
 
 
 def read_record(path: str | os.PathLike[str]) -> Record:
-    content = Path(path).read_bytes()
-    try:
-        data = json.loads(content)
-        version = data["format_version"]
-        if version == FORMAT_VERSION:
-            return _checked(_parse(data))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a plan, or is damaged: {error!r}. Make the plan again."
-        ) from None
-    raise ValueError(
-        f"{path} has the format version {version!r}, but this pystate reads {FORMAT_VERSION}. "
-        "Upgrade pystate, or make the plan again."
-    )
+    with parsing(Path(path), "Make the plan again."):
+        return _checked(_parse(read_versioned(Path(path), FORMAT_VERSION)))
 
 
 def _parse(data: dict[str, Any]) -> Record:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from pystate._common.text import table
 from pystate.parallel._layouts import cuts, pieces
 from pystate.parallel._record import Record
 from pystate.parallel._settings import Settings
@@ -32,7 +33,7 @@ def describe(record: Record) -> str:
         ("run whole", ", ".join(unknown) or "no unknown operations"),
     ]
     title = f"{record.model} on {math.prod(mesh)} devices (mesh {'x'.join(map(str, mesh))})"
-    tables = _table(summary), _table(_parameter_rows(record)), _table(_collective_rows(record))
+    tables = table(summary), table(_parameter_rows(record)), table(_collective_rows(record))
     return "\n\n".join([title, *tables])
 
 
@@ -57,11 +58,6 @@ def _collective_rows(record: Record) -> list[tuple[str, ...]]:
     rows = [(*map(str, key), str(count), _size(sizes[key])) for key, count in counts.items()]
     heading = "phase", "collective", "devices", "count", "bytes"
     return [heading, *rows] if rows else [("no collectives",)]
-
-
-def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _duration(seconds: float) -> str:

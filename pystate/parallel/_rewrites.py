@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from pystate._common.tracing import named_arguments, written_arguments
+
 aten = torch.ops.aten
 _FILLS = {"new_zeros": 0, "new_ones": 1}
 
@@ -17,14 +19,6 @@ def op_name(node: fx.Node) -> str:
     if schema is None:
         return str(getattr(node.target, "__name__", node.target))
     return str(schema.name).removeprefix("aten::")
-
-
-def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every argument of an aten operation by its name, with the defaults filled in."""
-    return {
-        one.name: args[i] if i < len(args) else kwargs.get(one.name, one.default_value)
-        for i, one in enumerate(target._schema.arguments)
-    }
 
 
 def static_shape(node: fx.Node) -> tuple[int, ...] | None:
@@ -121,11 +115,8 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
     schema = getattr(node.target, "_schema", None)
     if schema is None or not schema.is_mutable:
         return []
-    arguments = named_arguments(node.target, node.args, node.kwargs)
     found: list[fx.Node] = []
-    for one in schema.arguments:
-        if one.alias_info is not None and one.alias_info.is_write:
-            fx.map_arg(arguments[one.name], found.append)
+    fx.map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
     return found
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from pystate._common.tracing import named_arguments
 from pystate.parallel._layouts import Shape
-from pystate.parallel._rewrites import named_arguments, op_name, static_shape
+from pystate.parallel._rewrites import op_name, static_shape
 
 Labels = tuple[int | None, ...]
 """One for each dimension of a tensor. None is a dimension that cannot be cut."""

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from pystate.kernels._unwrap import is_dtensor
+from pystate._common.checks import check_model
+from pystate._common.distributed import carrier, has_dtensors, has_group
 from pystate.parallel._collectives import Grid, grid_for
 from pystate.parallel._copies import copy_with, owner_and_key
 from pystate.parallel._forward import ShardedForward, ranks_that_differ
 from pystate.parallel._layouts import WHOLE, Layout, local_shape
 from pystate.parallel._record import Record
 from pystate.state import PartialState
-from pystate.state._group import has_group
 
 
 def shard(model: nn.Module, record: Record) -> nn.Module:
@@ -35,9 +35,8 @@ def shard(model: nn.Module, record: Record) -> nn.Module:
 
 
 def _check_model(model: nn.Module, record: Record) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"apply: model is a {type(model).__name__}, but must be a torch.nn.Module.")
-    if any(map(is_dtensor, model.parameters())):
+    check_model(model, "apply")
+    if has_dtensors(model):
         raise ValueError("apply: the model is sharded already. Pass the one that is not cut.")
     given = {name: f"of shape {tuple(one.shape)}" for name, one in model.named_parameters()}
     planned = {name: f"of shape {one.shape}" for name, one in record.parameters.items()}
@@ -68,8 +67,7 @@ def _join(model: nn.Module, record: Record) -> Grid:
         )
     kind = torch.accelerator.current_accelerator(check_available=True)
     held = {one.device.type for one in model.parameters()}
-    backends = dist.get_backend_config()
-    if kind is not None and (kind.type in held or "cpu:" not in backends or "nccl" in backends):
+    if kind is not None and kind.type in (*held, carrier(accelerated=True).type):
         index = torch.accelerator.current_device_index()
         return grid_for(record.mesh, torch.device(kind.type, index))
     return grid_for(record.mesh, torch.device("cpu"))

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pystate.state._group import destroy_group, has_group
+from pystate._common.distributed import has_group
+from pystate.state._group import destroy_group
 from pystate.state._setup import default_device, select_device
 from pystate.state._splitting import share
 from pystate.state._turns import Timeout, as_timedelta, going_first, wait_for_everyone

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pystate._common.distributed import has_group
 from pystate.state._environment import TORCHRUN, Launch, read_address
 
 # Tells a child process, such as a spawned DataLoader worker, that its variables are its parent's.
@@ -24,10 +25,6 @@ _HOLDER = "PYSTATE_RANK_HOLDER"
 
 # Kept open, so that no rank finds the server gone when a group is destroyed and made again.
 _stores: dict[tuple[str, int, int], tuple[dist.Store, Iterator[int]]] = {}
-
-
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def held_by_parent(launch: Launch) -> bool:

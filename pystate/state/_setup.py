@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pystate._common.distributed import has_group
 from pystate.state._environment import TORCHRUN, Launch, read_flag, read_launch, read_number
-from pystate.state._group import create_group, has_group, held_by_parent
+from pystate.state._group import create_group, held_by_parent
 from pystate.state._peer import accelerate_state
 from pystate.state._types import DistributedType
 

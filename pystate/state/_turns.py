@@ -11,7 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pystate.state._group import has_group, poll
+from pystate._common.distributed import has_group, share_objects
+from pystate.state._group import poll
 
 Timeout = timedelta | float | None
 
@@ -106,11 +107,9 @@ def torch_distributed_zero_first(local_rank: int) -> Iterator[None]:
 
 def _meet(turns: _Turns, name: str, timeout: timedelta | None, failure: str | None = None) -> None:
     if turns.failure is None:
-        failures: list[str | None] = [None] * dist.get_world_size()
         try:
             _await_arrivals(name, timeout)
-            with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-                dist.all_gather_object(failures, failure and failure[:2000])
+            failures = share_objects(failure and failure[:2000])
         except (RuntimeError, TimeoutError) as error:
             turns.failure = f"{name}: the ranks could not meet: {error}"
             raise

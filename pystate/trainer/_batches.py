@@ -1,26 +1,18 @@
-"""How a batch reaches a model, and how much its loss weighs."""
+"""How a batch reaches a model, and what is in its output."""
 
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from pystate._common.anatomy import unwrapped
 from pystate._common.nested import builder_like, leaves
-from pystate.monitor._anatomy import wrapped_by
 from pystate.trainer._base import NOTHING
 
 IGNORED = -100
 _TARGET_KEYS = "labels", "label", "targets", "target", "y"
-_LOSS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    inner = wrapped_by(model)
-    return model if inner is None else unwrapped(inner)
 
 
 def to_device(value: Any, device: torch.device) -> Any:
@@ -82,86 +74,3 @@ def sample_count(*candidates: Any) -> int:
             if len(getattr(leaf, "shape", ())):
                 return len(leaf)
     return 1
-
-
-class _CrossEntropies(TorchFunctionMode):
-    """Notes the arguments of each, by name."""
-
-    def __init__(self) -> None:
-        self.calls: list[dict[str, Any]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.cross_entropy or func is F.nll_loss:
-            # Under torch.compile they come as the user wrote them, without the defaults.
-            self.calls.append({**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
-        return func(*args, **kwargs)
-
-
-def loss_and_divisor(function: Any, output: Any, targets: Any) -> tuple[Any, float | None]:
-    """Call a user's loss. Only the cross-entropy in it can tell which of the targets count."""
-    plain = function is F.cross_entropy or function is F.nll_loss
-    if plain or (isinstance(targets, Tensor) and targets.is_floating_point()):
-        return function(output, targets), None
-    with _CrossEntropies() as seen:
-        loss = function(output, targets)
-    if len(seen.calls) == 1:
-        given = seen.calls[0].get
-        labels: Any = given("target")
-        if given("reduction", "mean") == "mean" and not labels.is_floating_point():
-            return loss, _count_tokens(labels, given("ignore_index", IGNORED), given("weight"))
-    return loss, None
-
-
-def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> float:
-    """The divisor of the mean that `loss` is."""
-    targets, output = step.y_true, step.y_pred
-    if not isinstance(targets, Tensor):
-        return sample_count(targets, step.x, output)
-    counts_tokens = not targets.is_floating_point() and targets.dtype != torch.bool
-    if isinstance(function, nn.modules.loss._Loss):
-        if isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)):
-            if counts_tokens:
-                return _token_weight(loss, targets, function.ignore_index, function.weight)
-        elif function.reduction != "mean" or targets.shape != getattr(output, "shape", None):
-            return sample_count(targets)
-        return targets.numel()
-    if not counts_tokens:
-        return sample_count(targets, step.x)
-    if function is NOTHING and _predicts_the_next_token(unwrapped(model)):
-        targets = step.x.get("shift_labels", targets[..., 1:])
-    elif function is not NOTHING and targets.ndim > 1:
-        scores = output.get("logits") if isinstance(output, Mapping) else output
-        if getattr(scores, "ndim", None) != targets.ndim + 1:
-            return sample_count(targets)
-    return _token_weight(loss, targets, IGNORED, None)
-
-
-def empty_loss(output: Any, loss: Tensor) -> Tensor:
-    """For a mean over nothing: 0, with a gradient of 0 for all that the output depends on."""
-    parts = [
-        leaf.reshape(-1)[:0].sum()
-        for _, leaf in leaves(predictions_in(output))
-        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.ndim
-    ]
-    return torch.stack(parts).sum() if parts else loss.nan_to_num(0, 0, 0) * 0
-
-
-def _token_weight(loss: Tensor, targets: Tensor, ignored: int, weights: Tensor | None) -> float:
-    # Where the loss is torch's own mean, autograd holds its divisor.
-    node: Any = loss.grad_fn
-    if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:
-        return float(node._saved_total_weight)
-    return _count_tokens(targets, ignored, weights)
-
-
-def _count_tokens(targets: Tensor, ignored: int, weights: Tensor | None) -> float:
-    counted = targets != ignored
-    return float(counted.sum() if weights is None else weights[targets[counted]].sum())
-
-
-def _predicts_the_next_token(model: nn.Module) -> bool:
-    config = getattr(model, "config", None)
-    if config is None or getattr(config, "is_encoder_decoder", False):
-        return False
-    return any(word in type(model).__name__ for word in ("CausalLM", "LMHead", "Generation"))

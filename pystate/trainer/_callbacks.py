@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from pystate._common.checks import whole_number
+from pystate._common.distributed import has_dtensors, is_dtensor
 from pystate._common.files import replacing, write_text
 from pystate._common.nested import map_leaves
-from pystate.kernels._unwrap import is_dtensor
 from pystate.trainer._context import Context
 from pystate.trainer._folders import get_checkpoint_path, get_metric_path
 from pystate.trainer._monitoring import check_monitor, choose_mode, improves, monitored
@@ -128,7 +128,7 @@ class SaveCheckpoint(Callback):
             items["optimizer"] = ctx.run.optimizer.state_dict()
         if self.save_epoch:
             items["epoch"] = ctx.epoch.current + 1
-        if any(map(is_dtensor, ctx.model.parameters())):
+        if has_dtensors(ctx.model):
             items = map_leaves(lambda _, x: x.full_tensor() if is_dtensor(x) else x, items)
         name = self.checkpoint_name or f"checkpoint_{ctx.epoch.current + 1}.pth"
         path = Path(get_checkpoint_path(), name(ctx) if callable(name) else name)

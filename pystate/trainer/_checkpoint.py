@@ -1,12 +1,12 @@
 import os
 import signal
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pystate._common.checks import whole_number
-from pystate.trainer import _snapshot
+from pystate._common.formats import NewerFormat
+from pystate.trainer import _shelf, _snapshot
 from pystate.trainer._context import Context
 from pystate.trainer._flow import TERMINATE
 from pystate.trainer._monitoring import check_monitor, choose_mode, improves, monitored
@@ -44,7 +44,7 @@ class Checkpoint(LastCallback):
 
     @property
     def latest(self) -> Path | None:
-        return next(reversed(_snapshot.list_checkpoints(self.directory)), None)
+        return next(reversed(_shelf.list_checkpoints(self.directory)), None)
 
     @property
     def best(self) -> Path | None:
@@ -95,19 +95,23 @@ class Checkpoint(LastCallback):
 
     def _rescore(self, score: dict[str, Any]) -> None:
         if latest := self.latest:
-            _snapshot.set_score(latest, score)
+            _shelf.set_score(latest, score)
 
     def _is_best(self, score: dict[str, Any]) -> bool:
         return improves(float(score["value"]), self._find_best()[1], self.mode)
 
     def _find_best(self) -> tuple[Path | None, float | None]:
         best: tuple[Path | None, float | None] = None, None
-        for folder in _snapshot.list_checkpoints(self.directory):
-            with suppress(ValueError):
-                score = _snapshot.read_index(folder)["score"]
+        for folder in _shelf.list_checkpoints(self.directory):
+            try:
+                score = _shelf.read_index(folder)["score"]
                 if score and score["name"] == self.monitor:
                     value = float(score["value"])
                     best = (folder, value) if improves(value, best[1], self.mode) else best
+            except NewerFormat:
+                raise  # or it would be pruned
+            except ValueError:
+                continue
         return best
 
     def _save(self, ctx: Context, at_epoch_end: bool, score: dict[str, Any] | None) -> None:
@@ -117,6 +121,6 @@ class Checkpoint(LastCallback):
 
     def _prune(self) -> None:
         best = self.best
-        for folder in _snapshot.list_checkpoints(self.directory)[: -(self.keep_last or 1)]:
+        for folder in _shelf.list_checkpoints(self.directory)[: -(self.keep_last or 1)]:
             if folder != best:
-                _snapshot.remove(folder)
+                _shelf.remove(folder)

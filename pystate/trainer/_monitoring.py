@@ -2,6 +2,7 @@
 
 import math
 
+from pystate._common.checks import one_of
 from pystate.trainer._context import Context
 from pystate.trainer._registry import unknown_name
 from pystate.trainer._status import epoch_results
@@ -27,8 +28,7 @@ def check_monitor(ctx: Context, name: str | None, owner: str) -> None:
 
 
 def choose_mode(mode: str | None, name: str | None, owner: str) -> str:
-    if mode not in (None, "min", "max"):
-        raise ValueError(f"{owner}: mode is {mode!r}, but must be 'min' or 'max'.")
+    one_of(mode, f"{owner}: mode", ("min", "max", None))
     words = (name or "loss").lower().split("_")
     lower = any(
         word.startswith(_LOWER_IS_BETTER) or word.endswith(("loss", "mse")) for word in words

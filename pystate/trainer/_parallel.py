@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pystate.kernels._unwrap import is_dtensor
+from pystate._common.distributed import has_dtensors
 from pystate.trainer._context import Context
 
 
@@ -66,7 +66,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def _is_parallel(model: nn.Module) -> bool:
-    return any(map(is_dtensor, model.parameters())) or any(
+    return has_dtensors(model) or any(
         isinstance(one, DistributedDataParallel) or type(one).__name__ == "FullyShardedDataParallel"
         for one in model.modules()
     )

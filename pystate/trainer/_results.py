@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pystate._common.checks import one_of
 from pystate._common.nested import map_leaves
 from pystate.callbacks import EvalPrediction
 from pystate.gathering import (
@@ -64,8 +65,7 @@ class AverageHandler(Handler):
     INNER_KEY = INNER_KEY
 
     def __init__(self, type: str = "avg") -> None:
-        if type not in ("avg", "clear"):
-            raise ValueError(f"AverageHandler: type is {type!r}, but must be 'avg' or 'clear'.")
+        one_of(type, "AverageHandler: type", ("avg", "clear"))
         self.type = type
         self._sums: Any = None
 
@@ -74,9 +74,12 @@ class AverageHandler(Handler):
         self._sums = ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
 
     def handle(self, ctx: Context) -> None:
-        if self.type == "clear":
-            ctx.status.clear_avg_info(ctx, INNER_KEY)
-            return
+        (self.clear if self.type == "clear" else self.average)(ctx)
+
+    def clear(self, ctx: Context) -> None:
+        ctx.status.clear_avg_info(ctx, INNER_KEY)
+
+    def average(self, ctx: Context) -> None:
         if self._sums is None:  # under an Iteration of the user's own
             ctx.status.init_avg_inner_ctx(ctx, INNER_KEY)
         step, sums = ctx.step, self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pystate import monitor
+from pystate._common.checks import one_of
 from pystate.state import GradientState, PartialState
 from pystate.trainer._base import NOTHING
 from pystate.trainer._context import Context
@@ -30,8 +31,7 @@ from pystate.trainer._team import Team
 
 
 def new_flow(model: Any, split_data: bool | str, max_steps: int | None = None) -> Flow:
-    if split_data not in (True, False, "already"):
-        raise ValueError(f"split_data is {split_data!r}, but must be True, False or 'already'.")
+    one_of(split_data, "split_data", (True, False, "already"))
     if getattr(model.forward, "takes_whole_batch", False):  # it cuts the batch itself
         split_data = False
     state = PartialState()

@@ -1,10 +1,6 @@
 """A run's whole state on disk. docs/trainer.md describes the format."""
 
-import json
 import os
-import re
-import shutil
-import warnings
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,44 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.archive import read_archive, verify, write_archive
-from pystate._common.files import new_folder, write_text
+from pystate._common.anatomy import Anatomy, unwrapped
+from pystate._common.archive import read_archive, write_archive
+from pystate._common.distributed import has_dtensors, is_dtensor, local
+from pystate._common.files import new_folder
 from pystate._common.nested import map_leaves
 from pystate._common.randomness import get_random_state, set_random_state
-from pystate.kernels._unwrap import is_dtensor
-from pystate.monitor._anatomy import Anatomy, local
 from pystate.trainer._base import NOTHING
-from pystate.trainer._batches import unwrapped
 from pystate.trainer._context import Context
 from pystate.trainer._feed import generator_states
+from pystate.trainer._shelf import newest_whole, next_name, read_index, write_index
 from pystate.trainer._util import length_of
 from pystate.trainer._workers import sparing_workers
-
-FORMAT_VERSION = 1
-_INDEX = "checkpoint.json"
-_NAME = re.compile(r"(\d+)-step-\d+")
-
-
-def list_checkpoints(directory: Path) -> list[Path]:
-    """Oldest first. They are numbered, as a new run in the same directory starts at step 0."""
-    found = [one for one in directory.glob("*-step-*") if _NAME.fullmatch(one.name)]
-    return sorted(found, key=_number)
 
 
 def save(ctx: Context, directory: Path, at_epoch_end: bool, score: dict[str, Any] | None) -> Path:
     """Every rank calls this. The folder gets its name only when all have written their files."""
     flow, team = ctx._flow, ctx._flow.team
-    sharded = any(map(is_dtensor, ctx.model.parameters()))
+    sharded = has_dtensors(ctx.model)
     with ExitStack() as stack:
         drafts = []
 
         def begin() -> Path:
-            for leftover in directory.glob(".*-step-*.tmp"):
-                shutil.rmtree(leftover, ignore_errors=True)
-            number = 1 + max(map(_number, list_checkpoints(directory)), default=0)
-            drafts.append(
-                stack.enter_context(new_folder(directory, f"{number:06d}-step-{flow.steps}"))
-            )
+            name = next_name(directory, flow.steps)
+            drafts.append(stack.enter_context(new_folder(directory, name)))
             return drafts[0].path
 
         def write() -> dict[str, int]:
@@ -64,10 +46,10 @@ def save(ctx: Context, directory: Path, at_epoch_end: bool, score: dict[str, Any
             return checksums
 
         def finish() -> Path:
-            index = {"format_version": FORMAT_VERSION, "step": flow.steps, "ranks": team.size}
+            index = {"step": flow.steps, "ranks": team.size}
             sums = {name: value for own in written for name, value in own.items()}
             more = {"sharded": sharded, "score": score, "checksums": sums}
-            (folder / _INDEX).write_text(json.dumps(index | more, indent=1) + "\n")
+            write_index(folder, index | more)
             stack.close()
             return drafts[0].path
 
@@ -76,36 +58,9 @@ def save(ctx: Context, directory: Path, at_epoch_end: bool, score: dict[str, Any
         return team.on_main(finish)
 
 
-def remove(checkpoint: Path) -> None:
-    """Out of sight first, so that half of one is never found."""
-    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.tmp")))
-
-
-def set_score(checkpoint: Path, score: dict[str, Any]) -> None:
-    index = read_index(checkpoint) | {"score": score}
-    write_text(checkpoint / _INDEX, json.dumps(index, indent=1) + "\n")
-
-
-def read_index(checkpoint: Path) -> dict[str, Any]:
-    """A ValueError if it is damaged; a NotImplementedError if it is too new."""
-    file = checkpoint / _INDEX
-    try:
-        index: dict[str, Any] = json.loads(file.read_bytes())
-        if index["format_version"] > FORMAT_VERSION:
-            raise NotImplementedError(
-                f"{file} has the format version {index['format_version']}, but this pystate reads "
-                f"up to {FORMAT_VERSION}. Upgrade pystate to read it."
-            )
-        return {
-            key: index[key] for key in ("format_version", "step", "ranks", "sharded", "score")
-        } | {"checksums": dict(index["checksums"])}
-    except (FileNotFoundError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{file} is missing or damaged: {error!r}.") from None
-
-
 def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], rank: int = 0) -> None:
     """Put a checkpoint's weights and buffers into a model. Given a directory, the newest's."""
-    folder = _newest_whole(Path(checkpoint))
+    folder = newest_whole(Path(checkpoint))
     if folder is None:
         raise FileNotFoundError(f"There is no checkpoint in {checkpoint}.")
     _load_model(model, folder, read_index(folder), rank)
@@ -113,26 +68,9 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], rank: int
 
 def resume(ctx: Context, source: str | os.PathLike[str]) -> None:
     team = ctx._flow.team
-    folder = team.on_main(lambda: _newest_whole(Path(source).absolute()))
+    folder = team.on_main(lambda: newest_whole(Path(source).absolute()))
     if folder is not None:
         team.together(lambda: _load(ctx, folder))
-
-
-def _newest_whole(source: Path) -> Path | None:
-    if source.is_file():
-        raise ValueError(f"{source} is a file. Name a Checkpoint's directory, or a folder in it.")
-    named = (source / _INDEX).exists() or _NAME.fullmatch(source.name)
-    candidates = [source] if named else list_checkpoints(source)
-    for folder in reversed(candidates):
-        try:
-            for name, checksum in read_index(folder)["checksums"].items():
-                verify(folder / Path(name).name, checksum)
-            return folder
-        except ValueError as error:
-            if folder == candidates[0]:
-                raise ValueError(f"No checkpoint in {source} is whole. {error}") from None
-            warnings.warn(f"Going back to an older checkpoint. {error}", stacklevel=2)
-    return None
 
 
 def _trained_state(ctx: Context) -> dict[str, Any]:
@@ -266,7 +204,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"of shape {list(local(value).shape)}"
     return "absent" if value is None else "present"
-
-
-def _number(checkpoint: Path) -> int:
-    return int(checkpoint.name.partition("-")[0])

@@ -11,6 +11,7 @@ from pystate.trainer import _batches
 from pystate.trainer._base import NOTHING
 from pystate.trainer._context import Context
 from pystate.trainer._handler import Handler, HandlerContainer
+from pystate.trainer._weighting import empty_loss, loss_and_divisor, loss_weight
 
 
 def ends_group(ctx: Context) -> bool:
@@ -65,19 +66,19 @@ class LossHandler(Handler):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
         else:
-            loss, self._divisor = _batches.loss_and_divisor(function, output, step.y_true)
+            loss, self._divisor = loss_and_divisor(function, output, step.y_true)
         step.loss = loss
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return self._refuse(ctx, loss)
         step.weight = weight = 0 if step.filler else self.weight_of(ctx)
         if weight == 0:
-            step.loss = _batches.empty_loss(step.y_pred, loss)
+            step.loss = empty_loss(step.y_pred, loss)
 
     def weight_of(self, ctx: Context) -> float:
         """What the loss is a mean over. Override this for one that is averaged in another way."""
         if self._divisor is not None:
             return self._divisor
-        return _batches.loss_weight(ctx.step.loss, ctx.run.loss, ctx.model, ctx.step)
+        return loss_weight(ctx.step.loss, ctx.run.loss, ctx.model, ctx.step)
 
     def _refuse(self, ctx: Context, loss: Any) -> None:
         if ctx.run.loss is not NOTHING:

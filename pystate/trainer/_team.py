@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from pystate._common.distributed import carrier, reduce_number
 from pystate.gathering import gather_object
-from pystate.gathering._exchange import carrier
 
 T = TypeVar("T")
 
@@ -24,9 +23,7 @@ class Team:
         """The sum, or with `op` another reduction, over the ranks."""
         if self.size == 1:
             return number
-        values = torch.tensor([number], dtype=torch.float64, device=carrier(()))
-        dist.all_reduce(values, dist.ReduceOp.SUM if op is None else op)
-        return values.item()
+        return reduce_number(number, dist.ReduceOp.SUM if op is None else op, carrier())
 
     def largest(self, number: float) -> float:
         return self.total(number, dist.ReduceOp.MAX)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common.checks import one_of
 from pystate._common.nested import builder_like
 from pystate.trainer._base import NOTHING, logger
 
@@ -104,8 +105,7 @@ def count_params(model: nn.Module, format: str | None = None, decimal: int = 2) 
     count = sum(parameter.numel() for parameter in model.parameters())
     if format is None:
         return count
-    if format not in ("K", "M"):
-        raise ValueError(f"count_params: format is {format!r}, but must be 'K', 'M' or None.")
+    one_of(format, "count_params: format", ("K", "M", None))
     return f"{count / (1e3 if format == 'K' else 1e6):.{decimal}f}{format}"
 
 

@@ -211,3 +211,10 @@ def test_a_wrong_word_is_a_usage_error(capsys, hint, words):
 def test_choices_hold_in_files_too(from_yaml):
     with pytest.raises(ValueError, match=r"x is 'c', but must be one of \['a'\]"):
         from_yaml(str, "c", metadata={"choices": ["a"]})
+
+
+def test_optional_text_may_be_a_switch_as_resume_from_checkpoint_is(from_yaml):
+    texts = "true", "False", "'true'", "no"
+    assert [from_yaml(str | None, text) for text in texts] == [True, False, "true", "no"]
+    assert parser_for(str | None).parse_dict({"x": True})[0].x is True
+    assert from_words(str | None, "true") == "true"

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -24,7 +22,7 @@ from pystate.debugger import (
     _writer,
     record,
 )
-from tests.helpers import ROOT
+from tests.helpers import run_example
 from tests.ranks import started
 
 
@@ -196,9 +194,7 @@ def test_a_healthy_gpt2_is_unchanged_by_recording_and_has_no_hits(tmp_path, caps
 
 
 def test_the_example_finds_the_layer_that_was_left_out(tmp_path):
-    output = subprocess.check_output(
-        [sys.executable, ROOT / "examples/frozen_layer.py", tmp_path], text=True
-    )
+    output = run_example("frozen_layer.py", tmp_path).stdout
     assert output.split() == [f"transformer.h.3.mlp.c_proj.{name}" for name in ("weight", "bias")]
 
 
@@ -301,3 +297,32 @@ def test_the_workbook_keeps_text_as_text(tmp_path):
     ]
     assert not [cell for sheet in book for row in sheet for cell in row if cell.data_type == "f"]
     assert (book["operator"].freeze_panes, len(book["source"].merged_cells.ranges)) == ("B2", 1)
+
+
+def test_a_nodes_inputs_are_the_outputs_of_its_producers(dump):
+    (product,) = dump.select_nodes("first/addmm")[:1]
+    bias, x, weight = tensors = product.get_input_tensors(iterations=[1])
+    assert [(one.node, one.slot, one.iteration, one.rank) for one in tensors] == [
+        (node, 0, 1, 0) for node in dump.get_input_nodes(product)
+    ]
+    assert product.get_input_tensors([1], slots=[1]) == [x]
+    (result,) = product.get_output_tensors([1])
+    np.testing.assert_allclose(result.value(), x.value() @ weight.value() + bias.value(), 1e-4)
+    assert (product.graph_name, product.root_graph_id) == ("Model", 0)
+    assert (type(product), type(result)) == (debugger.Node, debugger.DebuggerTensor)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (1e6, 1)])
+def test_check_judges_gradients_without_the_scalers_scale(tmp_path, factor, status):
+    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+    with record(model, tmp_path):
+        scaler.scale(model(torch.ones(5, 4)).sum() * factor).backward()
+    assert main(["check", str(tmp_path)]) == status
+
+
+def test_check_lists_the_hits_in_the_order_in_which_they_ran(tmp_path, capsys):
+    with record(model := nn.Linear(4, 1), tmp_path, select="outside|Gradients"):
+        model(torch.ones(5, 4)).sum().backward()
+        (model(torch.ones(5, 4)) - 99).sqrt().sum().backward()
+    assert main(["check", str(tmp_path), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)[0]["node"] == "(outside)/sqrt-0"

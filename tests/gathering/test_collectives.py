@@ -2,8 +2,6 @@
 
 import os
 import random
-import subprocess
-import sys
 from collections import namedtuple
 
 import numpy as np
@@ -24,8 +22,8 @@ from pystate import (
     pad_concat,
     reduce,
 )
-from tests.helpers import ROOT
-from tests.ranks import clean_environment, free_port, started
+from tests.helpers import run_example
+from tests.ranks import started, torchrun
 
 Pair = namedtuple("Pair", "values note")
 DTYPES = [
@@ -276,9 +274,7 @@ def test_nccl_carries_tensors_from_any_device(tmp_path):
 
 def test_the_example_prints_the_same_on_1_2_and_3_ranks():
     def output(ranks):
-        launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-port {free_port()}"
-        command = [sys.executable, *launcher.split(), ROOT / "examples" / "evaluate.py"]
-        return subprocess.check_output(command, env=clean_environment(), text=True, timeout=300)
+        return run_example("evaluate.py", **torchrun(ranks)).stdout
 
     alone = output(1)
     assert "Das Haus ist wunderbar." in alone

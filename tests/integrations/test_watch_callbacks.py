@@ -1,5 +1,7 @@
 """watch in the real trainers, with accumulation and mixed precision."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from pystate import NonFiniteError, watch
 from tests.monitor.cases import BY_NAME
+from tests.ranks import started
 
 CASE = BY_NAME["log_in_the_other_branch"]
 # The fifth of eight is bad: in the third step, and not its last batch.
@@ -89,3 +92,49 @@ def test_it_raises_or_skips(tmp_path, train, precision):
     model, watching = train(tmp_path, precision, on_fault="skip")
     assert (watching.step, watching.faults) == (4, 1)
     assert model.net.block.fc.weight.isfinite().all()
+
+
+def root_loss(outputs, labels, num_items_in_batch):
+    return (outputs["logits"] * labels).abs().sqrt().sum()
+
+
+def with_a_loss_of_the_trainers(folder, size=1):
+    """The third step's loss has no finite derivative, on the last rank."""
+    import transformers
+
+    from pystate.integrations.transformers import WatchCallback
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x)}
+
+    samples = [
+        {"x": torch.ones(3, 4), "labels": torch.full((3, 2), float(number != 3 * size - 1))}
+        for number in range(4 * size)
+    ]
+    arguments = transformers.TrainingArguments(
+        *(folder, 1, 1),
+        **{"use_cpu": True, "remove_unused_columns": False, "dataloader_pin_memory": False},
+        **{"train_sampling_strategy": "sequential", "save_strategy": "no", "disable_tqdm": True},
+    )
+    trainer = transformers.Trainer(
+        Model(4, 2), arguments, None, samples, compute_loss_func=root_loss
+    )
+    trainer.add_callback(WatchCallback(trainer))
+    with pytest.raises(NonFiniteError) as caught:
+        trainer.train()
+    incident = caught.value.incident
+    return incident.step, incident.rank, incident.op, incident.details["code"][:15]
+
+
+def test_given_the_trainer_it_blames_a_loss_outside_the_model(tmp_path):
+    assert with_a_loss_of_the_trainers(tmp_path) == (2, 0, "aten.sqrt.default", "return (outputs")
+
+
+def test_the_same_on_two_ranks(tmp_path):
+    def train():
+        warnings.simplefilter("ignore")
+        return with_a_loss_of_the_trainers(tmp_path, 2)
+
+    with started(2) as ranks:
+        assert ranks.run(train, seconds=200) == [(2, 1, "aten.sqrt.default", "return (outputs")] * 2

@@ -348,3 +348,27 @@ def test_a_target_too_long_for_ctc_is_no_overflow():
     targets = torch.tensor([[1, 1, 1]])
     model = Net(Block(lambda self, x: F.ctc_loss(self.fc(x)[:, None], targets, [3], [3])))
     assert fault(model, cases.ONES).kind == "outside the domain"
+
+
+@pytest.mark.parametrize(("depth", "where"), [(8, "updating 0"), (16, r"in module \d")])
+def test_a_diverged_run_is_told_to_lower_its_rate(depth, where):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+    optimizer = torch.optim.Adam(model.parameters(), 1e6)
+    with watch(model, optimizer, out=None):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        model(torch.ones(2, 4)).sum().backward()
+        with pytest.raises(NonFiniteError, match=f"overflow in .*, {where}") as caught:
+            optimizer.step()
+    text = " ".join(str(caught.value).split())
+    assert "to 1e+06, in " in text
+    assert "too high a learning rate" in text
+    assert "in fp32" not in text
+
+
+def test_a_batch_without_targets_is_explained():
+    model = Block(lambda self, x: F.cross_entropy(self.fc(x), torch.full((3,), -100)))
+    text = " ".join(str(fault(model, torch.ones(3, 4))).split())
+    assert "Every target of this batch is ignore_index" in text
+    assert "int64 [3], values -100 to -100" in text
+    assert "largest weight" not in text

@@ -166,3 +166,17 @@ def test_an_archive_keeps_values_and_structure(tmp_path):
     assert (repr(back[1]), repr(back[2].x)) == (repr(plain), repr(np.float32(2)))
     with pytest.raises(TypeError, match=r"x\.key\.0 is a object"):
         write_archive(tmp_path, "x", {"key": [object()]}, strict=True)
+
+
+def test_every_file_is_as_readable_as_the_index_and_an_unused_step_is_noted(tmp_path):
+    case = BY_NAME["log_in_the_other_branch"]
+    model = case.build()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, out=tmp_path):
+        model(case.batch).backward()
+        with pytest.raises(NonFiniteError) as caught:
+            optimizer.step()
+    incident = caught.value.incident
+    assert len({file.stat().st_mode for file in incident.path.iterdir()}) == 1
+    assert "step was not used" in str(incident.replay(model, backward(model)))
+    assert "step was not used" not in str(incident.replay(model))

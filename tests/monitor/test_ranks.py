@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate import DebugUnderflowOverflow, NonFiniteError, PartialState, load_incident, watch
-from tests.monitor.cases import BY_NAME, Net, backward
+from tests.monitor.cases import BY_NAME, Block, Net, backward
 
 WRAPPINGS = ["ddp", "ddp around the watched model", "fsdp"]
 
@@ -119,3 +119,26 @@ def test_debug_underflow_overflow_on_a_sharded_model(group):
             model(case.batch)
 
     assert all("inf/nan detected" in str(error) for error in group(2).attempt(abort))
+
+
+def root_of_a_view(self, x):
+    return self.head(self.fc(x).sqrt())
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_replay_fits_outputs_that_ddp_has_copied(group, inside):
+    """With find_unused_parameters it copies them, so that a view, as of a 3-D Linear, is none."""
+
+    def train():
+        PartialState()
+        model = Block(root_of_a_view, head=nn.Linear(4, 2))
+        wrapper = DistributedDataParallel(model, find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with watch(model, optimizer, out=None):
+            output = wrapper(torch.full((2, 3, 4), 0.0 if inside else 1.0))
+            (output.sum() if inside else (output * 0).log().sum()).backward()
+            optimizer.step()
+
+    expected = ("found", "aten.sqrt.default") if inside else ("outside", None)
+    for error in group(3).attempt(train):
+        assert (error.incident.verdict, error.incident.op) == expected

@@ -94,3 +94,27 @@ def test_2000_modules_stay_under_5_mb():
     table = {name: Range(0.1, 10.0 ** (n % 7), 0, torch.half) for n, name in enumerate(names)}
     text = render(None, [StepRanges(step, table) for step in range(200)])
     assert (len(text) < 5e6, text.count('class="row')) == (True, 2000)
+
+
+def test_a_forward_that_no_scale_can_mend_warns_once_at_the_users_line(recwarn):
+    model, scaler = Net(Block(None, 1e3).fc), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with watch(model, optimizer, scaler, out=None):
+        for value in [1e3] * 4 + [1e-3] + [1e3] * 8:
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.full((1, 4), value))
+            scaler.scale(loss.square()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    (warning,) = recwarn
+    assert re.search("skipped 5 steps in a row.*output of block had 4 .inf", str(warning.message))
+    assert warning.filename == __file__
+
+
+def test_a_warning_counts_the_updates_that_were_dropped_in_a_row(recwarn):
+    values = [torch.nan, 1.0, torch.nan, torch.nan]
+    train(Net(nn.Linear(4, 4)), [torch.full((1, 4), x) for x in values], on_fault="skip")
+    starts = [str(one.message).partition(".")[0] for one in recwarn]
+    assert starts == ["The update was dropped"] * 2 + ["The update was dropped, 2 in a row now"]
+    assert {one.filename for one in recwarn} == {__file__}

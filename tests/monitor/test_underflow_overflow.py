@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from math import inf, nan
+from pathlib import Path
 
 import pytest
 import torch
@@ -234,6 +235,12 @@ def test_a_deep_copy_is_watched_until_close_and_a_pickled_one_is_not():
             twin(filled(nan))
         assert pickle.loads(pickle.dumps(model))(filled(nan)).isnan().all()
     assert twin(filled(nan)).isnan().all()
+
+
+def test_a_model_that_an_earlier_release_pickled_with_its_hooks_still_runs():
+    """Under DebugUnderflowOverflow, watch and record. The pickle names their classes' modules."""
+    model = torch.load(Path(__file__).parent / "data/model-with-hooks.pt", weights_only=False)
+    assert model(torch.tensor([1.0, inf])).tolist() == [inf, inf]
 
 
 def test_close_leaves_no_hook():

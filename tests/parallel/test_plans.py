@@ -58,7 +58,7 @@ def test_a_saved_plan_loads_equal(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2, but this pystate reads 1"),
+        ({"format_version": 2}, "format version 2, but this pystate reads up to 1"),
         ({"mesh": [2]}, "damaged.*on the mesh"),
         ({"mesh": [7, 7]}, "damaged.*not cut evenly"),
         ({"choices": None}, "damaged"),
@@ -99,7 +99,7 @@ def test_a_model_that_cannot_be_traced_is_told_why(forward, reason):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model": len}, TypeError, "must be a torch.nn.Module"),
+        ({"model": len}, TypeError, "not a torch.nn.Module"),
         ({"model": nn.LazyLinear(2)}, ValueError, "weight has no shape yet"),
         ({"example_inputs": BATCH[0]}, TypeError, r"such as \(x,\)"),
         ({"example_inputs": (object(),)}, TypeError, r"args\[0\] is a object"),

@@ -17,6 +17,7 @@ from pystate.parallel._costs import list_collectives
 from pystate.parallel._search import all_candidates
 from pystate.parallel._settings import Settings
 from tests.parallel.models import SLOW, Lambda, batch_for, build, call, graph_of, whole
+from tests.ranks import started, torchrun_variables
 
 pytest.importorskip("transformers")
 
@@ -113,6 +114,13 @@ def drawn_at_random(name, size, seed):
 )
 def test_any_legal_choice_of_cuts_gives_the_same_results(group, name, seed):
     check(group(4), name, drawn_at_random(name, 4, seed), steps=2)
+
+
+def test_a_mesh_of_three_axes():
+    with started([own | {"OMP_NUM_THREADS": 1} for own in torchrun_variables(8)]) as ranks:
+        ranks.run(lambda: torch.set_num_threads(1))
+        for made in (planned("mlp", 8), drawn_at_random("mlp", 8, 0)):
+            check(ranks, "mlp", made, steps=2)
 
 
 @pytest.mark.parametrize(("name", "size"), [("cnn", 4), ("gpt2", 2)])

@@ -215,36 +215,6 @@ def test_nothing_and_the_context():
     assert torch.equal(weights(copy.deepcopy(proxy).model), weights(proxy.model))
 
 
-def test_the_utilities():
-    class Holder:
-        shared, number = trainer.SingleConst(), trainer.Count()
-
-        @trainer.MethodChaining
-        @trainer.InvocationDebug("Holder.set")
-        def set(self, value):
-            self.shared = value
-
-    assert (Holder().set(1).set(2).shared, Holder().shared, Holder.number, Holder.number) == (
-        1,
-        1,
-        0,
-        1,
-    )
-    single = trainer.Singleton(Holder)
-    assert single() is single()
-    cast = trainer.type_cast([{"a": torch.ones(1)}, "text", [torch.ones(1)]], dtype=torch.half)
-    assert (cast[0]["a"].dtype, cast[1], type(cast[2])) == (torch.half, "text", tuple)
-    assert list(trainer.IterTool("ab", progress=True, total=True)) == [
-        ("a", (0, 2), 2),
-        ("b", (1, 2), 2),
-    ]
-    assert trainer.list_take("a", (0, 1)) == ("a", NOTHING)
-    assert (trainer.safe_divide(1, 0), trainer.BaseList(1), trainer.get_dtype(1)) == (0, [1], None)
-    registry = trainer.Registry("layers")
-    registry.register()(nn.Linear)
-    assert len(registry.build_sequential([{"name": "Linear", "args": [1, 1], "num": 2}])) == 2
-
-
 def test_a_part_that_a_callback_freezes_later_stays_in_eval_mode():
     proxy, modes = proxy_for(network(0.5)), []
     spy = On(

@@ -1,8 +1,6 @@
 """The same script on several ranks."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from pystate import NonFiniteError, PartialState
 from pystate.trainer import Checkpoint
-from tests.helpers import ROOT
+from tests.helpers import run_example
 from tests.trainer.parts import Accuracy, On, loader, network, proxy_for, samples, weights
 
 pytestmark = pytest.mark.usefixtures("no_state")
@@ -174,9 +172,8 @@ def test_watch_names_the_rank(group):
 
 
 def test_the_examples(tmp_path):
-    def run(name, *arguments):
-        command = [sys.executable, ROOT / "examples" / name, *arguments]
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+    def run(*arguments):
+        return run_example(*arguments, cwd=tmp_path).stdout
 
     assert float(run("classifier.py").split()[-1]) > 0.9
     assert "steps 0 to 1" in run("finetune.py", "--max_steps", "1")

@@ -1,13 +1,12 @@
 """A model's modules, parameters and buffers by name, as the model changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
-from pystate.kernels._unwrap import is_dtensor
 
 
 class Anatomy:
@@ -17,11 +16,13 @@ class Anatomy:
         self._children: list[nn.Module | None] | None = None
         self.refresh()
 
-    def refresh(self) -> None:
-        """Cheap when no module has been added or removed."""
-        if self._list_children() != self._children:
-            self.names = {module: name for name, module in self.model.named_modules()}
-            self._children = self._list_children()
+    def refresh(self) -> bool:
+        """Whether a module has been added or removed. Cheap when none has."""
+        if self._list_children() == self._children:
+            return False
+        self.names = {module: name for name, module in self.model.named_modules()}
+        self._children = self._list_children()
+        return True
 
     def parameters(self) -> dict[str, Tensor]:
         found: dict[Tensor, str] = {}
@@ -53,7 +54,7 @@ class Anatomy:
         for module, prefix in self.names.items():
             for key, tensor in getattr(module, attribute).items():
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    yield f"{prefix}.{key}" if prefix else key, module, key, tensor
+                    yield qualified(prefix, key), module, key, tensor
 
     def _list_children(self) -> list[nn.Module | None]:
         return [child for module in self.names for child in module._modules.values()]
@@ -65,9 +66,24 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
-def local(tensor: Any) -> Any:
-    """This rank's part, outside autograd."""
-    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
+def unwrapped(model: nn.Module) -> nn.Module:
+    inner = wrapped_by(model)
+    return model if inner is None else unwrapped(inner)
+
+
+@contextmanager
+def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Each module is in training or eval mode afterwards, as it was before."""
+    modes = [(module, module.training) for module in modules]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def qualified(owner: str, key: str) -> str:
+    return f"{owner}.{key}" if owner else key
 
 
 def owner_of(name: str) -> str:

@@ -1,0 +1,43 @@
+"""What every stored format shares: an index in JSON, with a version that counts up from 1."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+MALFORMED = AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError
+"""What reading the wrong content can raise."""
+
+
+class NewerFormat(ValueError, NotImplementedError):
+    """A later pystate has written the file."""
+
+
+def read_versioned(file: Path, newest: int) -> dict[str, Any]:
+    """Call it under `parsing`."""
+    index: dict[str, Any] = json.loads(file.read_bytes())
+    version = index["format_version"]
+    if version > newest:
+        raise NewerFormat(
+            f"{file} has the format version {version}, but this pystate reads up to {newest}. "
+            "Upgrade pystate to read it."
+        )
+    if version not in range(1, newest + 1):
+        raise ValueError(f"there is no format version {version!r}")
+    return index
+
+
+@contextmanager
+def parsing(file: Path, advice: str = "") -> Iterator[None]:
+    """Whatever is wrong with the file's content is a ValueError that names it."""
+    try:
+        yield
+    except NewerFormat:
+        raise
+    except MALFORMED as error:
+        raise ValueError(f"{describe_damaged(file, error)} {advice}".strip()) from None
+
+
+def describe_damaged(file: Path, error: Exception) -> str:
+    return f"{file} is damaged, or not what its name says: {error!r}."

@@ -1,0 +1,27 @@
+"""How tables, lists and dtypes read in reports and errors."""
+
+from collections.abc import Container, Iterable, Sequence
+
+
+def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
+    """`right` holds the columns that are aligned to the right."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{'>' if i in right else '<'}{width}}}" for i, width in enumerate(widths))
+    return "\n".join(line.format(*row).rstrip() for row in rows)
+
+
+def listing(items: Sequence[object], most: int) -> str:
+    """As in "a, b and 3 more"."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_counts(nans: int, posinfs: int, neginfs: int) -> str:
+    """As in "2 NaN, 1 -inf"; empty if all are 0."""
+    counts = {"NaN": nans, "+inf": posinfs, "-inf": neginfs}
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

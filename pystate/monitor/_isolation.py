@@ -1,0 +1,119 @@
+"""Keeps a replay from changing the run that it looks into."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from pystate._common.anatomy import Anatomy
+from pystate._common.nested import map_leaves
+from pystate._common.randomness import keeping_random_state
+from pystate.kernels._unwrap import plain_torch
+from pystate.monitor._blame import Blame
+from pystate.monitor._compiled import eagerly
+
+
+class StepReached(BaseException):
+    """Ends a replay at an optimizer's step. The user's `except Exception` must not catch it."""
+
+
+@contextmanager
+def isolated(
+    blame: Blame, anatomy: Anatomy, parameters: Iterable[Tensor], may_step: Any = None
+) -> Iterator[None]:
+    """Whatever runs inside changes no weight, gradient or random state, and steps no optimizer."""
+
+    def block(optimizer: Any, *_: Any) -> None:
+        if optimizer is not may_step:
+            raise StepReached
+
+    gradients = {parameter: parameter.grad for parameter in parameters}
+    with ExitStack() as stack:
+        stack.enter_context(keeping_random_state(anatomy.devices()))
+        stack.enter_context(register_optimizer_step_pre_hook(block))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # they have all been given once
+        stack.enter_context(_sparing_other_modules(anatomy, gradients))
+        stack.enter_context(eagerly())
+        blame.ledger.introduce("weight", anatomy.parameters().items())
+        try:
+            for parameter in gradients:
+                parameter.grad = None
+            with suppress(StepReached):
+                yield
+        finally:
+            blame.restore_weights()
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+
+
+@contextmanager
+def _sparing_other_modules(anatomy: Anatomy, gradients: dict[Tensor, Any]) -> Iterator[None]:
+    """Such as a discriminator or a loss. Their gradients are set aside with the model's."""
+    buffers: dict[nn.Module, dict[str, Tensor | None]] = {}
+
+    def set_aside(root: nn.Module, args: Any) -> None:
+        if root in anatomy.names or root in buffers:
+            return
+        with plain_torch():
+            for module in root.modules():
+                if module in anatomy.names or module in buffers:
+                    continue
+                buffers[module] = dict(module._buffers.items())
+                for key, buffer in module.named_buffers(recurse=False):
+                    module._buffers[key] = buffer.detach().clone()
+                for parameter in module.parameters(recurse=False):
+                    if parameter.is_leaf and parameter not in gradients:
+                        gradients[parameter], parameter.grad = parameter.grad, None
+
+    try:
+        with register_module_forward_pre_hook(set_aside):
+            yield
+    finally:
+        for module, originals in buffers.items():
+            for key, original in originals.items():
+                module._buffers[key] = original
+
+
+@contextmanager
+def with_scratch_scaler(scaler: Any) -> Iterator[None]:
+    if scaler is None:
+        yield
+        return
+    state = dict(vars(scaler))
+    vars(scaler).update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+    scaler._per_optimizer_states = defaultdict(scaler._per_optimizer_states.default_factory)
+    try:
+        yield
+    finally:
+        vars(scaler).update(state)
+
+
+@contextmanager
+def without_reducer(wrapper: DistributedDataParallel) -> Iterator[None]:
+    """DDP would spread the fault to every rank, and must not be left in the middle of a step."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if wrapper.device_ids:
+            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+            args, kwargs = map_leaves(
+                lambda _, x: x.to(device) if isinstance(x, Tensor) else x, (args, kwargs)
+            )
+        return wrapper.module(*args, **kwargs)
+
+    own = vars(wrapper).get("forward")
+    vars(wrapper)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(wrapper)["forward"]
+        if own is not None:
+            vars(wrapper)["forward"] = own

@@ -1,0 +1,228 @@
+"""The half of a Proxy that turns arguments into the context's settings."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import Dataset, IterableDataset
+
+from pystate._common.checks import one_of, whole_number
+from pystate.state import PartialState
+from pystate.trainer import _pipelines, _util
+from pystate.trainer._base import NOTHING
+from pystate.trainer._by_name import DEFAULT_LR, construct, optimizer_class, schedule_class
+from pystate.trainer._context import Context
+from pystate.trainer._monitoring import choose_mode
+from pystate.trainer._pipelines import fit_build_options
+from pystate.trainer._protocols import (
+    CallbackContainer,
+    ConstantProvider,
+    DataProvider,
+    IndexParser,
+    MetricContainer,
+)
+
+P = TypeVar("P", bound="Builder")
+Options = Mapping[str, Any] | None
+
+
+class Builder(Context):
+    _named_schedule: tuple[Any, dict[str, Any]] | None = None
+
+    def build(
+        self: P,
+        loss: Any = None,
+        metrics: Any = None,
+        optimizer: Any = None,
+        lr: float | None = None,
+        lr_decay: Any = None,
+        optimizer_options: Options = None,
+        lr_decay_options: Options = None,
+        data_parser: Any = None,
+        *,
+        precision: str | None = None,
+        max_grad_norm: float | None = None,
+        lr_decay_interval: str | None = None,
+    ) -> P:
+        """Set what stays the same from call to call. None keeps a setting; NOTHING clears it.
+
+        Args:
+            optimizer: An optimizer, or the name of one in torch.optim.
+            lr_decay: A schedule, or the name of one in torch.optim.lr_scheduler.
+            precision: "fp16", with a GradScaler, or "bf16" run the forward under autocast.
+            max_grad_norm: Clip the gradients to this norm.
+            lr_decay_interval: Whether the schedule moves once an "epoch" or once a "step".
+        """
+        _check_choice("precision", precision, ("fp16", "bf16", "fp32", "no"))
+        _check_choice("lr_decay_interval", lr_decay_interval, ("epoch", "step"))
+        if max_grad_norm not in (None, NOTHING) and not 0 < max_grad_norm <= math.inf:
+            raise ValueError(f"max_grad_norm is {max_grad_norm}, but must be above 0.")
+        self.build_loss(loss).build_metrics(metrics).build_data_parser(data_parser)
+        if lr_decay is not None:
+            self._named_schedule = None  # or the old one would set the new optimizer's rate
+        self.build_optimizer(optimizer, lr, optimizer_options)
+        self.build_lr_decay(lr_decay, lr_decay_options)
+
+        run = self.run
+        if precision is not None:
+            run.precision = precision if precision in ("fp16", "bf16") else NOTHING
+            run.scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else NOTHING
+        run.max_grad_norm = run.max_grad_norm if max_grad_norm is None else max_grad_norm
+        run.lr_decay_interval = (
+            run.lr_decay_interval if lr_decay_interval is None else lr_decay_interval
+        )
+        if (precision, max_grad_norm, lr_decay_interval) != (None, None, None):
+            fit_build_options(self)
+        return self
+
+    def build_train(self: P) -> P:
+        """Assemble `run.train` from the classes in `handler`. So for the other two."""
+        self.run.train = _pipelines.training(self.handler)
+        fit_build_options(self)
+        return self
+
+    def build_eval(self: P) -> P:
+        self.run.eval = _pipelines.evaluation(self.handler, "eval")
+        fit_build_options(self)
+        return self
+
+    def build_predict(self: P) -> P:
+        self.run.predict = _pipelines.evaluation(self.handler, "predict")
+        fit_build_options(self)
+        return self
+
+    def build_loss(self: P, loss: Any) -> P:
+        if loss is not None:
+            self.run.loss = _callable("loss", loss)
+            if isinstance(loss, nn.Module):
+                loss.to(self.device)  # it may hold class weights
+        return self
+
+    def build_metrics(self: P, metrics: Any) -> P:
+        if metrics is not None:
+            self.run.metrics = metrics if metrics is NOTHING else MetricContainer(metrics)
+        return self
+
+    def build_data_parser(self: P, data_parser: Any) -> P:
+        if data_parser is not None:
+            parser = _callable("data_parser", data_parser)
+            self.run.data_parser = IndexParser() if parser is NOTHING else parser
+        return self
+
+    def build_callbacks(self: P, callbacks: Any) -> P:
+        if callbacks is not None:
+            self.run.callbacks = callbacks if callbacks is NOTHING else CallbackContainer(callbacks)
+        return self
+
+    def build_total_epochs(self: P, total_epochs: int | None) -> P:
+        if total_epochs is not None:
+            self.epoch.total = whole_number(total_epochs, "total_epochs", 0)
+        return self
+
+    def build_grad_acc(self: P, grad_acc: int | None) -> P:
+        if grad_acc is not None:
+            self.run.grad_acc = whole_number(grad_acc, "grad_acc", 1)
+        return self
+
+    def build_optimizer(
+        self: P, optimizer: Any, lr: float | None = None, optimizer_options: Options = None
+    ) -> P:
+        run, options = self.run, dict(optimizer_options or {})
+        if lr is not None:
+            options["lr"] = run.lr = lr
+        if isinstance(optimizer, (str, type)):
+            kind = optimizer_class(optimizer) if isinstance(optimizer, str) else optimizer
+            options = {"lr": run.lr if run.lr is not NOTHING else DEFAULT_LR} | options
+            run.optimizer = construct(kind, self.model.parameters(), options, "optimizer_options")
+        else:
+            if optimizer is not None and not hasattr(optimizer, "param_groups"):
+                raise TypeError(f"optimizer is {optimizer!r:.60}, not an optimizer or its name.")
+            run.optimizer = run.optimizer if optimizer is None else optimizer
+            if optimizer_options and run.optimizer is NOTHING:
+                raise ValueError("optimizer_options needs an optimizer.")
+            for group in run.optimizer.param_groups:
+                if unknown := options.keys() - group.keys():
+                    raise ValueError(f"The optimizer has no option {unknown.pop()!r}.")
+                group.update(options)
+            if "lr" in options:
+                _rebase(run.optimizer, run.lr_decay)
+        if optimizer is not None or ("lr" in options and self._schedule_is_unused()):
+            self._make_schedule()
+        return self
+
+    def build_lr_decay(self: P, lr_decay: Any, lr_decay_options: Options = None) -> P:
+        options = dict(lr_decay_options or {})
+        if "monitor" in options or lr_decay is not None:
+            self.run.lr_decay_monitor = options.pop("monitor", NOTHING)
+        if isinstance(lr_decay, (str, type)):
+            kind = schedule_class(lr_decay) if isinstance(lr_decay, str) else lr_decay
+            if self.run.lr_decay_monitor and issubclass(kind, ReduceLROnPlateau):
+                options.setdefault("mode", choose_mode(None, self.run.lr_decay_monitor, "lr_decay"))
+            self._named_schedule = kind, options
+            self._make_schedule()
+        elif options:
+            raise ValueError("lr_decay_options go with the name of a schedule, in the same call.")
+        elif lr_decay is not None:
+            if not hasattr(lr_decay, "step"):
+                raise TypeError(f"lr_decay is {lr_decay!r:.60}, not a schedule or its name.")
+            self._named_schedule = None
+            self.run.lr_decay = lr_decay
+        return self
+
+    def build_dataset(self: P, dataset: Any, mode: str) -> P:
+        _check_choice("mode", mode, ("train", "eval"))
+        if dataset is None:
+            return self
+        if dataset is not NOTHING and not isinstance(dataset, DataProvider):
+            unbatched = isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset)
+            if unbatched or not isinstance(dataset, Iterable):
+                raise TypeError(
+                    f"The {mode} data is a {type(dataset).__name__}. Pass a DataLoader, another "
+                    "iterable of batches, or a DataProvider."
+                )
+            if _util.length_of(dataset) == 0 and PartialState().num_processes == 1:
+                raise ValueError(f"The {mode} loader is empty: it has no batch to give.")
+            dataset = ConstantProvider(dataset)
+        self.run[f"{mode}_provider"] = dataset
+        return self
+
+    def _make_schedule(self) -> None:
+        """One that was named waits for an optimizer, and follows it when that is replaced."""
+        if self._named_schedule and self.run.optimizer is not NOTHING:
+            kind, options = self._named_schedule
+            if self._schedule_is_unused():
+                # One that is replaced unused has still set the rate, as for a warm-up.
+                for group in self.run.optimizer.param_groups:
+                    group["lr"] = group.pop("initial_lr", group["lr"])
+            self.run.lr_decay = construct(kind, self.run.optimizer, options, "lr_decay_options")
+
+    def _schedule_is_unused(self) -> bool:
+        schedule = self.run.lr_decay
+        own = getattr(schedule, "optimizer", None) is self.run.optimizer
+        return own and getattr(schedule, "last_epoch", None) == 0
+
+
+def _rebase(optimizer: Any, schedule: Any) -> None:
+    """Many schedules start from the first rate at each move, which would undo a new one."""
+    for group in optimizer.param_groups:
+        if "initial_lr" in group:
+            group["initial_lr"] = group["lr"]
+    if getattr(schedule, "optimizer", NOTHING) is optimizer:
+        if hasattr(schedule, "base_lrs"):
+            schedule.base_lrs = [group["lr"] for group in optimizer.param_groups]
+        for part in getattr(schedule, "_schedulers", ()):
+            _rebase(optimizer, part)
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value is not None and value is not NOTHING:
+        one_of(value, name, choices)
+
+
+def _callable(name: str, value: Any) -> Any:
+    if isinstance(value, type) or not callable(value):
+        raise TypeError(f"{name} is {value!r:.60}, but must be an instance that can be called.")
+    return value

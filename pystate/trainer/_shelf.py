@@ -1,0 +1,77 @@
+"""The checkpoints in a directory: their names, their indexes, and which of them are whole."""
+
+import json
+import re
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from pystate._common.archive import verify
+from pystate._common.files import write_text
+from pystate._common.formats import NewerFormat, parsing, read_versioned
+
+FORMAT_VERSION = 1
+_INDEX = "checkpoint.json"
+_NAME = re.compile(r"(\d+)-step-\d+")
+
+
+def list_checkpoints(directory: Path) -> list[Path]:
+    """Oldest first. They are numbered, as a new run in the same directory starts at step 0."""
+    found = [one for one in directory.glob("*-step-*") if _NAME.fullmatch(one.name)]
+    return sorted(found, key=_number)
+
+
+def remove(checkpoint: Path) -> None:
+    """Out of sight first, so that half of one is never found."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.tmp")))
+
+
+def set_score(checkpoint: Path, score: dict[str, Any]) -> None:
+    write_index(checkpoint, read_index(checkpoint) | {"score": score})
+
+
+def write_index(checkpoint: Path, facts: dict[str, Any]) -> None:
+    index = {"format_version": FORMAT_VERSION, **facts}
+    write_text(checkpoint / _INDEX, json.dumps(index, indent=1) + "\n")
+
+
+def read_index(checkpoint: Path) -> dict[str, Any]:
+    file = checkpoint / _INDEX
+    try:
+        with parsing(file):
+            index = read_versioned(file, FORMAT_VERSION)
+            facts = {k: index[k] for k in ("step", "ranks", "sharded", "score")}
+            return facts | {"checksums": dict(index["checksums"])}
+    except FileNotFoundError:
+        raise ValueError(f"{file} is missing. Copy the whole folder.") from None
+
+
+def newest_whole(source: Path) -> Path | None:
+    if source.is_file():
+        raise ValueError(f"{source} is a file. Name a Checkpoint's directory, or a folder in it.")
+    named = (source / _INDEX).exists() or _NAME.fullmatch(source.name)
+    candidates = [source] if named else list_checkpoints(source)
+    for folder in reversed(candidates):
+        try:
+            verify(folder, read_index(folder)["checksums"])
+            return folder
+        except NewerFormat:
+            raise  # going back would throw the newer run's steps away
+        except ValueError as error:
+            if folder == candidates[0]:
+                raise ValueError(f"No checkpoint in {source} is whole. {error}") from None
+            warnings.warn(f"Going back to an older checkpoint. {error}", stacklevel=2)
+    return None
+
+
+def next_name(directory: Path, steps: int) -> str:
+    """Also clears away what an interrupted save or removal has left."""
+    for leftover in directory.glob(".*-step-*.tmp"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    number = 1 + max(map(_number, list_checkpoints(directory)), default=0)
+    return f"{number:06d}-step-{steps}"
+
+
+def _number(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[0])
