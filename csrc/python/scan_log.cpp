@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "python/outline.h"
 #include "python/scan.h"
 #include "python/torch_bridge.h"
 
@@ -16,9 +17,6 @@ constexpr const char* kCaptureRefused =
     "pystate cannot scan while a CUDA graph is being captured, because the results have to reach "
     "the host. Scan outside the graph, and close() any monitor before capturing.";
 
-// A repeat among a module's few tensors is worth finding; searching a long list for one is not.
-constexpr size_t kRepeatWindow = 8;
-
 // Zeroed tallies in a device's memory, written in the order of one stream.
 struct Page {
   py::object records;       // the tensor that owns them
@@ -32,6 +30,7 @@ struct Page {
 };
 
 constexpr int kOnHost = -1;
+constexpr size_t kUsualCount = 8;  // of the tensors in one call of a module
 
 struct Entry {
   py::object passenger;  // anything but a tensor comes back as it went in
@@ -63,28 +62,26 @@ class ScanLog {
   // None, with nothing appended, if a tensor is beyond the kernels or has no page with room.
   // Otherwise whether a value is already known not to be finite.
   py::object append(const py::object& sequence) {
-    const py::tuple items(sequence);  // our own references, as the GIL may be released
-    std::vector<Entry> added;
-    std::vector<Group> groups;
-    added.reserve(items.size());
-    for (size_t i = 0; i < items.size(); ++i) {
-      const py::handle item = PyTuple_GET_ITEM(items.ptr(), i);
-      size_t same = i - std::min(i, kRepeatWindow);
-      while (PyTuple_GET_ITEM(items.ptr(), same) != item.ptr()) ++same;
-      if (same < i) {
-        added.push_back(added[same]);
-      } else if (!torch::is_tensor(item)) {
-        added.push_back({py::reinterpret_borrow<py::object>(item), {}});
-      } else if (const auto entry = place(item, groups)) {
-        added.push_back(*entry);
-      } else {
-        return py::none();
-      }
+    std::vector<py::object> items;  // our own references, as the GIL may be released
+    items.reserve(py::len(sequence));
+    for (const py::handle item : sequence)
+      items.push_back(py::reinterpret_borrow<py::object>(item));
+    return append_all(items);
+  }
+
+  // The tree's outline, the number of its tensors, and what `append` gives for those; where that
+  // is None, the tensors in its place.
+  py::tuple append_tree(py::handle tree) {
+    std::vector<py::object> tensors;
+    tensors.reserve(kUsualCount);
+    const py::object shape = outline(tree, tensors);
+    py::object outcome = append_all(tensors);
+    if (outcome.is_none()) {
+      py::list refused;
+      for (const py::object& tensor : tensors) refused.append(tensor);
+      outcome = refused;
     }
-    bool nonfinite = false;
-    for (const Group& group : groups) nonfinite |= run(group);
-    std::move(added.begin(), added.end(), std::back_inserter(entries_));
-    return py::bool_(nonfinite);
+    return py::make_tuple(shape, tensors.size(), outcome);
   }
 
   // Later scans on this tensor's device and its current stream go into it.
@@ -111,8 +108,9 @@ class ScanLog {
     return spans;
   }
 
-  // Empties the log. `copies` holds each span of unread(), brought to the host.
-  py::list read(const py::list& copies) {
+  // Empties the log. `copies` holds each span of unread(), brought to the host. If every entry is
+  // known to be finite, the first `dispensable` come as None.
+  py::list read(const py::list& copies, size_t dispensable) {
     std::vector<const Tally*> fetched(pages_.size());
     for (size_t p = 0, next = 0; p < pages_.size(); ++p) {
       if (const size_t count = pages_[p].used - pages_[p].first_unread) {
@@ -121,16 +119,20 @@ class ScanLog {
         fetched[p] = rows_of(copy, count);
       }
     }
+    const auto tally_of = [&](const Entry& entry) -> const Tally& {
+      if (entry.page == kOnHost) return on_host_[entry.row];
+      return fetched[entry.page][entry.row - pages_[entry.page].first_unread];
+    };
+    const auto finite = [&](const Entry& e) { return !e.passenger && !tally_of(e).nonfinite; };
+    if (dispensable && !std::all_of(entries_.begin(), entries_.end(), finite)) dispensable = 0;
+
     py::list results(entries_.size());
     for (size_t i = 0; i < entries_.size(); ++i) {
       const Entry& entry = entries_[i];
-      if (entry.passenger) {
-        results[i] = entry.passenger;
-      } else if (entry.page == kOnHost) {
-        results[i] = make_scan(on_host_[entry.row], entry.subject);
+      if (i < dispensable) {
+        results[i] = py::none();
       } else {
-        const size_t row = entry.row - pages_[entry.page].first_unread;
-        results[i] = make_scan(fetched[entry.page][row], entry.subject);
+        results[i] = entry.passenger ? entry.passenger : make_scan(tally_of(entry), entry.subject);
       }
     }
     clear();
@@ -138,6 +140,25 @@ class ScanLog {
   }
 
  private:
+  py::object append_all(const std::vector<py::object>& items) {
+    std::vector<Entry> added;
+    std::vector<Group> groups;
+    added.reserve(items.size());
+    for (const py::object& item : items) {
+      if (!torch::is_tensor(item)) {
+        added.push_back({item, {}});
+      } else if (const auto entry = place(item, groups)) {
+        added.push_back(*entry);
+      } else {
+        return py::none();
+      }
+    }
+    bool nonfinite = false;
+    for (const Group& group : groups) nonfinite |= run(group);
+    std::move(added.begin(), added.end(), std::back_inserter(entries_));
+    return py::bool_(nonfinite);
+  }
+
   void clear() {
     entries_.clear();
     on_host_.clear();
@@ -165,7 +186,10 @@ class ScanLog {
 
     auto group = std::find_if(groups.begin(), groups.end(),
                               [&](const Group& other) { return other.page == page; });
-    if (group == groups.end()) group = groups.insert(group, {page, {}});
+    if (group == groups.end()) {
+      group = groups.insert(group, {page, {}});
+      group->plans.reserve(kUsualCount);
+    }
     const size_t row = (paged ? pages_[page].used : on_host_.size()) + group->plans.size();
     if (paged && row == pages_[page].capacity) return {};
     group->plans.push_back(plan_scan(tensor->view, *tensor->dtype));
@@ -211,6 +235,7 @@ void bind_scan_log(py::module_& module) {
   py::class_<ScanLog>(module, "ScanLog")
       .def(py::init<bool>())
       .def("append", &ScanLog::append)
+      .def("append_tree", &ScanLog::append_tree)
       .def("add_page", &ScanLog::add_page)
       .def("room_for", &ScanLog::room_for)
       .def("unread", &ScanLog::unread)

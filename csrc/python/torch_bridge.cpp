@@ -13,12 +13,12 @@ namespace {
 struct {
   const dlpack::ExchangeApi* api;
   py::handle module, tensor_type, parameter_type, get_num_threads;
-  py::handle untyped_storage, data_ptr, nbytes, is_neg;  // method names
+  py::handle untyped_storage, data_ptr, nbytes, is_neg;  // unbound methods, which need no look-up
 } known;
 
 // Null if the method raised an ordinary exception.
-py::object try_method(py::handle object, py::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+py::object try_method(py::handle object, py::handle method) {
+  PyObject* result = PyObject_CallOneArg(method.ptr(), object.ptr());
   if (!result) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
     PyErr_Clear();
@@ -36,8 +36,9 @@ std::optional<Span> storage_of(py::handle tensor) {
   const py::object address = try_method(storage, known.data_ptr);
   const py::object size = try_method(storage, known.nbytes);
   if (!address || !size) return {};
-  const auto begin = address.cast<uintptr_t>();
-  return Span{begin, begin + size.cast<uintptr_t>()};
+  const uintptr_t begin = PyLong_AsSize_t(address.ptr()), bytes = PyLong_AsSize_t(size.ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return Span{begin, begin + bytes};
 }
 
 // DLPack hands out a pointer even when the storage was freed or shrunk under the tensor.
@@ -109,10 +110,13 @@ void connect() {
   known.tensor_type = keep(known.module.attr("Tensor"));
   known.parameter_type = keep(known.module.attr("nn").attr("Parameter"));
   known.get_num_threads = keep(known.module.attr("get_num_threads"));
-  known.untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  known.data_ptr = PyUnicode_InternFromString("data_ptr");
-  known.nbytes = PyUnicode_InternFromString("nbytes");
-  known.is_neg = PyUnicode_InternFromString("is_neg");
+  // Those of the base classes, which are native.
+  const py::object tensor = known.module.attr("_C").attr("TensorBase");
+  const py::object storage = known.module.attr("_C").attr("StorageBase");
+  known.untyped_storage = keep(tensor.attr("untyped_storage"));
+  known.is_neg = keep(tensor.attr("is_neg"));
+  known.data_ptr = keep(storage.attr("data_ptr"));
+  known.nbytes = keep(storage.attr("nbytes"));
   known.api = find_exchange_api();
 }
 

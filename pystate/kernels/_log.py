@@ -64,18 +64,30 @@ class ScanLog:
             nonfinite |= any(isinstance(item, Scan) and not item.finite for item in items)
         return nonfinite
 
+    def append_tree(self, tree: object) -> tuple[Any, int, bool]:
+        """Scan each tensor in a nesting of tuples, lists and mappings, once.
+
+        Returns its outline, the number of tensors, and what `append` does. The outline has plain
+        containers. In it, a tensor is its place among those, and any other leaf but None is `...`.
+        """
+        outline, count, outcome = self._native.append_tree(tree)
+        return outline, count, outcome if isinstance(outcome, bool) else self.append(outcome)
+
     @property
     def would_wait(self) -> bool:
         """Whether `read` would synchronise with a device."""
         return bool(self._pending or self._native.unread())
 
-    def read(self) -> list[Any]:
-        """Empty the log: for each item in order, its `Scan`, an `Unreadable`, or the item."""
+    def read(self, dispensable: int = 0) -> list[Any]:
+        """Empty the log: for each item in order, its `Scan`, an `Unreadable`, or the item.
+
+        If all are finite, the first `dispensable` may come as None, which is quicker.
+        """
         if not self.would_wait:
-            return self._native.read([])
+            return self._native.read([], dispensable)
         with plain_torch():
             spans, numbers = self._fetch()
-        results = self._native.read(spans)
+        results = self._native.read(spans, dispensable)
         if not self._pending:
             return results
         finished = {

@@ -1,4 +1,4 @@
-"""Keeps a pair of forward hooks on every module of a model, as the model changes."""
+"""Keeps forward hooks on every module of a model, as the model changes."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
@@ -36,10 +36,13 @@ class Site:
 
     def attach(self, module: nn.Module) -> None:
         _drop_copied_hooks(module, self.listener)
-        self._handles = [
-            module.register_forward_pre_hook(self.enter, prepend=True),
-            module.register_forward_hook(self.leave, with_kwargs=True, always_call=True),
-        ]
+        hook = module.register_forward_hook(self.leave, with_kwargs=True, always_call=True)
+        self._handles = [hook]
+
+    def announce_entry(self, module: nn.Module) -> None:
+        """Only where other calls can end before this one does: most modules save a hook."""
+        if len(self._handles) == 1:
+            self._handles.append(module.register_forward_pre_hook(self.enter, prepend=True))
 
     def detach(self) -> None:
         self.listener = None  # silences the copies, which we cannot reach
@@ -47,13 +50,13 @@ class Site:
             handle.remove()
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling():
             _outside_graph(self.enter, module, args)
         elif self.listener is not None:
             self.listener._module_entered(self, module)
 
     def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling():
             _outside_graph(self.leave, module, args, kwargs, output)
         elif self.listener is not None:
             self.listener._module_left(self, module, args, kwargs, output)
@@ -105,6 +108,8 @@ class Sites:
                 self.by_module[module] = Site(self._listener)
                 self.by_module[module].attach(module)
             site = self.by_module[module]
+            if module._modules or module is self._model:
+                site.announce_entry(module)
             site.name, site.routes = name, routes[module]
             site.ignored = any(_matches(pattern, name, module) for pattern in self._ignore)
 

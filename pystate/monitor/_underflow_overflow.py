@@ -11,7 +11,7 @@ from torch import nn
 from pystate._common.checks import check_model
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
-from pystate.monitor._frames import COLUMNS, Frame, Label, collect, complaints, format_frame
+from pystate.monitor._frames import COLUMNS, Frame, complaints, format_frame
 from pystate.monitor._hooks import Pattern, Site, Sites
 
 # A forward that makes more module calls than this reads its log on the way.
@@ -22,8 +22,9 @@ _DETECTED = (
     "Please scroll up above this traceback to see the activation values prior to this event."
 )
 
-# Where it was, the module's class, the labels of its values, and whether it ends a batch.
-Call = tuple[Site, str, list[Label], bool]
+# Where it was, the module's class, the outline of its values, how many tensors are among them, and
+# whether it ends a batch.
+Call = tuple[Site, type, Any, int, bool]
 
 
 class _Thread(threading.local):
@@ -125,7 +126,8 @@ class DebugUnderflowOverflow:
         self, site: Site, module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None:
         thread = self._thread
-        finished = thread.outermost is site or thread.outermost is None
+        outermost, unread = thread.outermost, thread.unread
+        finished = outermost is site or outermost is None
         if finished:
             thread.outermost = None
         if output is None and sys.exc_info()[1] is not None:
@@ -135,18 +137,17 @@ class DebugUnderflowOverflow:
                 self._review(thread)
             return
 
-        labels, items = collect(module, args, kwargs, output)
-        nonfinite = thread.log.append(items)
+        outline, count, bad = thread.log.append_tree((module._parameters, args, kwargs, output))
         ends_batch = site is self._sites.root and (
             module is self.model or getattr(module, "_is_replica", False)
         )
-        thread.unread.append((site, type(module).__name__, labels, ends_batch))
+        unread.append((site, type(module), outline, count, ends_batch))
         if (
             finished
-            or len(thread.unread) >= MOST_UNREAD_CALLS
+            or len(unread) >= MOST_UNREAD_CALLS
             # Where reading is free, stop or print in the very module, as the original does.
             or (
-                (nonfinite or self._abort_due or self.batch_number in self.trace_batch_nums)
+                (bad or self._abort_due or self.batch_number in self.trace_batch_nums)
                 and not thread.log.would_wait
             )
         ) and (reason := self._review(thread)):
@@ -154,20 +155,37 @@ class DebugUnderflowOverflow:
 
     def _review(self, thread: _Thread) -> str | None:
         """Read the log and go through its calls in order, up to one that gives reason to abort."""
-        results = thread.log.read()
         calls, thread.unread = thread.unread, []
-        suspicious = any(type(result) is Scan and not result.finite for result in results)
-        stop = 0
         with self._reviewing:
-            for site, class_name, labels, ends_batch in calls:
-                start, stop = stop, stop + len(labels)
+            unseen = calls[: self._count_unseen(calls)]
+            stop = sum(count for _, _, _, count, _ in unseen)
+            results = thread.log.read(dispensable=stop)
+            if stop and results[0] is None:
+                calls, suspicious = calls[len(unseen) :], False
+                self.total_calls += sum(call[0].routes for call in unseen)
+                self._batch_starts = False
+            else:
+                stop = 0
+                suspicious = any(type(result) is Scan and not result.finite for result in results)
+            for site, kind, outline, count, ends_batch in calls:
+                start, stop = stop, stop + count
                 # transformers hooks a shared module once for each route, and so repeats its frame.
                 for _ in range(site.routes):
                     banner = self.batch_number if self._batch_starts else None
-                    frame = Frame(site.name, class_name, labels, results[start:stop], banner)
+                    frame = Frame(site.name, kind.__name__, outline, results[start:stop], banner)
                     if reason := self._accept(frame, suspicious and not site.ignored, ends_batch):
                         return reason
         return None
+
+    def _count_unseen(self, calls: list[Call]) -> int:
+        """How many of the first would, if all are healthy, only pass through the history."""
+        kept, limit = self._history.maxlen, self.abort_after_batch_num
+        if kept is None or self._abort_due or self.batch_number in self.trace_batch_nums:
+            return 0
+        if limit is not None and self.batch_number > limit:
+            return 0
+        in_this_batch = next((i for i, call in enumerate(calls) if call[-1]), len(calls))
+        return max(0, in_this_batch - kept)
 
     def _accept(self, frame: Frame, suspicious: bool, ends_batch: bool) -> str | None:
         self.total_calls += 1

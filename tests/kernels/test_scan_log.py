@@ -1,5 +1,6 @@
 import warnings
 import weakref
+from collections import UserDict, namedtuple
 
 import pytest
 import torch
@@ -149,3 +150,28 @@ def test_graph_capture_is_refused_and_survives(stream_has_a_page):
             log.append([tensor])
     graph.replay()
     assert scan(tensor).abs_max == 2
+
+
+def test_a_tree_is_outlined_and_each_of_its_tensors_scanned_once(log_device):
+    a, b = (torch.full((3,), value, device=log_device) for value in (1.0, 2.0))
+    cycle = [b]
+    cycle.append(cycle)
+    log, named = new_log(), namedtuple("Named", "x y")(b, "text")
+    outline, count, _ = log.append_tree((a, UserDict(key=named), cycle, {1: None, 2: a}))
+    assert (outline, count) == ((0, {"key": (1, ...)}, [1, ...], {1: None, 2: 0}), 2)
+    assert [result.abs_max for result in log.read()] == [1, 2]
+
+
+def test_a_tree_that_is_too_deep_is_an_error_and_no_crash():
+    tree = []
+    for _ in range(100_000):
+        tree = [tree]
+    with pytest.raises(ValueError, match="nested too deeply"):
+        new_log().append_tree(tree)
+
+
+@pytest.mark.parametrize("last", [1.0, float("nan")])
+def test_results_are_dispensed_with_only_if_all_are_finite(kernel_device, last):
+    log = new_log()
+    log.append([torch.tensor(value, device=kernel_device) for value in (1.0, 1.0, last)])
+    assert [result is None for result in log.read(dispensable=1)] == [last == 1, False, False]

@@ -44,9 +44,9 @@ def filled(value, device="cpu"):
 def reads(monkeypatch):
     calls, read = [], ScanLog.read
 
-    def counted(log):
+    def counted(log, **options):
         calls.append(None)
-        return read(log)
+        return read(log, **options)
 
     monkeypatch.setattr(ScanLog, "read", counted)
     return calls
@@ -241,6 +241,26 @@ def test_a_model_that_an_earlier_release_pickled_with_its_hooks_still_runs():
     """Under DebugUnderflowOverflow, watch and record. The pickle names their classes' modules."""
     model = torch.load(Path(__file__).parent / "data/model-with-hooks.pt", weights_only=False)
     assert model(torch.tensor([1.0, inf])).tolist() == [inf, inf]
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3, 9])
+def test_a_short_history_is_the_end_of_a_whole_one(log_device, kept):
+    def frames_and_calls(most):
+        model = nn.Sequential(shared := mlp(log_device), nn.Sequential(shared))
+        debugger = DebugUnderflowOverflow(model, most)
+        for module in (model, shared, model):
+            module(filled(1.0, log_device))
+            yield debugger.frames[::-1][:kept], debugger.total_calls, debugger.batch_number
+
+    runs = [torch.manual_seed(0) and list(frames_and_calls(most)) for most in (kept, None)]
+    assert runs[0] == runs[1]
+
+
+def test_a_watched_model_can_be_exported():
+    model = mlp()
+    DebugUnderflowOverflow(model)
+    exported = torch.export.export(model, (filled(1.0),), strict=False)
+    assert torch.equal(exported.module()(filled(2.0)), model(filled(2.0)))
 
 
 def test_close_leaves_no_hook():
