@@ -60,7 +60,11 @@ Moments run(const StatsJob job, int64_t begin, int64_t end) {
   const int64_t whole = end - (end - begin) % kLanes;
   // Two loops over a block that stays in cache: together they would run out of registers.
   MomentsOf<Doubles> m;
-  for (int64_t i = begin; i < whole; i += kLanes) add_finite(m, load_lanes<S>(job.data, i), job);
+  const std::byte* const next = job.previous ? job.previous : job.data;
+  for (int64_t i = begin; i < whole; i += kLanes) {
+    __builtin_prefetch(next + i * sizeof(typename S::Element), 0, 2);  // for the second loop
+    add_finite(m, load_lanes<S>(job.data, i), job);
+  }
   for (int64_t i = begin; job.previous && i < whole; i += kLanes) {
     add_change(m, load_lanes<S>(job.data, i), load_lanes<S>(job.previous, i), job);
   }

@@ -23,6 +23,13 @@ struct Array {
   RawView view;
   int itemsize;
   Device device;
+  uint32_t tensor_type = 0;
+  py::handle array_type;  // a NumPy dtype, which the array keeps alive
+
+  bool has_dtype_of(const Array& other) const {
+    if (!array_type || !other.array_type) return tensor_type == other.tensor_type;
+    return array_type.is(other.array_type) || array_type.equal(other.array_type);
+  }
 
   bool goes_with(const Array& other) const {
     return view.ndim == other.view.ndim && itemsize == other.itemsize && device == other.device;
@@ -30,27 +37,12 @@ struct Array {
 };
 
 // Looked up once and never released, as the extension is never unloaded.
-py::handle ndarray_type, memmap_type, dtype_name;
+py::handle ndarray_type, memmap_type;
 
 // Another subclass, such as a masked array, may be more than its memory.
 bool is_plain_array(py::handle object) {
   const py::handle type = py::type::handle_of(object);
   return type.is(ndarray_type) || type.is(memmap_type);
-}
-
-// Whether all are tensors, or all are plain arrays, of one dtype.
-bool alike(const py::tuple& objects) {
-  py::object first;
-  for (const py::handle object : objects) {
-    if (!is_plain_array(object) && !torch::is_tensor(object)) return false;
-    const py::object dtype = py::getattr(object, dtype_name);
-    if (!first) first = dtype;
-    if (dtype.is(first)) continue;
-    if (!py::type::handle_of(dtype).is(py::type::handle_of(first)) || !dtype.equal(first)) {
-      return false;
-    }
-  }
-  return true;
 }
 
 // Empty unless its bytes are its values, and the kernels have a loop for their size.
@@ -62,7 +54,9 @@ std::optional<Array> borrow_array(py::handle object) {
     const TensorView& view = tensor->view;
     array = {{view.data, view.ndim, view.shape, view.strides, view.itemsize},
              view.itemsize,
-             tensor->device};
+             tensor->device,
+             tensor->type_code,
+             {}};
   } else if (is_plain_array(object)) {
     static_assert(sizeof(py::ssize_t) == sizeof(int64_t));
     const auto numpy = py::reinterpret_borrow<py::array>(object);
@@ -72,7 +66,9 @@ std::optional<Array> borrow_array(py::handle object) {
               reinterpret_cast<const int64_t*>(numpy.shape()),
               reinterpret_cast<const int64_t*>(numpy.strides()), 1},
              int(numpy.itemsize()),
-             Device{}};
+             Device{},
+             0,
+             numpy.dtype()};
   } else {
     return {};
   }
@@ -80,14 +76,16 @@ std::optional<Array> borrow_array(py::handle object) {
   return array;
 }
 
-// Empty unless all can be borrowed, and are of one kind.
-std::vector<Array> borrow_all(const py::tuple& objects) {
+// Empty unless all can be borrowed, are of one kind and dtype, and with `in_graph` need no
+// gradient. It is one pass because among many small tensors, each pass costs a cache miss for each.
+std::vector<Array> borrow_all(const py::tuple& objects, bool in_graph) {
   std::vector<Array> arrays;
   arrays.reserve(objects.size());
   for (const py::handle object : objects) {
     const auto array = borrow_array(object);
-    if (!array || (!arrays.empty() && !array->goes_with(arrays[0]))) return {};
+    if (!array || (in_graph && !array->array_type && torch::requires_grad(object))) return {};
     arrays.push_back(*array);
+    if (!array->goes_with(arrays[0]) || !array->has_dtype_of(arrays[0])) return {};
   }
   return arrays;
 }
@@ -129,8 +127,9 @@ void run(const CopyJob& job, Device device) {
 // `prepare(shape, ragged)` returns the result's memory, and the bytes of its padding. The parts
 // come as a tuple, so that none can go while the GIL is released. None if they are beyond the
 // kernels.
-py::object pad_concat(const py::tuple& objects, bool pad_left, const py::function& prepare) {
-  const std::vector<Array> parts = borrow_all(objects);
+py::object pad_concat(const py::tuple& objects, bool in_graph, bool pad_left,
+                      const py::function& prepare) {
+  const std::vector<Array> parts = borrow_all(objects, in_graph);
   if (parts.empty()) return py::none();
   std::vector<int64_t> shape(parts[0].view.ndim);
   int64_t covered = 0;
@@ -164,8 +163,9 @@ py::object pad_concat(const py::tuple& objects, bool pad_left, const py::functio
 bool reorder(py::handle result, const py::tuple& objects, int64_t ranks, int64_t rank_step,
              int64_t row_step, int64_t done, const py::bytes& padding, bool pad_left) {
   const auto out = borrow_array(result);
-  const std::vector<Array> chunks = borrow_all(objects);
-  if (!out || chunks.empty() || !out->goes_with(chunks[0])) return false;
+  const std::vector<Array> chunks = borrow_all(objects, false);
+  if (!out || chunks.empty() || !out->goes_with(chunks[0]) || !out->has_dtype_of(chunks[0]))
+    return false;
   run(plan(*out, chunks, {ranks, rank_step, row_step}, done, padding, pad_left), out->device);
   return true;
 }
@@ -183,9 +183,7 @@ void bind_copy(py::module_& module) {
   const py::module_ numpy = py::module_::import("numpy");
   ndarray_type = py::object(numpy.attr("ndarray")).release();
   memmap_type = py::object(numpy.attr("memmap")).release();
-  dtype_name = PyUnicode_InternFromString("dtype");
 
-  module.def("alike", &alike);
   module.def("copy_bytes", &copy_bytes);
   module.def("pad_concat", &pad_concat);
   module.def("reorder", &reorder);

@@ -14,6 +14,7 @@ struct {
   const dlpack::ExchangeApi* api;
   py::handle module, tensor_type, parameter_type, get_num_threads;
   py::handle untyped_storage, data_ptr, nbytes, is_neg;  // unbound methods, which need no look-up
+  py::handle requires_grad;                              // the name
 } known;
 
 // Null if the method raised an ordinary exception.
@@ -117,6 +118,7 @@ void connect() {
   known.is_neg = keep(tensor.attr("is_neg"));
   known.data_ptr = keep(storage.attr("data_ptr"));
   known.nbytes = keep(storage.attr("nbytes"));
+  known.requires_grad = PyUnicode_InternFromString("requires_grad");
   known.api = find_exchange_api();
 }
 
@@ -147,7 +149,12 @@ std::optional<Tensor> borrow(py::handle object) {
   if (!lies_within(view, *storage)) return {};
   const Device device =
       raw.device_type == dlpack::kCuda ? Device{Device::Kind::Cuda, raw.device_id} : Device{};
-  return Tensor{view, device, dtype_of(raw.dtype), negated.ptr() == Py_True};
+  const uint32_t type_code = raw.dtype.code | raw.dtype.bits << 8 | raw.dtype.lanes << 16;
+  return Tensor{view, device, dtype_of(raw.dtype), negated.ptr() == Py_True, type_code};
+}
+
+bool requires_grad(py::handle tensor) {
+  return py::getattr(tensor, known.requires_grad).ptr() == Py_True;
 }
 
 void* current_stream(Device device) {

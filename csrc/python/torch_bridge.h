@@ -20,12 +20,15 @@ struct Tensor {
   Device device;
   std::optional<DType> dtype;  // empty for those that no format describes, such as complex
   bool negated;
+  uint32_t type_code;  // equal for equal dtypes, of any kind
 };
 
 bool is_tensor(py::handle object);
 
 // Empty unless `object` is a plain, strided CPU or CUDA tensor whose memory is all there.
 std::optional<Tensor> borrow(py::handle object);
+
+bool requires_grad(py::handle tensor);
 
 // Null on the CPU.
 void* current_stream(Device device);

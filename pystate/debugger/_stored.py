@@ -50,9 +50,9 @@ class Stored(NamedTuple):
                 file.seek(offset)
                 return torch.frombuffer(bytearray(file.read(size)), dtype=self.dtype, count=count)
             skipped = offset % mmap.ALLOCATIONGRANULARITY
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            # Not MAP_POPULATE: one thread would map all the pages while the others wait.
             memory = mmap.mmap(
-                file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped
+                file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
             )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that it cannot be written to

@@ -55,7 +55,8 @@ def allocate(shape: Sequence[int], dtype: np.dtype[Any], folder: Path | None) ->
 def commit(array: NDArray) -> None:
     """Make the system hand over the pages that it has only promised."""
     if not isinstance(array, np.memmap) and not array.dtype.hasobject and array.nbytes:
-        array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+        # Through torch, whose threads share the work of clearing them.
+        torch.from_numpy(array.reshape(-1).view(np.uint8))[:: mmap.PAGESIZE].zero_()
 
 
 def assign(array: NDArray, values: Any) -> None:

@@ -84,7 +84,7 @@ def reorder(
     """Put the rows of gathered chunks at their places in `out`, padded to its shape.
 
     `done` counts the rows of each rank that came before. Rows that belong past the end of `out`
-    are the sampler's duplicates, and are left out.
+    are the sampler's duplicates, and are left out. The chunks are outside autograd.
     """
     if _suit_the_kernels((out, *chunks)):
         inner = out.shape[1:]
@@ -101,18 +101,16 @@ def _concat_natively(parts: tuple[Any, ...], padding: Any, left: bool) -> Any:
         pattern = padding_bytes(padding, first.dtype) if ragged else b""
         return empty_like(first, shape), pattern
 
-    return native.pad_concat(parts, left, prepare) if _suit_the_kernels(parts) else None
+    if not _suit_the_kernels(parts):
+        return None
+    return native.pad_concat(parts, torch.is_grad_enabled(), left, prepare)
 
 
 def _suit_the_kernels(parts: tuple[Any, ...]) -> bool:
     """Check what the extension cannot see. It checks the rest."""
-    if not parts or not native.alike(parts):
-        return False
-    if not isinstance(first := parts[0], Tensor):
-        return True
-    if first.is_complex() and any(part.is_conj() for part in parts):
-        return False
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*parts):
+    if not parts or not isinstance(first := parts[0], Tensor):
+        return bool(parts)
+    if first.is_complex() and any(isinstance(part, Tensor) and part.is_conj() for part in parts):
         return False
     return first.is_cpu or (first.is_cuda and kernels_work(first.device))
 

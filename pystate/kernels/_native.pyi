@@ -29,10 +29,13 @@ def stats(
     atol: float,
     /,
 ) -> None: ...
-def alike(parts: tuple[Any, ...], /) -> bool: ...
 def copy_bytes(out: Any, source: Any, /) -> bool: ...
 def pad_concat(
-    parts: tuple[Any, ...], left: bool, prepare: Callable[[list[int], bool], tuple[Any, bytes]], /
+    parts: tuple[Any, ...],
+    in_graph: bool,
+    left: bool,
+    prepare: Callable[[list[int], bool], tuple[Any, bytes]],
+    /,
 ) -> Any: ...
 def reorder(
     out: Any,
