@@ -39,8 +39,9 @@ OLD_PEER := build/transformers-4.57
 $(OLD_PEER): | $(VENV)/ready
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6
 
+# Only a whole run rewrites the manual's figures.
 bench: build $(OLD_PEER)
-	$(BIN)/pytest benchmarks --benchmark-quiet $(ARGS)
+	$(BIN)/pytest benchmarks --benchmark-quiet $(or $(ARGS),--into-docs)
 
 # Checks the benchmarks' results, without timing.
 bench-once: build $(OLD_PEER)

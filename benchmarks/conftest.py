@@ -3,34 +3,43 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.race import Race, format_table
+from benchmarks.manual import draw_chart, rewrite_table
+from benchmarks.race import Race
+from benchmarks.results import Results, Row
+from pystate._common.text import table
+from tests.helpers import ROOT
 
-ROWS = []
-MEMORY = []
+RESULTS = Results()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--into-docs", action="store_true", help="rewrite the manual's figures")
 
 
 @pytest.fixture
 def race(benchmark):
     """`race(ours, {"peer": function})` times them in turns; its result reports the ratios."""
     torch.manual_seed(0)
-    return partial(Race(ROWS).run, benchmark)
+    return partial(Race(RESULTS).run, benchmark)
 
 
 @pytest.fixture
 def report_memory(benchmark):
     def report(work, peak, at_most):
-        benchmark.pedantic(lambda: None)  # so that the figure is saved with the timings
-        benchmark.extra_info.update(peak_bytes=peak)
+        benchmark.pedantic(lambda: None)  # or pytest-benchmark warns that it went unused
         if not benchmark.disabled:
-            verdict = "met" if peak <= at_most else "MISSED"
-            MEMORY.append(f"{work}: peak {peak / 1e6:.0f} MB, <= {at_most / 1e6:.0f}  {verdict}")
+            RESULTS.rows.append(Row(work, "memory", peak, at_most))
 
     return report
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(terminalreporter):
-    if ROWS or MEMORY:
-        terminalreporter.section("pystate against its peers")
-        for line in format_table(ROWS) + MEMORY:
-            terminalreporter.write_line(line)
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if not RESULTS.rows:
+        return
+    terminalreporter.section("pystate against its peers")
+    terminalreporter.write_line(f"{table(RESULTS.table())}\n{RESULTS.caption()}")
+    RESULTS.save(ROOT / "build" / "benchmarks.json")
+    if config.getoption("--into-docs") and exitstatus == 0:
+        rewrite_table(RESULTS, ROOT / "docs" / "benchmarks.md")
+        draw_chart(RESULTS, ROOT / "docs" / "benchmarks.svg")

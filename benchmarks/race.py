@@ -1,106 +1,113 @@
 """Times contenders in turns, so that a noisy moment slows them all, and judges their ratio."""
 
+import math
 import random
 import statistics
 import time
-from dataclasses import dataclass
+import timeit
+
+from benchmarks.results import Row
 
 SAMPLE_SECONDS = 0.01
-
-
-@dataclass(frozen=True)
-class Row:
-    work: str
-    ours: float  # seconds
-    peer_name: str
-    peer: float
-    ratio: float
-    interval: tuple[float, float]
-    target: str
-    met: bool | None
+FEWEST_ROUNDS = 3
+OURS = "pystate"
 
 
 class Race:
     """The seconds that each contender took in each round. Empty when timing is off."""
 
-    def __init__(self, rows):
+    def __init__(self, results):
         self.seconds = {}
-        self._rows = rows
+        self._results = results
 
-    def run(self, benchmark, ours, peers, rounds=15, self_timed=False):
-        """With `self_timed`, a contender returns its own seconds, measured in another process."""
-        contenders = {**peers, "ours": ours}
+    def run(self, benchmark, ours, peers, rounds=15, self_timed=False, *, seconds=20, slow=()):
+        """After three rounds it stops early if `seconds` have passed; the `slow` peers always do.
+
+        With `self_timed`, a contender returns its own seconds, measured in another process.
+        """
+        contenders = {**peers, OURS: ours}
         if benchmark.disabled:
             for function in peers.values():
                 function()
             benchmark(ours)
             return self
-        calls = {name: 1 if self_timed else _calls_per_sample(f) for name, f in contenders.items()}
+        timers = contenders if self_timed else {n: _timer(f) for n, f in contenders.items()}
         self.seconds = {name: [] for name in contenders}
 
-        def take_turn(name):
-            function, count = contenders[name], calls[name]
-            if self_timed:
-                self.seconds[name].append(function())
-                return
-            start = time.perf_counter()
-            for _ in range(count):
-                function()
-            self.seconds[name].append((time.perf_counter() - start) / count)
+        def take_turns():
+            deadline = time.monotonic() + seconds
+            for number in range(rounds):
+                if number >= FEWEST_ROUNDS and time.monotonic() > deadline:
+                    break
+                names = [name for name in timers if number < FEWEST_ROUNDS or name not in slow]
+                for name in random.sample(names, len(names)):
+                    self.seconds[name].append(timers[name]())
 
-        def peers_turn():
-            for name in random.sample(list(peers), len(peers)):
-                take_turn(name)
-
-        benchmark.pedantic(lambda: take_turn("ours"), setup=peers_turn, rounds=rounds)
-        benchmark.extra_info.update(calls_per_round=calls["ours"], seconds=self.seconds)
+        benchmark.pedantic(take_turns)
         return self
 
-    def faster(self, work, than, at_least=None):
-        """Report the peer's time over ours."""
-        self._report(work, than, self._over(than, "ours"), ">=", at_least)
+    def faster(self, work, than, at_least=None, **traffic):
+        """Report the peer's time over ours. For `traffic`, see `_report`."""
+        self._report(work, than, "faster", self._over(than, OURS), at_least, **traffic)
 
-    def takes(self, work, of, at_most=None):
+    def takes(self, work, of, at_most=None, **traffic):
         """Report our time over the peer's."""
-        self._report(work, of, self._over("ours", of), "<=", at_most)
+        self._report(work, of, "takes", self._over(OURS, of), at_most, **traffic)
 
-    def adds(self, work, to, share_of, at_most=None):
+    def adds(self, work, to, share_of, at_most=None, **traffic):
         """Report the time that we add to a bare run, over the time that a peer adds to it."""
         if self.seconds:
-            rounds = zip(*(self.seconds[name] for name in ("ours", share_of, to)), strict=True)
-            ratios = [(ours - bare) / (peer - bare) for ours, peer, bare in rounds]
-            self._report(work, share_of, ratios, "<=", at_most)
+            ours, theirs = (self._beyond(name, to) for name in (OURS, share_of))
+            ratios = [added / statistics.median(theirs) for added in ours]
+            self._report(work, share_of, "adds", ratios, at_most, (ours, theirs), **traffic)
+
+    def fastest(self, *names):
+        """Of these peers."""
+        return min(names, key=lambda name: statistics.median(self.seconds.get(name, [0])))
+
+    def draw(self, title):
+        """Put every contender's time into the README's chart."""
+        if self.seconds:
+            # From the ratios within each round, since a slow peer has seen only the first few.
+            ours = statistics.median(self.seconds[OURS])
+            medians = {n: ours * statistics.median(self._over(n, OURS)) for n in self.seconds}
+            self._results.panels[title] = medians
 
     def _over(self, top, bottom):
-        pairs = zip(self.seconds.get(top, []), self.seconds.get(bottom, []), strict=True)
+        pairs = zip(self.seconds.get(top, []), self.seconds.get(bottom, []), strict=False)
         return [a / b for a, b in pairs]
 
-    def _report(self, work, peer, ratios, relation, target):
+    def _beyond(self, name, bare):
+        return [a - b for a, b in zip(self.seconds[name], self.seconds[bare], strict=False)]
+
+    def _report(self, work, peer, kind, ratios, target, times=None, reads=0, writes=0):
+        """Where memory is the limit: the bytes that we must read, or must write to new memory."""
         if not ratios:
             return
+        ours, theirs = map(statistics.median, times or (self.seconds[OURS], self.seconds[peer]))
+        interval = _bootstrap_interval(ratios) if len(ratios) > 1 else None
+        share = None
+        if reads or writes:
+            share = (reads or writes) / ours / self._results.bandwidth("read" if reads else "copy")
         ratio = statistics.median(ratios)
-        met = None if target is None else ratio >= target if relation == ">=" else ratio <= target
-        self._rows.append(
-            Row(
-                work=work,
-                ours=statistics.median(self.seconds["ours"]),
-                peer_name=peer,
-                peer=statistics.median(self.seconds[peer]),
-                ratio=ratio,
-                interval=_bootstrap_interval(ratios),
-                target="" if target is None else f"{relation} {target:g}",
-                met=met,
-            )
+        self._results.rows.append(
+            Row(work, kind, ours, target, peer, theirs, ratio, interval, len(ratios), share)
         )
 
 
-def _calls_per_sample(function):
-    function()
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < SAMPLE_SECONDS:
-        function()
-        count += 1
-    return count
+def _timer(function):
+    """Warms the function up. The result gives the mean time of a sample of calls."""
+    count = 1
+    if timeit.timeit(function, number=1) < 10 * SAMPLE_SECONDS:
+        count = math.ceil(SAMPLE_SECONDS / (timeit.timeit(function, number=3) / 3))
+
+    def sample():
+        start = time.perf_counter()
+        for _ in range(count):
+            function()
+        return (time.perf_counter() - start) / count
+
+    return sample
 
 
 def _bootstrap_interval(values):
@@ -108,28 +115,3 @@ def _bootstrap_interval(values):
     rng = random.Random(0)
     medians = sorted(statistics.median(rng.choices(values, k=len(values))) for _ in range(1000))
     return medians[25], medians[974]
-
-
-def format_table(rows):
-    lines = [("work", "pystate", "peer", "its time", "ratio", "95% interval", "target", "")]
-    lines += [
-        (
-            *(row.work, _duration(row.ours), row.peer_name, _duration(row.peer)),
-            _figure(row.ratio),
-            " to ".join(map(_figure, row.interval)),
-            row.target,
-            {True: "met", False: "MISSED", None: ""}[row.met],
-        )
-        for row in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-
-
-def _figure(value):
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _duration(seconds):
-    scale, unit = next((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (0, "us")) if seconds >= s)
-    return f"{_figure(seconds / (scale or 1e-6))} {unit}"

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -38,9 +40,9 @@ def test_four_watchpoints(race, benchmark, tmp_path):
         *(debugger.TensorAllZeroCondition(50), debugger.TensorChangeAboveThresholdCondition(0.1)),
     )
     watchpoints = [Watchpoint(dump.select_tensors("weights"), one) for one in conditions]
-    assert (
-        sum(hit.error_code == 0 for hit in dump.check_watchpoints(watchpoints)) == 7 + 3
-    )  # changed; large
+    changed, too_large = 7, 3
+    hits = dump.check_watchpoints(watchpoints)
+    assert sum(hit.error_code == 0 for hit in hits) == changed + too_large
     buffer = bytearray(1 << 20)
 
     def read():
@@ -49,8 +51,8 @@ def test_four_watchpoints(race, benchmark, tmp_path):
                 while stream.readinto(buffer):
                     pass
 
-    result = race(lambda: dump.check_watchpoints(watchpoints), {"reading it": read}, 9)
-    result.takes("4 watchpoints over 1 GiB", "reading it", at_most=3)
+    result = race(lambda: dump.check_watchpoints(watchpoints), {"reading it": read})
+    result.takes("4 watchpoints over 1 GiB", "reading it", at_most=3, reads=1 << 30)
 
 
 def test_opening_and_selecting_is_linear(race, benchmark, tmp_path):
@@ -61,11 +63,13 @@ def test_opening_and_selecting_is_linear(race, benchmark, tmp_path):
 
     def opener(length):
         with record(model := Chain(), tmp_path / str(length)):
-            for _ in range(10):
-                model(torch.ones(1), length - 1)
+            model(torch.ones(1), length - 1)
+        first = tmp_path / str(length) / "rank_0" / "iteration-000000"
+        for number in range(1, 10):  # as recording would leave them, in a tenth of the time
+            shutil.copytree(first, first.with_name(f"iteration-{number:06d}"))
         assert len(DumpAnalyzer(tmp_path / str(length)).select_tensors("")) == 10 * length
         return lambda: DumpAnalyzer(tmp_path / str(length)).select_tensors("")
 
     length = 10 if benchmark.disabled else 1000
-    result = race(opener(10 * length), {"10,000 tensors": opener(length)}, 9)
+    result = race(opener(10 * length), {"10,000 tensors": opener(length)}, 15)
     result.takes("opening and selecting 100,000 tensors", "10,000 tensors", at_most=12)

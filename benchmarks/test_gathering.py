@@ -59,7 +59,7 @@ def test_pad_concat(race, work, kind):
     }
     result, name = race(lambda: pad_concat(parts), peers), f"pad_concat, {work}, {kind}"
     if work == LARGE:
-        result.takes(name, "threaded copy", at_most=1.3)
+        result.takes(name, "threaded copy", at_most=1.3, writes=expected.nbytes)
     else:
         result.faster(name, "one-shot NumPy", at_least=5)
 
@@ -73,6 +73,8 @@ def test_container(race, benchmark, work):
     peers = {"transformers": timed(lambda: contain(original, their_parts))}
     result = race(timed(lambda: contain(pystate.EvalLoopContainer, parts)), peers, 3, True)
     result.faster(f"EvalLoopContainer, {work}", "transformers", at_least=100)
+    if work == LARGE:
+        result.draw("Collecting 200 ragged batches, 210 MB")
 
 
 @pytest.mark.parametrize("work", WORK)
@@ -123,7 +125,7 @@ def test_gatherer(race, lengths, target):
     ours, theirs = pystate.DistributedTensorGatherer, old_gatherer()
     assert np.array_equal(collect(ours), collect(theirs))
     peers = {"transformers 4.57": timed(lambda: collect(theirs))}
-    result = race(timed(lambda: collect(ours)), peers, 5, self_timed=True)
+    result = race(timed(lambda: collect(ours)), peers, 7, self_timed=True, seconds=12)
     result.faster(f"DistributedTensorGatherer, {lengths} lengths", *peers, at_least=target)
 
 

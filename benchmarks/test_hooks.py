@@ -2,14 +2,16 @@ import copy
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import pystate
+from pystate._common.nested import tensor_leaves
 
 transformers = pytest.importorskip("transformers")
 original = pytest.importorskip("transformers.debug_utils")
 
 
-def race_hooks(race, model, ids, rounds):
+def race_hooks(race, model, ids, seconds):
     """Races three models that share their weights: bare, under our hooks and under theirs."""
     weights = {id(parameter): parameter for parameter in model.parameters()}
     ours, theirs = (copy.deepcopy(model, dict(weights)) for _ in range(2))
@@ -22,21 +24,39 @@ def race_hooks(race, model, ids, rounds):
     assert forward(ours) == forward(theirs) == forward(model)
     assert debuggers[0].frames == list(debuggers[1].frames)
     peers = {"no hooks": lambda: forward(model), "transformers": lambda: forward(theirs)}
-    return race(lambda: forward(ours), peers, rounds)
+    return race(lambda: forward(ours), peers, 301, seconds=seconds, slow=["transformers"])
 
 
-@pytest.mark.parametrize(("shape", "target"), [((4, 128), 1 / 20), ((1, 16), None)])
-def test_t5_small(race, shape, target):
+def bytes_scanned(model, ids):
+    """The parameters, arguments and results of every module call."""
+    sizes = []
+
+    def count(module, args, kwargs, output):
+        values = tensor_leaves([list(module.parameters(recurse=False)), args, kwargs, output])
+        sizes.extend(x.nbytes for x in {x for _, x in values})
+
+    with torch.no_grad(), register_module_forward_hook(count, with_kwargs=True):
+        model(input_ids=ids, decoder_input_ids=ids)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "slowdown", "share"), [((4, 128), None, 1 / 20), ((1, 16), 1.2, None)]
+)
+def test_t5_small(race, shape, slowdown, share):
     model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval()
-    result = race_hooks(race, model, torch.randint(2, 32000, shape), rounds=61)
-    work = f"t5-small forward, {shape[0]}x{shape[1]}"
-    result.takes(work, "no hooks")
-    result.adds(f"{work}, added time", "no hooks", "transformers", at_most=target)
+    ids = torch.randint(2, 32000, shape)
+    result = race_hooks(race, model, ids, seconds=80 if share else 30)
+    work = f"DebugUnderflowOverflow, t5-small forward, {shape[0]}x{shape[1]}"
+    result.takes(work, "no hooks", at_most=slowdown)
+    result.adds(work, "no hooks", "transformers", at_most=share, reads=bytes_scanned(model, ids))
+    if share:
+        result.draw("Overflow hooks on a t5-small forward")
 
 
 @pytest.mark.gpu
 def test_t5_on_the_gpu(race):
     model = transformers.T5ForConditionalGeneration(transformers.T5Config()).cuda().eval()
-    result = race_hooks(race, model, torch.randint(2, 32000, (4, 128), device="cuda"), rounds=61)
+    result = race_hooks(race, model, torch.randint(2, 32000, (4, 128), device="cuda"), seconds=10)
     result.takes("GPU T5 forward, 4x128", "no hooks")
-    result.adds("GPU T5 forward, 4x128, added time", "no hooks", "transformers", at_most=1 / 20)
+    result.adds("GPU T5 forward, 4x128", "no hooks", "transformers", at_most=1 / 20)

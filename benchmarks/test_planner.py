@@ -41,7 +41,7 @@ def searching(model):
     return run
 
 
-def test_the_search_against_the_export(race):
+def test_the_search_against_the_export_and_a_smaller_model(race):
     model = llama(32)
     assert 6.5e9 < sum(one.numel() for one in model.parameters()) < 7.5e9
 
@@ -50,10 +50,7 @@ def test_the_search_against_the_export(race):
         torch.export.export(model, (IDS,), {"use_cache": False})
         return time.perf_counter() - start
 
-    result = race(searching(model), {"torch.export": export}, rounds=5, self_timed=True)
-    result.takes("search, Llama 7B on 2x2x2", "torch.export", at_most=3)
-
-
-def test_the_search_grows_linearly_with_depth(race):
-    result = race(searching(llama(32)), {"8 layers": searching(llama(8))}, 5, self_timed=True)
-    result.takes("search, 32 layers", "8 layers", at_most=4)
+    peers = {"torch.export": export, "8 layers": searching(llama(8))}
+    result = race(searching(model), peers, rounds=5, self_timed=True)
+    for peer, target in (("torch.export", 3), ("8 layers", 4)):
+        result.takes("planner's search, Llama 7B (32 layers) on 2x2x2", peer, at_most=target)

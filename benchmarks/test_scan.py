@@ -18,16 +18,17 @@ def checked_sample(count, dtype, device="cpu"):
     return x
 
 
+def theirs(x):
+    return original.get_abs_min_max(x, "x"), original.detect_overflow(x, "x")
+
+
 @each_dtype
 @pytest.mark.parametrize("size", SIZES)
 def test_against_transformers(race, size, dtype):
     x = checked_sample(SIZES[size], dtype)
-
-    def theirs():
-        return original.get_abs_min_max(x, "x"), original.detect_overflow(x, "x")
-
-    result = race(lambda: scan(x), {"transformers": theirs}, rounds=7 if size == "64M" else 15)
-    result.faster(f"scan, {size} {dtype}", "transformers", at_least=15 if size == "256" else 40)
+    result = race(lambda: scan(x), {"transformers": lambda: theirs(x)}, seconds=4)
+    target, reads = 15 if size == "256" else 40, x.nbytes * (size == "64M")  # the rest fit a cache
+    result.faster(f"scan, {size} {dtype}", "transformers", at_least=target, reads=reads)
 
 
 @each_dtype
@@ -40,16 +41,17 @@ def test_against_aminmax(race, dtype):
     compiled = torch.compile(extremes, dynamic=False)
     assert scan(x)[:2] == tuple(extreme.item() for extreme in compiled(x))
     peers = {"aminmax(abs)": lambda: extremes(x), "compiled aminmax": lambda: compiled(x)}
-    result = race(lambda: scan(x), peers)
-    for peer in peers:
-        result.faster(f"scan, 1M {dtype}", peer, at_least=3)
+    result = race(lambda: scan(x), peers | {"transformers": lambda: theirs(x)})
+    result.faster(f"scan, 1M {dtype}", result.fastest(*peers), at_least=3)
+    if dtype == "bf16":
+        result.draw("Scanning 1M bf16 values")
 
 
 @each_dtype
 def test_against_memory_bandwidth(race, dtype):
     x = checked_sample((256 << 20) // DTYPES[dtype].itemsize, dtype)
     result = race(lambda: scan(x), {"fp32 torch.sum": x.view(torch.float32).sum})
-    result.faster(f"scan, 256 MB {dtype}", "fp32 torch.sum", at_least=0.9)
+    result.faster(f"scan, 256 MB {dtype}", "fp32 torch.sum", at_least=0.9, reads=x.nbytes)
 
 
 @each_dtype
@@ -103,4 +105,4 @@ def test_the_scan_command(race, benchmark, tmp_path):
 
     assert main(["scan", str(file)]) == 0
     result = race(lambda: main(["scan", str(file)]), {"reading it": read}, rounds=7)
-    result.takes("pystate scan, 2 GB", "reading it", at_most=1.5)
+    result.takes("pystate scan, 2 GB", "reading it", at_most=1.5, reads=file.stat().st_size)

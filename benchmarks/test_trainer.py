@@ -8,7 +8,7 @@ from torch import nn
 
 from pystate.trainer import Proxy
 
-STEPS = 2000
+STEPS = 1000
 
 
 def parts():
@@ -66,18 +66,20 @@ def with_lightning():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("name", "make", "target"),
-    [
-        ("pystate", with_pystate, 1.25),
-        ("Ignite", with_ignite, None),
-        ("Lightning", with_lightning, None),
-    ],
-)
-def test_small_steps(race, name, make, target):
-    (expected, loop), (model, train) = bare(), make()
-    loop()
-    train()
-    assert torch.equal(model.weight, expected.weight)
-    result = race(train, {"bare loop": loop}, rounds=15 if target else 5)
-    result.takes(f"{STEPS:,} small steps, {name}", "bare loop", at_most=target)
+def test_small_steps(race):
+    makers = {"bare loop": bare, "Ignite": with_ignite, "Lightning": with_lightning}
+    made = {name: make() for name, make in {**makers, "ours": with_pystate}.items()}
+    for model, train in made.values():
+        train()
+        assert torch.equal(model.weight, made["bare loop"][0].weight)
+    result = race(
+        made["ours"][1],
+        {name: made[name][1] for name in makers},
+        41,
+        slow=["Lightning"],
+        seconds=30,
+    )
+    work = f"trainer, {STEPS:,} steps of a small Linear"
+    result.takes(work, "bare loop", at_most=1.25)
+    result.adds(work, "bare loop", result.fastest("Ignite", "Lightning"))
+    result.draw(f"{STEPS:,} steps of a tiny model")

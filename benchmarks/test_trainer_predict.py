@@ -9,11 +9,11 @@ pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 
-@pytest.mark.parametrize(("labels", "target"), [(37, 4), (9, None)])
-def test_predict(race, benchmark, tmp_path, labels, target):
+@pytest.mark.parametrize(("labels", "batches", "target"), [(37, 2000, 4), (9, 500, None)])
+def test_predict(race, benchmark, tmp_path, labels, batches, target):
     from tests.tagging import make_trainer
 
-    trainer = make_trainer(tmp_path, 10 if benchmark.disabled else 2000, labels, width=128)
+    trainer = make_trainer(tmp_path, 10 if benchmark.disabled else batches, labels, width=128)
     trainer.predict(trainer.eval_dataset[:80])
     outputs = []
 
@@ -29,4 +29,7 @@ def test_predict(race, benchmark, tmp_path, labels, target):
     # One round, since the peer's takes minutes.
     result = race(patched, {"unpatched": predict}, rounds=1, self_timed=True)
     assert np.array_equal(*outputs)
-    result.faster(f"Trainer.predict, BERT-tiny, {labels} labels", "unpatched", at_least=target)
+    work = f"patched Trainer.predict, BERT-tiny, {batches:,} batches, {labels} labels"
+    result.faster(work, "unpatched", at_least=target)
+    if target:
+        result.draw("Trainer.predict, 2,000 batches")

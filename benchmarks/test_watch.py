@@ -2,7 +2,6 @@ import copy
 import gc
 import resource
 import time
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,33 +12,51 @@ transformers = pytest.importorskip("transformers")
 original = pytest.importorskip("transformers.debug_utils")
 
 
-def stepper(model, ids, monitor=None):
-    """A training step of a copy of the model. The fused Adam is the fastest to compare with."""
-    model = copy.deepcopy(model).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    watching = pystate.watch(model, optimizer, out=None) if monitor == "watch" else None
-    if monitor == "DebugUnderflowOverflow":
-        original.DebugUnderflowOverflow(model)
+class Stepper:
+    """Times training steps. The fused Adam is the fastest to compare with.
 
-    def step():
-        with torch.autograd.set_detect_anomaly(monitor == "detect_anomaly"):
-            loss = model(input_ids=ids, labels=ids).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
+    The watched and the bare step share a model, as two copies differ by where their memory lies.
+    The watch is closed in between, or its global hooks would slow the bare step too.
+    """
 
-    step.watching = watching
-    return step
+    def __init__(self, model, ids):
+        self.model, self.ids = model.train(), ids
+        self.optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def bare(self):
+        start = time.perf_counter()
+        loss = self.model(input_ids=self.ids, labels=self.ids).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.loss = loss.item()  # which waits for a GPU
+        return time.perf_counter() - start
+
+    def watched(self):
+        with pystate.watch(self.model, self.optimizer, out=None) as self.watching:
+            seconds = self.bare()
+        assert self.watching.step == len(self.watching.history) == 1
+        return seconds
+
+    def detecting_anomalies(self):
+        with torch.autograd.set_detect_anomaly(True):
+            return self.bare()
 
 
 def race_watch(race, model, ids, rounds, work):
-    ours, bare = stepper(model, ids, "watch"), stepper(model, ids)
-    losses = [torch.manual_seed(0) and step() for step in (ours, bare)]
-    assert losses[0] == losses[1]
+    ours, theirs = Stepper(model, ids), Stepper(copy.deepcopy(model), ids)
+    original.DebugUnderflowOverflow(theirs.model)
+    for step in (ours.watched, theirs.bare):
+        torch.manual_seed(0)
+        step()
+    assert ours.loss == theirs.loss
     assert len(ours.watching.history[-1].gradients) > 200
-    race(ours, {"no monitor": bare}, rounds).takes(work, "no monitor", at_most=1.05)
-    ours.watching.close()
+    rivals = {"DebugUnderflowOverflow": theirs.bare, "detect_anomaly": ours.detecting_anomalies}
+    peers = {"no monitor": ours.bare, **rivals}
+    result = race(ours.watched, peers, rounds, self_timed=True, seconds=130, slow=rivals)
+    result.takes(work, "no monitor", at_most=1.05)
+    result.adds(work, "no monitor", result.fastest(*rivals))
+    return result
 
 
 def t5_small():
@@ -51,14 +68,8 @@ def token_ids(benchmark, rows=4):
 
 
 def test_watch_on_t5_small(race, benchmark):
-    race_watch(race, t5_small(), token_ids(benchmark), 21, "t5-small step, watch")
-
-
-@pytest.mark.parametrize("peer", ["DebugUnderflowOverflow", "detect_anomaly"])
-def test_what_the_peers_cost(race, benchmark, peer):
-    model, ids = t5_small(), token_ids(benchmark)
-    result = race(stepper(model, ids, peer), {"no monitor": stepper(model, ids)}, 3)
-    result.takes(f"t5-small step, {peer}", "no monitor")
+    result = race_watch(race, t5_small(), token_ids(benchmark), 41, "watch, t5-small step, 4x128")
+    result.draw("Watching a t5-small training step")
 
 
 def test_memory_over_10_000_steps(report_memory, benchmark):
@@ -83,7 +94,7 @@ def test_memory_over_10_000_steps(report_memory, benchmark):
 def test_watch_on_the_gpu(race):
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
     ids = torch.randint(2, 32000, (4, 128), device="cuda")
-    race_watch(race, model.cuda(), ids, 61, "GPU T5 step, watch")
+    race_watch(race, model.cuda(), ids, 61, "watch, GPU T5 step")
 
 
 def small_t5():
@@ -95,26 +106,10 @@ def small_t5():
 def test_watch_on_a_compiled_model(race, benchmark):
     model = small_t5()
     model.compile(backend="eager" if benchmark.disabled else "inductor")
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    ids = token_ids(benchmark)
-
-    def step(watched):
-        return timed_step(model, optimizer, ids, watched)
-
-    step(False), step(True)
-    result = race(lambda: step(True), {"no monitor": lambda: step(False)}, 11, self_timed=True)
-    result.takes("compiled T5 step, watch", "no monitor", at_most=1.05)
-
-
-def timed_step(model, optimizer, ids, watched):
-    with pystate.watch(model, optimizer, out=None) if watched else nullcontext() as watching:
-        start = time.perf_counter()
-        model(input_ids=ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        seconds = time.perf_counter() - start
-    assert not watched or watching.step == len(watching.history) == 1
-    return seconds
+    step = Stepper(model, token_ids(benchmark))
+    step.bare(), step.watched()
+    result = race(step.watched, {"no monitor": step.bare}, 31, self_timed=True, seconds=50)
+    result.takes("watch, compiled T5 step", "no monitor", at_most=1.05)
 
 
 def test_watch_under_ddp(race, benchmark):
@@ -125,14 +120,12 @@ def test_watch_under_ddp(race, benchmark):
     def step(watched):
         state = vars(pystate.PartialState())
         if "benchmark" not in state:
-            model = torch.nn.parallel.DistributedDataParallel(small_t5())
-            optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-            state["benchmark"] = model, optimizer, ids
+            state["benchmark"] = Stepper(torch.nn.parallel.DistributedDataParallel(small_t5()), ids)
         pystate.PartialState().wait_for_everyone()
-        return timed_step(*state["benchmark"], watched)
+        return state["benchmark"].watched() if watched else state["benchmark"].bare()
 
     with started(2) as ranks:
         ranks.run(step, False, seconds=300), ranks.run(step, True)
         peers = {"no monitor": lambda: max(ranks.run(step, False))}
-        result = race(lambda: max(ranks.run(step, True)), peers, 11, self_timed=True)
-    result.takes("T5 step on 2 DDP ranks, watch", "no monitor", at_most=1.05)
+        result = race(lambda: max(ranks.run(step, True)), peers, 31, self_timed=True, seconds=60)
+    result.takes("watch, T5 step on 2 DDP ranks", "no monitor", at_most=1.05)
