@@ -21,7 +21,7 @@ class Ranks:
     sharded: bool
 
     def flag(self, own: bool) -> bool:
-        """Whether it is true on any rank. This is a healthy step's only collective."""
+        """Whether it is true on any rank. A healthy step needs no other kind of collective."""
         return bool(reduce_number(own, dist.ReduceOp.MAX, self.device, self.group))
 
     def share(self, value: T) -> list[T]:

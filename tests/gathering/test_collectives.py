@@ -71,7 +71,7 @@ def test_any_ragged_structure_equals_the_single_process_result(group, size):
 
 def test_two_exchanges_carry_any_number_of_leaves(group):
     def count(rank):
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(acc_events=True) as profile:
             gather([torch.ones(rank, n) for n in range(300)])
         return sum(event.name.startswith("c10d::") for event in profile.events())
 

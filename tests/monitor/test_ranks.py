@@ -103,7 +103,7 @@ def test_the_collectives_that_a_healthy_step_adds(group, how, extra):
         optimizer = torch.optim.Adam(model.parameters())
         with watch(model, optimizer, out=None):
             model(torch.ones(2, 4)).backward()
-            with torch.profiler.profile() as profile:
+            with torch.profiler.profile(acc_events=True) as profile:
                 optimizer.step()
         return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 

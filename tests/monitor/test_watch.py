@@ -228,7 +228,7 @@ def test_two_reads_a_step_and_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
     with watch(model, optimizer):
         real = ScanLog._fetch
         monkeypatch.setattr(ScanLog, "_fetch", lambda log: reads.append(1) or real(log))
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
             for _ in range(3):
                 model(torch.randint(7, (4, 5)))["loss"].backward()
             optimizer.step()
