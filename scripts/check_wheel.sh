@@ -2,6 +2,7 @@
 # Builds one wheel of the last commit, and tests that same file beside several builds of torch.
 # Usage: scripts/check_wheel.sh [TORCH]...
 # TORCH is a requirement for pip, or the python of an environment that has torch and may be changed.
+# That python must be of the same version as python3, which builds the wheel.
 # By default: the oldest torch that pystate admits, and the newest. TESTS= names other tests.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)

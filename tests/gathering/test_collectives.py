@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from collections import namedtuple
 
 import numpy as np
@@ -274,7 +275,9 @@ def test_nccl_carries_tensors_from_any_device(tmp_path):
 
 def test_the_example_prints_the_same_on_1_2_and_3_ranks():
     def output(ranks):
-        return run_example("evaluate.py", **torchrun(ranks)).stdout
+        printed = run_example("evaluate.py", **torchrun(ranks)).stdout
+        # torch 2.10's gloo reports its connections first, with the ranks' lines mixed.
+        return re.sub(r"(?s).*peer ranks is : [\d\n]*\n", "", printed)
 
     alone = output(1)
     assert "Das Haus ist wunderbar." in alone

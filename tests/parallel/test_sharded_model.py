@@ -1,6 +1,7 @@
 """A sharded model with the tools around it: checkpoints, watch, the trainer."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -23,7 +24,10 @@ def test_a_meta_model_is_filled_from_a_distributed_checkpoint(group, tmp_path):
     def run(made):
         import torch.distributed.checkpoint as dcp
 
-        dcp.save(made.apply(build("llama")).state_dict(), checkpoint_id=tmp_path)
+        saved = made.apply(build("llama")).state_dict()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage")  # torch 2.10 warns of its own code
+            dcp.save(saved, checkpoint_id=tmp_path)
         with torch.device("meta"):
             empty = build("llama")
         model = made.apply(empty)
