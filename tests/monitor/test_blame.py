@@ -179,10 +179,10 @@ def test_a_loss_outside_the_model_without_run_is_said_to_be_outside():
 
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.zero_grad()
-    watching = watch(model, optimizer, out=None)
-    watching.check(model(torch.ones(4)).sum() + INF).backward()
-    with pytest.raises(NonFiniteError, match=r"watching.check\(model") as caught:
-        optimizer.step()
+    with watch(model, optimizer, out=None) as watching:
+        watching.check(model(torch.ones(4)).sum() + INF).backward()
+        with pytest.raises(NonFiniteError, match=r"watching.check\(model") as caught:
+            optimizer.step()
     assert (summary(caught.value.incident), caught.value.incident.verdict) == (
         ("forward", None, None),
         "outside",
