@@ -46,7 +46,7 @@ def bytes_scanned(model, ids):
 def test_t5_small(race, shape, slowdown, share):
     model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval()
     ids = torch.randint(2, 32000, shape)
-    result = race_hooks(race, model, ids, seconds=80 if share else 30)
+    result = race_hooks(race, model, ids, seconds=60 if share else 30)
     work = f"DebugUnderflowOverflow, t5-small forward, {shape[0]}x{shape[1]}"
     result.takes(work, "no hooks", at_most=slowdown)
     result.adds(work, "no hooks", "transformers", at_most=share, reads=bytes_scanned(model, ids))

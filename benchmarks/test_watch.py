@@ -53,7 +53,7 @@ def race_watch(race, model, ids, rounds, work):
     assert len(ours.watching.history[-1].gradients) > 200
     rivals = {"DebugUnderflowOverflow": theirs.bare, "detect_anomaly": ours.detecting_anomalies}
     peers = {"no monitor": ours.bare, **rivals}
-    result = race(ours.watched, peers, rounds, self_timed=True, seconds=130, slow=rivals)
+    result = race(ours.watched, peers, rounds, self_timed=True, seconds=110, slow=rivals)
     result.takes(work, "no monitor", at_most=1.05)
     result.adds(work, "no monitor", result.fastest(*rivals))
     return result
@@ -108,7 +108,7 @@ def test_watch_on_a_compiled_model(race, benchmark):
     model.compile(backend="eager" if benchmark.disabled else "inductor")
     step = Stepper(model, token_ids(benchmark))
     step.bare(), step.watched()
-    result = race(step.watched, {"no monitor": step.bare}, 31, self_timed=True, seconds=50)
+    result = race(step.watched, {"no monitor": step.bare}, 31, self_timed=True, seconds=40)
     result.takes("watch, compiled T5 step", "no monitor", at_most=1.05)
 
 
@@ -127,5 +127,5 @@ def test_watch_under_ddp(race, benchmark):
     with started(2) as ranks:
         ranks.run(step, False, seconds=300), ranks.run(step, True)
         peers = {"no monitor": lambda: max(ranks.run(step, False))}
-        result = race(lambda: max(ranks.run(step, True)), peers, 31, self_timed=True, seconds=60)
+        result = race(lambda: max(ranks.run(step, True)), peers, 31, self_timed=True, seconds=45)
     result.takes("watch, T5 step on 2 DDP ranks", "no monitor", at_most=1.05)
