@@ -45,12 +45,12 @@ class Stepper:
 
 def race_watch(race, model, ids, rounds, work):
     ours, theirs = Stepper(model, ids), Stepper(copy.deepcopy(model), ids)
-    original.DebugUnderflowOverflow(theirs.model)
     for step in (ours.watched, theirs.bare):
         torch.manual_seed(0)
         step()
     assert ours.loss == theirs.loss
     assert len(ours.watching.history[-1].gradients) > 200
+    original.DebugUnderflowOverflow(theirs.model)  # only now: the check above needs it bare
     rivals = {"DebugUnderflowOverflow": theirs.bare, "detect_anomaly": ours.detecting_anomalies}
     peers = {"no monitor": ours.bare, **rivals}
     result = race(ours.watched, peers, rounds, self_timed=True, seconds=110, slow=rivals)
