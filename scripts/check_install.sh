@@ -33,7 +33,7 @@ from pathlib import Path
 import pystate
 
 folder, built = Path(pystate.__file__).parent, pystate.build_info().cuda
-for name in ("py.typed", "kernels/_native.pyi", "monitor/_report.html"):
+for name in ("py.typed", "kernels/_native.pyi", "monitor/_incidents/report.html"):
     assert (folder / name).is_file(), f"{name} was not installed"
 assert bool(built) == (sys.argv[2] == "1"), f"the CUDA build is {built}"
 print(f"{sys.argv[1]}: installed and ran the demo, with {f'CUDA {built}' if built else 'no CUDA'}")

@@ -1,7 +1,7 @@
 import sys
 from argparse import Namespace
 
-from pystate.monitor._saving import rebuild_report
+from pystate.monitor._incidents.saving import rebuild_report
 
 
 def run(arguments: Namespace) -> int:

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
-from pystate.monitor._investigation import Investigator
-from pystate.monitor._optimizers import unwrap_optimizers
+from pystate.monitor._incidents.investigation import Investigator
+from pystate.monitor._live.optimizers import unwrap_optimizers
 from pystate.monitor._watch import OnFault, Watch
 
 

@@ -16,23 +16,27 @@ from torch.optim import Optimizer
 from pystate._common.distributed import has_dtensors
 from pystate._common.files import write_text
 from pystate._common.tracing import NO_LINE, Line, calling_line
-from pystate.monitor._calls import Subscription
-from pystate.monitor._compiled import PROBED, UNPROBED, is_compiled, probe
-from pystate.monitor._damage import Baseline, Damage, spoilt_results
-from pystate.monitor._incident import Incident, NonFiniteError, with_note
-from pystate.monitor._investigation import Investigator, first_impression, optimizer_impression
-from pystate.monitor._live import StepRanges
-from pystate.monitor._observer import Observer
-from pystate.monitor._optimizers import named_parameters, named_state
-from pystate.monitor._outputs import is_inexact, returned_losses
-from pystate.monitor._ranks import Ranks, find_ranks
-from pystate.monitor._recording import Recording, restore_buffers
-from pystate.monitor._replay import Finding, replay_step
-from pystate.monitor._report import render
-from pystate.monitor._saving import Evidence
-from pystate.monitor._summary import describe_ranges, flat_metrics
-from pystate.monitor._trends import Trends
-from pystate.monitor._update import capture_update, replay_update
+from pystate.monitor._incidents.incident import Incident, NonFiniteError, with_note
+from pystate.monitor._incidents.investigation import (
+    Investigator,
+    first_impression,
+    optimizer_impression,
+)
+from pystate.monitor._incidents.report import render
+from pystate.monitor._incidents.saving import Evidence
+from pystate.monitor._incidents.summary import describe_ranges, flat_metrics
+from pystate.monitor._live.calls import Subscription
+from pystate.monitor._live.compiled import PROBED, UNPROBED, is_compiled, probe
+from pystate.monitor._live.damage import Baseline, Damage, spoilt_results
+from pystate.monitor._live.observer import Observer
+from pystate.monitor._live.optimizers import named_parameters, named_state
+from pystate.monitor._live.outputs import is_inexact, returned_losses
+from pystate.monitor._live.ranks import Ranks, find_ranks
+from pystate.monitor._live.recording import Recording, restore_buffers
+from pystate.monitor._live.step_scans import StepRanges
+from pystate.monitor._live.trends import Trends
+from pystate.monitor._replay.optimizer import capture_update, replay_update
+from pystate.monitor._replay.step import Finding, replay_step
 
 T = TypeVar("T")
 OnFault = Literal["raise", "skip", "warn"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from pystate._common.nested import Path, describe_path, flatten, rebuilder
-from pystate.monitor._hooks import Site
+from pystate.monitor._underflow.hooks import Site
 from pystate.parallel._copies import copy_with, named_tensors, owner_and_key
 
 _PLAIN = (type(None), int, float, complex, str, bytes, Enum, torch.dtype, torch.device)

@@ -10,8 +10,8 @@ from torch import nn
 
 from pystate import NonFiniteError, watch
 from pystate.cli import main
-from pystate.monitor._live import Range, StepRanges
-from pystate.monitor._report import render
+from pystate.monitor._incidents.report import render
+from pystate.monitor._live.step_scans import Range, StepRanges
 from tests.monitor.cases import Block, Net, half
 
 HOSTILE = "<img src=x onerror=\"document['title']='hit'\">"

@@ -14,7 +14,7 @@ from torch import nn
 
 from pystate import DebugUnderflowOverflow
 from pystate.kernels._log import ScanLog
-from pystate.monitor import _underflow_overflow
+from pystate.monitor._underflow import underflow_overflow
 from tests.helpers import cuda_synchronisations
 
 
@@ -295,7 +295,7 @@ def test_the_log_is_read_once_per_outermost_call(log_device, reads):
 
 
 def test_a_full_log_is_read_on_the_way(log_device, monkeypatch):
-    monkeypatch.setattr(_underflow_overflow, "MOST_UNREAD_CALLS", 3)
+    monkeypatch.setattr(underflow_overflow, "MOST_UNREAD_CALLS", 3)
     reached = []
     model = nn.Sequential(*[nn.Identity() for _ in range(3)], Apply(reached.append))
     DebugUnderflowOverflow(model)

@@ -15,10 +15,10 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
 from pystate._common.nested import leaves, map_leaves
 from pystate._common.tracing import Line
-from pystate.monitor._blame import Blame
-from pystate.monitor._isolation import isolated
-from pystate.monitor._replay import Finding, describe_failure
-from pystate.monitor._shadow import by_rank
+from pystate.monitor._blame.shadow import by_rank
+from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._replay.isolation import isolated
+from pystate.monitor._replay.step import Finding, describe_failure
 
 
 @dataclass

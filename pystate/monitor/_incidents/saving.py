@@ -18,13 +18,13 @@ from pystate._common.formats import parsing, read_versioned
 from pystate._common.nested import leaves
 from pystate._common.text import dtype_name
 from pystate._common.version import __version__
-from pystate.monitor._damage import Damage
-from pystate.monitor._incident import Incident, with_finding, with_note
-from pystate.monitor._live import Range, StepRanges
-from pystate.monitor._recording import Recording, copy_batch
-from pystate.monitor._replay import replay_step
-from pystate.monitor._report import REPORT, render
-from pystate.monitor._update import Update, replay_update
+from pystate.monitor._incidents.incident import Incident, with_finding, with_note
+from pystate.monitor._incidents.report import REPORT, render
+from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.recording import Recording, copy_batch
+from pystate.monitor._live.step_scans import Range, StepRanges
+from pystate.monitor._replay.optimizer import Update, replay_update
+from pystate.monitor._replay.step import replay_step
 
 FORMAT_VERSION = 1
 _INDEX = "incident.json"

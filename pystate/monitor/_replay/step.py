@@ -16,16 +16,21 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.nested import batch_tensors, map_leaves
 from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._blame import Blame
-from pystate.monitor._isolation import StepReached, isolated, with_scratch_scaler, without_reducer
-from pystate.monitor._outputs import (
+from pystate.monitor._blame.shadow import Nature, Origin, spoilt_values, values_of, widened
+from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._live.outputs import (
     float_outputs,
     losses_in,
     matching_anchors,
     returned_losses,
 )
-from pystate.monitor._recording import Recording, as_recorded, autocast_as, copy_batch
-from pystate.monitor._shadow import Nature, Origin, spoilt_values, values_of, widened
+from pystate.monitor._live.recording import Recording, as_recorded, autocast_as, copy_batch
+from pystate.monitor._replay.isolation import (
+    StepReached,
+    isolated,
+    with_scratch_scaler,
+    without_reducer,
+)
 
 # The order in which the damage is asked where it came from. Gradients come last, since a fault in
 # forward can also make a derivative fail.

@@ -11,8 +11,8 @@ from torch import nn
 from pystate._common.checks import check_model
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
-from pystate.monitor._frames import COLUMNS, Frame, complaints, format_frame
-from pystate.monitor._hooks import Pattern, Site, Sites
+from pystate.monitor._underflow.frames import COLUMNS, Frame, complaints, format_frame
+from pystate.monitor._underflow.hooks import Pattern, Site, Sites
 
 # A forward that makes more module calls than this reads its log on the way.
 MOST_UNREAD_CALLS = 16384

@@ -3,7 +3,7 @@
 import torch
 
 from pystate._common.tracing import warn_user
-from pystate.monitor._live import Range, Readings, StepRanges
+from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 
 # A range has been climbing once it has set this many records, and has doubled.
 _RECORDS = 3

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor import _kinds
-from pystate.monitor._shadow import (
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.shadow import (
     Nature,
     Origin,
     Shadow,
@@ -66,9 +66,9 @@ class Ledger:
         return self._written[key]
 
     def bad_input(self, source: str | None, values: Tensor, mask: Tensor) -> Origin:
-        facts = {"source": source, "kind": _kinds.BAD_INPUT}
+        facts = {"source": source, "kind": diagnosis.BAD_INPUT}
         origin = self.shadow.new_origin(
-            Nature.FAULT, result=_kinds.describe_tensor(values), **facts
+            Nature.FAULT, result=diagnosis.describe_tensor(values), **facts
         )
         if self.source_of(values)[0] == "weight":
             origin.rows = []

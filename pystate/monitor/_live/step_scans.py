@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
-from pystate.monitor._kinds import describe_scan
+from pystate.monitor._blame.diagnosis import describe_scan
 
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pystate._common.tracing import Site
 from pystate.kernels import scan
-from pystate.monitor import _kinds
-from pystate.monitor._experiment import Experiment
-from pystate.monitor._ledger import Ledger, Parts
-from pystate.monitor._shadow import (
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.origins import Ledger, Parts
+from pystate.monitor._blame.rerun import Experiment
+from pystate.monitor._blame.shadow import (
     Nature,
     Origin,
     by_rank,
@@ -96,11 +96,11 @@ class Attribution:
                 place, held = next(self._holders(origin))
                 return [(ledger.bad_input(origin.source, place, held), mask)]
             else:
-                parts.append((self._culprit(index, values, _kinds.INF_AS_VALUE), inf))
+                parts.append((self._culprit(index, values, diagnosis.INF_AS_VALUE), inf))
             if parts[0][0].nature is Nature.WRITTEN:
                 parts[0][0].site = self._site
         if nan.any():
-            parts.append((self._culprit(index, values, _kinds.kind_of_unmasked(self._op)), nan))
+            parts.append((self._culprit(index, values, diagnosis.kind_of_unmasked(self._op)), nan))
         return parts
 
     def _keeps_places(self, values: Tensor, origin: Origin, inf: Tensor) -> bool:
@@ -145,11 +145,11 @@ class Attribution:
     def _culprit(self, index: int, values: Tensor, kind: str | None) -> Origin:
         operands = [x for x in self._experiment.before if isinstance(x, (Tensor, float))]
         if kind is None and any(isinstance(x, float) and math.isnan(x) for x in operands):
-            kind = _kinds.WRITTEN_NAN
+            kind = diagnosis.WRITTEN_NAN
         elif kind is None:
             wide = _comparable(self._experiment.repeat(_in_float64), index, values)
             fits = wide is not None and bool(wide.isfinite()[not_finite(values)].any())
-            kind = _kinds.kind_of_computed(self._op, operands, scan(values), fits)
+            kind = diagnosis.kind_of_computed(self._op, operands, scan(values), fits)
         if kind not in self._made:
             self._made[kind] = self._ledger.shadow.new_origin(
                 Nature.FAULT,
@@ -157,10 +157,10 @@ class Attribution:
                 kind=kind,
                 inner_op=self._op if self._op != self._site.op else None,
                 operands=[
-                    _kinds.describe_tensor(x) if isinstance(x, Tensor) else f"{x:.3g}"
+                    diagnosis.describe_tensor(x) if isinstance(x, Tensor) else f"{x:.3g}"
                     for x in operands[:5]
                 ],
-                result=_kinds.describe_tensor(values),
+                result=diagnosis.describe_tensor(values),
             )
         return self._made[kind]
 

@@ -16,8 +16,8 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.nested import map_leaves
 from pystate._common.randomness import keeping_random_state
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._blame import Blame
-from pystate.monitor._compiled import eagerly
+from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._live.compiled import eagerly
 
 
 class StepReached(BaseException):

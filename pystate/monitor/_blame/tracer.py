@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from pystate._common.tracing import Site, Tracer, tensors_in
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor import _kinds
-from pystate.monitor._attribution import Attribution
-from pystate.monitor._experiment import Experiment
-from pystate.monitor._ledger import Ledger
-from pystate.monitor._shadow import (
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.attribution import Attribution
+from pystate.monitor._blame.origins import Ledger
+from pystate.monitor._blame.rerun import Experiment
+from pystate.monitor._blame.shadow import (
     Nature,
     Origin,
     by_rank,
@@ -70,7 +70,7 @@ class Blame(Tracer):
         if "wait" in str(func):
             return func(*args, **kwargs)
         sent = [origin for tensor in tensors_in(args) for origin in self.ledger.origins_of(tensor)]
-        own = [origin for origin in sent if origin.kind != _kinds.UNINITIALISED]
+        own = [origin for origin in sent if origin.kind != diagnosis.UNINITIALISED]
         origin = (
             min(own, key=by_rank)
             if own

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from pystate._common.anatomy import Anatomy
 from pystate._common.randomness import keeping_random_state
 from pystate._common.tracing import warn_user
-from pystate.monitor._live import OUTPUT, Live
-from pystate.monitor._outputs import float_outputs
-from pystate.monitor._recording import Recording, as_recorded, copy_batch
+from pystate.monitor._live.outputs import float_outputs
+from pystate.monitor._live.recording import Recording, as_recorded, copy_batch
+from pystate.monitor._live.step_scans import OUTPUT, Live
 
 PROBED = "Module ranges inside compiled regions come from an eager probe, every {} steps."
 UNPROBED = "Modules inside compiled regions are not scanned. Pass probe_every= for their ranges."

@@ -10,15 +10,15 @@ from torch import Tensor
 from pystate._common.anatomy import Anatomy, owner_of
 from pystate._common.distributed import is_dtensor, own_rank
 from pystate._common.tracing import NO_LINE, Line, warn_user
-from pystate.monitor import _kinds
-from pystate.monitor._compiled import CLEAN_EAGER_REPLAY
-from pystate.monitor._damage import Damage
-from pystate.monitor._incident import Incident, source_line, with_finding, with_note
-from pystate.monitor._live import Readings
-from pystate.monitor._ranks import Ranks
-from pystate.monitor._replay import Finding, describe_failure
-from pystate.monitor._saving import Evidence, save_incident
-from pystate.monitor._shadow import Nature
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._incidents.incident import Incident, source_line, with_finding, with_note
+from pystate.monitor._incidents.saving import Evidence, save_incident
+from pystate.monitor._live.compiled import CLEAN_EAGER_REPLAY
+from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.step_scans import Readings
+from pystate.monitor._replay.step import Finding, describe_failure
 
 _PHASES = "input", "forward", "backward", "optimizer"
 
@@ -33,7 +33,7 @@ def first_impression(
     by_target = dict(reversed(damage))
     if name := by_target.get("weight"):
         details["source"] = name
-        incident = replace(incident, phase="input", module=owner_of(name), kind=_kinds.BAD_INPUT)
+        incident = replace(incident, phase="input", module=owner_of(name), kind=diagnosis.BAD_INPUT)
     elif readings.forward is not None:
         incident = replace(incident, module=readings.forward.module)
     elif name := by_target.get("buffer"):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy, wrapped_by
-from pystate.monitor._live import OUTPUT, OUTPUT_GRADIENT, Live, Readings
-from pystate.monitor._outputs import float_outputs, gradient_anchor, losses_in, seed_anchors
-from pystate.monitor._recording import Recording, copy_batch, record
+from pystate.monitor._live.outputs import float_outputs, gradient_anchor, losses_in, seed_anchors
+from pystate.monitor._live.recording import Recording, copy_batch, record
+from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, Live, Readings
 
 # Calls that no backward has followed may belong to an evaluation, which has no end in sight.
 MOST_WITHOUT_BACKWARD = 32

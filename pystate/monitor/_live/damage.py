@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pystate._common.text import listing
 from pystate.kernels import Scan
-from pystate.monitor._live import Readings, nonfinite_count
+from pystate.monitor._live.step_scans import Readings, nonfinite_count
 
 _DIVERGED = 100  # times the largest weight at the start
 

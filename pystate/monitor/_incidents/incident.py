@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from pystate._common.anatomy import owner_of
 from pystate._common.text import listing
-from pystate.monitor import _kinds
-from pystate.monitor._damage import Damage, describe_damage
-from pystate.monitor._replay import Finding
-from pystate.monitor._shadow import Nature
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._live.damage import Damage, describe_damage
+from pystate.monitor._replay.step import Finding
 
 _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "
@@ -64,7 +64,7 @@ class Incident:
 
         `step` is needed if the fault arose under `run`, and `optimizer` if it arose in its step.
         """
-        from pystate.monitor._saving import replay_saved  # which imports this module
+        from pystate.monitor._incidents.saving import replay_saved  # which imports this module
 
         return replay_saved(self, model, step, optimizer)
 
@@ -125,7 +125,7 @@ class NonFiniteError(RuntimeError):
 
 def advice_for(incident: Incident) -> str | None:
     dtype = (incident.details.get("result") or "").partition(" ")[0]
-    return _kinds.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
+    return diagnosis.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
 
 
 def with_finding(incident: Incident, finding: Finding) -> Incident:
@@ -142,12 +142,14 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
     if origin.site is None:
         details["source"] = source = origin.source or "an input"
         module = None if source.startswith(("the ", "a ")) else owner_of(source)
-        return replace(found, phase="input", module=module, kind=_kinds.BAD_INPUT, details=details)
+        return replace(
+            found, phase="input", module=module, kind=diagnosis.BAD_INPUT, details=details
+        )
 
     site, (file, line) = origin.site, origin.site.line
     details |= {"inner_op": origin.inner_op, "code": source_line(file, line)}
     found = replace(found, op=site.op, file=file, line=line, details=details)
-    found = replace(found, kind=origin.kind or _kinds.INF_AS_VALUE)
+    found = replace(found, kind=origin.kind or diagnosis.INF_AS_VALUE)
     if finding.target == "update":
         return found
     return replace(found, phase="backward" if site.backward else "forward", module=site.module)

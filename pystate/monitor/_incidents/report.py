@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from pystate._common.text import dtype_name
-from pystate.monitor._damage import describe_damage
-from pystate.monitor._incident import Incident, advice_for
-from pystate.monitor._live import Range, StepRanges
-from pystate.monitor._summary import overall
+from pystate.monitor._incidents.incident import Incident, advice_for
+from pystate.monitor._incidents.summary import overall
+from pystate.monitor._live.damage import describe_damage
+from pystate.monitor._live.step_scans import Range, StepRanges
 
 REPORT = "report.html"
 _MOST_STEPS, _ROWS_IN_VIEW, _MOST_ROWS = 64, 40, 2500
@@ -62,7 +62,7 @@ def render(
 def _template() -> Any:
     import jinja2  # which torch brings, and only a report needs
 
-    text = Path(__file__).with_name("_report.html").read_text("utf-8")
+    text = Path(__file__).with_name("report.html").read_text("utf-8")
     return jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         text
     )

@@ -1,0 +1,1 @@
+"""Finds the operation that made a non-finite value, while code runs under its tracer."""

@@ -1,0 +1,1 @@
+"""What is known about a fault: its text, its files and its report."""

@@ -1,0 +1,1 @@
+"""Runs a faulty step or update again, without changing the run."""

@@ -1,0 +1,1 @@
+"""DebugUnderflowOverflow, as in transformers."""
