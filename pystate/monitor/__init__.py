@@ -3,8 +3,8 @@
 from pystate.monitor._attach import watch
 from pystate.monitor._incidents.incident import Incident, NonFiniteError
 from pystate.monitor._incidents.saving import load_incident
-from pystate.monitor._underflow.underflow_overflow import DebugUnderflowOverflow
 from pystate.monitor._underflow.frames import detect_overflow, get_abs_min_max
+from pystate.monitor._underflow.underflow_overflow import DebugUnderflowOverflow
 from pystate.monitor._watch import Watch
 
 __all__ = [

@@ -4,6 +4,7 @@ import linecache
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pystate._common.anatomy import owner_of
 from pystate._common.text import listing
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._incidents.saved_step import replay_saved
 from pystate.monitor._live.damage import Damage, describe_damage
 from pystate.monitor._replay.step import Finding
 
@@ -64,9 +66,15 @@ class Incident:
 
         `step` is needed if the fault arose under `run`, and `optimizer` if it arose in its step.
         """
-        from pystate.monitor._incidents.saving import replay_saved  # which imports this module
-
-        return replay_saved(self, model, step, optimizer)
+        if self.path is None:
+            raise ValueError("This incident was not saved, so there is nothing to replay it from.")
+        finding, notes = replay_saved(self.path, self.damage, model, step, optimizer)
+        details = {k: v for k, v in self.details.items() if k in ("live", "parameter", "ranks")}
+        blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
+        blank = reduce(with_note, notes, blank)
+        if finding.origin is None and self.phase == "input":
+            blank = replace(blank, details=self.details)
+        return with_finding(blank, finding)
 
     def __str__(self) -> str:
         details = self.details

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -128,3 +128,12 @@ def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         yield
+
+
+def renamed(recording: Recording, rename: Callable[[str], str]) -> Recording:
+    return replace(
+        recording,
+        module=recording.module and rename(recording.module),
+        buffers={rename(name): buffer for name, buffer in recording.buffers.items()},
+        in_eval=list(map(rename, recording.in_eval)),
+    )
