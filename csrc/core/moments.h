@@ -2,9 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
-#include "core/tally.h"
+#include "core/stored.h"
 
 namespace pystate {
 
@@ -28,34 +27,6 @@ struct StatsJob {
   DType dtype;
   double low, high, rtol, atol;
 };
-
-template <class To, class From>
-PYSTATE_INLINE To reinterpret(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-// `Word` holds 16 bits in 32, and `Float` has as many lanes.
-template <class Float, class Word>
-PYSTATE_INLINE Float from_bfloat16(Word bits) {
-  return reinterpret<Float>(Word(bits << 16));
-}
-
-// No step has a subnormal operand, which would be slow, or flushed to zero.
-template <class Float, class Word>
-PYSTATE_INLINE Float from_float16(Word bits) {
-  constexpr uint32_t kRebias = (127 - 15) << 23;
-  const Word exponent = bits & 0x7c00, normal = ((bits & 0x7fff) << 13) + kRebias;
-  const Word subnormal = reinterpret<Word>(reinterpret<Float>(Word(normal + (1 << 23))) - 0x1p-14f);
-  const Word magnitude = exponent == 0 ? subnormal : exponent == 0x7c00 ? normal + kRebias : normal;
-  return reinterpret<Float>(Word(magnitude | (bits & 0x8000) << 16));
-}
-
-template <class V>
-PYSTATE_INLINE V magnitude(V x) {
-  return higher(x, -x);
-}
 
 template <class V, class Condition>
 PYSTATE_INLINE void count_if(V& count, Condition holds) {
@@ -102,36 +73,6 @@ PYSTATE_INLINE void merge(Moments& into, const Moments& from) {
   into.abs_change += from.abs_change;
   into.previous_abs_sum += from.previous_abs_sum;
   into.close += from.close;
-}
-
-template <DType Type>
-struct Stored {
-  using Element = uint16_t;
-  static PYSTATE_INLINE double value(Element bits) {
-    return Type == DType::Float16 ? from_float16<float>(uint32_t{bits})
-                                  : from_bfloat16<float>(uint32_t{bits});
-  }
-};
-
-template <class T>
-struct StoredAsIs {
-  using Element = T;
-  static PYSTATE_INLINE double value(Element element) { return element; }
-};
-template <>
-struct Stored<DType::Float32> : StoredAsIs<float> {};
-template <>
-struct Stored<DType::Float64> : StoredAsIs<double> {};
-
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class Visitor>
-PYSTATE_INLINE Moments visit_stored(DType dtype, Visitor&& visitor) {
-  if (dtype == DType::Float32) return visitor(Stored<DType::Float32>{});
-  if (dtype == DType::Float16) return visitor(Stored<DType::Float16>{});
-  if (dtype == DType::BFloat16) return visitor(Stored<DType::BFloat16>{});
-  return visitor(Stored<DType::Float64>{});
 }
 
 }  // namespace pystate

@@ -19,3 +19,13 @@ Isa active_isa();
 void select_isa(const std::string& name);
 
 }  // namespace pystate::cpu
+
+// The build of a `*_simd.cpp` function for the active instruction set.
+#ifdef PYSTATE_X86
+#define PYSTATE_FOR_ACTIVE_ISA(function)          \
+  (active_isa() == Isa::Avx512 ? avx512::function \
+   : active_isa() == Isa::Avx2 ? avx2::function   \
+                               : baseline::function)
+#else
+#define PYSTATE_FOR_ACTIVE_ISA(function) baseline::function
+#endif

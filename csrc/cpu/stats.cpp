@@ -12,18 +12,10 @@ namespace {
 // Summing in blocks also keeps the rounding error from growing with the length.
 constexpr int64_t kBlockElements = 16 * 1024;
 
-StatsRun* active_stats_run() {
-#ifdef PYSTATE_X86
-  if (active_isa() == Isa::Avx512) return avx512::stats_run;
-  if (active_isa() == Isa::Avx2) return avx2::stats_run;
-#endif
-  return baseline::stats_run;
-}
-
 }  // namespace
 
 Moments stats(const StatsJob& job, int threads) {
-  StatsRun* const stats_run = active_stats_run();
+  StatsRun* const stats_run = PYSTATE_FOR_ACTIVE_ISA(stats_run);
   std::vector<Moments> blocks((job.count + kBlockElements - 1) / kBlockElements);
   parallel_shares(blocks.size(), blocks.size() > 1 ? threads : 1, [&](int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {

@@ -26,7 +26,7 @@ __device__ __forceinline__ Moments of_this_thread(const StatsJob& job) {
     return reinterpret<Vector>(__ldg(reinterpret_cast<const uint4*>(data) + i));
   };
   const auto value_at = [](const std::byte* data, int64_t i) {
-    return S::value(__ldg(reinterpret_cast<const Element*>(data) + i));
+    return double{S::value(__ldg(reinterpret_cast<const Element*>(data) + i))};
   };
 
   Moments seen;
@@ -37,7 +37,7 @@ __device__ __forceinline__ Moments of_this_thread(const StatsJob& job) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const double value = S::value(x.lanes[lane]);
       add_any(seen, value, job);
-      if (job.previous) add_change(seen, value, S::value(before.lanes[lane]), job);
+      if (job.previous) add_change<double>(seen, value, S::value(before.lanes[lane]), job);
     }
   }
 #pragma unroll 1

@@ -11,6 +11,7 @@ constexpr int64_t kBytesWorthReleasingGil = 1 << 20;
 
 void bind_build_info(py::module_& module);
 void bind_copy(py::module_& module);
+void bind_norms(py::module_& module);
 void bind_scan(py::module_& module);
 void bind_scan_log(py::module_& module);
 void bind_stats(py::module_& module);

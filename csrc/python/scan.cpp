@@ -1,6 +1,5 @@
 #include "python/scan.h"
 
-#include "cpu/scan.h"
 #include "python/torch_bridge.h"
 
 namespace pystate::python {
@@ -18,20 +17,11 @@ py::object try_scan(py::handle object) {
   if (!tensor || !tensor->dtype || tensor->device.is_cuda()) return py::none();
   const ScanPlan plan = plan_scan(tensor->view, *tensor->dtype);
   Tally tally{};
-  scan_on_cpu(&plan, &tally, 1);
+  reduce_on_cpu(cpu::scan, &plan, &tally, 1);
   return make_scan(tally, {plan, tensor->negated});
 }
 
 }  // namespace
-
-void scan_on_cpu(const ScanPlan* plans, Tally* tallies, size_t count) {
-  const int threads = cpu::worth_threads(plans, count) ? torch::thread_count() : 1;
-  int64_t bytes = 0;
-  for (size_t i = 0; i < count; ++i) bytes += plans[i].bytes();
-  std::optional<py::gil_scoped_release> released;
-  if (bytes >= kBytesWorthReleasingGil) released.emplace();
-  cpu::scan(plans, tallies, count, threads);
-}
 
 // Fills the named tuple directly: calling its class would cost more than a small scan.
 py::object make_scan(const Tally& tally, const ScanSubject& subject) {

@@ -1,12 +1,22 @@
 #pragma once
 
 #include "core/scan_result.h"
+#include "cpu/scan.h"
 #include "python/bindings.h"
+#include "python/torch_bridge.h"
 
 namespace pystate::python {
 
 // With torch's threads, and without the GIL, where the work is long enough.
-void scan_on_cpu(const ScanPlan* plans, Tally* tallies, size_t count);
+template <class Kernel, class Record>
+void reduce_on_cpu(Kernel kernel, const ScanPlan* plans, Record* records, size_t count) {
+  const int threads = cpu::worth_threads(plans, count) ? torch::thread_count() : 1;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < count; ++i) bytes += plans[i].bytes();
+  std::optional<py::gil_scoped_release> released;
+  if (bytes >= kBytesWorthReleasingGil) released.emplace();
+  kernel(plans, records, count, threads);
+}
 
 // A pystate.Scan.
 py::object make_scan(const Tally& tally, const ScanSubject& subject);

@@ -201,14 +201,14 @@ class ScanLog {
     if (group.page == kOnHost) {
       on_host_.resize(on_host_.size() + count);
       Tally* const tallies = &*(on_host_.end() - count);
-      scan_on_cpu(group.plans.data(), tallies, count);
+      reduce_on_cpu(cpu::scan, group.plans.data(), tallies, count);
       return std::any_of(tallies, tallies + count, [](const Tally& t) { return t.nonfinite; });
     }
     Page& page = pages_[group.page];
     Tally* const tallies = page.rows + page.used;
     page.used += count;  // first, since a failed launch may leave these rows written
     if (!page.device.is_cuda()) {
-      scan_on_cpu(group.plans.data(), tallies, count);
+      reduce_on_cpu(cpu::scan, group.plans.data(), tallies, count);
       return false;
     }
 #ifdef PYSTATE_CUDA

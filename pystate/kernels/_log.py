@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pystate.kernels._extension import native
+from pystate.kernels._norms import Norms, finish_norms, start_norms
 from pystate.kernels._reference import PendingScan, start_scan
 from pystate.kernels._result import Scan
 from pystate.kernels._unwrap import NoValues, plain_torch, unwrap
@@ -86,7 +87,21 @@ class ScanLog:
         if not self.would_wait:
             return self._native.read([], dispensable)
         with plain_torch():
-            spans, numbers = self._fetch()
+            spans, numbers, _ = self._fetch([])
+        return self._finish(spans, numbers, dispensable)
+
+    def read_with_norms(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[Any], Norms]:
+        """Do what `read` does, and take the norms of these tensors within the same wait."""
+        with plain_torch():
+            spans, numbers, tables = self._fetch(start_norms(tensors, self._takes_norms_on))
+            norms = finish_norms(tables, len(tensors))
+        return self._finish(spans, numbers, 0), norms
+
+    def _takes_norms_on(self, device: torch.device) -> bool:
+        _current_stream(device)  # This refuses a stream that is being captured.
+        return (device.type == "cpu" and not self._pages_on_cpu) or self._use_kernels(device)
+
+    def _finish(self, spans: list[Tensor], numbers: list[Any], dispensable: int) -> list[Any]:
         results = self._native.read(spans, dispensable)
         if not self._pending:
             return results
@@ -98,9 +113,11 @@ class ScanLog:
         self._pending.clear()
         return [finished.get(id(result), result) for result in results]
 
-    def _fetch(self) -> tuple[list[Tensor], list[list[list[int]]]]:
-        """Bring the unread spans, and the numbers of each group of pending scans, to the host."""
-        spans, numbers, streams = [], [], set()
+    def _fetch(self, tables: list[Tensor]) -> tuple[list[Tensor], list[Any], list[Tensor]]:
+        """Bring to the host: the unread spans, each group of pending scans, and the tables."""
+        spans, numbers = [], []
+        streams = {_current_stream(table.device) for table in tables}
+        tables = [table.to("cpu", non_blocking=table.is_cuda) for table in tables]
         for records, stream, start, stop in self._native.unread():
             with _on(stream):
                 spans.append(records[start:stop].to("cpu", non_blocking=stream is not None))
@@ -113,7 +130,7 @@ class ScanLog:
         for stream in streams:
             if stream is not None:
                 stream.synchronize()
-        return spans, [rows.tolist() for rows in numbers]
+        return spans, [rows.tolist() for rows in numbers], tables
 
     def _prepare(self, item: object, rows: int) -> object:
         """Turn an item into one that the native log takes, making room for it if need be."""

@@ -41,7 +41,7 @@ class PendingScan:
 
 
 def start_scan(tensor: Tensor) -> PendingScan:
-    values, numel = _stored_values(tensor.detach())
+    values, numel = stored_values(tensor.detach())
     if values.numel() == 0:
         # One zero gives every reduction something to work on, and changes none of their results.
         values = torch.zeros(1, dtype=_wide_dtype(values), device=values.device)
@@ -60,7 +60,7 @@ def reference_scan(tensor: Tensor) -> Scan:
     return pending.finish(pending.numbers.tolist())
 
 
-def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
+def stored_values(tensor: Tensor) -> tuple[Tensor, int]:
     """The values that are not implicit zeros, and the number of all."""
     if tensor.is_nested:
         parts = [part.reshape(-1) for part in tensor.unbind()]

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from pystate.kernels._copy_reference import RowOrder, reference_reorder
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
 from pystate.kernels._moments import Query, native_moments, reference_moments
+from pystate.kernels._norms import reference_norm
 from pystate.kernels._reference import reference_scan
 
 _DTYPES = (
@@ -19,7 +21,8 @@ _DTYPES = (
 
 def find_fault(device: torch.device) -> str | None:
     """Describe the first wrong result, if there is one."""
-    return _fault_in_scan(device) or _fault_in_copy(device) or _fault_in_stats(device)
+    checks = _fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms
+    return next(filter(None, (check(device) for check in checks)), None)
 
 
 def _fault_in_scan(device: torch.device) -> str | None:
@@ -65,6 +68,20 @@ def _fault_in_stats(device: torch.device) -> str | None:
             result = native_moments(moved[now], moved[before], query)
             if repr(result) != repr(expected):
                 return f"the statistics of a {dtype} tensor were {result} instead of {expected}"
+    return None
+
+
+def _fault_in_norms(device: torch.device) -> str | None:
+    log = ScanLog(lambda _: True, pages_on_cpu=True)
+    for dtype in _DTYPES[:4]:
+        # Powers of two keep the sums exact. In fp32 and bf16, the larger one's squares overflow.
+        for scale in (1.0, 256.0 if dtype == torch.float16 else 2.0**100):
+            sample = _sample(dtype).round() * scale
+            norms = log.read_with_norms(tuple(_views(sample.to(device))))[1]
+            result = np.stack(norms, 1).tolist()
+            expected = [reference_norm(view).tolist() for view in _views(sample)]
+            if repr(result) != repr(expected):
+                return f"the norms of {dtype} tensors were {result} instead of {expected}"
     return None
 
 

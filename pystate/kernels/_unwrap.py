@@ -1,10 +1,11 @@
 """Gets from whatever torch calls a tensor to one that holds values."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -22,7 +23,10 @@ class NoValues(ValueError):
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Hide our own operations from autograd and from the caller's modes and transforms."""
-    with torch.no_grad(), torch._C._DisableFuncTorch(), _disable_current_modes():
+    # Leaving modes is slow even when there are none, and a monitor does this in every step.
+    has_modes = torch._C._len_torch_dispatch_stack() or _len_torch_dispatch_stack_pre_dispatch()
+    without_modes = _disable_current_modes() if has_modes else nullcontext()
+    with torch.no_grad(), torch._C._DisableFuncTorch(), without_modes:
         yield
 
 
@@ -78,7 +82,9 @@ def _peel(tensor: Tensor, shards: bool) -> Tensor | None:
     if torch._is_functional_tensor(tensor):
         torch._sync(tensor)
         return torch._from_functional_tensor(tensor)
-    if _functorch.is_batchedtensor(tensor) and not shards:
+    # Autograd's batched gradients use an older vmap, whose batch cannot be reached.
+    older = _functorch.is_legacy_batchedtensor(tensor)
+    if older or (_functorch.is_batchedtensor(tensor) and not shards):
         raise NoValues("is batched by vmap, so it has no single result. Pass it outside the vmap.")
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return _functorch.get_unwrapped(tensor)

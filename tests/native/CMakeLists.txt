@@ -30,8 +30,13 @@ endfunction()
 # A copy of a kernel with one planted fault, which its test must catch.
 function(add_mutant name kernel right wrong)
   set(original "${PYSTATE_CSRC}/cuda/${kernel}.cu")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${original}")
+  set(walk "${PYSTATE_CSRC}/cuda/walk.cuh")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${original}" "${walk}")
   file(READ "${original}" text)
+  # The fault may lie in the walk that the reductions share.
+  file(READ "${walk}" walk_text)
+  string(REPLACE "#pragma once" "" walk_text "${walk_text}")
+  string(REPLACE "#include \"cuda/walk.cuh\"" "${walk_text}" text "${text}")
   string(REPLACE "${right}" "${wrong}" mutated "${text}")
   if(mutated STREQUAL text)
     message(FATAL_ERROR "${kernel}.cu no longer holds '${right}': plant ${name} another way.")
@@ -52,3 +57,6 @@ add_mutant(copy_overrun copy "if (column < stop)" "if (column <= stop)")
 
 add_test_program(stats_test stats "${PYSTATE_CSRC}/cuda/stats.cu")
 add_mutant(stats_missing_barrier stats "__syncthreads()" "")
+
+add_test_program(norms_test norms "${PYSTATE_CSRC}/cuda/norms.cu")
+add_mutant(norms_in_float32 norms "high < Real(0x1p50) && " "")

@@ -34,6 +34,7 @@ def programs():
     [
         *(("scan_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
         *(("stats_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
+        *(("norms_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
         *(("copy_test", backend) for backend in ["cpu", "cuda"]),
     ],
 )
@@ -50,6 +51,7 @@ def test_kernels_match_the_oracle_under_sanitizers(programs, program, backend):
         ("scan_overrun", "heap-buffer-overflow"),
         ("copy_dropped_stride", "FAILED: wrong copy"),
         ("stats_missing_barrier", "FAILED: wrong stats"),
+        ("norms_in_float32", "FAILED: wrong norm"),
         ("copy_misaligned", "misaligned address"),
         ("copy_overrun", "heap-buffer-overflow"),
     ],

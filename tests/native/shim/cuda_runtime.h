@@ -68,6 +68,8 @@ T __ldg(const T* address) {
 
 inline void atomicAdd(unsigned long long* address, unsigned long long value) { *address += value; }
 
+inline void atomicAdd(double* address, double value) { *address += value; }
+
 inline void atomicMax(unsigned long long* address, unsigned long long value) {
   if (value > *address) *address = value;
 }

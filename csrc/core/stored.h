@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/tally.h"
+
+// The values of fp16, bf16, fp32 and fp64 elements, for the kernels that do arithmetic on them.
+namespace pystate {
+
+template <class To, class From>
+PYSTATE_INLINE To reinterpret(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// `Word` holds 16 bits in 32, and `Float` has as many lanes.
+template <class Float, class Word>
+PYSTATE_INLINE Float from_bfloat16(Word bits) {
+  return reinterpret<Float>(Word(bits << 16));
+}
+
+// No step has a subnormal operand, which would be slow, or flushed to zero.
+template <class Float, class Word>
+PYSTATE_INLINE Float from_float16(Word bits) {
+  constexpr uint32_t kRebias = (127 - 15) << 23;
+  const Word exponent = bits & 0x7c00, normal = ((bits & 0x7fff) << 13) + kRebias;
+  const Word subnormal = reinterpret<Word>(reinterpret<Float>(Word(normal + (1 << 23))) - 0x1p-14f);
+  const Word magnitude = exponent == 0 ? subnormal : exponent == 0x7c00 ? normal + kRebias : normal;
+  return reinterpret<Float>(Word(magnitude | (bits & 0x8000) << 16));
+}
+
+template <class V>
+PYSTATE_INLINE V magnitude(V x) {
+  return higher(x, -x);
+}
+
+template <DType Type>
+struct Stored {
+  using Element = uint16_t;
+  static PYSTATE_INLINE float value(Element bits) {
+    return Type == DType::Float16 ? from_float16<float>(uint32_t{bits})
+                                  : from_bfloat16<float>(uint32_t{bits});
+  }
+};
+
+template <class T>
+struct StoredAsIs {
+  using Element = T;
+  static PYSTATE_INLINE T value(Element element) { return element; }
+};
+template <>
+struct Stored<DType::Float32> : StoredAsIs<float> {};
+template <>
+struct Stored<DType::Float64> : StoredAsIs<double> {};
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visitor>
+PYSTATE_INLINE auto visit_stored(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::Float32) return visitor(Stored<DType::Float32>{});
+  if (dtype == DType::Float16) return visitor(Stored<DType::Float16>{});
+  if (dtype == DType::BFloat16) return visitor(Stored<DType::BFloat16>{});
+  return visitor(Stored<DType::Float64>{});
+}
+
+}  // namespace pystate

@@ -1,0 +1,68 @@
+// The fast path of pystate.kernels' norms, which documents the whole.
+#include "cpu/norms.h"
+
+#include <vector>
+
+#include "python/scan.h"
+
+#ifdef PYSTATE_CUDA
+#include "cuda/norms.h"
+#endif
+
+namespace pystate::python {
+namespace {
+
+Norm* rows_of(const torch::Tensor& table, size_t count) {
+  const TensorView& view = table.view;
+  if (table.dtype != DType::Float64 || view.ndim != 2 || size_t(view.shape[0]) != count ||
+      view.shape[1] != 2 || view.strides[1] != 1 || (count > 1 && view.strides[0] != 2)) {
+    throw py::value_error("norms needs a contiguous float64 matrix with one row for each tensor");
+  }
+  return reinterpret_cast<Norm*>(view.data);
+}
+
+std::optional<ScanPlan> plan_norm(py::handle object, Device device) {
+  const auto tensor = torch::borrow(object);
+  if (!tensor || !tensor->dtype) return {};
+  if (*tensor->dtype <= DType::Int64) return ScanPlan{};
+  if (*tensor->dtype < DType::Float16 || !(tensor->device == device)) return {};
+  ScanPlan plan = plan_scan(tensor->view, *tensor->dtype);
+  if (plan.repeat != 1) return {};
+  return plan;
+}
+
+// Merges tensors[i] into row i of `out`, and passes over None and integers. Returns the places of
+// the tensors that it has left: those on another device than `out`, and those that the kernel
+// cannot read.
+py::list norms(const py::tuple& tensors, py::handle out) {
+  const torch::Tensor table = torch::borrow(out).value();
+  Norm* const rows = rows_of(table, tensors.size());
+  std::vector<ScanPlan> plans(tensors.size());  // an empty plan reads nothing
+  py::list left;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    const py::handle item = PyTuple_GET_ITEM(tensors.ptr(), i);
+    if (item.is_none()) continue;
+    if (auto plan = plan_norm(item, table.device)) {
+      plans[i] = std::move(*plan);
+    } else {
+      left.append(i);
+    }
+  }
+  if (!table.device.is_cuda()) {
+    reduce_on_cpu(cpu::norms, plans.data(), rows, plans.size());
+    return left;
+  }
+#ifdef PYSTATE_CUDA
+  const torch::DeviceGuard guard(table.device);
+  cuda::norms(plans.data(), rows, plans.size(), torch::current_stream(table.device));
+  return left;
+#else
+  throw std::runtime_error("pystate was built without CUDA");
+#endif
+}
+
+}  // namespace
+
+void bind_norms(py::module_& module) { module.def("norms", &norms); }
+
+}  // namespace pystate::python
