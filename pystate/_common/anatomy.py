@@ -2,26 +2,30 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+_CHILDREN = attrgetter("_modules")
+
 
 class Anatomy:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.names: dict[nn.Module, str] = {}
-        self._children: list[nn.Module | None] | None = None
+        self._children: list[Any] | None = None
         self.refresh()
 
     def refresh(self) -> bool:
-        """Whether a module has been added or removed. Cheap when none has."""
-        if self._list_children() == self._children:
+        """Whether a module has been added or removed. If none has, no Python runs for each one."""
+        if list(map(_CHILDREN, self.names)) == self._children:
             return False
         self.names = {module: name for name, module in self.model.named_modules()}
-        self._children = self._list_children()
+        # A TorchScript module's table is no dict, and never changes.
+        self._children = [dict(x) if isinstance(x, dict) else x for x in map(_CHILDREN, self.names)]
         return True
 
     def parameters(self) -> dict[str, Tensor]:
@@ -55,9 +59,6 @@ class Anatomy:
             for key, tensor in getattr(module, attribute).items():
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
                     yield qualified(prefix, key), module, key, tensor
-
-    def _list_children(self) -> list[nn.Module | None]:
-        return [child for module in self.names for child in module._modules.values()]
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

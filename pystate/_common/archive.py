@@ -55,7 +55,7 @@ def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
     for file in files:
         _verify(file, checksums.get(file.name))
     try:
-        return _decode(json.loads(files[0].read_bytes()), safetensors.torch.load_file(files[1]))
+        return _decode(json.loads(files[0].read_bytes()), safetensors.torch.load_file(files[1]), {})
     except (*MALFORMED, SafetensorError, RuntimeError) as error:
         raise ValueError(describe_damaged(files[0], error)) from None
 
@@ -97,6 +97,7 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
         self._storages: set[int] = set()
         self._strict = strict
+        self._encoded: dict[int, tuple[Tensor, Any]] = {}  # The tensor is held so its id stays.
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
@@ -108,7 +109,9 @@ class _Encoder:
         if isinstance(value, float):
             return value if math.isfinite(value) else {"float": repr(value)}
         if isinstance(value, Tensor) and not (value.is_nested or value.is_meta):
-            return self._encode_tensor(value, path)
+            if id(value) not in self._encoded:
+                self._encoded[id(value)] = value, self._encode_tensor(value, path)
+            return self._encoded[id(value)][1]
         if isinstance(value, (torch.dtype, torch.device)):
             return {type(value).__name__: dtype_name(value)}
         if isinstance(value, Mapping):
@@ -152,18 +155,21 @@ class _Encoder:
         return {"tensor": key, **{flag: True for flag, held in flags.items() if held}}
 
 
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) -> Any:
+    """A tensor that stood in several places was stored once, and comes back as one object."""
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [_decode(item, tensors, decoded) for item in value]
     if not isinstance(value, dict):
         return value
     kind, content = next(iter(value.items()))
-    content = _decode(content, tensors)
+    content = _decode(content, tensors, decoded)
+    if kind == "tensor" and content in decoded:
+        return decoded[content]
     if kind == "tensor":
         tensor = tensors[content].clone()  # which frees it from the file
         tensor = torch.view_as_complex(tensor) if value.get("complex") else tensor
         tensor = tensor.to_sparse() if value.get("sparse") else tensor
-        return tensor.requires_grad_(bool(value.get("requires_grad")))
+        return decoded.setdefault(content, tensor.requires_grad_(bool(value.get("requires_grad"))))
     if kind == "named":
         return namedtuple("Named", [name for name, _ in content], rename=True)._make(  # type: ignore[attr-defined]
             item for _, item in content

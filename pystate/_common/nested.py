@@ -1,7 +1,7 @@
 """Nested containers: mappings, lists and tuples, with anything else as a leaf."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from operator import itemgetter
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Path = tuple[Hashable, ...]
+Children = list[tuple[Any, Any]]  # each under its key or index
+Opener = Callable[[Any], Children | None]
 IsLeaf = Callable[[Any], bool] | None
 
 
@@ -20,22 +22,53 @@ class Flat(NamedTuple):
     containers: dict[Path, type]
 
 
+def items_of(value: Any) -> Children | None:
+    """The children of a mapping, list or tuple, as its own methods give them. None for a leaf."""
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value))
+    return list(value.items()) if isinstance(value, Mapping) else None
+
+
+def walk(
+    tree: Any, children_of: Opener = items_of, path: Path = ()
+) -> Iterator[tuple[Path, Any, Children | None]]:
+    """Yield each value, before those inside it, with the keys that lead to it and its children.
+
+    `children_of` says what counts as a container. A container inside itself is a leaf.
+    """
+    waiting: list[tuple[Path, Any, tuple[int, ...]]] = [(path, tree, ())]
+    while waiting:
+        path, value, above = waiting.pop()
+        children = None if id(value) in above else children_of(value)
+        yield path, value, children
+        if children:
+            above = (*above, id(value))
+            waiting += [((*path, key), child, above) for key, child in reversed(children)]
+
+
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> Flat:
     """`is_leaf` picks containers that are not to be opened."""
     flat = Flat({}, {})
-    _flatten_into(flat, tree, (), is_leaf)
+    for path, value, children in walk(tree, _opener(is_leaf)):
+        if children is None:
+            flat.leaves[path] = value
+        else:
+            flat.containers[path] = type(value)
     return flat
 
 
-def rebuilder(
-    tree: Any, is_leaf: IsLeaf = None, _path: Path = ()
-) -> Callable[[Mapping[Path, Any]], Any]:
+def rebuilder(tree: Any, is_leaf: IsLeaf = None) -> Callable[[Mapping[Path, Any]], Any]:
     """A function that makes this structure around other leaves. It keeps none of the present."""
-    children = _children(tree, is_leaf)
-    if children is None:
-        return itemgetter(_path)
-    parts = {key: rebuilder(child, is_leaf, (*_path, key)) for key, child in children}
-    return partial(_rebuild, builder_like(tree), isinstance(tree, Mapping), parts)
+    builders: list[Any] = []
+    # Backwards, so that the builders of a container's children are on top of the stack.
+    for path, value, children in reversed(list(walk(tree, _opener(is_leaf)))):
+        if children is None:
+            builders.append(itemgetter(path))
+        else:
+            parts = {key: builders.pop() for key, _ in children}
+            keyed = isinstance(value, Mapping)
+            builders.append(partial(_rebuild, builder_like(value), keyed, parts))
+    return builders.pop()  # type: ignore[no-any-return]
 
 
 def map_leaves(function: Callable[[Path, Any], Any], tree: Any) -> Any:
@@ -44,18 +77,19 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any) -> Any:
     return rebuilder(tree)(mapped)
 
 
-def leaves(tree: Any, path: Path = (), _above: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
-    """Yield each leaf with the keys that lead to it. A container inside itself is skipped."""
-    if not isinstance(tree, (list, tuple, Mapping)):
-        yield path, tree
-    elif id(tree) not in _above:
-        _above = (*_above, id(tree))
-        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from leaves(child, (*path, key), _above)
+def leaves(
+    tree: Any, path: Path = (), children_of: Opener = items_of
+) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with the keys that lead to it."""
+    return ((own, x) for own, x, children in walk(tree, children_of, path) if children is None)
 
 
 def tensor_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     return ((own, leaf) for own, leaf in leaves(tree, path) if isinstance(leaf, Tensor))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [tree] if isinstance(tree, Tensor) else [leaf for _, leaf in tensor_leaves(tree)]
 
 
 def batch_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
@@ -86,22 +120,8 @@ def builder_like(container: Any) -> Callable[[Any], Any]:
     return partial(_build, getattr(kind, "_make", kind), plain)
 
 
-def _children(tree: Any, is_leaf: IsLeaf) -> Iterable[tuple[Hashable, Any]] | None:
-    if is_leaf is not None and is_leaf(tree):
-        return None
-    if isinstance(tree, (list, tuple)):
-        return enumerate(tree)
-    return tree.items() if isinstance(tree, Mapping) else None
-
-
-def _flatten_into(flat: Flat, tree: Any, path: Path, is_leaf: IsLeaf) -> None:
-    children = _children(tree, is_leaf)
-    if children is None:
-        flat.leaves[path] = tree
-        return
-    flat.containers[path] = type(tree)
-    for key, child in children:
-        _flatten_into(flat, child, (*path, key), is_leaf)
+def _opener(is_leaf: IsLeaf) -> Opener:
+    return items_of if is_leaf is None else lambda x: None if is_leaf(x) else items_of(x)
 
 
 def _rebuild(build: Any, keyed: bool, parts: dict[Any, Any], values: Mapping[Path, Any]) -> Any:

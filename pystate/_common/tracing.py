@@ -4,15 +4,16 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from pystate._common.nested import tensors_in
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -56,12 +57,6 @@ def warn_user(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument of an aten operation by its name, with the defaults filled in."""
     return {
@@ -83,10 +78,13 @@ def written_arguments(target: Any, args: Any, kwargs: Any, also: Container[str] 
 class Tracer(TorchDispatchMode):
     """Subclasses implement `run`. `names` holds the modules that count as the model."""
 
+    is_replay = False
+
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self.tag: Any = None
-        self._names = names
+        # By id, because the hooks see every module in the process, and some cannot be hashed.
+        self._names = {id(module): name for module, name in names.items()}
         self._owners = {
             id(parameter): name
             for module, name in reversed(list(names.items()))
@@ -106,18 +104,30 @@ class Tracer(TorchDispatchMode):
         self._caller = caller
         return function(*args, **kwargs)
 
-    def __enter__(self) -> "Tracer":
+    def is_active_here(self) -> bool:
+        """Hooks are global, but a mode belongs to one thread and to the backward that it starts."""
+        return self in _get_current_dispatch_mode_stack()
+
+    def start(self, *, below_others: bool = False) -> None:
+        """With `below_others`, the `with` blocks of the modes that are open may end before it."""
         self._hooks.enter_context(register_module_forward_pre_hook(self._enter_module))
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
         )
-        super().__enter__()
+        others = _get_current_dispatch_mode_stack()
+        _set_modes([self, *others] if below_others else [*others, self])
+
+    def stop(self) -> None:
+        _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
+        self._hooks.close()
+        self._tag_outputs()
+
+    def __enter__(self) -> "Tracer":
+        self.start()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self._hooks.close()
-        self._tag_outputs()
+        self.stop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -129,11 +139,11 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if module in self._names:
-            self._modules.append(self._names[module])
+        if id(module) in self._names and self.is_active_here():
+            self._modules.append(self._names[id(module)])
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if module in self._names and self._modules:
+        if id(module) in self._names and self._modules and self.is_active_here():
             self._modules.pop()
 
     def _tag_outputs(self) -> None:
@@ -178,6 +188,30 @@ class Tracer(TorchDispatchMode):
             recomputing |= code.co_filename == _CHECKPOINT
             frame = frame.f_back
         return line, recomputing
+
+
+def is_replaying() -> bool:
+    """Whether this thread is running a step for the second time."""
+    return any(isinstance(x, Tracer) and x.is_replay for x in _get_current_dispatch_mode_stack())
+
+
+@contextmanager
+def without_tracers() -> Iterator[None]:
+    before = _get_current_dispatch_mode_stack()
+    _set_modes([mode for mode in before if not isinstance(mode, Tracer)])
+    try:
+        yield
+    finally:
+        _set_modes(before)
+
+
+def _set_modes(modes: list[TorchDispatchMode]) -> None:
+    """The base class's methods keep torch's own flags right, and reset nothing in a subclass."""
+    if (current := _get_current_dispatch_mode_stack()) != modes:
+        for mode in reversed(current):
+            TorchDispatchMode.__exit__(mode, None, None, None)
+        for mode in modes:
+            TorchDispatchMode.__enter__(mode)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import has_group
 from pystate._common.hooks import UncopiedHook
 from pystate._common.nested import batch_tensors
-from pystate._common.tracing import warn_user
+from pystate._common.tracing import is_replaying, warn_user
 from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
 from pystate.debugger._writer import Writer
@@ -92,8 +91,8 @@ class Recorder:
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
-        if self._depth > 1 or torch._C._current_autograd_node() is not None:
-            return  # it calls itself, or is being recomputed
+        if self._depth > 1 or torch._C._current_autograd_node() is not None or is_replaying():
+            return  # It calls itself, is being recomputed, or is being replayed by watch.
         self._finish_iteration()
         self._iteration += 1
         if self._stopped or not (self._iterations is None or self._iteration in self._iterations):
@@ -104,16 +103,17 @@ class Recorder:
         for name, parameter in self._anatomy.parameters().items():
             trained = parameter.requires_grad
             tracer.add_value(name, "Parameter", parameter, from_weight=True, trained=trained)
-            if trained:
+            if trained and parameter.is_leaf:  # Under functional_call it may be a computed tensor.
                 hook = partial(self._add_gradient, f"Gradients/{name}")
                 self._iteration_hooks.enter_context(
                     parameter.register_post_accumulate_grad_hook(hook)
                 )
         for name, buffer in model.named_buffers():
-            tracer.add_value(name, "Buffer", buffer)
+            if not nn.parameter.is_lazy(buffer):
+                tracer.add_value(name, "Buffer", buffer)
         for name, tensor in batch_tensors(args, kwargs):
             tracer.add_value(f"Inputs/{name}", "Input", tensor, from_input=True)
-        tracer.__enter__()
+        tracer.start(below_others=True)
         tracer._enter_module(model, args)  # its own hooks have come too late for this call
 
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -122,12 +122,14 @@ class Recorder:
             self._tracer._modules.clear()
 
     def _at_step(self, begins: bool, *_: Any) -> None:
+        if is_replaying():
+            return
         self._steps += not begins
         if self._tracer is not None:
             self._tracer.paused = begins or self._stopped
 
     def _add_gradient(self, name: str, parameter: Tensor) -> None:
-        if self._tracer is not None and parameter.grad is not None:
+        if self._tracer is not None and parameter.grad is not None and not is_replaying():
             self._tracer.add_value(name, "Gradient", parameter.grad)
 
     def _save(self, name: str, slot: int, tensor: Tensor) -> None:
@@ -147,12 +149,7 @@ class Recorder:
         if tracer is None:
             return
         self._iteration_hooks.close()
-        above = []  # modes that the user has entered since
-        while _get_current_dispatch_mode() is not tracer:
-            above.append(_pop_mode())
-        tracer.__exit__(None, None, None)
-        for mode in reversed(above):
-            _push_mode(mode)
+        tracer.stop()
         try:
             if not self._stopped:
                 facts = {"steps_before": self._steps_before, "loss_scale": tracer.loss_scale}

@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.investigation import Investigator
+from pystate.monitor._incidents.response import OnFault
 from pystate.monitor._live.optimizers import unwrap_optimizers
-from pystate.monitor._watch import OnFault, Watch
+from pystate.monitor._steps import Options, StepMonitor
+from pystate.monitor._watch import Watch
 
 
 def watch(
@@ -22,8 +24,10 @@ def watch(
     on_fault: OnFault = "raise",
     max_incidents: int = 10,
     max_weight_bytes: float = 1 << 30,
-    history: int = 64,
+    history: int | None = None,
     probe_every: int | None = None,
+    ranges_every: int | None = None,
+    max_replay_bytes: float = 256 << 20,
 ) -> Watch:
     """Watch a model for NaN and inf, and name the operation and line behind a fault.
 
@@ -37,19 +41,34 @@ def watch(
             the poisoned buffers and warns. "warn" only warns.
         max_incidents: How many are saved. Later faults are replayed only if they raise.
         max_weight_bytes: An incident holds the weights if they are no larger than this.
-        history: How many steps' module ranges are kept.
+        history: How many steps' module ranges are kept; 64 by default. A positive number
+            without `ranges_every` samples every step.
         probe_every: For a compiled model: every so many steps, run its forward again eagerly, for
             the ranges of the modules inside.
+        ranges_every: Sample every so many steps: scan each module's output and its gradient, the
+            weights and the optimizer's state. By default steps 0, 1, 2, 4, ... 64 are sampled, and
+            then every 100th. The loss, the gradients and the buffers are checked in every step.
+        max_replay_bytes: The most that is held in order to replay a step: copies of its batches
+            and buffers. Past it, the oldest calls are dropped, and an incident says so.
     """
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
-    if not (isinstance(max_weight_bytes, (int, float)) and max_weight_bytes >= 0):
-        raise ValueError(f"watch: max_weight_bytes is {max_weight_bytes!r}, but must be 0 or more.")
+    for name, limit in (
+        ("max_weight_bytes", max_weight_bytes),
+        ("max_replay_bytes", max_replay_bytes),
+    ):
+        if not (isinstance(limit, (int, float)) and limit >= 0):
+            raise ValueError(f"watch: {name} is {limit!r}, but must be 0 or more.")
     optimizers, scaler = unwrap_optimizers(optimizer, scaler)
     folder = None if out is None else Path(out).absolute()
     cap = whole_number(max_incidents, "watch: max_incidents", 0)
     investigator = Investigator(Anatomy(model), folder, max_weight_bytes, cap, on_fault == "raise")
-    steps = whole_number(history, "watch: history", 0)
+    steps = 64 if history is None else whole_number(history, "watch: history", 0)
     if probe_every is not None:
-        whole_number(probe_every, "watch: probe_every", 1)
-    return Watch(investigator, optimizers, scaler, on_fault, steps, probe_every)
+        probe_every = whole_number(probe_every, "watch: probe_every", 1)
+    if ranges_every is not None:
+        ranges_every = whole_number(ranges_every, "watch: ranges_every", 1)
+    elif history:
+        ranges_every = 1
+    options = Options(on_fault, steps, probe_every, ranges_every, max_replay_bytes)
+    return Watch(StepMonitor(investigator, optimizers, scaler, options))

@@ -149,7 +149,7 @@ def _publish(ctx: Context, sums: dict[str, Any]) -> None:
 
 
 def _drops_bad_steps(ctx: Context) -> bool:
-    skipping = ctx.run.scaler is not NOTHING or ctx.run.watch._on_fault == "skip"
+    skipping = ctx.run.scaler is not NOTHING or ctx.run.watch._monitor.options.on_fault == "skip"
     return skipping and str(ctx.status) == "TRAIN"
 
 

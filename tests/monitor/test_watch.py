@@ -227,7 +227,7 @@ def test_two_reads_a_step_and_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
     optimizer, reads = torch.optim.Adam(model.parameters()), []
     with watch(model, optimizer):
         real = ScanLog._fetch
-        monkeypatch.setattr(ScanLog, "_fetch", lambda log: reads.append(1) or real(log))
+        monkeypatch.setattr(ScanLog, "_fetch", lambda *args: reads.append(1) or real(*args))
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
             for _ in range(3):
                 model(torch.randint(7, (4, 5)))["loss"].backward()

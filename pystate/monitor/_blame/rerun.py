@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
-from pystate._common.tracing import tensors_in, written_arguments
+from pystate._common.tracing import written_arguments
 from pystate.monitor._blame.shadow import values_of
 
 # Batch norm writes to these without saying so. Instance norm gives it copies of its buffers.

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.tracing import Site, Tracer, tensors_in
+from pystate._common.nested import tensors_in
+from pystate._common.tracing import Site, Tracer
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.attribution import Attribution
@@ -24,6 +25,8 @@ from pystate.monitor._blame.shadow import (
 
 
 class Blame(Tracer):
+    is_replay = True
+
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__(names)
         self.ledger = Ledger()

@@ -17,18 +17,20 @@ from pystate.monitor._incidents.saving import Evidence, save_incident
 from pystate.monitor._live.compiled import CLEAN_EAGER_REPLAY
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.ranks import Ranks
-from pystate.monitor._live.step_scans import Readings
+from pystate.monitor._live.step_scans import Readings, StepRanges
 from pystate.monitor._replay.step import Finding, describe_failure
 
 _PHASES = "input", "forward", "backward", "optimizer"
+_NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in every step"
 
 
 def first_impression(
-    step: int, damage: list[Damage], readings: Readings, loss_line: Line = NO_LINE
+    step: int, damage: list[Damage], readings: Readings, sampled: bool, loss_line: Line = NO_LINE
 ) -> Incident:
     """The incident as far as the live scans can tell."""
     sightings = [one for one in (readings.forward, readings.backward) if one is not None]
-    details: dict[str, Any] = {"live": list(map(str, sightings)) or ["no module showed anything"]}
+    live = list(map(str, sightings)) or ["no module showed anything" if sampled else _NOT_SAMPLED]
+    details: dict[str, Any] = {"live": live}
     incident = Incident(step, own_rank(), "forward", None, None, None, None, damage=damage)
     by_target = dict(reversed(damage))
     if name := by_target.get("weight"):
@@ -48,10 +50,12 @@ def first_impression(
 
 
 def optimizer_impression(
-    step: int, damage: list[Damage], name: str | None, owned: bool
+    step: int, damage: list[Damage], name: str | None, owned: bool, sampled: bool
 ) -> Incident:
     module = owner_of(name) if name and owned else None
-    details = {"parameter": name, "live": ["the gradients and weights were finite before the step"]}
+    unknown = "the gradients were finite before the step; the weights were not scanned then"
+    live = "the gradients and weights were finite before the step" if sampled else unknown
+    details = {"parameter": name, "live": [live]}
     blank = Incident(step, own_rank(), "optimizer", module, None, None, None)
     return replace(blank, damage=damage, details=details)
 
@@ -89,6 +93,8 @@ class Investigator:
                 finding = replay()
             except Exception as error:  # nothing may take the place of the fault
                 finding = Finding(failure=describe_failure(error))
+            if not evidence.was_sampled and finding.origin and finding.readings:
+                incident = _with_replayed_ranges(incident, finding.readings, evidence)
             incident = _conclude(incident, finding)
         if ranks is not None:
             incident = _choose(ranks.share(incident))
@@ -130,6 +136,16 @@ class Investigator:
         if ranks is None:
             return incident
         return next(one for rank, one in ranks.share((own_rank(), incident)) if rank == one.rank)
+
+
+def _with_replayed_ranges(incident: Incident, readings: Readings, evidence: Evidence) -> Incident:
+    """The replay has repeated the fault, so its ranges stand in for those of a sample."""
+    evidence.history = [*evidence.history, StepRanges(incident.step, readings.ranges.outputs)]
+    live = ["this step was not sampled, so its modules' ranges are those of the replay"]
+    incident = replace(incident, details=incident.details | {"live": live})
+    if readings.forward is None or incident.phase == "input":
+        return incident
+    return replace(incident, phase="forward", module=readings.forward.module, file=None, line=None)
 
 
 def _conclude(incident: Incident, finding: Finding) -> Incident:

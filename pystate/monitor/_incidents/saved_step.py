@@ -13,8 +13,9 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Unsaved, read_archive
 from pystate._common.nested import leaves
 from pystate.monitor._incidents.index import read_index
+from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.damage import Damage
-from pystate.monitor._live.recording import Recording, copy_batch, renamed
+from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._replay.optimizer import Update, replay_update
 from pystate.monitor._replay.step import Finding, replay_step
 

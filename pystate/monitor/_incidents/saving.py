@@ -30,6 +30,7 @@ class Evidence:
     update: Update | None = None
     weights: dict[str, Tensor] | None = None
     history: Iterable[StepRanges] = ()
+    was_sampled: bool = True
 
 
 def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out: Path) -> Incident:

@@ -1,92 +1,147 @@
-"""Tells each watch of every module call in the process.
+"""Intercepts the calls of chosen modules, and of no others.
 
-The hooks are torch's global ones. Hooks on the modules would be copied and pickled with the model,
-would turn off TransformerEncoderLayer's fast path, and would make compiled blocks differ.
+`Module.__call__` hands the call to the module's `_compiled_call_impl` if that is set, which is how
+`module.compile()` works. An interceptor stands there. Forward hooks would not do: global ones slow
+every module in the process, and a module's own are copied with it, turn off the fast path of
+TransformerEncoderLayer, and do not run after Ctrl-C.
 """
 
-import warnings
+import sys
 import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
+from itertools import repeat
+from operator import setitem
+from typing import Any, TypeVar
 
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
-from pystate._common.hooks import UncopiedHook
+F = TypeVar("F", bound=Callable[..., Any])
+Listener = Callable[..., Any]
+"""Gets the module, the function that makes the call, and the call's arguments."""
 
-
-class Listener(Protocol):
-    def module_entered(self, module: nn.Module, args: Any) -> None: ...
-
-    def module_left(self, module: nn.Module, kwargs: Any, output: Any) -> None: ...
-
-    def module_failed(self, module: nn.Module) -> None: ...
+_SLOT = "_compiled_call_impl"
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_SKIP, _DEFAULT = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
 
 
-_listeners: list["weakref.ref[Listener]"] = []
-_handles: list[RemovableHandle] = []
-_FAILED = object()
+def never_compiled(function: F) -> F:
+    """When torch.compile is active around it, it and all that it calls still run as Python."""
+    eval_frame.set_code_exec_strategy(
+        function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    )
+    return function
 
 
-class Subscription:
-    """Lasts until `remove`, or as long as the model, which is all that keeps the listener alive."""
-
-    def __init__(self, model: nn.Module, listener: Listener) -> None:
-        self._reference = weakref.ref(listener)
-        self._keeper = model.register_load_state_dict_post_hook(
-            UncopiedHook(partial(_hold, listener))
-        )
-        _listeners.append(self._reference)
-        if not _handles:
-            if not nn.modules.module._has_any_global_hook():  # then it could only be about ours
-                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
-            _handles.append(register_module_forward_pre_hook(_entered))
-            _handles.append(register_module_forward_hook(_left, with_kwargs=True, always_call=True))
-
-    def remove(self) -> None:
-        self._keeper.remove()
-        _forget(self._reference)
+def passes_to_the_compiler(function: F) -> F:
+    """It runs as Python, but torch.compile may compile what it calls."""
+    strategy = eval_frame._FrameExecStrategy(_SKIP, _DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
-def _hold(listener: Listener, *_: object) -> None:
-    """A hook that is there only for its reference to the listener."""
+class _Interceptor:
+    """One for each module, however many listeners it has."""
+
+    changes = 0  # This counts every listener that was added or removed, in the whole process.
+
+    def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
+        self.module, self.inner = module, inner
+        self.listeners: tuple[Listener, ...] = ()
+
+    @passes_to_the_compiler
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.inner or self.module._call_impl
+        if is_compiling():
+            return call(*args, **kwargs)
+        # DataParallel's replicas share the attributes of their original, this one included.
+        caller = sys._getframe(1)
+        module = caller.f_locals["self"] if caller.f_code is _MODULE_CALL else self.module
+        if module is not self.module:
+            return (self.inner or module._call_impl)(*args, **kwargs)
+        for listener in self.listeners:
+            call = partial(listener, module, call)
+        return call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy or a pickle of the module is not intercepted.
 
 
-def _forget(gone: object) -> None:
-    _listeners[:] = [one for one in _listeners if one is not gone and one() is not None]
-    while _handles and not _listeners:
-        handle = _handles.pop()
-        handle.remove()
-        nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch does not
+class Interception:
+    """One listener's share in the interceptors. The modules keep it alive, not the reverse."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._guards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+    def modules(self) -> list[nn.Module]:
+        return list(self._guards)
+
+    def add(self, module: nn.Module) -> None:
+        found = vars(module).get(_SLOT)
+        if type(found) is not _Interceptor or found.module is not module:
+            found = vars(module)[_SLOT] = _Interceptor(module, found)
+        if self._listener not in found.listeners:
+            found.listeners += (self._listener,)
+            _Interceptor.changes += 1
+            # A later `module.compile()` overwrites the interceptor. Its death tells us so.
+            self._guards[module] = weakref.ref(found, partial(self._renew, weakref.ref(module)))
+
+    def remove(self, module: nn.Module) -> None:
+        del self._guards[module]
+        _Interceptor.changes += 1
+        found = vars(module).get(_SLOT)
+        if type(found) is _Interceptor:
+            found.listeners = tuple(one for one in found.listeners if one != self._listener)
+            if not found.listeners:
+                del vars(module)[_SLOT]
+                vars(module).update({} if found.inner is None else {_SLOT: found.inner})
+
+    @never_compiled
+    def _renew(self, reference: "weakref.ref[nn.Module]", _: object) -> None:
+        if (module := reference()) is not None and module in self._guards:
+            self.add(module)
 
 
-def _entered(module: nn.Module, args: Any) -> None:
-    if is_compiling():
-        return
-    for reference in tuple(_listeners):
-        if (listener := reference()) is None:
-            _forget(reference)
-        else:
-            listener.module_entered(module, args)
+class Bypass:
+    """Takes the interceptors off some modules during a call, so that these cost nothing."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        # Where there is a second listener, it may want to see the calls.
+        found = [vars(module).get(_SLOT) for module in modules]
+        own = [one for one in found if type(one) is _Interceptor and len(one.listeners) == 1]
+        self._attributes = [vars(one.module) for one in own]
+        self._inner = [one.inner for one in own]
+        self._changes = _Interceptor.changes
+
+    @property
+    def is_current(self) -> bool:
+        return self._changes == _Interceptor.changes
+
+    def begin(self) -> list[Any]:
+        """Returns what `end` needs. If that is lost, the interceptors are renewed as they die."""
+        interceptors = self._read()
+        self._write(self._inner)
+        return interceptors
+
+    @never_compiled
+    def end(self, interceptors: list[Any]) -> None:
+        # If the call has compiled a module or closed the watch, the old ones must not come back.
+        if self.is_current and self._read() == self._inner:
+            self._write(interceptors)
+        interceptors.clear()
+
+    def _read(self) -> list[Any]:
+        return list(map(dict.get, self._attributes, repeat(_SLOT)))
+
+    def _write(self, values: list[Any]) -> None:
+        deque(map(setitem, self._attributes, repeat(_SLOT), values), maxlen=0)
 
 
-def _left(module: nn.Module, args: Any, kwargs: Any, output: Any = _FAILED) -> None:
-    """After an exception, torch calls this without the keyword arguments."""
-    if is_compiling():
-        return
-    for reference in tuple(_listeners):
-        if (listener := reference()) is None:
-            continue
-        if output is _FAILED:
-            listener.module_failed(module)
-        else:
-            listener.module_left(module, kwargs, output)
-
-
-# Inside a graph the hooks vanish. Around one, as after `model.compile()`, they must run as usual.
-_SKIP = eval_frame._FrameAction.SKIP
-for _hook in (_entered, _left):
-    eval_frame.set_code_exec_strategy(_hook.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+def is_compiled(module: nn.Module) -> bool:
+    own = vars(module).get(_SLOT)
+    own = own.inner if type(own) is _Interceptor else own
+    return own is not None or "_orig_mod" in module._modules

@@ -1,20 +1,24 @@
 """Hooks see nothing inside a compiled region, so its modules' ranges come from an eager probe."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+import threading
+import warnings
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.randomness import keeping_random_state
 from pystate._common.tracing import warn_user
+from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
-from pystate.monitor._live.recording import Recording, as_recorded, copy_batch
-from pystate.monitor._live.step_scans import OUTPUT, Live
+from pystate.monitor._live.recording import Recording, as_recorded
+from pystate.monitor._live.step_scans import OUTPUT, StepScans
 
 PROBED = "Module ranges inside compiled regions come from an eager probe, every {} steps."
 UNPROBED = "Modules inside compiled regions are not scanned. Pass probe_every= for their ranges."
@@ -24,34 +28,45 @@ CLEAN_EAGER_REPLAY = (
 )
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
 def eagerly() -> AbstractContextManager[Any]:
+    """While it is open, compiled code runs as plain Python, and nothing new is compiled."""
     # Importing the compiler is slow, and nothing is compiled before someone has.
-    stance: Any = "torch._dynamo" in sys.modules and torch.compiler.set_stance("force_eager")
-    return stance or nullcontext()
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    stack = ExitStack()
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # A warning about global hooks could only be about the ones that we are about to add.
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
+    return stack
 
 
-def probe(anatomy: Anatomy, call: Recording, live: Live) -> None:
-    """Run a recorded call of a module again, and scan each module's output."""
+def scanning_outputs(anatomy: Anatomy, scans: StepScans) -> RemovableHandle:
+    """While it is open, scan the output of each of the model's modules that this thread calls."""
+    names, thread = {id(one): name for one, name in anatomy.names.items()}, threading.get_ident()
 
     def scan(module: nn.Module, _: object, output: object) -> None:
-        if module in anatomy.names:
-            live.add(OUTPUT, anatomy.names[module], float_outputs(output))
+        if id(module) in names and threading.get_ident() == thread:
+            for tensor in float_outputs(output):
+                scans.add(OUTPUT, names[id(module)], tensor)
 
+    return register_module_forward_hook(scan)
+
+
+def probe(anatomy: Anatomy, call: Recording, scans: StepScans) -> None:
+    """Run a recorded call of a module again, and scan each module's output."""
     function = call.function
     function = function.module if isinstance(function, DistributedDataParallel) else function
     assert function is not None
     with (
         keeping_random_state(anatomy.devices()),
-        as_recorded(anatomy, call),
+        as_recorded(anatomy, call, {}),
         torch.no_grad(),
         eagerly(),
-        register_module_forward_hook(scan),
+        scanning_outputs(anatomy, scans),
     ):
         try:
-            function(*copy_batch(call.args), **copy_batch(call.kwargs))
-        except Exception as error:  # a look at the ranges must not end the run
+            args, kwargs = copy_batch((call.args, call.kwargs))
+            function(*args, **kwargs)
+        except Exception as error:  # A look at the ranges must not end the run.
             warn_user(f"watch's eager probe failed: {error!r}")

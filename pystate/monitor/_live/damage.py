@@ -1,7 +1,7 @@
 """Which of a step's non-finite values are fatal: those in something that counts or lasts."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pystate._common.text import listing
@@ -16,30 +16,51 @@ class Damage(NamedTuple):
     name: str
 
 
+class Survey(NamedTuple):
+    """Of some named tensors."""
+
+    nonfinite: dict[Any, Scan]
+    largest: float
+    """The largest finite magnitude among them all."""
+    name_of_largest: Any
+
+
 class Baseline:
-    """What was not finite already. From the start, that is on purpose; except a NaN in a weight."""
+    """Remembers existing non-finite values, so that only new ones count.
 
-    def __init__(self, first: Readings) -> None:
-        self._intended = {
-            name: one for name, one in first.of("weight").items() if not one.nan_count
+    A NaN in a weight always counts. An inf that a weight held from the start never does.
+    """
+
+    def __init__(self, weights: Survey, buffers: Survey, state: Survey) -> None:
+        self._intended = {name: one for name, one in weights.nonfinite.items() if not one.nan_count}
+        self._first_largest = weights.largest
+        self.latest_weights = weights
+        self._weights, self._state = dict(weights.nonfinite), dict(state.nonfinite)
+        self.buffers = dict(buffers.nonfinite)
+
+    def judge_buffers(self, now: Mapping[str, Scan], earlier: Mapping[str, Scan]) -> list[Damage]:
+        """`earlier` is from the step's start. What was set between two steps was meant."""
+        damage = _worsened("buffer", now, {**self.buffers, **earlier})
+        self.buffers = {
+            name: one for name, one in {**self.buffers, **now}.items() if not one.finite
         }
-        self._weights = first.of("weight")
-        self._first_largest = max((one.max_finite for one in self._weights.values()), default=0)
-        self._buffers = first.of("buffer")
-        self._state = first.of("optimizer state")
+        return damage
 
-    def before_update(self, readings: Readings) -> list[Damage]:
-        before = self._buffers | readings.of("earlier buffer")
-        self._buffers, self._weights = readings.of("buffer"), readings.of("weight")
-        return [
-            *_worsened("buffer", self._buffers, before),
-            *_worsened("weight", self._weights, self._intended),
-        ]
+    def judge_weights(self, names: Iterable[str], now: Survey, *, only_new: bool) -> list[Damage]:
+        """Without `only_new`, a weight counts each time, for as long as it stays damaged."""
+        damage = _worsened("weight", now.nonfinite, self._weights if only_new else self._intended)
+        self._weights = _updated(self._weights, names, now)
+        return damage
+
+    def judge_state(self, names: Iterable[Any], now: Survey) -> list[Any]:
+        """The parameter's name and the key of each entry that is damaged."""
+        damage = _worsened("optimizer state", now.nonfinite, self._state)
+        self._state = _updated(self._state, names, now)
+        return [name for _, name in damage]
 
     def describe_growth(self) -> str | None:
         """Of the weights, if they look like those of a run that has diverged."""
-        name = max(self._weights, key=lambda name: self._weights[name].max_finite, default=None)
-        largest = 0 if name is None else self._weights[name].max_finite
+        _, largest, name = self.latest_weights
         if largest <= _DIVERGED * max(self._first_largest, 1):
             return None
         return (
@@ -47,14 +68,9 @@ class Baseline:
             f"{name}. The learning rate may be too high."
         )
 
-    def after_update(self, readings: Readings) -> tuple[list[Damage], str | None]:
-        """Also the name of the first parameter that is concerned."""
-        weights = _worsened("weight", readings.of("weight"), self._weights)
-        state: list[Any] = _worsened("optimizer state", readings.of("optimizer state"), self._state)
-        self._state |= readings.of("optimizer state")
-        names = [name for _, name in weights] + [name for _, (name, _) in state]
-        damage = weights + [Damage(target, f"{key} of {name}") for target, (name, key) in state]
-        return damage, names[0] if names else None
+
+def _updated(known: dict[Any, Scan], names: Iterable[Any], now: Survey) -> dict[Any, Scan]:
+    return {name: known[name] for name in known.keys() - set(names)} | now.nonfinite
 
 
 def _worsened(target: str, now: Mapping[Any, Scan], before: Mapping[Any, Scan]) -> list[Damage]:
@@ -66,14 +82,14 @@ def _worsened(target: str, now: Mapping[Any, Scan], before: Mapping[Any, Scan]) 
     ]
 
 
-def spoilt_results(readings: Readings) -> list[Damage]:
-    """The loss, the output and the gradients. A -inf in the output is a mask."""
-    outputs = readings.of("output").values()
-    return [
-        *([Damage("loss", "")] * any(not found.finite for found in readings.of("loss").values())),
-        *([Damage("output", "")] * any(found.nan_count + found.posinf_count for found in outputs)),
-        *_worsened("gradient", readings.of("gradient"), {}),
-    ]
+def damaged_results(readings: Readings) -> list[Damage]:
+    """The loss and the output. A -inf in the output is a mask."""
+    damage = []
+    if not all(found.finite for found in readings.of("loss").values()):
+        damage.append(Damage("loss", ""))
+    if any(found.nan_count or found.posinf_count for found in readings.of("output").values()):
+        damage.append(Damage("output", ""))
+    return damage
 
 
 def describe_damage(damage: list[Damage]) -> str:

@@ -1,191 +1,282 @@
-"""Follows the model's calls during a step: scans what passes, and records what a replay needs."""
+"""Follows the model's calls during a step: keeps what a replay needs, and scans what is due."""
 
-import sys
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy, wrapped_by
+from pystate._common.anatomy import Anatomy, unwrapped, wrapped_by
+from pystate._common.distributed import is_dtensor
+from pystate.kernels._unwrap import has_memory
+from pystate.monitor._live.calls import Interception, never_compiled, passes_to_the_compiler
+from pystate.monitor._live.copies import unobserved
+from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
 from pystate.monitor._live.outputs import float_outputs, gradient_anchor, losses_in, seed_anchors
-from pystate.monitor._live.recording import Recording, copy_batch, record
-from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, Live, Readings
+from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.scope import Devices, Scope
+from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, StepScans
+from pystate.monitor._live.wrappers import WrapperSearch
 
-# Calls that no backward has followed may belong to an evaluation, which has no end in sight.
-MOST_WITHOUT_BACKWARD = 32
-MOST_RECORDINGS = 1024
-# The gradient that enters the model is kept for the replay, unless that would cost real memory.
-LARGEST_SEED_BYTES = 16 << 20
+_SEED_SAMPLE = 1 << 16  # So many elements are read of a large gradient that a loss accounts for.
 
 
 class _Thread(threading.local):
-    outermost: nn.Module | None = None
-    recording: Recording | None = None  # None while a call is passed over
-    depth = 0  # of the outermost module in itself
+    is_inside = False  # It is inside an outermost call.
+    scans_modules = False
 
 
 class Observer:
-    """`before` and `after` are called around each outermost call that counts."""
+    """`before` and `after` are called around each outermost call that counts.
+
+    `before` returns whether the step is sampled.
+    """
 
     def __init__(
         self,
         anatomy: Anatomy,
         training: bool,
-        before: Callable[[], None],
+        max_replay_bytes: float,
+        before: Callable[[], bool],
         after: Callable[[], None],
     ) -> None:
-        self.live = Live()
-        self.recordings: list[Recording] = []
-        self.wrappers: set[nn.Module] = set()  # DDP or torch.compile around the model
+        self.scans, self.calls = StepScans(), KeptCalls(max_replay_bytes)
+        self.wrappers: set[nn.Module] = set()
+        """DDP or torch.compile around the model or its parts, once they have been called."""
         self.paused = False
-        self.running: Recording | None = None  # the step function's, while it runs
-        self.model_losses: list[Tensor] = []  # those of the calls inside it
+        self.step_is_open = self.saw_module = self.is_sampled = False
+        self.running: KeptCall | None = None  # This is the step function's, while it runs.
+        self.model_losses: list[Tensor] = []  # These are from the calls inside it.
         self.wants_probe = False
-        self.probe: Recording | None = None  # the step's first call of a module
-        self._anatomy = anatomy
-        self._training = training
+        self.probe: Recording | None = None  # This is the step's first call of a module.
+        self._anatomy, self._training = anatomy, training
         self._before, self._after = before, after
         self._thread = _Thread()
+        self._interception = Interception(self._observe)
+        self._outer_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._search: WrapperSearch | None = None
 
-    def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recording:
-        self._before()
+    def attach(self) -> None:
+        self._search = WrapperSearch(self._adopt)
+        self._index()
+
+    def detach(self) -> None:
+        self.paused = True
+        if self._search is not None:
+            self._search.close()
+        for module in self._interception.modules():
+            self._interception.remove(module)
+        self.calls.clear()
+        self.calls.buffer_saver.forget()
+
+    def refresh(self) -> None:
+        """Follow any change to the model. Each step does this once."""
+        if not self._scopes[self._anatomy.model].is_current():
+            self._index()
+
+    def step_scope(self) -> Scope:
+        """The modules whose buffers the step could have changed."""
+        return self._step_scope
+
+    def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> KeptCall:
+        """Keep a call of a step function."""
+        self.is_sampled = self._before()
+        return self._keep(function, None, self._scope_of(self._anatomy.model), args, kwargs)
+
+    def finish_step(self, *, keep_calls: bool) -> None:
+        """With `keep_calls`, they can still be replayed until the next call begins a step."""
+        self.step_is_open = self.saw_module = False
+        if not keep_calls:
+            self.calls.clear()
+
+    def measure_seeds(self, scans: dict[Any, Any]) -> None:
+        """Give the calls the magnitudes of the gradients that were too large to keep."""
+        for (call, index), found in scans.items():
+            if isinstance(call.seeds.get(index), float):
+                call.seeds[index] = float(found.abs_max)
+
+    def _index(self) -> None:
         self._anatomy.refresh()
-        recording = record(self._anatomy, function, args, kwargs)
-        if not self.recordings:
-            self.live.add_each("earlier buffer", recording.buffers)
-        self.recordings.append(recording)
-        if len(self.recordings) > MOST_WITHOUT_BACKWARD:
-            idle = [i for i, one in enumerate(self.recordings) if not one.saw_backward]
-            if len(idle) > MOST_WITHOUT_BACKWARD or len(self.recordings) > MOST_RECORDINGS:
-                # Never the first, whose buffers a skipped step goes back to.
-                del self.recordings[idle[1] if len(idle) > MOST_WITHOUT_BACKWARD else 1]
-        return recording
+        self._names = dict(self._anatomy.names)
+        for module in self._interception.modules():
+            if module not in self._names and module not in self._outer_wrappers:
+                self._interception.remove(module)
+        for module in self._names:
+            self._interception.add(module)
+        self._step_scope = Scope(self._anatomy.model, self._names)
+        self._scopes = {self._anatomy.model: self._step_scope}
+        self._devices = Devices(self._anatomy)
 
-    def finish_step(self) -> tuple[Readings, list[Recording]]:
-        readings, recordings, self.recordings = self.live.take(), self.recordings, []
-        for recording in recordings:
-            for index in recording.seeds:
-                if (found := readings.of("seed").get((id(recording), index))) is not None:
-                    recording.seeds[index] = float(found.abs_max)
-        return readings, recordings
+    def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
+        core = unwrapped(inner)
+        if any(core is module for module in self._anatomy.names):
+            self._outer_wrappers.add(wrapper)
+            self._interception.add(wrapper)
 
-    def module_entered(self, module: nn.Module, args: Any) -> None:
-        thread = self._thread
-        if self.paused or (thread.outermost is not None and self._is_inside(module)):
-            return
-        # In backward, it is a checkpoint that is being recomputed.
-        if not self._is_ours(module) or torch._C._current_graph_task_id() != -1:
-            return
-        recording = self.running
-        evaluating = self._training and not (torch.is_grad_enabled() or module.training)
-        if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-            recording = None
-        elif recording is None and not evaluating:
-            recording = self.start(module, args, {})
-        if self.wants_probe and recording is not None and self.probe is None:
-            self.probe = record(self._anatomy, module, args, {})
-        thread.outermost, thread.recording, thread.depth = module, recording, 0
+    def _scope_of(self, module: nn.Module) -> Scope:
+        if (scope := self._scopes.get(module)) is not None and not scope.is_current():
+            self._index()
+        if module not in self._scopes:
+            self._scopes[module] = Scope(module, self._names)
+        return self._scopes[module]
 
-    def module_left(self, module: nn.Module, kwargs: Any, output: Any) -> None:
-        thread = self._thread
-        recording = thread.recording
-        if self.paused or thread.outermost is None:
-            return
-        name = self._anatomy.names.get(module, "" if module is thread.outermost else None)
-        if recording is not None and name is not None:
-            self._scan(recording, name, output)
-        if self._leaves_outermost(module) and recording is not None:
-            if self.wants_probe and self.probe is not None:
-                self.probe.kwargs, self.wants_probe = copy_batch(kwargs), False
-            if recording is self.running:
-                self.model_losses += [loss.detach().clone() for loss in losses_in(output)]
-                if not self._training:
-                    self.live.add("output", "", float_outputs(output))
-            else:
-                self._finish_call(recording, kwargs, output)
-
-    def module_failed(self, module: nn.Module) -> None:
-        recording = self._thread.recording
-        if not self.paused and self._leaves_outermost(module) and recording is not self.running:
-            self.discard(recording)
-
-    def discard(self, recording: Recording | None) -> None:
-        """Forget a call that raised: its replay would too, and hide the later ones."""
-        self.recordings = [one for one in self.recordings if one is not recording]
-
-    def _is_ours(self, module: nn.Module) -> bool:
+    def _name_of(self, module: nn.Module) -> str | None:
+        """A wrapper that is not part of the model goes by the name of what it wraps."""
         inner: nn.Module | None = module
-        while inner is not None and inner not in self._anatomy.names:
+        while inner is not None and inner not in self._names:
+            self.wrappers.add(inner)
             inner = wrapped_by(inner)
-        if inner is not None and module not in self._anatomy.names:
-            if inner is not self._anatomy.model:
-                return False
-            self.wrappers.add(module)
-        return inner is not None
+        return None if inner is None else self._names[inner]
 
-    def _is_inside(self, module: nn.Module) -> bool:
-        """No hook runs when Ctrl-C ends a call, so the outermost one may be over after all."""
+    @passes_to_the_compiler
+    def _observe(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
-        if module is not thread.outermost:
-            return True
-        frame: FrameType | None = sys._getframe(5)  # the first above this call's own
-        while frame is not None:
-            if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:
-                thread.depth += 1
-                return True
-            frame = frame.f_back
-        thread.outermost = None
-        if thread.recording is not self.running:
-            self.discard(thread.recording)
-        return False
+        if thread.is_inside or self.paused:
+            output = call(*args, **kwargs)
+            if thread.scans_modules:
+                self._scan_module(self._names.get(module), output)
+            return output
 
-    def _leaves_outermost(self, module: nn.Module) -> bool:
-        thread = self._thread
-        if module is not thread.outermost:
-            return False
-        thread.depth -= 1
-        if thread.depth < 0:
-            thread.outermost = thread.recording = None
-        return thread.depth < 0
+        # Ctrl-C may come between any two calls, so the flags are reset by plain statements.
+        kept = taken_off = None
+        try:
+            thread.is_inside = True
+            kept, name, bypass = self._enter(module, args, kwargs)
+            taken_off = bypass.begin()
+            output = call(*args, **kwargs)
+        except BaseException:
+            # Its replay would raise too, and hide the later calls.
+            if kept is not None and kept is not self.running:
+                self.calls.discard(kept)
+            raise
+        finally:
+            thread.is_inside = thread.scans_modules = False
+            if taken_off:
+                bypass.end(taken_off)
+        if kept is not None and not self.paused:
+            self._leave(kept, name, output)
+        return output
 
-    def _scan(self, recording: Recording, name: str, output: Any) -> None:
-        if type(output) is Tensor:
-            tensors = [output] if output.is_floating_point() else []
-        else:
-            tensors = float_outputs(output)
-        self.live.add(OUTPUT, name, tensors)
-        for tensor in tensors if self._training else ():
-            if (anchor := gradient_anchor(tensor)) is not None:
-                anchor.register_hook(_Hook(self._scan_gradient, recording, name))
+    @never_compiled
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """Returns the kept call (None if it is passed over), the module's name and its bypass."""
+        name, kept = self._name_of(module), self.running
+        evaluating = self._training and not (torch.is_grad_enabled() or module.training)
+        if name is None or _is_recomputed_or_traced() or (kept is None and evaluating):
+            return None, name, self._scope_of(module).bypass
+        if kept is None:
+            self.is_sampled = self._before()
+        scope = self._scope_of(module)
+        if kept is None:
+            kept = self._keep(module, name, scope, args, kwargs)
+        if self.wants_probe:
+            self._keep_probe(module, name, scope, args, kwargs)
+        self.saw_module, self._thread.scans_modules = True, self.is_sampled
+        return kept, name, scope.bypass_when_sampled if self.is_sampled else scope.bypass
 
-    def _scan_gradient(self, recording: Recording, name: str, gradient: Tensor) -> None:
-        if not self.paused:
-            recording.saw_backward = True
-            self.live.add(OUTPUT_GRADIENT, name, [gradient])
+    def _keep(
+        self, function: Any, name: str | None, scope: Scope, args: Any, kwargs: Any
+    ) -> KeptCall:
+        buffers = None
+        if not (self.step_is_open and self.calls):
+            if self.is_sampled:
+                self._devices = Devices(self._anatomy)
+            # In inference each call is a step, which must not pay for the rest of the model.
+            is_all = not self._training or name == "" or name is None
+            self._step_scope = scope if is_all else self._scope_of(self._anatomy.model)
+            self.calls.begin_step(self._step_scope)
+            self.step_is_open, buffers = True, self.calls.first_buffers
+        devices = self._devices.current()
+        kept = self.calls.keep(function, name, (args, kwargs), scope, devices, buffers)
+        self.calls.add(kept)
+        return kept
 
-    def _finish_call(self, recording: Recording, kwargs: Any, output: Any) -> None:
-        recording.kwargs = copy_batch(kwargs)  # which torch hides from a global pre-hook
-        if self._training:
-            self.live.add("loss", "", losses_in(output))
-            for index, anchor in enumerate(seed_anchors(output)):
-                anchor.register_hook(_Hook(self._keep_seed, recording, index))
-        else:
-            self.live.add("output", "", float_outputs(output))
+    def _keep_probe(
+        self, module: nn.Module, name: str, scope: Scope, args: Any, kwargs: Any
+    ) -> None:
+        kept = self.calls.keep(module, name, (args, kwargs), scope, self._devices.current())
+        assert kept.inputs is not None
+        with unobserved():
+            self.probe = to_recording(kept, self._anatomy, kept.inputs.buffers.by_name)
+        self.wants_probe = False
+
+    @never_compiled
+    def _leave(self, kept: KeptCall, name: str, output: Any) -> None:
+        with unobserved():
+            if self.is_sampled:
+                self._scan_module(name, output)
+            if not self._training:
+                self.scans.add_each("output", [("", one) for one in float_outputs(output)])
+            if kept is self.running:
+                self.model_losses += [loss.detach().clone() for loss in losses_in(output)]
+                for anchor in seed_anchors(output):
+                    anchor.register_hook(_Hook(self._note_backward, kept))
+                return
+            losses = losses_in(output) if self._training else []
+            self.scans.add_each("loss", [("", one) for one in losses])
+            hook = None
+            for index, anchor in enumerate(seed_anchors(output) if self._training else ()):
+                is_loss = any(anchor is gradient_anchor(loss) for loss in losses)
+                anchor.register_hook(hook := _Hook(self._keep_seed, kept, index, is_loss))
+            self.calls.expect_backward(kept, hook)
         self._after()
 
-    def _keep_seed(self, recording: Recording, index: int, gradient: Tensor) -> None:
-        if self.paused:
+    @never_compiled
+    def _scan_module(self, name: str | None, output: Any) -> None:
+        if name is None or self.paused:
             return
-        recording.saw_backward = True
-        if gradient.numel() * gradient.element_size() <= LARGEST_SEED_BYTES:
-            recording.seeds[index] = gradient.detach()
-        else:
-            recording.seeds[index] = 0.0  # until the scan is read
-            self.live.add("seed", (id(recording), index), [gradient])
+        for tensor in float_outputs(output):
+            self.scans.add(OUTPUT, name, tensor)
+            if self._training and (anchor := gradient_anchor(tensor)) is not None:
+                anchor.register_hook(_Hook(self._scan_gradient, name))
+
+    def _scan_gradient(self, name: str, gradient: Tensor) -> None:
+        if not self.paused:
+            self.scans.add(OUTPUT_GRADIENT, name, gradient)
+
+    def _note_backward(self, kept: KeptCall, _: object = None) -> None:
+        kept.saw_backward = True
+        self.calls.saw_backward |= kept in self.calls
+
+    def _keep_seed(self, kept: KeptCall, index: int, is_loss: bool, gradient: Tensor) -> None:
+        if self.paused or _is_batched(gradient):
+            return
+        self._note_backward(kept)
+        kept.loss_got_gradient |= is_loss
+        if kept not in self.calls or self.calls.keep_seed(kept, index, gradient):
+            return
+        kept.seeds[index] = 0.0  # The magnitude takes its place once the scan is read.
+        with unobserved():
+            # The replay makes this gradient again from the model's own loss. Reading all of it,
+            # as for logits, could cost as much as all the parameters' gradients together.
+            can_sample = has_memory(gradient) and gradient.is_contiguous()
+            if kept.loss_got_gradient and not self.is_sampled and can_sample:
+                gradient = gradient.view(-1)[:: gradient.numel() // _SEED_SAMPLE | 1]
+            self.scans.add("seed", (kept, index), gradient)
+
+
+def _is_recomputed_or_traced() -> bool:
+    """Such a call is a checkpoint in backward, or its tensors do not hold a step's values."""
+    keys = torch._C._TorchDispatchModeKey
+    return bool(
+        torch._C._current_graph_task_id() != -1
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(keys.PROXY)
+        or torch._C._get_dispatch_mode(keys.FAKE)
+    )
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    """As for a Jacobian. It is no step's gradient, and cannot be used outside its vmap."""
+    functorch = torch._C._functorch
+    return not is_dtensor(gradient) and bool(
+        functorch.is_legacy_batchedtensor(gradient)
+        or functorch.is_functorch_wrapped_tensor(gradient)
+    )
 
 
 class _Hook(partial[None]):

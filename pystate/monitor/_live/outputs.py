@@ -1,15 +1,17 @@
 """Finds the tensors, the losses and the ways into backward among what a call returns."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from pystate._common.nested import leaves
+from pystate._common.nested import Children, leaves
+from pystate.monitor._live.containers import stored_children
 
 
 def float_outputs(output: Any) -> list[Tensor]:
+    if type(output) is Tensor:
+        return [output] if is_inexact(output) else []
     return [leaf for _, leaf in _output_leaves(output) if is_inexact(leaf)]
 
 
@@ -64,5 +66,10 @@ def is_inexact(value: Any) -> bool:
 
 
 def _output_leaves(output: Any) -> Iterator[tuple[Any, Any]]:
-    plain = dataclasses.is_dataclass(output) and not isinstance(output, Mapping)
-    return leaves(getattr(output, "__dict__", None) if plain else output)
+    """A dataclass is opened only if it is the whole output. One further in may be a cache."""
+
+    def children_of(value: Any) -> Children | None:
+        is_open = value is output or issubclass(type(value), (list, tuple, Mapping))
+        return stored_children(value, attributes=False) if is_open else None
+
+    return leaves(output, children_of=children_of)

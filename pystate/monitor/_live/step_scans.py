@@ -1,7 +1,7 @@
 """The scans of the running step, and what they say once they are read."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
+from pystate.kernels._norms import Norms
 from pystate.monitor._blame.diagnosis import describe_scan
+from pystate.monitor._live.outputs import is_inexact
 
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.
@@ -33,6 +35,12 @@ class StepRanges:
     step: int
     outputs: dict[str, Range] = field(default_factory=dict)
     gradients: dict[str, Range] = field(default_factory=dict)
+    sampled_at: int = -1
+    """The step in which these ranges were scanned: the latest sample up to `step`."""
+
+    def __post_init__(self) -> None:
+        if self.sampled_at < 0:
+            self.sampled_at = self.step
 
 
 class Sighting(NamedTuple):
@@ -59,59 +67,53 @@ class Readings:
         return self.scans.get(kind, {})
 
 
-class Live:
-    """Hooks in backward may run in other threads."""
+class StepScans:
+    """Each scan follows its label in the log itself, so that Ctrl-C cannot part the two."""
 
     def __init__(self) -> None:
         self._log = new_log(shards=True)
-        self._labels: list[tuple[str, Any, torch.dtype]] = []
-        self._lock = threading.RLock()
+        self._unread = 0
+        self._lock = threading.RLock()  # Hooks in backward may run in other threads.
         self._readings = Readings(StepRanges(0))
 
-    @property
-    def would_wait(self) -> bool:
-        return self._log.would_wait
+    def add(self, kind: str, name: Any, tensor: Tensor) -> None:
+        with self._lock:
+            self._log.append(((kind, name, tensor.dtype), tensor))
+            self._unread += 1
+            if self._unread > MOST_UNREAD:
+                self.peek()
 
-    def add(self, kind: str, name: Any, tensors: Sequence[Tensor]) -> bool:
-        """Returns whether one of them is already known not to be finite."""
-        return self._append(tensors, [(kind, name, tensor.dtype) for tensor in tensors])
-
-    def add_each(self, kind: str, tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> bool:
+    def add_each(self, kind: str, tensors: Iterable[tuple[Any, Any]]) -> None:
         """Those that are floating-point tensors, each under its own name."""
-        pairs = [
-            (name, x)
-            for name, x in (tensors.items() if isinstance(tensors, Mapping) else tensors)
-            if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-        ]
-        return self._append([x for _, x in pairs], [(kind, name, x.dtype) for name, x in pairs])
+        for name, tensor in tensors:
+            if is_inexact(tensor):
+                self.add(kind, name, tensor)
 
     def peek(self) -> Readings:
         with self._lock:
-            labels, self._labels = self._labels, []
-            for label, found in zip(labels, self._log.read(), strict=True):
-                if type(found) is Scan:
-                    _fold(self._readings, *label, found)
-            return self._readings
+            return self._fold(self._log.read())
 
-    def take(self) -> Readings:
+    def take(self, norms_of: tuple[Tensor | None, ...] = ()) -> tuple[Readings, Norms]:
+        """Empty the log, and measure some more tensors, with one wait for the device."""
         with self._lock:
-            readings, self._readings = self.peek(), Readings(StepRanges(0))
-            return readings
+            entries, norms = self._log.read_with_norms(norms_of)
+            readings, self._readings = self._fold(entries), Readings(StepRanges(0))
+            return readings, norms
 
-    def _append(self, tensors: Sequence[Tensor], labels: list[Any]) -> bool:
-        with self._lock:
-            nonfinite = self._log.append(tensors)
-            self._labels += labels
-            if len(self._labels) > MOST_UNREAD:
-                self.peek()
-            return nonfinite
+    def _fold(self, entries: list[Any]) -> Readings:
+        self._unread = 0
+        for label, found in zip(entries[::2], entries[1::2], strict=True):
+            if type(found) is Scan:
+                _fold(self._readings, label, found)
+        return self._readings
 
 
 def nonfinite_count(found: Scan) -> int:
     return found.nan_count + found.posinf_count + found.neginf_count
 
 
-def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, found: Scan) -> None:
+def _fold(readings: Readings, label: tuple[str, Any, torch.dtype], found: Scan) -> None:
+    kind, name, dtype = label
     if kind is not OUTPUT and kind is not OUTPUT_GRADIENT:
         scans = readings.scans.setdefault(kind, {})
         if name not in scans or scans[name].finite:

@@ -1,27 +1,72 @@
 """What the modules' ranges say before anything fails."""
 
+import math
+
 import torch
 
 from pystate._common.tracing import warn_user
+from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 
 # A range has been climbing once it has set this many records, and has doubled.
 _RECORDS = 3
 _SKIPS = 5
+# A climb may have begun just before the sample that shows it, and so be this much steeper.
+_CAUTION = 16
+# A level has leapt when it is so many times its recent peak, which fades a little in each step.
+_LEAP, _FORGETTING = 8, 0.99
 # With its largest element below this, an fp16 gradient has six bits left.
 _FADING = torch.finfo(torch.float16).tiny / 16
 
 
 class Trends:
-    def __init__(self) -> None:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
         self._highs: dict[str, tuple[float, float, int]] = {}  # first, highest, records
+        self._last_sample = 0
+        self._peaks: dict[str, float] = {}
+        self._peaks_at_last_sample: dict[str, float] = {}
         self._spoilt_forwards = 0  # in a row, among the steps that the scaler has skipped
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
-    def follow(self, ranges: StepRanges) -> None:
-        """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
+    def follow_step(self, step: int, levels: dict[str, float], sample: StepRanges | None) -> None:
+        """Have the next step sampled if the loss or the largest gradient has leapt since the last.
+
+        These are all that an ordinary step knows of a climb that begins between two samples.
+        """
         self._spoilt_forwards = 0
+        for name, level in levels.items():
+            self._peaks[name] = max(level, self._peaks.get(name, 0) * _FORGETTING)
+            if (
+                sample is None
+                and level > _LEAP * self._peaks_at_last_sample.get(name, math.inf) > 0
+            ):
+                self._sampler.request(step + 1)
+        if sample is not None:
+            self._follow_sample(sample)
+
+    def _follow_sample(self, ranges: StepRanges) -> None:
+        """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
+        self._peaks_at_last_sample = dict(self._peaks)
+        gap, self._last_sample = max(1, ranges.step - self._last_sample), ranges.step
+        gaps = map(self._gaps_to_the_limit, ranges.outputs, ranges.outputs.values())
+        self._sampler.follow_climb(ranges.step, gap * min(gaps, default=math.inf) / _CAUTION)
+        warned = len(self._warned)
+        self._warn_of_climbing(ranges)
+        self._warn_of_fading(ranges)
+        if len(self._warned) > warned:
+            self._sampler.request(ranges.step + 1, STEPS_AFTER_TROUBLE)
+
+    def _gaps_to_the_limit(self, name: str, one: Range) -> float:
+        """How often the output can grow again as it has since the last sample, and still fit."""
+        highest = self._highs[name][1] if name in self._highs else 0
+        if not 0 < highest < one.max_finite or ("climbing", name) in self._warned:
+            return math.inf
+        room = math.log(_headroom(one))
+        return room / math.log(one.max_finite / highest) if room > 0 else math.inf
+
+    def _warn_of_climbing(self, ranges: StepRanges) -> None:
         climbing = [name for name, one in ranges.outputs.items() if self._climbs(name, one)]
         if name := self._first_new("climbing", climbing):
             one = ranges.outputs[name[0]]
@@ -30,6 +75,8 @@ class Trends:
                 f"{ranges.step}. Its headroom is {_headroom(one):.3g} times, before {one.dtype} "
                 "overflows. Run it in a wider dtype, or find why it grows."
             )
+
+    def _warn_of_fading(self, ranges: StepRanges) -> None:
         halves = {
             n: r.max_finite
             for n, r in ranges.gradients.items()
@@ -46,10 +93,12 @@ class Trends:
                 "over the smallest that fp16 holds. Use a GradScaler, or bf16."
             )
 
-    def follow_skipped(self, readings: Readings) -> None:
+    def follow_skipped(self, step: int, readings: Readings) -> None:
         """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
         spoilt = any(not found.finite for found in readings.of("loss").values())
-        self._spoilt_forwards = (self._spoilt_forwards + 1) * spoilt
+        self._spoilt_forwards = self._spoilt_forwards + 1 if spoilt else 0
+        if spoilt:
+            self._sampler.request(step)  # The next try will show which module it begins in.
         if self._spoilt_forwards == _SKIPS and self._first_new("skipping", [""]):
             first = f" At first, {readings.forward}." if readings.forward else ""
             warn_user(

@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common.anatomy import Anatomy
-from pystate._common.nested import map_leaves
 from pystate._common.randomness import keeping_random_state
+from pystate._common.tracing import without_tracers
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import Blame
 from pystate.monitor._live.compiled import eagerly
+from pystate.monitor._live.containers import Outline
 
 
 class StepReached(BaseException):
@@ -31,7 +32,7 @@ def isolated(
     """Whatever runs inside changes no weight, gradient or random state, and steps no optimizer."""
 
     def block(optimizer: Any, *_: Any) -> None:
-        if optimizer is not may_step:
+        if optimizer is not may_step and blame.is_active_here():
             raise StepReached
 
     gradients = {parameter: parameter.grad for parameter in parameters}
@@ -41,8 +42,9 @@ def isolated(
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # they have all been given once
-        stack.enter_context(_sparing_other_modules(anatomy, gradients))
+        stack.enter_context(_sparing_other_modules(blame, anatomy, gradients))
         stack.enter_context(eagerly())
+        stack.enter_context(without_tracers())  # A recording must not take it for an iteration.
         blame.ledger.introduce("weight", anatomy.parameters().items())
         try:
             for parameter in gradients:
@@ -56,31 +58,35 @@ def isolated(
 
 
 @contextmanager
-def _sparing_other_modules(anatomy: Anatomy, gradients: dict[Tensor, Any]) -> Iterator[None]:
+def _sparing_other_modules(
+    blame: Blame, anatomy: Anatomy, gradients: dict[Tensor, Any]
+) -> Iterator[None]:
     """Such as a discriminator or a loss. Their gradients are set aside with the model's."""
-    buffers: dict[nn.Module, dict[str, Tensor | None]] = {}
+    # By id, and without `modules()`, because a module that is a dataclass cannot be hashed.
+    seen = {id(module): module for module in anatomy.names}
+    buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
-    def set_aside(root: nn.Module, args: Any) -> None:
-        if root in anatomy.names or root in buffers:
+    def set_aside(module: nn.Module | None, *_: Any) -> None:
+        if module is None or id(module) in seen or not blame.is_active_here():
             return
+        seen[id(module)] = module
         with plain_torch():
-            for module in root.modules():
-                if module in anatomy.names or module in buffers:
-                    continue
-                buffers[module] = dict(module._buffers.items())
-                for key, buffer in module.named_buffers(recurse=False):
+            for key, buffer in list(module._buffers.items()):
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    buffers.append((module, key, buffer))
                     module._buffers[key] = buffer.detach().clone()
-                for parameter in module.parameters(recurse=False):
-                    if parameter.is_leaf and parameter not in gradients:
-                        gradients[parameter], parameter.grad = parameter.grad, None
+            for parameter in dict(module._parameters.items()).values():
+                if parameter is not None and parameter.is_leaf and parameter not in gradients:
+                    gradients[parameter], parameter.grad = parameter.grad, None
+        for child in module._modules.values():
+            set_aside(child)
 
     try:
         with register_module_forward_pre_hook(set_aside):
             yield
     finally:
-        for module, originals in buffers.items():
-            for key, original in originals.items():
-                module._buffers[key] = original
+        for module, key, original in buffers:
+            module._buffers[key] = original
 
 
 @contextmanager
@@ -104,9 +110,8 @@ def without_reducer(wrapper: DistributedDataParallel) -> Iterator[None]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if wrapper.device_ids:
             device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-            args, kwargs = map_leaves(
-                lambda _, x: x.to(device) if isinstance(x, Tensor) else x, (args, kwargs)
-            )
+            moved = Outline((args, kwargs), lambda x: x.to(device) if isinstance(x, Tensor) else x)
+            args, kwargs = moved.rebuild(lambda leaf: leaf)
         return wrapper.module(*args, **kwargs)
 
     own = vars(wrapper).get("forward")

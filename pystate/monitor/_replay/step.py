@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,18 +13,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.anatomy import Anatomy
-from pystate._common.nested import batch_tensors, map_leaves
+from pystate._common.distributed import local
+from pystate._common.nested import batch_tensors
 from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.shadow import Nature, Origin, spoilt_values, values_of, widened
 from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._live.compiled import scanning_outputs
+from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import (
     float_outputs,
     losses_in,
     matching_anchors,
     returned_losses,
 )
-from pystate.monitor._live.recording import Recording, as_recorded, autocast_as, copy_batch
+from pystate.monitor._live.recording import Recording, as_recorded, autocast_as
+from pystate.monitor._live.step_scans import Readings, StepScans
 from pystate.monitor._replay.isolation import (
     StepReached,
     isolated,
@@ -44,6 +48,7 @@ class Finding:
     origin: Origin | None = None
     failure: str | None = None
     target: str | None = None  # the kind of damage that the origin explains
+    readings: Readings | None = None  # of the modules' outputs during the replay
 
 
 def replay_step(
@@ -56,10 +61,11 @@ def replay_step(
 ) -> Finding:
     """Find the origin of `damage`, whose entries are a target and a name."""
     replay = _Replay(anatomy, list(damage), list(extra_parameters))
-    failure = None
+    failure, scans = None, StepScans()
     try:
         with isolated(replay.blame, anatomy, replay.parameters), ExitStack() as stack:
             stack.enter_context(with_scratch_scaler(scaler))
+            stack.enter_context(scanning_outputs(anatomy, scans))
             for module in {*anatomy.names, *wrappers}:
                 if isinstance(module, DistributedDataParallel):
                     stack.enter_context(without_reducer(module))
@@ -68,7 +74,7 @@ def replay_step(
                 replay.run(recording)
     except Exception as error:
         failure = describe_failure(error)
-    return replay.best() or Finding(failure=failure)
+    return replace(replay.best() or Finding(failure=failure), readings=scans.peek())
 
 
 def describe_failure(error: Exception) -> str:
@@ -85,6 +91,7 @@ class _Replay:
         self._damage = damage
         self._targets = {target for target, _ in damage}
         self._findings: list[Finding] = []
+        self._stand_ins: dict[tuple[int, int], Tensor] = {}
 
     def best(self) -> Finding | None:
         def order(finding: Finding) -> tuple[int, int, int]:
@@ -99,10 +106,9 @@ class _Replay:
     def run(self, recording: Recording) -> None:
         assert recording.function is not None
         blame = self.blame
-        with as_recorded(self._anatomy, recording):
-            args, kwargs = copy_batch((recording.args, recording.kwargs))
-            if recording.module is not None:
-                args, kwargs = map_leaves(_copy_object, (args, kwargs))
+        with as_recorded(self._anatomy, recording, self._stand_ins):
+            other = (lambda leaf: leaf) if recording.module is None else _copy_object
+            args, kwargs = copy_batch((recording.args, recording.kwargs), other=other)
             batch = batch_tensors(args, kwargs)
             blame.ledger.batch_size = next((leaf.size(0) for _, leaf in batch if leaf.ndim), None)
             blame.ledger.introduce("batch", [(f"the batch's {name}", leaf) for name, leaf in batch])
@@ -163,6 +169,8 @@ class _Replay:
                 gradient = seed.to(inner.device, copy=True).reshape(inner.shape)
             else:  # of a large one only the magnitude is known
                 seed = scan(seed).abs_max if isinstance(seed, Tensor) else seed
+                if values_of(inner) is not None and scan(local(inner)).abs_max >= seed / 2:
+                    return inner  # The model's own loss accounts for it.
                 generator = torch.Generator().manual_seed(0)
                 gradient = ((torch.rand(inner.shape, generator=generator) * 2 - 1) * seed).to(inner)
         self.blame.ledger.mark_as_outside(gradient)
@@ -206,7 +214,7 @@ def _is_spoilt(seed: Tensor | float) -> bool:
     return spoilt_values(seed) is not None if isinstance(seed, Tensor) else not math.isfinite(seed)
 
 
-def _copy_object(_: Any, leaf: Any) -> Any:
+def _copy_object(leaf: Any) -> Any:
     """A model may write to an object that it is given, such as a cache of keys and values."""
     if not isinstance(leaf, Tensor) and not callable(leaf):
         with suppress(Exception):

@@ -1,0 +1,44 @@
+"""Decides on which steps the modules' ranges, the weights and the optimizer's state are scanned."""
+
+import math
+
+USUAL_PERIOD = 100
+_LAST_OF_THE_FIRST_SAMPLES = 64
+STEPS_AFTER_TROUBLE = 8
+
+
+class Sampler:
+    """With several optimizers, a sample lasts for one step of each."""
+
+    def __init__(self, period: int | None, optimizer_count: int) -> None:
+        self._period = period
+        self._length = max(1, optimizer_count)
+        self._first_step: int | None = None
+        self._requested = range(0)
+        self._gap = self._early_step = math.inf
+
+    def is_due(self, step: int) -> bool:
+        if self._first_step is None:
+            self._first_step = step  # A run that is resumed begins later than 0.
+        age = (step - self._first_step) // self._length
+        # Unless a period was given, the first samples are at 0, 1, 2, 4, 8 and so on.
+        is_power_of_two = self._period is None and age.bit_count() == 1
+        return (
+            age == 0
+            or (is_power_of_two and 0 < age <= _LAST_OF_THE_FIRST_SAMPLES)
+            or step % (self._period or USUAL_PERIOD) < self._length
+            or step in self._requested
+            or step >= self._early_step
+        )
+
+    def request(self, step: int, count: int = 1) -> None:
+        """Sample from `step` on, for at least so many steps."""
+        stop = self._requested.stop if step in self._requested else step
+        self._requested = range(step, max(stop, step + count * self._length))
+
+    def follow_climb(self, step: int, safe_steps: float) -> None:
+        """After a sample, have the next within `safe_steps`. The gaps widen again by doubling."""
+        self._gap = max(1, min(safe_steps, 2 * self._gap))
+        if self._gap >= (self._period or USUAL_PERIOD):
+            self._gap = math.inf
+        self._early_step = step + self._gap

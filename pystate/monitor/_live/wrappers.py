@@ -1,0 +1,64 @@
+"""Finds DDP, DataParallel and torch.compile around a module, which holds no reference to them.
+
+A compiled wrapper may never call the module inside it, so its own calls have to be intercepted.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from pystate._common.anatomy import wrapped_by
+
+Report = Callable[[nn.Module, nn.Module], None]
+"""Gets a wrapper, and the module directly inside it."""
+
+_searches: "weakref.WeakSet[WrapperSearch]" = weakref.WeakSet()
+_handles: list[RemovableHandle] = []
+
+
+class WrapperSearch:
+    """Reports every wrapper in the process: those that exist now, and each that is made later."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        _searches.add(self)
+        if not _handles:
+            _handles.append(register_module_module_registration_hook(_on_new_child))
+        # An instance refers to its class, so one pass of the collector finds them all.
+        classes = _with_subclasses(_wrapper_classes())
+        for found in gc.get_referrers(*classes):
+            is_built = type(found) in classes and "_modules" in vars(found)
+            if is_built and (inner := wrapped_by(found)) is not None:
+                report(found, inner)
+
+    def close(self) -> None:
+        _searches.discard(self)
+        while _handles and not _searches:
+            _handles.pop().remove()
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if is_compiling() or child is None or name not in ("module", "_orig_mod"):
+        return
+    if isinstance(parent, _wrapper_classes()):
+        for search in list(_searches):
+            search.report(parent, child)
+
+
+def _wrapper_classes() -> tuple[type, ...]:
+    # Importing the compiler is slow, and nothing is compiled before someone has.
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    compiled = () if compiler is None else (compiler.OptimizedModule,)
+    return DistributedDataParallel, nn.DataParallel, *compiled
+
+
+def _with_subclasses(classes: Any) -> list[type]:
+    return [one for kind in classes for one in (kind, *_with_subclasses(kind.__subclasses__()))]
