@@ -9,6 +9,7 @@ namespace py = pybind11;
 // Taking the GIL back can cost a whole switch interval, so short work keeps it.
 constexpr int64_t kBytesWorthReleasingGil = 1 << 20;
 
+void bind_attributes(py::module_& module);
 void bind_build_info(py::module_& module);
 void bind_copy(py::module_& module);
 void bind_norms(py::module_& module);

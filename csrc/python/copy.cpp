@@ -1,4 +1,4 @@
-// The fast path of pystate.kernels' pad_concat and reorder, which document the whole.
+// The fast path of pystate.kernels' pad_concat, reorder and pack_small, which document the whole.
 #include "cpu/copy.h"
 
 #include <pybind11/numpy.h>
@@ -177,6 +177,72 @@ bool copy_bytes(py::handle result, py::handle object) {
   return true;
 }
 
+// The place of a dtype in pystate.kernels' table of those that are packed.
+std::optional<int64_t> packed_dtype(std::optional<DType> dtype) {
+  if (dtype >= DType::Float16) return int64_t(*dtype) - int64_t(DType::Float16);
+  return dtype == DType::Int64 ? std::optional<int64_t>(4) : std::nullopt;
+}
+
+bool is_row_major(const TensorView& view) {
+  int64_t expected = 1;
+  for (int d = view.ndim - 1; d >= 0; expected *= view.shape[d--]) {
+    if (view.shape[d] > 1 && view.strides[d] != expected) return false;
+  }
+  return true;
+}
+
+// Packs those on the device of the first that qualifies. `allocate(like, bytes)` returns the block,
+// or None. Returns the block, its layout, and the places of the items that were left.
+py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function& allocate) {
+  constexpr int64_t kUnit = 2, kOne = 1;  // Every packed dtype is a whole number of units.
+  struct Piece {
+    std::byte* data;
+    int64_t units, offset, place;
+  };
+  std::vector<Piece> pieces;
+  std::vector<int64_t> layout;
+  py::list left;
+  Device device;
+  int64_t bytes = 0;
+  for (int64_t place = 0; place < int64_t(objects.size()); ++place) {
+    const py::handle object = PyTuple_GET_ITEM(objects.ptr(), place);
+    const auto tensor = torch::borrow(object);
+    if (object.is_none() || (tensor && tensor->dtype == DType::Bool)) continue;
+    const auto dtype = tensor ? packed_dtype(tensor->dtype) : std::nullopt;
+    const int64_t size = dtype ? tensor->view.numel() * tensor->view.itemsize : 0;
+    if (!dtype || size > most_bytes || tensor->negated || !is_row_major(tensor->view) ||
+        !(pieces.empty() || tensor->device == device)) {
+      left.append(place);
+      continue;
+    }
+    const TensorView& view = tensor->view;
+    device = tensor->device;
+    pieces.push_back({view.data, size / kUnit, bytes, place});
+    layout.insert(layout.end(), {place, bytes, *dtype, view.ndim});
+    layout.insert(layout.end(), view.shape, view.shape + view.ndim);
+    bytes += (size + kWidestItem - 1) / kWidestItem * kWidestItem;
+  }
+
+  const py::object block = pieces.empty() ? py::none() : allocate(objects[pieces[0].place], bytes);
+  if (block.is_none()) {
+    for (const Piece& piece : pieces) left.append(piece.place);
+    return py::make_tuple(block, py::bytes(), left);
+  }
+  const torch::Tensor out = torch::borrow(block).value();
+  if (!(out.device == device) || out.view.numel() * out.view.itemsize < bytes) {
+    throw py::value_error("the block does not fit the tensors that are to be packed");
+  }
+  CopyJob job;
+  job.itemsize = kUnit;
+  for (const Piece& piece : pieces) {
+    job.add({out.view.data + piece.offset, 1, &piece.units, &kOne, kUnit},
+            {piece.data, 1, &piece.units, &kOne, kUnit}, {}, 0);
+  }
+  run(job, device);
+  const auto* const text = reinterpret_cast<const char*>(layout.data());
+  return py::make_tuple(block, py::bytes(text, layout.size() * sizeof(int64_t)), left);
+}
+
 }  // namespace
 
 void bind_copy(py::module_& module) {
@@ -185,6 +251,7 @@ void bind_copy(py::module_& module) {
   memmap_type = py::object(numpy.attr("memmap")).release();
 
   module.def("copy_bytes", &copy_bytes);
+  module.def("pack", &pack);
   module.def("pad_concat", &pad_concat);
   module.def("reorder", &reorder);
 }

@@ -4,6 +4,7 @@
 PYBIND11_MODULE(_native, module) {
   using namespace pystate;
   torch::connect();
+  python::bind_attributes(module);
   python::bind_build_info(module);
   python::bind_copy(module);
   python::bind_norms(module);

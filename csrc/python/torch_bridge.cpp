@@ -126,14 +126,14 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(known.tensor_type.ptr()));
 }
 
-std::optional<Tensor> borrow(py::handle object) {
+std::optional<Tensor> borrow(py::handle object, bool needs_sign) {
   // A subclass's memory need not hold its values.
   const py::handle type = py::type::handle_of(object);
   if (!type.is(known.tensor_type) && !type.is(known.parameter_type)) return {};
 
   // The storage comes first, because DLPack's refusals are slow: each holds a C++ backtrace.
   const std::optional<Span> storage = storage_of(object);
-  const py::object negated = try_method(object, known.is_neg);
+  const py::object negated = needs_sign ? try_method(object, known.is_neg) : py::bool_(false);
   if (!storage || !negated || (storage->begin == 0 && storage->end != 0)) return {};
 
   dlpack::Tensor raw;

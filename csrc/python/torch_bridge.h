@@ -26,7 +26,8 @@ struct Tensor {
 bool is_tensor(py::handle object);
 
 // Empty unless `object` is a plain, strided CPU or CUDA tensor whose memory is all there.
-std::optional<Tensor> borrow(py::handle object);
+// Without `needs_sign`, `negated` is left false, which saves one question to torch.
+std::optional<Tensor> borrow(py::handle object, bool needs_sign = true);
 
 bool requires_grad(py::handle tensor);
 

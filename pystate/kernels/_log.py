@@ -12,7 +12,7 @@ from pystate.kernels._extension import native
 from pystate.kernels._norms import Norms, finish_norms, start_norms
 from pystate.kernels._reference import PendingScan, start_scan
 from pystate.kernels._result import Scan
-from pystate.kernels._unwrap import NoValues, plain_torch, unwrap
+from pystate.kernels._unwrap import NoValues, plain_torch, unobserved, unwrap
 
 PAGE_ROWS = 4096
 
@@ -92,7 +92,7 @@ class ScanLog:
 
     def read_with_norms(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[Any], Norms]:
         """Do what `read` does, and take the norms of these tensors within the same wait."""
-        with plain_torch():
+        with unobserved():
             spans, numbers, tables = self._fetch(start_norms(tensors, self._takes_norms_on))
             norms = finish_norms(tables, len(tensors))
         return self._finish(spans, numbers, 0), norms

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from operator import add
 
 import numpy as np
 import torch
@@ -16,33 +17,39 @@ from pystate.kernels._reference import stored_values
 from pystate.kernels._unwrap import NoValues, unwrap
 
 
-class Norms(NamedTuple):
+class Norms:
     """One entry for each tensor. It is 0 for None, for integers, and for what holds no values."""
 
-    largest: NDArray[np.float64]
-    """The largest magnitude; NaN if any element is. Complex numbers count as two reals."""
-    sum_squares: NDArray[np.float64]
-    """Summed in float64, so the squares of narrower floats cannot overflow."""
+    def __init__(self, rows: NDArray[np.float64]) -> None:
+        self._rows = rows
+        self.overall_largest = float(rows[rows[:, 0].argmax(), 0]) if len(rows) else 0.0
+        """NaN if any element of any tensor is."""
 
-    def overall_largest(self) -> float:
-        return float(self.largest.max(initial=0))
+    @property
+    def largest(self) -> NDArray[np.float64]:
+        """The largest magnitude; NaN if any element is. Complex numbers count as two reals."""
+        return self._rows[:, 0]
+
+    @property
+    def sum_squares(self) -> NDArray[np.float64]:
+        """Summed in float64, so the squares of narrower floats cannot overflow."""
+        return self._rows[:, 1]
 
     def nonfinite(self) -> list[int]:
         """The places of the tensors that hold a NaN or an inf."""
-        if self.overall_largest() < math.inf:
+        if self.overall_largest < math.inf:
             return []
         return np.flatnonzero(~np.isfinite(self.largest)).tolist()
 
     def split(self, *counts: int) -> list["Norms"]:
         """Parts of these lengths, and then the rest."""
-        bounds = pairwise([0, *accumulate(counts), None])
-        return [Norms(self.largest[a:b], self.sum_squares[a:b]) for a, b in bounds]
+        return [Norms(self._rows[a:b]) for a, b in pairwise([0, *accumulate(counts), None])]
 
 
 def start_norms(
     tensors: tuple[Tensor | None, ...], use_kernels: Callable[[torch.device], bool]
 ) -> list[Tensor]:
-    """Queue the work without waiting for it. Call it under `plain_torch`.
+    """Queue the work without waiting for it. Call it under `unobserved`.
 
     Returns one table for each device, with a row for every tensor. Rows of other devices are 0.
     """
@@ -60,6 +67,9 @@ def start_norms(
     first = next(filter(native.has_memory, tensors), None)
     left = _places_of_tensors(tensors) if first is None else run_kernels(first.device, tensors)
 
+    if not left:
+        return list(tables.values())
+
     by_device: dict[torch.device, list[Tensor | None]] = defaultdict(lambda: [None] * len(tensors))
     for place in left:
         if (values := _real_values(tensors[place])) is not None:
@@ -72,8 +82,8 @@ def start_norms(
 
 def finish_norms(tables: Sequence[Tensor], count: int) -> Norms:
     """The tables must have reached the host. A tensor's row is 0 in all of them but one."""
-    rows = sum((table.numpy() for table in tables), np.zeros((count, 2)))
-    return Norms(rows[:, 0], rows[:, 1])
+    rows = reduce(add, map(Tensor.numpy, tables)) if tables else np.zeros((count, 2))
+    return Norms(rows)
 
 
 def reference_norm(values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -91,7 +101,7 @@ def _real_values(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     try:
-        values = stored_values(unwrap(tensor, shards=True))[0]
+        values = stored_values(unwrap(tensor, shards=True).detach())[0]
     except NoValues:
         return None
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values

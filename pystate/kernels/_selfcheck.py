@@ -78,7 +78,7 @@ def _fault_in_norms(device: torch.device) -> str | None:
         for scale in (1.0, 256.0 if dtype == torch.float16 else 2.0**100):
             sample = _sample(dtype).round() * scale
             norms = log.read_with_norms(tuple(_views(sample.to(device))))[1]
-            result = np.stack(norms, 1).tolist()
+            result = np.stack([norms.largest, norms.sum_squares], 1).tolist()
             expected = [reference_norm(view).tolist() for view in _views(sample)]
             if repr(result) != repr(expected):
                 return f"the norms of {dtype} tensors were {result} instead of {expected}"

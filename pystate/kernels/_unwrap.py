@@ -1,7 +1,7 @@
 """Gets from whatever torch calls a tensor to one that holds values."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from pystate._common.distributed import is_dtensor
 from pystate.kernels._extension import native
 
 _functorch = torch._C._functorch
+_are_transforms_active = torch._C._are_functorch_transforms_active
 has_memory = native.has_memory
 
 
@@ -23,10 +24,27 @@ class NoValues(ValueError):
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Hide our own operations from autograd and from the caller's modes and transforms."""
-    # Leaving modes is slow even when there are none, and a monitor does this in every step.
-    has_modes = torch._C._len_torch_dispatch_stack() or _len_torch_dispatch_stack_pre_dispatch()
-    without_modes = _disable_current_modes() if has_modes else nullcontext()
-    with torch.no_grad(), torch._C._DisableFuncTorch(), without_modes:
+    with torch.no_grad(), torch._C._DisableFuncTorch(), _disable_current_modes():
+        yield
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Hide our own operations from the caller's modes, transforms and tensor subclasses.
+
+    Unlike `plain_torch` it is cheap enough for every step, and autograd may stay on.
+    """
+    # Tracing before dispatch has a stack of its own, and always comes with a function mode.
+    is_traced = (
+        torch._C._is_torch_function_mode_enabled() and _len_torch_dispatch_stack_pre_dispatch()
+    )
+    if is_traced or torch._C._len_torch_dispatch_stack() or _are_transforms_active():
+        return _without_anything()
+    return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def _without_anything() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), plain_torch():
         yield
 
 

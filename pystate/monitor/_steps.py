@@ -56,7 +56,7 @@ class StepMonitor:
         self.investigator, self.options = investigator, options
         self.is_closed = False
         self._anatomy, self._scaler = investigator.anatomy, scaler
-        self._optimizers = list(map(WatchedOptimizer, optimizers))
+        self._optimizers = [WatchedOptimizer(one, self._anatomy) for one in optimizers]
         self._samples: deque[StepRanges] = deque(maxlen=options.history)
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler)
@@ -215,12 +215,16 @@ class StepMonitor:
         """
         observer = self._observer
         self._probe()
+        if watched is not None and not (
+            observer.saw_module or (replays_last_step and observer.calls)
+        ):
+            observer.search_for_wrappers()
         if not observer.step_is_open:
             observer.refresh()
             if not replays_last_step:
                 observer.calls.clear()
         facts = StepFacts(
-            buffers=observer.step_scope().distinct_buffers(),
+            scope=observer.step_scope,
             buffers_at_start=observer.calls.first_buffers if observer.step_is_open else None,
             sampled=self._sampler.is_due(self.step) or self._is_probed(),
             skipped=skipped,
@@ -333,7 +337,8 @@ class StepMonitor:
         def replay() -> Finding:
             if name is None:
                 return Finding()
-            parameter = self._checks.trained(watched)[name]
+            parameters = watched.parameters()
+            parameter = parameters[watched.names_of(parameters).index(name)]
             evidence.update = capture_update(optimizer, name, parameter, calling_line())
             return replay_update(self._anatomy, optimizer, evidence.update)
 
@@ -344,14 +349,12 @@ class StepMonitor:
 
     def _find_ranks(self, renew: bool = False) -> Ranks | None:
         """The search looks at every parameter, so its result serves until a wrapper is added."""
-        if not has_group():
-            return None
         model, wrappers = self._anatomy.model, self._observer.wrappers
         if renew or self._ranks is None or self._ranks[0] != len(wrappers):
             around = [one for one in wrappers if unwrapped(one) is unwrapped(model)]
             found = find_ranks([*around, model, *model.children()], model.parameters())
             self._ranks = len(wrappers), found
-        return self._ranks[1]
+        return self._ranks[1] if self._ranks[1] and has_group() else None
 
     def _investigate(
         self,

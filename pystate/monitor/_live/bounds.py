@@ -6,13 +6,13 @@ decay of 0.5 overflows on gradients of zero.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from pystate._common.distributed import is_dtensor
@@ -45,15 +45,14 @@ class UpdateProof:
     def forget(self) -> None:
         self._bounds, self._checked = None, {}
 
-    def restart(self, bounds: Bounds, weights: Iterable[Tensor], state: Iterable[Tensor]) -> None:
+    def restart(self, bounds: Bounds, weights: list[Tensor], state: list[Tensor]) -> None:
         """Take over the bounds that a scan has measured just after an update.
 
         A negative second moment would have made its weight NaN. So a parameter is covered only
         once it has been seen finite after an update of its own.
         """
-        weights = list(weights)
         is_stock = type(self._optimizer) in (SGD, Adam, AdamW)
-        if not (is_stock and all(map(_is_plain_and_wide, (*weights, *state)))):
+        if not (is_stock and _are_plain_and_wide(weights + state)):
             return self.forget()
         self._checked = {id(x): x for x in weights if x.grad is not None or id(x) in self._checked}
         self._bounds = bounds
@@ -68,7 +67,8 @@ class UpdateProof:
         updated = list(compress(parameters, map(is_not, gradients, repeat(None))))
         if not all(map(self._checked.__contains__, map(id, updated))):
             return False
-        if not set(map(_DTYPE, updated)) <= _WIDE_DTYPES:
+        # One parameter is enough to show that the model has been cast since the scan.
+        if updated and updated[0].dtype not in _WIDE_DTYPES:
             return False
         after = []
         for group in self._optimizer.param_groups:
@@ -136,6 +136,7 @@ def _settings(group: Mapping[Any, Any], *keys: Any) -> list[float] | None:
     return numbers if all(0 <= x <= _LIMIT for x in numbers) else None
 
 
-def _is_plain_and_wide(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) or is_dtensor(tensor)
-    return plain and tensor.dtype in _WIDE_DTYPES
+def _are_plain_and_wide(tensors: list[Tensor]) -> bool:
+    one_of_each_class = dict(zip(map(type, tensors), tensors, strict=True))
+    plain = all(k in (Tensor, nn.Parameter) or is_dtensor(x) for k, x in one_of_each_class.items())
+    return plain and set(map(_DTYPE, tensors)) <= _WIDE_DTYPES

@@ -8,16 +8,15 @@ TransformerEncoderLayer, and do not run after Ctrl-C.
 
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import repeat
-from operator import setitem
 from typing import Any, TypeVar
 
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
+
+from pystate.kernels._attributes import swap_entries
 
 F = TypeVar("F", bound=Callable[..., Any])
 Listener = Callable[..., Any]
@@ -113,7 +112,7 @@ class Bypass:
         # Where there is a second listener, it may want to see the calls.
         found = [vars(module).get(_SLOT) for module in modules]
         own = [one for one in found if type(one) is _Interceptor and len(one.listeners) == 1]
-        self._attributes = [vars(one.module) for one in own]
+        self._attributes = tuple(vars(one.module) for one in own)
         self._inner = [one.inner for one in own]
         self._changes = _Interceptor.changes
 
@@ -121,24 +120,20 @@ class Bypass:
     def is_current(self) -> bool:
         return self._changes == _Interceptor.changes
 
+    @never_compiled
     def begin(self) -> list[Any]:
         """Returns what `end` needs. If that is lost, the interceptors are renewed as they die."""
-        interceptors = self._read()
-        self._write(self._inner)
-        return interceptors
+        return swap_entries(self._attributes, _SLOT, self._inner)
 
     @never_compiled
     def end(self, interceptors: list[Any]) -> None:
         # If the call has compiled a module or closed the watch, the old ones must not come back.
-        if self.is_current and self._read() == self._inner:
-            self._write(interceptors)
+        if (
+            self.is_current
+            and (found := swap_entries(self._attributes, _SLOT, interceptors)) != self._inner
+        ):
+            swap_entries(self._attributes, _SLOT, found)
         interceptors.clear()
-
-    def _read(self) -> list[Any]:
-        return list(map(dict.get, self._attributes, repeat(_SLOT)))
-
-    def _write(self, values: list[Any]) -> None:
-        deque(map(setitem, self._attributes, repeat(_SLOT), values), maxlen=0)
 
 
 def is_compiled(module: nn.Module) -> bool:

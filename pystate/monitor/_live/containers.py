@@ -49,11 +49,9 @@ def stored_children(value: Any, attributes: bool = True) -> Children | None:
     return children
 
 
-class _Node(NamedTuple):
-    key: Any
-    identity: int
-    kind: type | None  # This is None for a leaf, and for a value that has stood before.
-    child_count: int = 0
+# A node is a key, the value's id, its class and its number of children. The class is None for a
+# leaf, and for a value that has stood before.
+_Node = tuple[Any, int, type | None, int]
 
 
 class Outline:
@@ -71,9 +69,9 @@ class Outline:
         for path, value, children in walk(tree, children_of):
             key = path[-1] if path else None
             if children is not None:
-                self._nodes.append(_Node(key, id(value), type(value), len(children)))
+                self._nodes.append((key, id(value), type(value), len(children)))
             else:
-                self._nodes.append(_Node(key, id(value), None))
+                self._nodes.append((key, id(value), None, 0))
                 if id(value) not in seen:
                     self.leaves[id(value)] = value[:] if _is_plain_list(value) else keep(value)
             seen[id(value)] = value

@@ -2,8 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,19 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.distributed import is_dtensor
-from pystate.kernels._unwrap import has_memory, plain_torch
+from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.containers import Outline
 
 # Up to this size a tensor is always copied. Finding an earlier copy would cost more.
 SMALL_BYTES = 64 << 10
 _SPARSE_LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our operations from the user's modes and tensor subclasses, which might record them."""
-    with torch._C.DisableTorchFunction(), plain_torch():
-        yield
 
 
 class Budget:
@@ -63,11 +55,12 @@ class Copy:
             self.values: Any = original.copy()
             return
         self._requires_grad = original.requires_grad
-        tensor = original.detach()
+        is_bare = type(original) is Tensor and not self._requires_grad
+        tensor = original if is_bare else original.detach()
         if type(tensor) is not type(original):
             self._subclass = type(original), dict(vars(original))
         if (span := _overlapping_span(tensor)) is None:
-            self.values = tensor.to(device or tensor.device, copy=True)
+            self.values = tensor.clone() if device is None else tensor.to(device, copy=True)
         else:
             base = tensor.as_strided([span], [1]).to(device or tensor.device, copy=True)
             self.values = base.as_strided(tensor.shape, tensor.stride())
@@ -105,9 +98,8 @@ class Borrowed:
         return original if original is not None and write_stamp(original) == self._stamp else None
 
 
-def copy_within(budget: Budget, original: Any) -> Copy | None:
+def copy_within(budget: Budget, original: Any, nbytes: int) -> Copy | None:
     """None if there is no room for it in the budget, or in the device's memory."""
-    nbytes = bytes_to_copy(original)
     if nbytes > SMALL_BYTES and not budget.make_room(nbytes):
         return None
     try:
@@ -162,9 +154,9 @@ def copy_batch(
 
 def _overlapping_span(tensor: Tensor) -> int | None:
     """The elements in memory under an expanded or unfolded view, if it shows more than that."""
-    if tensor.layout != torch.strided or tensor.is_nested or is_dtensor(tensor):
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
         return None
-    if tensor.is_contiguous():
+    if is_dtensor(tensor):
         return None
     span = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -1,12 +1,15 @@
 """Which of a step's non-finite values are fatal: those in something that counts or lasts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from pystate._common.text import listing
 from pystate.kernels import Scan
-from pystate.monitor._live.step_scans import Readings, nonfinite_count
+from pystate.kernels._norms import Norms
+from pystate.monitor._live.step_scans import Readings, StepScans, nonfinite_count
 
 _DIVERGED = 100  # times the largest weight at the start
 
@@ -17,12 +20,13 @@ class Damage(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Of some named tensors."""
+    """Of some tensors. Finding their names is slow, so `names` is called only when it must be."""
 
     nonfinite: dict[Any, Scan]
     largest: float
     """The largest finite magnitude among them all."""
-    name_of_largest: Any
+    place_of_largest: int
+    names: Callable[[], list[Any]]
 
 
 class Baseline:
@@ -31,46 +35,62 @@ class Baseline:
     A NaN in a weight always counts. An inf that a weight held from the start never does.
     """
 
-    def __init__(self, weights: Survey, buffers: Survey, state: Survey) -> None:
+    def __init__(self, weights: Survey, buffers: Survey) -> None:
         self._intended = {name: one for name, one in weights.nonfinite.items() if not one.nan_count}
         self._first_largest = weights.largest
         self.latest_weights = weights
-        self._weights, self._state = dict(weights.nonfinite), dict(state.nonfinite)
-        self.buffers = dict(buffers.nonfinite)
+        self._weights, self.buffers = weights.nonfinite, buffers.nonfinite
+        self._state: dict[Any, Scan] = {}
 
     def judge_buffers(self, now: Mapping[str, Scan], earlier: Mapping[str, Scan]) -> list[Damage]:
         """`earlier` is from the step's start. What was set between two steps was meant."""
         damage = _worsened("buffer", now, {**self.buffers, **earlier})
-        self.buffers = {
-            name: one for name, one in {**self.buffers, **now}.items() if not one.finite
-        }
+        self.buffers = {name: x for name, x in {**self.buffers, **now}.items() if not x.finite}
         return damage
 
-    def judge_weights(self, names: Iterable[str], now: Survey, *, only_new: bool) -> list[Damage]:
+    def judge_weights(self, now: Survey, *, only_new: bool) -> list[Damage]:
         """Without `only_new`, a weight counts each time, for as long as it stays damaged."""
         damage = _worsened("weight", now.nonfinite, self._weights if only_new else self._intended)
-        self._weights = _updated(self._weights, names, now)
+        self._weights = _updated(self._weights, now)
         return damage
 
-    def judge_state(self, names: Iterable[Any], now: Survey) -> list[Any]:
+    def judge_state(self, now: Survey) -> list[Any]:
         """The parameter's name and the key of each entry that is damaged."""
         damage = _worsened("optimizer state", now.nonfinite, self._state)
-        self._state = _updated(self._state, names, now)
+        self._state = _updated(self._state, now)
         return [name for _, name in damage]
 
     def describe_growth(self) -> str | None:
         """Of the weights, if they look like those of a run that has diverged."""
-        _, largest, name = self.latest_weights
+        _, largest, place, names = self.latest_weights
         if largest <= _DIVERGED * max(self._first_largest, 1):
             return None
         return (
             f"The largest weight has grown from {self._first_largest:.3g} to {largest:.3g}, in "
-            f"{name}. The learning rate may be too high."
+            f"{names()[place]}. The learning rate may be too high."
         )
 
 
-def _updated(known: dict[Any, Scan], names: Iterable[Any], now: Survey) -> dict[Any, Scan]:
-    return {name: known[name] for name in known.keys() - set(names)} | now.nonfinite
+def survey(
+    tensors: Sequence[Tensor], norms: Norms, names: Callable[[], list[Any]], scans: StepScans
+) -> Survey:
+    """`scans` is an empty log, for a second look at those that are not finite."""
+    largest = norms.largest
+    nonfinite: dict[Any, Scan] = {}
+    if places := norms.nonfinite():
+        largest, own_names = largest.copy(), names()
+        largest[places] = 0
+        scans.add_each("closer", [(place, tensors[place]) for place in places])
+        for place, found in scans.take()[0].of("closer").items():
+            largest[place] = found.max_finite
+            nonfinite.setdefault(own_names[place], found)
+    place = int(largest.argmax()) if tensors else 0
+    return Survey(nonfinite, float(largest[place]) if tensors else 0, place, names)
+
+
+def _updated(known: dict[Any, Scan], now: Survey) -> dict[Any, Scan]:
+    others = known.keys() - set(now.names()) if known else ()
+    return {name: known[name] for name in others} | now.nonfinite
 
 
 def _worsened(target: str, now: Mapping[Any, Scan], before: Mapping[Any, Scan]) -> list[Damage]:

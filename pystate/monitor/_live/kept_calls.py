@@ -14,7 +14,7 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.randomness import get_random_state
 from pystate._common.text import listing
 from pystate._common.tracing import Line, calling_line
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.buffers import BufferSaver, SavedBuffers
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import (
@@ -25,7 +25,6 @@ from pystate.monitor._live.copies import (
     bytes_to_copy,
     copy_within,
     is_copied,
-    unobserved,
     write_stamp,
 )
 from pystate.monitor._live.recording import Recording
@@ -48,7 +47,7 @@ class _Inputs:
     random: dict[str, Any]
     buffers: SavedBuffers
     modules: list[nn.Module]
-    modes: list[bool]
+    modes: list[bool | None]
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
 
@@ -160,7 +159,8 @@ class KeptCalls:
             while self._calls:
                 self.discard(next(iter(self._calls)))
             self._graphless.clear()
-            self._large_copies.clear()
+            if self._large_copies:
+                self._large_copies.clear()
             self.first_buffers, self.saw_backward = None, False
             self._dropped = self._dropped_without_backward = 0
 
@@ -203,12 +203,12 @@ class KeptCalls:
             return leaf
         # A mask may be passed to every call. The storage is part of the key so that it is the same
         # one, and not a new one at the address of one that was freed.
-        key = None
-        if has_memory(leaf) and bytes_to_copy(leaf) > SMALL_BYTES:
+        key, nbytes = None, bytes_to_copy(leaf)
+        if nbytes > SMALL_BYTES and has_memory(leaf):
             key = weakref.ref(leaf.untyped_storage()), write_stamp(leaf), leaf.requires_grad
             if (earlier := self._large_copies.get(key)) is not None and earlier.still_shows(leaf):
                 return earlier
-        copy = copy_within(self.budget, leaf)
+        copy = copy_within(self.budget, leaf, nbytes)
         if copy is not None and key is not None:
             self._large_copies[key] = copy
         return copy or Borrowed(leaf)
@@ -250,7 +250,7 @@ def to_recording(call: KeptCall, anatomy: Anatomy, buffers: dict[str, Tensor]) -
     if any(isinstance(one, Borrowed) and one.restored is None for one in kept):
         return None
     args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in (Copy, Borrowed) else x)
-    modes = dict(zip(inputs.modules, inputs.modes, strict=True))
+    modes = {one: x for one, x in zip(inputs.modules, inputs.modes, strict=True) if x is not None}
     return Recording(
         function=inputs.function,
         module=call.module,

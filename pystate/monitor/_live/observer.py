@@ -3,23 +3,30 @@
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy, unwrapped, wrapped_by
 from pystate._common.distributed import is_dtensor
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.calls import Interception, never_compiled, passes_to_the_compiler
-from pystate.monitor._live.copies import unobserved
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
-from pystate.monitor._live.outputs import float_outputs, gradient_anchor, losses_in, seed_anchors
+from pystate.monitor._live.outputs import (
+    GradientHook,
+    add_gradient_hook,
+    float_outputs,
+    gradient_anchor,
+    outputs_and_losses,
+    seed_anchors,
+)
 from pystate.monitor._live.recording import Recording
 from pystate.monitor._live.scope import Devices, Scope
 from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, StepScans
-from pystate.monitor._live.wrappers import WrapperSearch
+from pystate.monitor._live.wrappers import report_existing_wrappers, report_new_wrappers
 
 _SEED_SAMPLE = 1 << 16  # So many elements are read of a large gradient that a loss accounts for.
 
@@ -57,29 +64,32 @@ class Observer:
         self._thread = _Thread()
         self._interception = Interception(self._observe)
         self._outer_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._search: WrapperSearch | None = None
+        self._new_wrappers: RemovableHandle | None = None
+        self._has_searched = True  # No call has been seen since the last search for wrappers.
 
     def attach(self) -> None:
-        self._search = WrapperSearch(self._adopt)
+        report_existing_wrappers(self._adopt)
+        self._new_wrappers = report_new_wrappers(self._adopt)
         self._index()
 
     def detach(self) -> None:
         self.paused = True
-        if self._search is not None:
-            self._search.close()
+        self._stop_awaiting_wrappers()
         for module in self._interception.modules():
             self._interception.remove(module)
         self.calls.clear()
         self.calls.buffer_saver.forget()
 
     def refresh(self) -> None:
-        """Follow any change to the model. Each step does this once."""
-        if not self._scopes[self._anatomy.model].is_current():
-            self._index()
+        """Follow any change to the model, in a step in which no call was seen."""
+        self.step_scope = self._scope_of(self._anatomy.model)
 
-    def step_scope(self) -> Scope:
-        """The modules whose buffers the step could have changed."""
-        return self._step_scope
+    def search_for_wrappers(self) -> None:
+        """An update without any call may mean that the model has been compiled in mid-run."""
+        self._stop_awaiting_wrappers()
+        if not self._has_searched:
+            self._has_searched = True
+            report_existing_wrappers(self._adopt)
 
     def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> KeptCall:
         """Keep a call of a step function."""
@@ -106,8 +116,9 @@ class Observer:
                 self._interception.remove(module)
         for module in self._names:
             self._interception.add(module)
-        self._step_scope = Scope(self._anatomy.model, self._names)
-        self._scopes = {self._anatomy.model: self._step_scope}
+        self.step_scope = Scope(self._anatomy.model, self._names)
+        """The modules whose buffers the step could have changed."""
+        self._scopes = {self._anatomy.model: self.step_scope}
         self._devices = Devices(self._anatomy)
 
     def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
@@ -115,6 +126,11 @@ class Observer:
         if any(core is module for module in self._anatomy.names):
             self._outer_wrappers.add(wrapper)
             self._interception.add(wrapper)
+
+    def _stop_awaiting_wrappers(self) -> None:
+        if self._new_wrappers is not None:
+            self._new_wrappers.remove()
+            self._new_wrappers = None
 
     def _scope_of(self, module: nn.Module) -> Scope:
         if (scope := self._scopes.get(module)) is not None and not scope.is_current():
@@ -163,6 +179,11 @@ class Observer:
     @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Returns the kept call (None if it is passed over), the module's name and its bypass."""
+        self._stop_awaiting_wrappers()
+        # A DDP that was made in mid-run is not intercepted, but it is still known by this.
+        ddp = DistributedDataParallel._active_ddp_module
+        if ddp is not None and ddp._modules.get("module") is module:
+            self.wrappers.add(ddp)
         name, kept = self._name_of(module), self.running
         evaluating = self._training and not (torch.is_grad_enabled() or module.training)
         if name is None or _is_recomputed_or_traced() or (kept is None and evaluating):
@@ -174,7 +195,8 @@ class Observer:
             kept = self._keep(module, name, scope, args, kwargs)
         if self.wants_probe:
             self._keep_probe(module, name, scope, args, kwargs)
-        self.saw_module, self._thread.scans_modules = True, self.is_sampled
+        self.saw_module, self._has_searched = True, False
+        self._thread.scans_modules = self.is_sampled
         return kept, name, scope.bypass_when_sampled if self.is_sampled else scope.bypass
 
     def _keep(
@@ -182,12 +204,12 @@ class Observer:
     ) -> KeptCall:
         buffers = None
         if not (self.step_is_open and self.calls):
-            if self.is_sampled:
-                self._devices = Devices(self._anatomy)
+            if self.is_sampled and self._anatomy.refresh():  # Such as a whole table replaced.
+                self._index()
             # In inference each call is a step, which must not pay for the rest of the model.
             is_all = not self._training or name == "" or name is None
-            self._step_scope = scope if is_all else self._scope_of(self._anatomy.model)
-            self.calls.begin_step(self._step_scope)
+            self.step_scope = scope if is_all else self._scope_of(self._anatomy.model)
+            self.calls.begin_step(self.step_scope)
             self.step_is_open, buffers = True, self.calls.first_buffers
         devices = self._devices.current()
         kept = self.calls.keep(function, name, (args, kwargs), scope, devices, buffers)
@@ -206,43 +228,54 @@ class Observer:
     @never_compiled
     def _leave(self, kept: KeptCall, name: str, output: Any) -> None:
         with unobserved():
+            tensors, losses = outputs_and_losses(output)
             if self.is_sampled:
                 self._scan_module(name, output)
             if not self._training:
-                self.scans.add_each("output", [("", one) for one in float_outputs(output)])
+                self.scans.add_each("output", [("", one) for one in tensors])
             if kept is self.running:
-                self.model_losses += [loss.detach().clone() for loss in losses_in(output)]
-                for anchor in seed_anchors(output):
-                    anchor.register_hook(_Hook(self._note_backward, kept))
+                self.model_losses += [loss.detach().clone() for loss in losses]
+                for anchor in seed_anchors(tensors):
+                    add_gradient_hook(anchor, GradientHook(self._note_backward, kept))
                 return
-            losses = losses_in(output) if self._training else []
-            self.scans.add_each("loss", [("", one) for one in losses])
-            hook = None
-            for index, anchor in enumerate(seed_anchors(output) if self._training else ()):
-                is_loss = any(anchor is gradient_anchor(loss) for loss in losses)
-                anchor.register_hook(hook := _Hook(self._keep_seed, kept, index, is_loss))
-            self.calls.expect_backward(kept, hook)
+            if self._training:
+                self._await_seeds(kept, tensors, losses)
         self._after()
+
+    def _await_seeds(self, kept: KeptCall, tensors: list[Tensor], losses: list[Tensor]) -> None:
+        hook, loss_anchors = None, set()
+        for loss in losses:
+            self.scans.add("loss", "", loss)
+            loss_anchors.add(id(gradient_anchor(loss)))
+        for index, anchor in enumerate(seed_anchors(tensors)):
+            hook = GradientHook(self._keep_seed, kept, index, id(anchor) in loss_anchors)
+            add_gradient_hook(anchor, hook)
+        self.calls.expect_backward(kept, hook)
 
     @never_compiled
     def _scan_module(self, name: str | None, output: Any) -> None:
         if name is None or self.paused:
             return
-        for tensor in float_outputs(output):
-            self.scans.add(OUTPUT, name, tensor)
-            if self._training and (anchor := gradient_anchor(tensor)) is not None:
-                anchor.register_hook(_Hook(self._scan_gradient, name))
+        for tensor in (output,) if type(output) is Tensor else float_outputs(output):
+            if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
+                self.scans.add(OUTPUT, name, tensor)
+                if self._training and (anchor := gradient_anchor(tensor)) is not None:
+                    add_gradient_hook(anchor, GradientHook(self._scan_gradient, name))
 
-    def _scan_gradient(self, name: str, gradient: Tensor) -> None:
-        if not self.paused:
+    def _scan_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not self.paused:
             self.scans.add(OUTPUT_GRADIENT, name, gradient)
 
     def _note_backward(self, kept: KeptCall, _: object = None) -> None:
+        if self.paused:
+            return
         kept.saw_backward = True
         self.calls.saw_backward |= kept in self.calls
 
-    def _keep_seed(self, kept: KeptCall, index: int, is_loss: bool, gradient: Tensor) -> None:
-        if self.paused or _is_batched(gradient):
+    def _keep_seed(
+        self, kept: KeptCall, index: int, is_loss: bool, gradient: Tensor | None
+    ) -> None:
+        if gradient is None or self.paused or _is_batched(gradient):
             return
         self._note_backward(kept)
         kept.loss_got_gradient |= is_loss
@@ -254,7 +287,7 @@ class Observer:
             # as for logits, could cost as much as all the parameters' gradients together.
             can_sample = has_memory(gradient) and gradient.is_contiguous()
             if kept.loss_got_gradient and not self.is_sampled and can_sample:
-                gradient = gradient.view(-1)[:: gradient.numel() // _SEED_SAMPLE | 1]
+                gradient = gradient.detach().view(-1)[:: gradient.numel() // _SEED_SAMPLE | 1]
             self.scans.add("seed", (kept, index), gradient)
 
 
@@ -277,13 +310,3 @@ def _is_batched(gradient: Tensor) -> bool:
         functorch.is_legacy_batchedtensor(gradient)
         or functorch.is_functorch_wrapped_tensor(gradient)
     )
-
-
-class _Hook(partial[None]):
-    """A tensor hook. torch warns when one is lost in pickling, unless it says that it may be."""
-
-    __torch_unserializable__ = True
-
-    def __call__(self, /, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            super().__call__(gradient)

@@ -1,10 +1,11 @@
 """An optimizer's parameters, gradients and state."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter, eq, is_not, itemgetter, methodcaller, not_
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from pystate._common.nested import tensor_leaves
+from pystate._common.anatomy import Anatomy
+from pystate._common.nested import tensors_in
 from pystate.monitor._live.bounds import UpdateProof
 
 _PARAMETERS, _GRADIENT = itemgetter("params"), attrgetter("grad")
@@ -20,15 +22,18 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class WatchedOptimizer:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, anatomy: Anatomy) -> None:
+        self.optimizer, self._anatomy = optimizer, anatomy
         self.proof = UpdateProof(optimizer)
         self.wants_scan = True
         """A sample has been taken since its weights and state were last scanned."""
         self.update_is_proven = False
         self._hook_ids = -1, -1
         self._has_gradient: Tensor | None = None
-        self._steps_may_nest = sum("step" in vars(kind) for kind in type(optimizer).__mro__) > 2
+        steps = {
+            inspect.unwrap(kind.step) for kind in type(optimizer).__mro__ if hasattr(kind, "step")
+        }
+        self._steps_may_nest = len(steps - {Optimizer.step}) > 1
 
     def hook(self, before: Callable[..., Any], after: Callable[..., Any]) -> list[RemovableHandle]:
         """Each is called with this object and the step's arguments, and never compiled."""
@@ -40,13 +45,49 @@ class WatchedOptimizer:
         self._hook_ids = handles[0].id, handles[1].id
         return handles
 
-    def has_hooks_in_between(self) -> bool:
-        """Such a hook could change the gradients that we have read, or the weights."""
-        last = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
-        return (last, next(iter(self.optimizer._optimizer_step_post_hooks), None)) != self._hook_ids
+    def try_to_prove_update(
+        self, parameters: list[Tensor], gradients: list[Tensor | None], largest_gradient: float
+    ) -> None:
+        """Sets `update_is_proven`. If that is false, the update's results have to be scanned."""
+        is_covered = self.proof.covers_update(parameters, gradients, largest_gradient)
+        # A hook between ours could change the gradients that we have read, or the weights.
+        last_before = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
+        first_after = next(iter(self.optimizer._optimizer_step_post_hooks), None)
+        is_alone = (last_before, first_after) == self._hook_ids
+        self.update_is_proven = is_covered and is_alone and not self.wants_scan
 
     def parameters(self) -> list[Tensor]:
         return list(chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups)))
+
+    def trained(self) -> list[Tensor]:
+        return [one for one in self.parameters() if one.requires_grad or one.grad is not None]
+
+    def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
+        """One that is not the model's is named by its place."""
+        places = {
+            id(one): f"param_groups[{number}]['params'][{index}]"
+            for number, group in enumerate(self.optimizer.param_groups)
+            for index, one in enumerate(group["params"])
+        }
+        own = {id(parameter): name for name, parameter in self._anatomy.parameters().items()}
+        return [own.get(id(one)) or places.get(id(one), "a parameter") for one in parameters]
+
+    def state_of(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors in the state of these parameters, and apart from them the step counters."""
+        states = self._states(parameters)
+        values = list(chain.from_iterable(map(methodcaller("values"), states)))
+        is_counter = list(map(eq, chain.from_iterable(states), repeat("step")))
+        moments, counters = compress(values, map(not_, is_counter)), compress(values, is_counter)
+        return _tensors_among(list(moments)), _tensors_among(list(counters))
+
+    def state_names(self, parameters: list[Tensor]) -> dict[int, tuple[str, Any]]:
+        """For the id of each tensor in their state, its parameter's name and its key."""
+        return {
+            id(tensor): (name, key)
+            for name, state in zip(self.names_of(parameters), self._states(parameters), strict=True)
+            for key, value in state.items()
+            for tensor in tensors_in(value)
+        }
 
     def has_any_gradient(self) -> bool:
         # The one that had a gradient last time usually still has, so the search is rare.
@@ -55,6 +96,11 @@ class WatchedOptimizer:
             present = map(is_not, gradients_of(parameters), repeat(None))
             self._has_gradient = next(compress(parameters, present), None)
         return self._has_gradient is not None
+
+    def _states(self, parameters: list[Tensor]) -> list[Any]:
+        # By id, because hashing a tensor runs Python.
+        by_id = dict(zip(map(id, self.optimizer.state), self.optimizer.state.values(), strict=True))
+        return list(map(by_id.get, map(id, parameters), repeat({})))
 
     def _outermost(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         """A subclass that calls `super().step()` fires the hooks a second time."""
@@ -74,6 +120,10 @@ class WatchedOptimizer:
             and frame.f_locals.get("self") is self.optimizer
             for frame, _ in traceback.walk_stack(sys._getframe())
         )
+
+
+def _tensors_among(values: list[Any]) -> list[Tensor]:
+    return values if set(map(type, values)) <= {Tensor} else tensors_in(values)
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor | None]:
@@ -97,25 +147,3 @@ def unwrap_optimizers(given: Any, scaler: Any) -> tuple[list[Optimizer], Any]:
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"watch: scaler is a {type(scaler).__name__}, not a torch.amp.GradScaler.")
     return optimizers, scaler if scaler is not None and scaler.is_enabled() else None
-
-
-def named_parameters(optimizer: Optimizer, model: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those that are trained. One that is not the model's is named by its place."""
-    names = {parameter: name for name, parameter in model.items()}
-    return {
-        names.get(parameter) or f"param_groups[{number}]['params'][{index}]": parameter
-        for number, group in enumerate(optimizer.param_groups)
-        for index, parameter in enumerate(group["params"])
-        if parameter.requires_grad or parameter.grad is not None
-    }
-
-
-def named_state(
-    optimizer: Optimizer, parameters: Mapping[str, Tensor]
-) -> Iterator[tuple[tuple[str, Any], Tensor]]:
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, Tensor):
-                yield (name, key), value
-            else:
-                yield from (((name, key), leaf) for _, leaf in tensor_leaves(value))

@@ -1,27 +1,44 @@
 """Finds the tensors, the losses and the ways into backward among what a call returns."""
 
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from pystate._common.nested import Children, leaves
+from pystate._common.nested import Children, walk
 from pystate.monitor._live.containers import stored_children
 
 
 def float_outputs(output: Any) -> list[Tensor]:
-    if type(output) is Tensor:
-        return [output] if is_inexact(output) else []
-    return [leaf for _, leaf in _output_leaves(output) if is_inexact(leaf)]
+    return outputs_and_losses(output)[0]
 
 
 def losses_in(output: Any) -> list[Tensor]:
-    """What a model returns under the name "loss", and its scalars that can be differentiated."""
-    return [
-        leaf
-        for path, leaf in _output_leaves(output)
-        if is_inexact(leaf) and (path[-1:] == ("loss",) or (leaf.ndim == 0 and leaf.requires_grad))
-    ]
+    return outputs_and_losses(output)[1]
+
+
+def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The floating-point tensors, and the losses among them.
+
+    A loss is what a model returns under the name "loss", or a scalar that can be differentiated.
+    """
+
+    def children_of(value: Any) -> Children | None:
+        if isinstance(value, Tensor):
+            return None
+        # A dataclass is opened only if it is the whole output. One further in may be a cache.
+        is_open = value is output or issubclass(type(value), (list, tuple, Mapping))
+        return stored_children(value, attributes=False) if is_open else None
+
+    tensors, losses = [], []
+    for path, value, _ in walk(output, children_of):
+        if is_inexact(value):
+            tensors.append(value)
+            if path[-1:] == ("loss",) or (value.ndim == 0 and value.requires_grad):
+                losses.append(value)
+    return tensors, losses
 
 
 def returned_losses(result: Any) -> list[Any]:
@@ -40,10 +57,10 @@ def gradient_anchor(output: Tensor) -> Tensor | None:
     return output if base is None or base.is_leaf else base
 
 
-def seed_anchors(output: Any) -> list[Tensor]:
+def seed_anchors(outputs: list[Tensor]) -> list[Tensor]:
     """Where the gradient enters a module from outside."""
-    anchors = map(gradient_anchor, float_outputs(output))
-    return list(dict.fromkeys(anchor for anchor in anchors if anchor is not None))
+    anchors = map(gradient_anchor, outputs)
+    return list({id(anchor): anchor for anchor in anchors if anchor is not None}.values())
 
 
 def matching_anchors(output: Any, seeds: Mapping[int, Tensor | float]) -> dict[int, Tensor]:
@@ -58,18 +75,22 @@ def matching_anchors(output: Any, seeds: Mapping[int, Tensor | float]) -> dict[i
 
     pairs = seeds.items()
     outputs = [x for x in float_outputs(output) if gradient_anchor(x) is not None]
-    return max(dict(enumerate(seed_anchors(output))), dict(enumerate(outputs)), key=fitting)
+    return max(dict(enumerate(seed_anchors(outputs))), dict(enumerate(outputs)), key=fitting)
 
 
 def is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _output_leaves(output: Any) -> Iterator[tuple[Any, Any]]:
-    """A dataclass is opened only if it is the whole output. One further in may be a cache."""
+def add_gradient_hook(anchor: Tensor, hook: "GradientHook") -> None:
+    """This is `register_hook` without the handle, whose making is most of that method's time."""
+    if anchor._backward_hooks is None:
+        anchor._backward_hooks = OrderedDict()
+        anchor.grad_fn._register_hook_dict(anchor)  # type: ignore[union-attr]
+    anchor._backward_hooks[id(hook)] = hook
 
-    def children_of(value: Any) -> Children | None:
-        is_open = value is output or issubclass(type(value), (list, tuple, Mapping))
-        return stored_children(value, attributes=False) if is_open else None
 
-    return leaves(output, children_of=children_of)
+class GradientHook(partial[None]):
+    """Its function may get None. torch warns of a hook lost in pickling, unless it is marked so."""
+
+    __torch_unserializable__ = True

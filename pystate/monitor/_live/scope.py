@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy, qualified
+from pystate.kernels._attributes import read_entries
 from pystate.monitor._live.calls import Bypass, is_compiled
 
-_TRAINING, _BUFFERS, _DEVICE = map(attrgetter, ("training", "_buffers", "device"))
+_DEVICE = attrgetter("device")
 
 
 class Scope:
@@ -20,51 +21,51 @@ class Scope:
     """
 
     def __init__(self, root: nn.Module, names: Mapping[nn.Module, str]) -> None:
-        self._tree = Anatomy(root)
-        self.modules = [module for module in self._tree.names if module in names]
-        self._buffer_counts = self._count_buffers()
+        tree = list(root.modules())
+        self.modules = [module for module in tree if module in names]
+        self._attributes = tuple(map(vars, self.modules))
         # A TorchScript module's table has keys, but cannot be iterated over.
         slots = [(one, key) for one in self.modules for key in one._buffers.keys()]  # noqa: SIM118
         self.buffer_names = [qualified(names[module], key) for module, key in slots]
-        self._owners, self._keys = [one for one, _ in slots], [key for _, key in slots]
+        self._tables, self._keys = [one._buffers for one, _ in slots], [key for _, key in slots]
 
-        inner = list(self._tree.names)[1:]
-        self.bypass = Bypass(inner)
+        # Most tables are empty, and it is quickest to check that they still are.
+        children = [one._modules for one in tree if isinstance(one._modules, dict)]
+        buffers = [one._buffers for one in self.modules if isinstance(one._buffers, dict)]
+        self._empty = [table for table in children + buffers if not table]
+        self._children = list(filter(None, children))
+        self._children_then = list(map(dict, self._children))
+        self._buffers = list(filter(None, buffers))
+        self._buffer_counts = list(map(len, self._buffers))
+
+        self.bypass = Bypass(tree[1:])
         # The compiler must meet the same modules in every step, or it would compile them again.
-        regions = filter(is_compiled, self._tree.names)
+        regions = filter(is_compiled, tree)
         compiled = {one for region in regions for one in region.modules() if one is not region}
         self.bypass_when_sampled = Bypass(compiled)
 
     def is_current(self) -> bool:
+        """Whether no module or buffer has been added or removed."""
         return (
             self.bypass.is_current
-            and not self._tree.refresh()
-            and self._count_buffers() == self._buffer_counts
+            and not any(self._empty)
+            and self._children == self._children_then
+            and list(map(len, self._buffers)) == self._buffer_counts
         )
 
-    def modes(self) -> list[bool]:
-        """Whether each module is in training mode."""
-        return list(map(_TRAINING, self.modules))
+    def modes(self) -> list[bool | None]:
+        """Whether each module is in training mode. It is None for a TorchScript module."""
+        return read_entries(self._attributes, "training")
 
     def buffers(self) -> list[Any]:
         """They are fetched anew, because a module may assign other tensors, or None."""
-        tables = list(map(_BUFFERS, self._owners))
         try:
-            return list(map(getitem, tables, self._keys))
+            return list(map(getitem, self._tables, self._keys))
         except KeyError:
             self._buffer_counts = []  # One has been deleted, so this scope is out of date.
-            return [x[key] if key in x else None for x, key in zip(tables, self._keys, strict=True)]  # noqa: SIM401
-
-    def distinct_buffers(self) -> dict[str, Any]:
-        """By name. A tensor that several modules share stands once."""
-        buffers = self.buffers()
-        names, tensors = (
-            dict(zip(map(id, buffers), x, strict=True)) for x in (self.buffer_names, buffers)
-        )
-        return dict(zip(names.values(), tensors.values(), strict=True))
-
-    def _count_buffers(self) -> list[int]:
-        return list(map(len, map(_BUFFERS, self.modules)))
+            return [
+                dict(x.items()).get(key) for x, key in zip(self._tables, self._keys, strict=True)
+            ]
 
 
 class Devices:

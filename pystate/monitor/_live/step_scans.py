@@ -102,9 +102,17 @@ class StepScans:
 
     def _fold(self, entries: list[Any]) -> Readings:
         self._unread = 0
-        for label, found in zip(entries[::2], entries[1::2], strict=True):
-            if type(found) is Scan:
-                _fold(self._readings, label, found)
+        ranges = self._readings.ranges
+        tables = {OUTPUT: ranges.outputs, OUTPUT_GRADIENT: ranges.gradients}
+        for (kind, name, dtype), found in zip(entries[::2], entries[1::2], strict=True):
+            if type(found) is not Scan:
+                continue
+            if kind in tables and found.finite and name not in tables[kind]:
+                # A sample has thousands of these, and a named tuple's own constructor is slow.
+                fields = found.min_nonzero, found.max_finite, 0, dtype
+                tables[kind][name] = tuple.__new__(Range, fields)
+            else:
+                _fold(self._readings, kind, name, dtype, found)
         return self._readings
 
 
@@ -112,8 +120,7 @@ def nonfinite_count(found: Scan) -> int:
     return found.nan_count + found.posinf_count + found.neginf_count
 
 
-def _fold(readings: Readings, label: tuple[str, Any, torch.dtype], found: Scan) -> None:
-    kind, name, dtype = label
+def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, found: Scan) -> None:
     if kind is not OUTPUT and kind is not OUTPUT_GRADIENT:
         scans = readings.scans.setdefault(kind, {})
         if name not in scans or scans[name].finite:

@@ -1,6 +1,8 @@
 """What the modules' ranges say before anything fails."""
 
 import math
+from collections import Counter
+from functools import cache
 
 import torch
 
@@ -22,7 +24,9 @@ _FADING = torch.finfo(torch.float16).tiny / 16
 class Trends:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._highs: dict[str, tuple[float, float, int]] = {}  # first, highest, records
+        self._highest: dict[str, float] = {}
+        self._first: dict[str, float] = {}
+        self._records: Counter[str] = Counter()
         self._last_sample = 0
         self._peaks: dict[str, float] = {}
         self._peaks_at_last_sample: dict[str, float] = {}
@@ -50,24 +54,25 @@ class Trends:
         """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
         self._peaks_at_last_sample = dict(self._peaks)
         gap, self._last_sample = max(1, ranges.step - self._last_sample), ranges.step
-        gaps = map(self._gaps_to_the_limit, ranges.outputs, ranges.outputs.values())
-        self._sampler.follow_climb(ranges.step, gap * min(gaps, default=math.inf) / _CAUTION)
+        highest = self._highest
+        risen = {n: x for n, x in ranges.outputs.items() if x.max_finite > highest.get(n, -1)}
+        gaps = min(map(self._gaps_to_the_limit, risen, risen.values()), default=math.inf)
+        self._sampler.follow_climb(ranges.step, gap * gaps / _CAUTION)
         warned = len(self._warned)
-        self._warn_of_climbing(ranges)
+        self._warn_of_climbing(ranges, [n for n, one in risen.items() if self._climbs(n, one)])
         self._warn_of_fading(ranges)
         if len(self._warned) > warned:
             self._sampler.request(ranges.step + 1, STEPS_AFTER_TROUBLE)
 
     def _gaps_to_the_limit(self, name: str, one: Range) -> float:
         """How often the output can grow again as it has since the last sample, and still fit."""
-        highest = self._highs[name][1] if name in self._highs else 0
-        if not 0 < highest < one.max_finite or ("climbing", name) in self._warned:
+        highest = self._highest.get(name)
+        if not highest or ("climbing", name) in self._warned:
             return math.inf
         room = math.log(_headroom(one))
         return room / math.log(one.max_finite / highest) if room > 0 else math.inf
 
-    def _warn_of_climbing(self, ranges: StepRanges) -> None:
-        climbing = [name for name, one in ranges.outputs.items() if self._climbs(name, one)]
+    def _warn_of_climbing(self, ranges: StepRanges, climbing: list[str]) -> None:
         if name := self._first_new("climbing", climbing):
             one = ranges.outputs[name[0]]
             warn_user(
@@ -107,16 +112,15 @@ class Trends:
             )
 
     def _climbs(self, name: str, one: Range) -> bool:
-        high = one.max_finite
-        first, highest, records = self._highs.get(name) or self._highs.setdefault(
-            name, (high, high, 0)
-        )
-        if high <= highest:
+        """For an output that is higher than it has ever been."""
+        high = self._highest[name] = one.max_finite
+        first = self._first.setdefault(name, high)
+        if high == first:
             return False
-        self._highs[name] = first, high, records + 1
-        limit = torch.finfo(one.dtype).max
+        self._records[name] += 1
+        limit = _limit_of(one.dtype)
         # Three quarters of the way, in orders of magnitude. The limit itself is a mask.
-        return records + 1 >= _RECORDS and high >= 2 * first and limit**0.75 <= high < limit
+        return self._records[name] >= _RECORDS and high >= 2 * first and limit**0.75 <= high < limit
 
     def _first_new(self, kind: str, names: list[str]) -> list[str]:
         new = [name for name in names if (kind, name) not in self._warned]
@@ -124,8 +128,13 @@ class Trends:
         return new
 
 
+@cache
+def _limit_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max
+
+
 def _headroom(one: Range) -> float:
-    return torch.finfo(one.dtype).max / one.max_finite if one.max_finite else float("inf")
+    return _limit_of(one.dtype) / one.max_finite if one.max_finite else float("inf")
 
 
 def _some(names: list[str]) -> str:

@@ -20,37 +20,27 @@ from pystate._common.anatomy import wrapped_by
 Report = Callable[[nn.Module, nn.Module], None]
 """Gets a wrapper, and the module directly inside it."""
 
-_searches: "weakref.WeakSet[WrapperSearch]" = weakref.WeakSet()
-_handles: list[RemovableHandle] = []
+
+def report_existing_wrappers(report: Report) -> None:
+    """This walks the whole heap. An instance refers to its class, so one pass finds them all."""
+    classes = _with_subclasses(_wrapper_classes())
+    for found in gc.get_referrers(*classes):
+        is_built = type(found) in classes and "_modules" in vars(found)
+        if is_built and (inner := wrapped_by(found)) is not None:
+            report(found, inner)
 
 
-class WrapperSearch:
-    """Reports every wrapper in the process: those that exist now, and each that is made later."""
+def report_new_wrappers(report: Report) -> RemovableHandle:
+    """Remove the hook before training begins: it runs whenever any module gets a child."""
+    reference = weakref.WeakMethod(report)
 
-    def __init__(self, report: Report) -> None:
-        self.report = report
-        _searches.add(self)
-        if not _handles:
-            _handles.append(register_module_module_registration_hook(_on_new_child))
-        # An instance refers to its class, so one pass of the collector finds them all.
-        classes = _with_subclasses(_wrapper_classes())
-        for found in gc.get_referrers(*classes):
-            is_built = type(found) in classes and "_modules" in vars(found)
-            if is_built and (inner := wrapped_by(found)) is not None:
-                report(found, inner)
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if is_compiling() or child is None or name not in ("module", "_orig_mod"):
+            return
+        if isinstance(parent, _wrapper_classes()) and (report := reference()) is not None:
+            report(parent, child)
 
-    def close(self) -> None:
-        _searches.discard(self)
-        while _handles and not _searches:
-            _handles.pop().remove()
-
-
-def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if is_compiling() or child is None or name not in ("module", "_orig_mod"):
-        return
-    if isinstance(parent, _wrapper_classes()):
-        for search in list(_searches):
-            search.report(parent, child)
+    return register_module_module_registration_hook(on_new_child)
 
 
 def _wrapper_classes() -> tuple[type, ...]:

@@ -1,0 +1,71 @@
+"""Finds the buffers that a step has made non-finite."""
+
+from typing import Any
+
+from pystate.kernels._norms import Norms
+from pystate.monitor._live.buffers import BufferSaver, SavedBuffers
+from pystate.monitor._live.damage import Baseline, Damage
+from pystate.monitor._live.scope import Scope
+from pystate.monitor._live.step_scans import Readings, StepScans
+
+
+class BufferCheck:
+    """One step's check, in two halves around the step's one wait for the device.
+
+    Most buffers are finite, and go through the same pass as the gradients. In those that are known
+    not to be, such as masks, the non-finite values are counted.
+    """
+
+    def __init__(
+        self, scope: Scope, at_start: SavedBuffers | None, saver: BufferSaver, baseline: Baseline
+    ) -> None:
+        self._names, self._buffers = scope.buffer_names, scope.buffers()
+        self._at_start, self._saver, self._baseline = at_start, saver, baseline
+        self._carried = saver.carried()
+        if self._carried:  # A large buffer that several modules share is read once.
+            distinct = dict(zip(map(id, self._buffers), range(len(self._names)), strict=True))
+            self._names = list(map(self._names.__getitem__, distinct.values()))
+            self._buffers = list(map(self._buffers.__getitem__, distinct.values()))
+
+    def start(self, scans: StepScans) -> list[Any]:
+        """Returns the buffers to take the norms of, with None in the places of the others."""
+        if not self._baseline.buffers:
+            return self._buffers
+        unknown = list(self._buffers)
+        for place, name in enumerate(self._names):
+            if name in self._baseline.buffers:
+                self._count(scans, place)
+                unknown[place] = None
+        return unknown
+
+    def finish(self, readings: Readings, norms: Norms, scans: StepScans) -> list[Damage]:
+        """`scans` is an empty log, for a second look at those that are newly non-finite."""
+        now, earlier = readings.of("buffer"), readings.of("earlier buffer")
+        if places := norms.nonfinite():
+            for place in places:
+                self._count(scans, place)
+            closer = scans.take()[0]
+            now, earlier = now | closer.of("buffer"), earlier | closer.of("earlier buffer")
+        damage = [
+            one
+            for one in (self._baseline.judge_buffers(now, earlier) if now else ())
+            if now[one.name].nan_count or not self._may_be_meant(one.name)
+        ]
+        if self._carried:
+            place_of = dict(zip(map(id, self._buffers), range(len(self._names)), strict=True))
+            for buffer in self._carried:
+                if id(buffer) in place_of:
+                    place = place_of[id(buffer)]
+                    own = norms.largest[place], norms.sum_squares[place]
+                    self._saver.finish_step(buffer, now.get(self._names[place], own))
+        return damage
+
+    def _count(self, scans: StepScans, place: int) -> None:
+        name, buffer = self._names[place], self._buffers[place]
+        scans.add_each("buffer", [(name, buffer)])
+        if self._at_start is not None and not self._saver.may_be_stale(buffer):
+            scans.add_each("earlier buffer", [(name, self._at_start.by_name.get(name))])
+
+    def _may_be_meant(self, name: str) -> bool:
+        """Without a copy from this step's start, a new inf may have been set before it."""
+        return self._saver.may_be_stale(self._buffers[self._names.index(name)])
