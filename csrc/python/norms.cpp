@@ -22,7 +22,7 @@ Norm* rows_of(const torch::Tensor& table, size_t count) {
 }
 
 std::optional<ScanPlan> plan_norm(py::handle object, Device device) {
-  const auto tensor = torch::borrow(object, /*needs_sign=*/false);
+  const auto tensor = torch::borrow_in_use(object);
   if (!tensor || !tensor->dtype) return {};
   if (*tensor->dtype <= DType::Int64) return ScanPlan{};
   if (*tensor->dtype < DType::Float16 || !(tensor->device == device)) return {};

@@ -12,9 +12,10 @@ namespace {
 // Looked up once and never released, as the extension is never unloaded.
 struct {
   const dlpack::ExchangeApi* api;
-  py::handle module, tensor_type, parameter_type, get_num_threads;
-  py::handle untyped_storage, data_ptr, nbytes, is_neg;  // unbound methods, which need no look-up
-  py::handle requires_grad;                              // the name
+  py::handle module, tensor_type, parameter_type, strided, get_num_threads;
+  // These are unbound methods, which need no look-up.
+  py::handle untyped_storage, storage_offset, data_ptr, nbytes, is_neg;
+  py::handle requires_grad, layout;  // the names
 } known;
 
 // Null if the method raised an ordinary exception.
@@ -103,6 +104,28 @@ const dlpack::ExchangeApi* find_exchange_api() {
   return api;
 }
 
+// A subclass's memory need not hold its values.
+bool is_plain(py::handle object) {
+  const py::handle type = py::type::handle_of(object);
+  return type.is(known.tensor_type) || type.is(known.parameter_type);
+}
+
+std::optional<Tensor> view_through_dlpack(py::handle object) {
+  dlpack::Tensor raw;
+  if (known.api->view_of(object.ptr(), &raw) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  if (raw.device_type != dlpack::kCpu && raw.device_type != dlpack::kCuda) return {};
+  const TensorView view{static_cast<std::byte*>(raw.data) + raw.byte_offset,
+                        (raw.dtype.bits * raw.dtype.lanes + 7) / 8, raw.ndim, raw.shape,
+                        raw.strides};
+  const Device device =
+      raw.device_type == dlpack::kCuda ? Device{Device::Kind::Cuda, raw.device_id} : Device{};
+  const uint32_t type_code = raw.dtype.code | raw.dtype.bits << 8 | raw.dtype.lanes << 16;
+  return Tensor{view, device, dtype_of(raw.dtype), false, type_code};
+}
+
 }  // namespace
 
 void connect() {
@@ -115,10 +138,13 @@ void connect() {
   const py::object tensor = known.module.attr("_C").attr("TensorBase");
   const py::object storage = known.module.attr("_C").attr("StorageBase");
   known.untyped_storage = keep(tensor.attr("untyped_storage"));
+  known.storage_offset = keep(tensor.attr("storage_offset"));
   known.is_neg = keep(tensor.attr("is_neg"));
   known.data_ptr = keep(storage.attr("data_ptr"));
   known.nbytes = keep(storage.attr("nbytes"));
   known.requires_grad = PyUnicode_InternFromString("requires_grad");
+  known.layout = PyUnicode_InternFromString("layout");
+  known.strided = keep(known.module.attr("strided"));
   known.api = find_exchange_api();
 }
 
@@ -126,31 +152,29 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(known.tensor_type.ptr()));
 }
 
-std::optional<Tensor> borrow(py::handle object, bool needs_sign) {
-  // A subclass's memory need not hold its values.
-  const py::handle type = py::type::handle_of(object);
-  if (!type.is(known.tensor_type) && !type.is(known.parameter_type)) return {};
-
+std::optional<Tensor> borrow(py::handle object) {
+  if (!is_plain(object)) return {};
   // The storage comes first, because DLPack's refusals are slow: each holds a C++ backtrace.
   const std::optional<Span> storage = storage_of(object);
-  const py::object negated = needs_sign ? try_method(object, known.is_neg) : py::bool_(false);
+  const py::object negated = try_method(object, known.is_neg);
   if (!storage || !negated || (storage->begin == 0 && storage->end != 0)) return {};
+  std::optional<Tensor> tensor = view_through_dlpack(object);
+  if (!tensor || !lies_within(tensor->view, *storage)) return {};
+  tensor->negated = negated.ptr() == Py_True;
+  return tensor;
+}
 
-  dlpack::Tensor raw;
-  if (known.api->view_of(object.ptr(), &raw) != 0) {
-    PyErr_Clear();
-    return {};
-  }
-  if (raw.device_type != dlpack::kCpu && raw.device_type != dlpack::kCuda) return {};
-
-  const TensorView view{static_cast<std::byte*>(raw.data) + raw.byte_offset,
-                        (raw.dtype.bits * raw.dtype.lanes + 7) / 8, raw.ndim, raw.shape,
-                        raw.strides};
-  if (!lies_within(view, *storage)) return {};
-  const Device device =
-      raw.device_type == dlpack::kCuda ? Device{Device::Kind::Cuda, raw.device_id} : Device{};
-  const uint32_t type_code = raw.dtype.code | raw.dtype.bits << 8 | raw.dtype.lanes << 16;
-  return Tensor{view, device, dtype_of(raw.dtype), negated.ptr() == Py_True, type_code};
+std::optional<Tensor> borrow_in_use(py::handle object) {
+  // DLPack would take a millisecond to refuse a sparse gradient.
+  if (!is_plain(object) || !py::getattr(object, known.layout).is(known.strided)) return {};
+  const py::object offset = try_method(object, known.storage_offset);
+  const std::optional<Tensor> tensor = offset ? view_through_dlpack(object) : std::nullopt;
+  if (!tensor) return {};
+  // A freed storage begins at null, which leaves only the offset in the tensor's address.
+  const TensorView& view = tensor->view;
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  const bool freed = address == 0 || address == offset.cast<uintptr_t>() * view.itemsize;
+  return freed && view.numel() != 0 ? std::nullopt : tensor;
 }
 
 bool requires_grad(py::handle tensor) {

@@ -26,8 +26,11 @@ struct Tensor {
 bool is_tensor(py::handle object);
 
 // Empty unless `object` is a plain, strided CPU or CUDA tensor whose memory is all there.
-// Without `needs_sign`, `negated` is left false, which saves one question to torch.
-std::optional<Tensor> borrow(py::handle object, bool needs_sign = true);
+std::optional<Tensor> borrow(py::handle object);
+
+// The same in half the time, for tensors that training itself reads in every step. It leaves
+// `negated` false, and refuses a storage that was freed but not one that was only shrunk.
+std::optional<Tensor> borrow_in_use(py::handle object);
 
 bool requires_grad(py::handle tensor);
 

@@ -72,6 +72,8 @@ class _Interceptor:
 class Interception:
     """One listener's share in the interceptors. The modules keep it alive, not the reverse."""
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # By then, this file's globals may be gone.
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._guards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -101,7 +103,7 @@ class Interception:
 
     @never_compiled
     def _renew(self, reference: "weakref.ref[nn.Module]", _: object) -> None:
-        if (module := reference()) is not None and module in self._guards:
+        if not self._is_exiting() and (module := reference()) is not None and module in self._guards:
             self.add(module)
 
 
