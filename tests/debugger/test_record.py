@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.flop_counter import FlopCounterMode
 
-from pystate import PartialState, debugger
+from pystate import NonFiniteError, PartialState, debugger, watch
 from pystate.cli import main
 from pystate.debugger import (
     DumpAnalyzer,
@@ -326,3 +328,36 @@ def test_check_lists_the_hits_in_the_order_in_which_they_ran(tmp_path, capsys):
         (model(torch.ones(5, 4)) - 99).sqrt().sum().backward()
     assert main(["check", str(tmp_path), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)[0]["node"] == "(outside)/sqrt-0"
+
+
+def iterations_in(folder):
+    return sorted(path.name[-1] for path in folder.glob("rank_0/iteration-*"))
+
+
+def test_a_mode_that_is_entered_around_one_call_ends_with_its_block(tmp_path):
+    model, flags = nn.Linear(3, 1), is_in_torch_dispatch_mode()
+    with record(model, tmp_path):
+        with FlopCounterMode(display=False) as counter:
+            model(torch.ones(2, 3))
+        model(torch.ones(2, 3))
+    assert (counter.get_total_flops(), iterations_in(tmp_path)) == (12, ["0", "1"])
+    assert (torch._C._len_torch_dispatch_stack(), is_in_torch_dispatch_mode()) == (0, flags)
+
+
+def test_a_replay_by_watch_is_no_iteration(tmp_path):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with record(model, tmp_path), watch(model, optimizer, out=None):
+        model(torch.full((2, 3), 3e38)).sum().backward()
+        with pytest.raises(NonFiniteError, match=r"overflow in the backward of aten\.addmm"):
+            optimizer.step()
+    assert (iterations_in(tmp_path), torch._C._len_torch_dispatch_stack()) == (["0"], 0)
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_lazy_module_and_weights_that_are_computed(tmp_path, lazy):
+    model = nn.LazyBatchNorm1d() if lazy else nn.BatchNorm1d(4)
+    with record(model, tmp_path):
+        weights = {} if lazy else {"weight": model.weight * 2}
+        torch.func.functional_call(model, weights, torch.randn(3, 4)).sum().backward()
+    assert DumpAnalyzer(tmp_path).select_tensors("native_batch_norm", use_regex=True)

@@ -57,6 +57,13 @@ def test_what_the_kernels_cannot_read(log_device):
     assert (found.largest.tolist(), found.sum_squares.tolist()) == ([0] * 4 + [4], [0] * 4 + [40])
 
 
+@pytest.mark.parametrize("offset", [0, 7])
+def test_a_freed_storage_is_not_read(device, offset):
+    freed = torch.ones(99, device=device)[offset:]
+    freed.untyped_storage().resize_(0)
+    assert norms(freed).largest.tolist() == [0]
+
+
 def test_the_scans_in_the_log_come_with_them(log_device):
     log, values = new_log(), torch.tensor([3.0, -4], device=log_device)
     log.append([values * 2])

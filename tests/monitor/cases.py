@@ -233,3 +233,7 @@ def backward(model):
         return loss
 
     return step
+
+
+def same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)

@@ -142,3 +142,23 @@ def test_a_replay_fits_outputs_that_ddp_has_copied(group, inside):
     expected = ("found", "aten.sqrt.default") if inside else ("outside", None)
     for error in group(3).attempt(train):
         assert (error.incident.verdict, error.incident.op) == expected
+
+
+@pytest.mark.parametrize("wrapped_at", [0, 2])
+def test_ddp_that_is_made_after_the_watch_and_a_fault_in_an_ordinary_step(group, wrapped_at):
+    def train():
+        case, is_last = BY_NAME["fp8_row_over_zero"], PartialState().is_last_process
+        call = model = case.build()
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        with watch(model, optimizer, out=None, ranges_every=100):
+            for step in range(5):
+                call = DistributedDataParallel(model) if step == wrapped_at else call
+                call(case.batch + (step < 4 or not is_last)).backward()
+                optimizer.step()
+
+    for error in group(2).attempt(train):
+        assert (error.incident.step, error.incident.rank, error.incident.op) == (
+            4,
+            1,
+            "aten.div.Tensor",
+        )

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from pystate import NonFiniteError, watch
 from pystate.kernels._log import ScanLog
 from tests.helpers import cuda_synchronisations
-from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, half
+from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, half, same
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -48,10 +48,6 @@ class Awkward(nn.Module):
 def state_of(model, optimizer):
     draws = torch.rand(1), random.random(), np.random.rand()
     return copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], draws])
-
-
-def same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 def train(how, *, precision=None, poisoned=(), dropped=(), **options):
@@ -222,7 +218,7 @@ def test_the_history_is_bounded_and_holds_each_modules_ranges():
     assert watching.history[-1].gradients["0"] == (7, 7, 0, torch.float32)
 
 
-def test_two_reads_a_step_and_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
+def test_a_sampled_step_reads_twice_and_makes_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
     model = Awkward()
     optimizer, reads = torch.optim.Adam(model.parameters()), []
     with watch(model, optimizer):
@@ -237,14 +233,15 @@ def test_two_reads_a_step_and_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_two_synchronisations_a_step():
-    model, batch = Net(nn.Linear(4, 4)).cuda(), torch.ones(3, 4, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters())
-    with watch(model, optimizer) as watching, cuda_synchronisations() as waits:
-        watching.run(backward(model), batch)
-        optimizer.step()
-        watching._detach()
-    assert len(waits) == 2
+def test_a_sampled_step_waits_twice_and_an_ordinary_one_once():
+    model, batch = Net(nn.BatchNorm1d(4)).cuda(), torch.randn(3, 4, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with watch(model, optimizer, ranges_every=100) as watching:
+        for expected in (2, 1, 1):
+            with cuda_synchronisations() as waits:
+                watching.run(backward(model), batch)
+                optimizer.step()
+            assert len(waits) == expected
 
 
 def test_it_keeps_no_activation_alive():
@@ -322,7 +319,15 @@ def test_it_goes_on_after_a_forward_that_was_cut_short(error):
 
 @pytest.mark.parametrize(
     "options",
-    [{"model": 1}, {"optimizer": "adam"}, {"scaler": 2}, {"on_fault": "stop"}, {"history": -1}],
+    [
+        {"model": 1},
+        {"optimizer": "adam"},
+        {"scaler": 2},
+        {"on_fault": "stop"},
+        {"history": -1},
+        {"ranges_every": 0},
+        {"max_replay_bytes": -1},
+    ],
 )
 def test_bad_arguments_are_named(options):
     with pytest.raises((TypeError, ValueError), match=f"watch: {next(iter(options))} is"):

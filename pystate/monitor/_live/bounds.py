@@ -17,8 +17,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from pystate._common.distributed import is_dtensor
 
-# The product of any two numbers below this fits fp32 and bf16, so no intermediate overflows.
-_LIMIT = 1e17
+# Every result and intermediate must stay below this, which is well inside fp32 and bf16.
+_LIMIT = 1e36
 # This covers the rounding of one step in bf16.
 _SLACK = 1.02
 # Below this, eps would no longer outweigh a second moment that has underflowed.
@@ -112,10 +112,9 @@ def after_adam(bounds: Bounds, group: Mapping[str, Any], gradient: float) -> Bou
     ratio = bounds.state / eps if bounds.ratio is None else bounds.ratio
     ratio = max(ratio, beta1 / math.sqrt(beta2) * ratio + (1 - beta1) / math.sqrt(1 - beta2))
     step_size = rate / (1 - beta1)  # The correction of the bias is largest in the first step.
-    state = max(gradient, gradient * gradient)
-    return _rounded_up(
-        bounds, weight + step_size * ratio, state, ratio, gradient, step_size, rate * decay
-    )
+    state = max(bounds.state, gradient, gradient * gradient)
+    products = step_size, step_size * state, rate * decay
+    return _rounded_up(bounds, weight + step_size * ratio, state, ratio, *products)
 
 
 def _rounded_up(

@@ -103,7 +103,11 @@ class Interception:
 
     @never_compiled
     def _renew(self, reference: "weakref.ref[nn.Module]", _: object) -> None:
-        if not self._is_exiting() and (module := reference()) is not None and module in self._guards:
+        if (
+            not self._is_exiting()
+            and (module := reference()) is not None
+            and module in self._guards
+        ):
             self.add(module)
 
 

@@ -98,18 +98,19 @@ class Checks:
             readings, norms = self._scans.take((*gradients, *buffers, *weights))
             gradient_norms, buffer_norms, weight_norms = norms.split(len(gradients), len(buffers))
 
-            skipped, scale = facts.skipped, 1.0
-            if scaler := readings.of("scaler"):
-                skipped |= "found_inf" in scaler and scaler["found_inf"].abs_max > 0
-                scale = scaler["scale"].abs_max if "scale" in scaler else scale
+            scaler = {name: found.abs_max for name, found in readings.of("scaler").items()}
+            skipped = facts.skipped or scaler.get("found_inf", 0) > 0
+            divisor = scaler.get(
+                "grad_scale", 1
+            )  # A fused optimizer unscales the gradients itself.
+            scale = scaler.get("scale", divisor)
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
             results = damaged_results(readings)
             if watched is not None:
                 if places := gradient_norms.nonfinite():
                     names = watched.names_of(parameters[place] for place in places)
                     results += [Damage("gradient", name) for name in names]
-                # A fused optimizer divides the gradients by the scale itself.
-                largest = gradient_norms.overall_largest / min(scale, 1) if scale else math.inf
+                largest = gradient_norms.overall_largest / divisor if divisor > 0 else math.inf
                 watched.try_to_prove_update(parameters, gradients, largest)
                 if weights:
                     damage += self._damaged_weights(watched, weights, weight_norms)
@@ -154,12 +155,9 @@ class Checks:
     def _queue_scaler(self, watched: WatchedOptimizer | None) -> None:
         # A fused optimizer is called even for a step that the scaler has it skip.
         own = {} if watched is None else vars(watched.optimizer)
-        scale, found_inf = (
-            getattr(self._scaler, "_scale", own.get("grad_scale")),
-            own.get("found_inf"),
-        )
-        if scale is not None or found_inf is not None:
-            self._scans.add_each("scaler", [("scale", scale), ("found_inf", found_inf)])
+        if self._scaler is not None or "found_inf" in own or "grad_scale" in own:
+            self._scans.add_each("scaler", [("scale", getattr(self._scaler, "_scale", None))])
+            self._scans.add_each("scaler", [(x, own.get(x)) for x in ("found_inf", "grad_scale")])
 
     def _damaged_weights(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -256,11 +257,12 @@ class Observer:
     def _scan_module(self, name: str | None, output: Any) -> None:
         if name is None or self.paused:
             return
-        for tensor in (output,) if type(output) is Tensor else float_outputs(output):
-            if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
-                self.scans.add(OUTPUT, name, tensor)
-                if self._training and (anchor := gradient_anchor(tensor)) is not None:
-                    add_gradient_hook(anchor, GradientHook(self._scan_gradient, name))
+        with DisableTorchFunction():
+            for tensor in (output,) if type(output) is Tensor else float_outputs(output):
+                if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
+                    self.scans.add(OUTPUT, name, tensor)
+                    if self._training and (anchor := gradient_anchor(tensor)) is not None:
+                        add_gradient_hook(anchor, GradientHook(self._scan_gradient, name))
 
     def _scan_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None and not self.paused:

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.nested import tensors_in
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.bounds import UpdateProof
 
 _PARAMETERS, _GRADIENT = itemgetter("params"), attrgetter("grad")
@@ -90,11 +91,12 @@ class WatchedOptimizer:
         }
 
     def has_any_gradient(self) -> bool:
-        # The one that had a gradient last time usually still has, so the search is rare.
-        if self._has_gradient is None or self._has_gradient.grad is None:
-            parameters = self.parameters()
-            present = map(is_not, gradients_of(parameters), repeat(None))
-            self._has_gradient = next(compress(parameters, present), None)
+        with unobserved():
+            # The one that had a gradient last time usually still has, so the search is rare.
+            if self._has_gradient is None or self._has_gradient.grad is None:
+                parameters = self.parameters()
+                present = map(is_not, gradients_of(parameters), repeat(None))
+                self._has_gradient = next(compress(parameters, present), None)
         return self._has_gradient is not None
 
     def _states(self, parameters: list[Tensor]) -> list[Any]:

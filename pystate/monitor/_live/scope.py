@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 
 from pystate._common.anatomy import Anatomy, qualified
 from pystate.kernels._attributes import read_entries
@@ -76,4 +77,5 @@ class Devices:
         self._parameters: list[Tensor] = list(by_device.values())
 
     def current(self) -> set[torch.device]:
-        return set(map(_DEVICE, self._parameters))
+        with DisableTorchFunction():
+            return set(map(_DEVICE, self._parameters))

@@ -14,9 +14,9 @@ from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 _RECORDS = 3
 _SKIPS = 5
 # A climb may have begun just before the sample that shows it, and so be this much steeper.
-_CAUTION = 16
-# A level has leapt when it is so many times its recent peak, which fades a little in each step.
-_LEAP, _FORGETTING = 8, 0.99
+_CAUTION = 32
+_SMALLEST_LEAP = 4
+_FORGETTING = 0.99  # A level's peak fades by this factor in each step.
 # With its largest element below this, an fp16 gradient has six bits left.
 _FADING = torch.finfo(torch.float16).tiny / 16
 
@@ -29,7 +29,8 @@ class Trends:
         self._records: Counter[str] = Counter()
         self._last_sample = 0
         self._peaks: dict[str, float] = {}
-        self._peaks_at_last_sample: dict[str, float] = {}
+        self._alarms: dict[str, float] = {}
+        self._least_headroom = math.inf
         self._spoilt_forwards = 0  # in a row, among the steps that the scaler has skipped
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
@@ -42,22 +43,23 @@ class Trends:
         self._spoilt_forwards = 0
         for name, level in levels.items():
             self._peaks[name] = max(level, self._peaks.get(name, 0) * _FORGETTING)
-            if (
-                sample is None
-                and level > _LEAP * self._peaks_at_last_sample.get(name, math.inf) > 0
-            ):
+            if sample is None and level > self._alarms.get(name, math.inf) > 0:
                 self._sampler.request(step + 1)
         if sample is not None:
             self._follow_sample(sample)
 
     def _follow_sample(self, ranges: StepRanges) -> None:
         """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
-        self._peaks_at_last_sample = dict(self._peaks)
         gap, self._last_sample = max(1, ranges.step - self._last_sample), ranges.step
         highest = self._highest
         risen = {n: x for n, x in ranges.outputs.items() if x.max_finite > highest.get(n, -1)}
         gaps = min(map(self._gaps_to_the_limit, risen, risen.values()), default=math.inf)
         self._sampler.follow_climb(ranges.step, gap * gaps / _CAUTION)
+        # A leap matters if it is a quarter of the way to a limit, in orders of magnitude.
+        headrooms = (x for x in map(_headroom, risen.values()) if x > 1)  # Others are masks.
+        self._least_headroom = min([self._least_headroom, *headrooms])
+        leap = max(_SMALLEST_LEAP, self._least_headroom**0.25)
+        self._alarms = {name: leap * peak for name, peak in self._peaks.items()}
         warned = len(self._warned)
         self._warn_of_climbing(ranges, [n for n, one in risen.items() if self._climbs(n, one)])
         self._warn_of_fading(ranges)

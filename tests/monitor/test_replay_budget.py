@@ -1,0 +1,170 @@
+"""What is kept for a replay stays within its budget, and an incident says what is missing."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from pystate import NonFiniteError, load_incident, watch
+from tests.monitor.cases import BY_NAME, INF, Block, Net, same
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+CASE = BY_NAME["log_in_the_other_branch"]
+MB = 1 << 20
+
+
+def tensor_bytes():
+    gc.collect()
+    storages = [
+        x.untyped_storage()
+        for x in gc.get_objects()
+        if type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided
+    ]
+    return sum({one.data_ptr(): one.nbytes() for one in storages}.values())
+
+
+def watched(model, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    return watch(model, optimizer, **{"out": None, "ranges_every": 1000} | options), optimizer
+
+
+def with_buffer(forward, megabytes=1):
+    model = Block(forward)
+    model.register_buffer("table", torch.ones(megabytes * MB // 4))
+    return model
+
+
+def copies_made(function):
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        function()
+    return sum(e.name == "aten::clone" and e.input_shapes[0] == [MB // 4] for e in profile.events())
+
+
+@pytest.mark.parametrize("backward_each", [True, False])
+def test_a_constant_buffer_is_held_once_and_not_copied_again(backward_each):
+    model = with_buffer(lambda self, x: self.fc(x) * self.table[0])
+    optimizer, before = watched(model)[1], tensor_bytes()
+
+    def accumulate():
+        h = torch.ones(4)
+        for _ in range(40):
+            h = model(h)
+            if backward_each:
+                h = h.sum().backward() or h.detach()
+        return h
+
+    h = accumulate()
+    assert MB <= tensor_bytes() - before < 1.5 * MB
+    del h
+    optimizer.step(), accumulate(), optimizer.step()
+    assert copies_made(accumulate) == 0
+
+
+def test_an_expanded_mask_is_held_once_and_as_its_base(tmp_path):
+    model, mask = Net(Block(lambda self, x: self.fc(x[0]) / x[1][0, 0])), torch.zeros(MB // 4)
+    optimizer, before = watched(model, out=tmp_path)[1], tensor_bytes()
+    for _ in range(10):
+        model((torch.ones(4), mask.expand(3, -1))).backward()
+    assert MB <= tensor_bytes() - before < 1.5 * MB
+    with pytest.raises(NonFiniteError, match=r"aten\.div") as caught:
+        optimizer.step()
+    assert (caught.value.incident.path / "step.safetensors").stat().st_size < 4 * MB
+    assert load_incident(caught.value.incident.path).replay(model).op == caught.value.incident.op
+
+
+def test_a_batch_that_is_refilled_through_numpy_is_copied_each_time():
+    model, batch = Net(Block(lambda self, x: self.fc(x[:4]).log())), torch.ones(MB // 4)
+    optimizer = watched(model)[1]
+    for value in (1, -1, 1):
+        batch.numpy()[:] = value
+        model(batch).backward()
+    with pytest.raises(NonFiniteError, match=r"aten\.log"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("bad", "verdict"), [(29, "found"), (0, "clean")])
+def test_past_the_budget_the_oldest_calls_go_and_the_incident_says_so(bad, verdict):
+    model = Net(Block(lambda self, x: self.fc(x[:4]).log()))
+    optimizer, before = watched(model, max_replay_bytes=8.5 * MB)[1], tensor_bytes()
+    for number in range(30):
+        model(torch.full([MB // 4], -1.0 if number == bad else 1.0)).backward()
+    assert 7 * MB < tensor_bytes() - before <= 8.5 * MB
+    with pytest.raises(NonFiniteError) as caught:
+        optimizer.step()
+    assert caught.value.incident.verdict == verdict
+    assert "22 of the step's 30 calls were dropped" in str(caught.value)
+
+
+def test_nothing_is_held_between_steps():
+    model = Net(Block(lambda self, x: self.fc(x[:4])))
+    optimizer, before = watched(model)[1], tensor_bytes()
+    (loss := model(torch.ones(MB // 4))).backward()
+    optimizer.step()
+    assert tensor_bytes() - before < 1000
+    del loss
+
+
+@pytest.mark.parametrize(
+    ("then", "verdict"), [("kept", "found"), ("written", "skipped"), ("freed", "skipped")]
+)
+def test_a_batch_over_the_budget_serves_while_the_user_has_it(then, verdict):
+    model, batch = Net(Block(lambda self, x: self.fc(x[:4] + 0).log())), -torch.ones(MB // 4)
+    optimizer = watched(model, max_replay_bytes=MB / 2)[1]
+    model(batch).backward()
+    batch = {"kept": lambda: batch, "written": batch.abs_, "freed": list}[then]()
+    with pytest.raises(NonFiniteError) as caught:
+        optimizer.step()
+    assert caught.value.incident.verdict == verdict
+    assert ("max_replay_bytes" in str(caught.value)) == (verdict == "skipped")
+
+
+def decay(self, x):
+    """The write goes through `.data`, which leaves no sign."""
+    self.table.data.mul_(x[0])
+    return self.fc(x)
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_large_buffer_that_changes_unannounced_is_replayed_and_restored(calls):
+    model = Net(with_buffer(decay))
+    watching, optimizer = watched(model, on_fault="skip")
+    for _ in range(5):
+        model(torch.full([4], 2.0**20)).backward()
+        optimizer.step()
+    for _ in range(calls):
+        model(torch.full([4], 2.0 ** (30 // calls))).backward()
+    with pytest.warns(RuntimeWarning, match=r"overflow in aten\.mul_"):
+        optimizer.step()
+    same(model.block.table, torch.full([MB // 4], 2.0**100))
+    watching.close()
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_large_buffer_may_become_a_mask_between_steps(through_data):
+    model = Net(with_buffer(lambda self, x: self.fc(x)))
+    watching, optimizer = watched(model)
+    for step in range(9):
+        if step > 4:
+            (model.block.table.data if through_data else model.block.table)[step] = -INF
+        model(torch.ones(4)).backward()
+        optimizer.step()
+    assert watching.faults == 0
+
+
+def test_skip_raises_for_a_poisoned_buffer_that_did_not_fit():
+    model = Net(with_buffer(decay))
+    optimizer = watched(model, on_fault="skip", max_replay_bytes=MB / 2)[1]
+    model(torch.tensor([torch.nan, 1, 1, 1])).backward()
+    with pytest.raises(NonFiniteError, match=r"No copy of block\.table fitted"):
+        optimizer.step()
+
+
+def test_a_cell_that_is_called_300_times_is_replayed_from_its_first_call():
+    model = nn.ModuleDict({"cell": Block(lambda self, x: self.fc(x).log())})
+    optimizer, h = watched(model)[1], -torch.ones(4)
+    for _ in range(300):
+        h = model.cell(h)
+    h.sum().backward()
+    with pytest.raises(NonFiniteError, match=r"outside the domain in aten\.log"):
+        optimizer.step()
