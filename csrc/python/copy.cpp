@@ -200,7 +200,7 @@ py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function&
     int64_t units, offset, place;
   };
   std::vector<Piece> pieces;
-  std::vector<int64_t> layout;
+  std::vector<int64_t> layout(objects.size());
   py::list left;
   Device device;
   int64_t bytes = 0;
@@ -218,7 +218,8 @@ py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function&
     const TensorView& view = tensor->view;
     device = tensor->device;
     pieces.push_back({view.data, size / kUnit, bytes, place});
-    layout.insert(layout.end(), {place, bytes, *dtype, view.ndim});
+    layout[place] = int64_t(layout.size());
+    layout.insert(layout.end(), {bytes, *dtype, view.ndim});
     layout.insert(layout.end(), view.shape, view.shape + view.ndim);
     bytes += (size + kWidestItem - 1) / kWidestItem * kWidestItem;
   }

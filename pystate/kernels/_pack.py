@@ -1,8 +1,6 @@
 """Copies many small tensors into one block of memory, with one native call for each device."""
 
 import math
-from array import array
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +16,19 @@ _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int
 class Pack(NamedTuple):
     block: Tensor
     layout: bytes
-    """In int64, for each tensor: its place, its offset in bytes, its dtype, ndim, and its shape."""
+    """In int64. First, for each item that was given, where its record begins, or 0 if it has none.
+    A record holds the offset in bytes, the dtype, the number of dimensions, and the shape."""
 
-    def unpack(self) -> Iterator[tuple[int, Tensor]]:
-        """Each tensor's place among those that were given, and a view of its copy."""
-        numbers = iter(array("q", self.layout))
-        for place in numbers:
-            offset, dtype = next(numbers), _DTYPES[next(numbers)]
-            shape = [next(numbers) for _ in range(next(numbers))]
-            stop = offset + math.prod(shape) * dtype.itemsize
-            yield place, self.block[offset:stop].view(dtype).view(shape)
+    def copy_of(self, place: int) -> Tensor | None:
+        """A view of the copy of the item at that place, if it is in this pack."""
+        numbers = memoryview(self.layout).cast("q")
+        if not (start := numbers[place]):
+            return None
+        offset, dtype, ndim = numbers[start], _DTYPES[numbers[start + 1]], numbers[start + 2]
+        shape = numbers[start + 3 : start + 3 + ndim].tolist()
+        return (
+            self.block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        )
 
 
 def pack_small(tensors: list[Any], most_bytes: int) -> tuple[list[Pack], list[int]]:

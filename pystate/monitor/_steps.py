@@ -29,6 +29,7 @@ from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import returned_losses
 from pystate.monitor._live.ranks import Ranks, find_ranks
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
+from pystate.monitor._live.seeds import fill_in_magnitudes
 from pystate.monitor._live.step_scans import StepRanges
 from pystate.monitor._live.trends import Trends
 from pystate.monitor._replay.optimizer import capture_update, replay_update
@@ -77,7 +78,7 @@ class StepMonitor:
 
         self._hooks = ExitStack()
         self._hooks.callback(observer.detach)
-        observer.attach()
+        observer.index.attach()
         on_load = UncopiedHook(self._after_load)
         handles = [self._anatomy.model.register_load_state_dict_post_hook(on_load)]
         for watched in self._optimizers:
@@ -139,7 +140,7 @@ class StepMonitor:
         return [*self._samples, StepRanges(self.step, running.outputs, running.gradients)]
 
     def compiled_note(self) -> str | None:
-        if not any(map(is_compiled, (*self._observer.wrappers, *self._anatomy.names))):
+        if not any(map(is_compiled, (*self._observer.index.wrappers, *self._anatomy.names))):
             return None
         return PROBED.format(self.options.probe_every) if self.options.probe_every else UNPROBED
 
@@ -218,13 +219,11 @@ class StepMonitor:
         if watched is not None and not (
             observer.saw_module or (replays_last_step and observer.calls)
         ):
-            observer.search_for_wrappers()
-        if not observer.step_is_open:
-            observer.refresh()
-            if not replays_last_step:
-                observer.calls.clear()
+            observer.index.search_for_wrappers()
+        if not (observer.step_is_open or replays_last_step):
+            observer.calls.clear()
         facts = StepFacts(
-            scope=observer.step_scope,
+            scope=observer.step_scope(),
             buffers_at_start=observer.calls.first_buffers if observer.step_is_open else None,
             sampled=self._sampler.is_due(self.step) or self._is_probed(),
             skipped=skipped,
@@ -291,7 +290,7 @@ class StepMonitor:
         observer, readings = self._observer, verdict.readings
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
         self._anatomy.refresh()
-        observer.measure_seeds(readings.of("seed"))
+        fill_in_magnitudes(readings.of("seed"))
         recordings, notes = observer.calls.recordings(self._anatomy)
         sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
         incident = first_impression(self.step, verdict.damage, readings, sampled, loss_line)
@@ -304,7 +303,7 @@ class StepMonitor:
             verdict.damage,
             [] if watched is None else watched.parameters(),
             self._scaler,
-            observer.wrappers,
+            observer.index.wrappers,
         )
         if ranks is not None and alone:
             replay, ranks = "the other ranks would have to take part.", None
@@ -349,7 +348,7 @@ class StepMonitor:
 
     def _find_ranks(self, renew: bool = False) -> Ranks | None:
         """The search looks at every parameter, so its result serves until a wrapper is added."""
-        model, wrappers = self._anatomy.model, self._observer.wrappers
+        model, wrappers = self._anatomy.model, self._observer.index.wrappers
         if renew or self._ranks is None or self._ranks[0] != len(wrappers):
             around = [one for one in wrappers if unwrapped(one) is unwrapped(model)]
             found = find_ranks([*around, model, *model.children()], model.parameters())

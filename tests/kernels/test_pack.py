@@ -20,5 +20,7 @@ def test_the_copies_keep_their_values_shapes_and_dtypes(device):
     (pack,), places = pack_small(packed + ignored + left, 200)
     for one in packed:
         one.zero_()
-    torch.testing.assert_close(dict(pack.unpack()), dict(enumerate(expected)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        list(map(pack.copy_of, range(12))), expected + [None] * 6, rtol=0, atol=0
+    )
     assert places == [8, 9, 10, 11]

@@ -64,7 +64,7 @@ class BufferCheck:
         name, buffer = self._names[place], self._buffers[place]
         scans.add_each("buffer", [(name, buffer)])
         if self._at_start is not None and not self._saver.may_be_stale(buffer):
-            scans.add_each("earlier buffer", [(name, self._at_start.by_name.get(name))])
+            scans.add_each("earlier buffer", [(name, self._at_start.copy_of(name))])
 
     def _may_be_meant(self, name: str) -> bool:
         """Without a copy from this step's start, a new inf may have been set before it."""

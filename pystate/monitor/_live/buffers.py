@@ -30,10 +30,19 @@ class SavedBuffers:
     left_out: list[str] = field(default_factory=list)
     """Those that did not fit the budget."""
 
+    def copy_of(self, name: str) -> Tensor | None:
+        return self._copy_at(self.names.index(name)) if name in self.names else None
+
     @cached_property
     def by_name(self) -> dict[str, Tensor]:
-        small = {self.names[place]: x for pack in self.small for place, x in pack.unpack()}
-        return small | {n: x.values if isinstance(x, Copy) else x for n, x in self.others.items()}
+        copies = zip(self.names, map(self._copy_at, range(len(self.names))), strict=True)
+        return {name: copy for name, copy in copies if copy is not None}
+
+    def _copy_at(self, place: int) -> Tensor | None:
+        if (other := self.others.get(self.names[place])) is not None:
+            return other.values if isinstance(other, Copy) else other
+        copies = (pack.copy_of(place) for pack in self.small)
+        return next((copy for copy in copies if copy is not None), None)
 
 
 @dataclass

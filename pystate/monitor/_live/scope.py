@@ -1,18 +1,14 @@
 """What one outermost call involves, as flat lists that are built once."""
 
 from collections.abc import Mapping
-from operator import attrgetter, getitem
+from operator import getitem
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch._C import DisableTorchFunction
+from torch import nn
 
-from pystate._common.anatomy import Anatomy, qualified
+from pystate._common.anatomy import qualified
 from pystate.kernels._attributes import read_entries
 from pystate.monitor._live.calls import Bypass, is_compiled
-
-_DEVICE = attrgetter("device")
 
 
 class Scope:
@@ -67,15 +63,3 @@ class Scope:
             return [
                 dict(x.items()).get(key) for x, key in zip(self._tables, self._keys, strict=True)
             ]
-
-
-class Devices:
-    """The devices of a model's parameters, read off one parameter for each."""
-
-    def __init__(self, anatomy: Anatomy) -> None:
-        by_device = {one.device: one for one in anatomy.model.parameters()}
-        self._parameters: list[Tensor] = list(by_device.values())
-
-    def current(self) -> set[torch.device]:
-        with DisableTorchFunction():
-            return set(map(_DEVICE, self._parameters))

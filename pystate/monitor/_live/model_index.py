@@ -1,0 +1,113 @@
+"""Keeps the calls of a model's modules and wrappers intercepted, as the model changes."""
+
+import weakref
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunction
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from pystate._common.anatomy import Anatomy, unwrapped, wrapped_by
+from pystate.monitor._live.calls import Interception, Listener
+from pystate.monitor._live.scope import Scope
+from pystate.monitor._live.wrappers import report_existing_wrappers, report_new_wrappers
+
+
+class ModelIndex:
+    def __init__(self, anatomy: Anatomy, listener: Listener) -> None:
+        self.names: dict[nn.Module, str] = {}
+        self.wrappers: set[nn.Module] = set()
+        """DDP or torch.compile around the model or its parts, once they have been called."""
+        self._anatomy = anatomy
+        self._interception = Interception(listener)
+        self._scopes: dict[nn.Module, Scope] = {}
+        self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._new_wrappers: RemovableHandle | None = None
+        self._has_searched = True  # No call has been seen since the last search for wrappers.
+        self._device_slots: dict[torch.device, tuple[nn.Module, str]] = {}
+
+    def attach(self) -> None:
+        report_existing_wrappers(self._adopt)
+        self._new_wrappers = report_new_wrappers(self._adopt)
+        self._rebuild()
+
+    def detach(self) -> None:
+        self._stop_awaiting_wrappers()
+        for module in self._interception.modules():
+            self._interception.remove(module)
+
+    def identify(self, module: nn.Module) -> str | None:
+        """The name for an outermost call. A wrapper outside the model has that of what it wraps."""
+        self._stop_awaiting_wrappers()
+        self._has_searched = False
+        # A DDP that was made in mid-run is not intercepted, but it is still known by this.
+        ddp = DistributedDataParallel._active_ddp_module
+        if ddp is not None and ddp._modules.get("module") is module:
+            self.wrappers.add(ddp)
+        inner: nn.Module | None = module
+        while inner is not None and inner not in self.names:
+            self.wrappers.add(inner)
+            inner = wrapped_by(inner)
+        return None if inner is None else self.names[inner]
+
+    def scope_of(self, module: nn.Module) -> Scope:
+        if (scope := self._scopes.get(module)) is not None and not scope.is_current():
+            self._rebuild()
+        if module not in self._scopes:
+            self._scopes[module] = Scope(module, self.names)
+        return self._scopes[module]
+
+    def look_closely(self) -> None:
+        """Find the changes that `scope_of` is too quick to see, such as a whole table replaced."""
+        self._anatomy.refresh()
+        if self._anatomy.names is not self.names:
+            self._rebuild()
+
+    def search_for_wrappers(self) -> None:
+        """An update without any call may mean that the model has been compiled in mid-run."""
+        self._stop_awaiting_wrappers()
+        if not self._has_searched:
+            self._has_searched = True
+            report_existing_wrappers(self._adopt)
+
+    def devices(self) -> set[torch.device]:
+        """Those of the parameters. One parameter for each shows whether the model has moved."""
+        with DisableTorchFunction():
+            witnesses = [
+                dict(one._parameters.items()).get(key) for one, key in self._device_slots.values()
+            ]
+            if [getattr(one, "device", None) for one in witnesses] != list(self._device_slots):
+                self._find_devices()
+        return set(self._device_slots)
+
+    def _find_devices(self) -> None:
+        self._device_slots = {
+            parameter.device: (module, key)
+            for module in self.names
+            for key, parameter in module._parameters.items()
+            if parameter is not None
+        }
+
+    def _rebuild(self) -> None:
+        self._anatomy.refresh()
+        self.names = self._anatomy.names
+        for module in self._interception.modules():
+            if module not in self.names and module not in self._adopted:
+                self._interception.remove(module)
+        for module in self.names:
+            self._interception.add(module)
+        self._scopes = {self._anatomy.model: Scope(self._anatomy.model, self.names)}
+        with DisableTorchFunction():
+            self._find_devices()
+
+    def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
+        core = unwrapped(inner)
+        if any(core is module for module in self._anatomy.names):  # It may not be hashable.
+            self._adopted.add(wrapper)
+            self._interception.add(wrapper)
+
+    def _stop_awaiting_wrappers(self) -> None:
+        if self._new_wrappers is not None:
+            self._new_wrappers.remove()
+            self._new_wrappers = None
