@@ -24,6 +24,12 @@ def race(benchmark):
 
 
 @pytest.fixture
+def race_in_pairs(benchmark):
+    torch.manual_seed(0)
+    return partial(Race(RESULTS).run_in_pairs, benchmark)
+
+
+@pytest.fixture
 def report_memory(benchmark):
     def report(work, peak, at_most):
         benchmark.pedantic(lambda: None)  # or pytest-benchmark warns that it went unused

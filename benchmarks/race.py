@@ -1,6 +1,7 @@
 """Times contenders in turns, so that a noisy moment slows them all, and judges their ratio."""
 
 import math
+import operator
 import random
 import statistics
 import time
@@ -45,6 +46,27 @@ class Race:
 
         benchmark.pedantic(take_turns)
         return self
+
+    def run_in_pairs(self, benchmark, work, peer, take_pairs, at_most):
+        """For work whose turns are unequal: report our total time over the peer's.
+
+        `take_pairs()` returns a weight, our seconds and the peer's seconds for each pair of turns.
+        """
+        pairs = benchmark.pedantic(take_pairs)
+        if benchmark.disabled:
+            return
+
+        def means(pairs):
+            weights, *sides = zip(*pairs, strict=True)
+            return [statistics.fmean(side, weights) for side in sides]
+
+        def ratio(pairs):
+            return operator.truediv(*means(pairs))
+
+        (ours, theirs), interval = means(pairs), _bootstrap_interval(pairs, ratio)
+        self._results.rows.append(
+            Row(work, "takes", ours, at_most, peer, theirs, ours / theirs, interval, len(pairs))
+        )
 
     def faster(self, work, than, at_least=None, **traffic):
         """Report the peer's time over ours. For `traffic`, see `_report`."""
@@ -110,8 +132,8 @@ def _timer(function):
     return sample
 
 
-def _bootstrap_interval(values):
-    """The 95% interval of the median."""
+def _bootstrap_interval(values, statistic=statistics.median):
+    """The statistic's 95% interval."""
     rng = random.Random(0)
-    medians = sorted(statistics.median(rng.choices(values, k=len(values))) for _ in range(1000))
-    return medians[25], medians[974]
+    found = sorted(statistic(rng.choices(values, k=len(values))) for _ in range(1000))
+    return found[25], found[974]

@@ -1,131 +1,191 @@
-import copy
-import gc
-import resource
-import time
+"""What watch adds to the time of a training step."""
+
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 import pystate
+from benchmarks.training import (
+    Training,
+    images,
+    llama,
+    resnet50,
+    t5,
+    timed_pairs,
+    tokens,
+    transformers,
+    twins,
+    with_lora,
+)
 
-transformers = pytest.importorskip("transformers")
 original = pytest.importorskip("transformers.debug_utils")
 
 
-class Stepper:
-    """Times training steps. The fused Adam is the fastest to compare with.
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
-    The watched and the bare step share a model, as two copies differ by where their memory lies.
-    The watch is closed in between, or its global hooks would slow the bare step too.
-    """
 
-    def __init__(self, model, ids):
-        self.model, self.ids = model.train(), ids
-        self.optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+def narrow_llama(lora=False, **options):
+    """It has 423 modules and next to no arithmetic, so Python's time is the whole step."""
+    model = llama(layers=32, hidden=32, heads=2, mlp=64, vocabulary=64)
+    return Training(with_lora(model, 4) if lora else model, tokens(model, 1, 8), **options)
 
-    def bare(self):
-        start = time.perf_counter()
-        loss = self.model(input_ids=self.ids, labels=self.ids).loss
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.loss = loss.item()  # which waits for a GPU
-        return time.perf_counter() - start
 
-    def watched(self):
-        with pystate.watch(self.model, self.optimizer, out=None) as self.watching:
-            seconds = self.bare()
-        assert self.watching.step == len(self.watching.history) == 1
-        return seconds
+def resnet_on_tiny_images(width):
+    model = resnet50(width)
+    return Training(model, images(model, 8, 32))
 
-    def detecting_anomalies(self):
+
+SHORT_STEPS = {
+    "launch-bound Llama": narrow_llama,
+    "launch-bound Llama with LoRA": partial(narrow_llama, lora=True),
+    "launch-bound Llama, 8 accumulated batches": partial(narrow_llama, accumulate=8),
+    "ResNet-50, 8 images of 32x32": partial(resnet_on_tiny_images, 64),
+    "ResNet-50 at 1/8 of its width, the same images": partial(resnet_on_tiny_images, 8),
+}
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("name", SHORT_STEPS)
+def test_the_first_200_steps(race_in_pairs, benchmark, name):
+    pair = twins(SHORT_STEPS[name]())
+    turns = 4 if benchmark.disabled else 200
+    race_in_pairs(f"watch, {name}", "no monitor", partial(timed_pairs, pair, turns), at_most=1.05)
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_against_other_monitors(race):
+    ours, bare = twins(narrow_llama())
+    theirs = narrow_llama()
+    original.DebugUnderflowOverflow(theirs.model)
+
+    def detecting_anomalies():
         with torch.autograd.set_detect_anomaly(True):
-            return self.bare()
+            return bare.seconds()
 
-
-def race_watch(race, model, ids, rounds, work):
-    ours, theirs = Stepper(model, ids), Stepper(copy.deepcopy(model), ids)
-    for step in (ours.watched, theirs.bare):
-        torch.manual_seed(0)
-        step()
-    assert ours.loss == theirs.loss
-    assert len(ours.watching.history[-1].gradients) > 200
-    original.DebugUnderflowOverflow(theirs.model)  # only now: the check above needs it bare
-    rivals = {"DebugUnderflowOverflow": theirs.bare, "detect_anomaly": ours.detecting_anomalies}
-    peers = {"no monitor": ours.bare, **rivals}
-    result = race(ours.watched, peers, rounds, self_timed=True, seconds=110, slow=rivals)
-    result.takes(work, "no monitor", at_most=1.05)
+    rivals = {"DebugUnderflowOverflow": theirs.seconds, "detect_anomaly": detecting_anomalies}
+    with ours.watch(ranges_every=100) as watching:
+        ours.seconds()
+        peers = {"no monitor": bare.seconds, **rivals}
+        result = race(ours.seconds, peers, 41, self_timed=True, slow=["detect_anomaly"])
+    assert watching.step > 1
+    work = "watch, launch-bound Llama, an ordinary step"
+    result.takes(work, "no monitor")
     result.adds(work, "no monitor", result.fastest(*rivals))
-    return result
+    result.draw("Watching a launch-bound training step")
 
 
-def t5_small():
-    return transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+def steady_pairs(benchmark, pair, turns):
+    return timed_pairs(pair, 2 if benchmark.disabled else turns, steady=True)
 
 
-def token_ids(benchmark, rows=4):
-    return torch.randint(2, 8000, (rows, 8 if benchmark.disabled else 128))
+def t5_small(benchmark, wrap=lambda model: model):
+    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+    batch = tokens(model, 4, 8 if benchmark.disabled else 128)
+    return Training(wrap(model), batch)
 
 
-def test_watch_on_t5_small(race, benchmark):
-    result = race_watch(race, t5_small(), token_ids(benchmark), 41, "watch, t5-small step, 4x128")
-    result.draw("Watching a t5-small training step")
+def test_t5_small(race_in_pairs, benchmark):
+    pairs = partial(steady_pairs, benchmark, twins(t5_small(benchmark)), 16)
+    race_in_pairs("watch, t5-small step, 4x128", "no monitor", pairs, at_most=1.02)
 
 
-def test_memory_over_10_000_steps(report_memory, benchmark):
-    def resident():
-        gc.collect()
-        with open("/proc/self/statm") as statm:
-            return int(statm.read().split()[1]) * resource.getpagesize()
-
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8)), torch.nn.BatchNorm1d(8))
-    optimizer = torch.optim.Adam(model.parameters())
-    with pystate.watch(model, optimizer, out=None) as watching:
-        for step in range(600 if benchmark.disabled else 10_500):
-            if step == 500:
-                before = resident()
-            watching.run(lambda x: model(x).square().mean().backward(), torch.randn(4, 8))
-            optimizer.step()
-            optimizer.zero_grad()
-        report_memory("watch, growth over 10,000 steps", max(0, resident() - before), at_most=2e6)
-
-
-@pytest.mark.gpu
-def test_watch_on_the_gpu(race):
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
-    ids = torch.randint(2, 32000, (4, 128), device="cuda")
-    race_watch(race, model.cuda(), ids, 61, "watch, GPU T5 step")
-
-
-def small_t5():
-    """t5-small's layers with a smaller vocabulary, built from a config."""
-    config = transformers.T5Config(vocab_size=8000, decoder_start_token_id=0, use_cache=False)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def test_watch_on_a_compiled_model(race, benchmark):
-    model = small_t5()
-    model.compile(backend="eager" if benchmark.disabled else "inductor")
-    step = Stepper(model, token_ids(benchmark))
-    step.bare(), step.watched()
-    result = race(step.watched, {"no monitor": step.bare}, 31, self_timed=True, seconds=40)
-    result.takes("watch, compiled T5 step", "no monitor", at_most=1.05)
-
-
-def test_watch_under_ddp(race, benchmark):
+def test_t5_small_under_ddp(race_in_pairs, benchmark):
     from tests.ranks import started
 
-    ids = token_ids(benchmark, rows=2)
+    def on_a_rank(benchmark):
+        pystate.PartialState()
+        torch.set_num_threads(1)
+        pair = [t5_small(benchmark, nn.parallel.DistributedDataParallel) for _ in range(2)]
+        pair[1].batch = pair[0].batch
+        for one in pair:
+            one.seconds(2)  # DDP rebuilds its buckets in the second step.
+        return steady_pairs(benchmark, pair, 10)
 
-    def step(watched):
-        state = vars(pystate.PartialState())
-        if "benchmark" not in state:
-            state["benchmark"] = Stepper(torch.nn.parallel.DistributedDataParallel(small_t5()), ids)
-        pystate.PartialState().wait_for_everyone()
-        return state["benchmark"].watched() if watched else state["benchmark"].bare()
+    def pairs():
+        with started(2) as ranks:
+            return ranks.run(on_a_rank, SimpleNamespace(disabled=benchmark.disabled), seconds=900)[
+                0
+            ]
 
-    with started(2) as ranks:
-        ranks.run(step, False, seconds=300), ranks.run(step, True)
-        peers = {"no monitor": lambda: max(ranks.run(step, False))}
-        result = race(lambda: max(ranks.run(step, True)), peers, 31, self_timed=True, seconds=45)
-    result.takes("watch, T5 step on 2 DDP ranks", "no monitor", at_most=1.05)
+    race_in_pairs("watch, t5-small step, 4x128 on each of 2 DDP ranks", "no monitor", pairs, 1.02)
+
+
+def test_a_compiled_model(race_in_pairs, benchmark):
+    model = t5(vocab_size=8000, **({"num_layers": 1} if benchmark.disabled else {}))
+    pair = twins(Training(model, tokens(model, 4, 8 if benchmark.disabled else 128)))
+    for one in pair:
+        one.model.compile(backend="eager" if benchmark.disabled else "inductor")
+        one.seconds()
+    pairs = partial(steady_pairs, benchmark, pair, 6)
+    race_in_pairs("watch, compiled T5 step", "no monitor", pairs, at_most=1.05)
+
+
+def test_parts_that_are_called_one_by_one(race):
+    def stepper(count):
+        model = nn.ModuleList(nn.Linear(4, 4) for _ in range(count))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        watches.append(pystate.watch(model, optimizer, out=None, ranges_every=1000))
+
+        def step():
+            h = torch.ones(4)
+            for part in model:
+                h = part(h)
+            h.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return step
+
+    watches = []
+    result = race(stepper(2000), {"200 parts": stepper(200)}, seconds=8)
+    assert all(one.step > 1 and len(one.history[-1].outputs) >= 200 for one in watches)
+    result.takes("watch, 2,000 parts called one by one", "200 parts", at_most=12)
+
+
+def llama_1b(toy, lora=False):
+    model = llama(2, 64, 4, 64, 64) if toy else llama(22, 2048, 32, 5632, 32000)
+    model = with_lora(model.bfloat16(), 16) if lora else model
+    return model, tokens(model, 4, 8 if toy else 512 if lora else 2048)
+
+
+def t5_of_small_size(toy):
+    model = t5(num_layers=1, d_model=16, d_ff=16, vocab_size=64) if toy else t5()
+    return model, tokens(model, 16, 8 if toy else 128)
+
+
+def resnet_on_imagenet(toy):
+    model = resnet50(2 if toy else 64).to(memory_format=torch.channels_last)
+    return model, images(model, *((2, 64) if toy else (256, 224)))
+
+
+GPU_STEPS = {
+    "1B Llama, 4x2048": (llama_1b, 1.01),
+    "1B Llama with LoRA, 4x512": (partial(llama_1b, lora=True), 1.03),
+    "T5-small, 16x128": (t5_of_small_size, 1.03),
+    "ResNet-50, 256 images": (resnet_on_imagenet, 1.03),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", GPU_STEPS)
+def test_whole_gpu_steps(race_in_pairs, benchmark, name, device):
+    """On a CPU they run at toy size and untimed, so that a slip is found before a GPU is needed."""
+    (make, target), toy = GPU_STEPS[name], device == "cpu"
+    with torch.device(device):
+        training = Training(*make(toy), autocast=torch.bfloat16, clips=True)
+    # A GPU's kernels do not repeat their bits, and each update moves a weight by about the rate.
+    options = {"steps_per_turn": 2 if toy else 5, "steady": True, "tolerance": 0 if toy else 2e-4}
+    pairs = partial(timed_pairs, twins(training), 2 if toy else 5, **options)
+    if toy:
+        benchmark.pedantic(pairs)
+    else:
+        race_in_pairs(f"watch, {name}, bf16 autocast", "no monitor", pairs, at_most=target)

@@ -16,9 +16,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LOGS = Path(os.environ.get("OUT") or ROOT / "build" / "gpu-check")
-BUDGET_SECONDS = 470
+BUDGET_SECONDS = 570
 ENVIRONMENT = {"PYSTATE_CUDA": "1", "PYSTATE_REQUIRE_KERNELS": "1", "HF_HUB_OFFLINE": "1"}
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider")
+BENCHMARKS = (*PYTEST, "benchmarks", "--benchmark-quiet")
 SELF_CHECK = """
 import pystate
 devices = pystate.build_info(check_devices=True).devices
@@ -67,7 +68,8 @@ def check() -> list[Outcome]:
     outcomes += [
         run("self-check", (sys.executable, "-c", SELF_CHECK), deadline, 60),
         run("tests", (*PYTEST, "tests"), deadline, 180),
-        run("benchmarks", (*PYTEST, "benchmarks", "--benchmark-quiet"), deadline, 120),
+        run("steps", (*BENCHMARKS, "-k", "whole_gpu_steps"), deadline, 150),
+        run("benchmarks", (*BENCHMARKS, "-k", "not whole_gpu_steps"), deadline, 120),
     ]
     sanitizer = shutil.which("compute-sanitizer")
     for tool in ("memcheck", "racecheck"):

@@ -1,6 +1,5 @@
 """Decides, at each step, whether it is healthy, and has a fault looked into."""
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, reduce
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from pystate._common.anatomy import unwrapped
-from pystate._common.distributed import has_dtensors, has_group
+from pystate._common.distributed import has_dtensors
 from pystate._common.hooks import UncopiedHook
 from pystate._common.tracing import NO_LINE, Line, calling_line
 from pystate.monitor._incidents.incident import Incident, with_note
@@ -24,10 +22,11 @@ from pystate.monitor._incidents.saving import Evidence
 from pystate.monitor._live.calls import is_compiled
 from pystate.monitor._live.checks import Checks, StepFacts, Verdict
 from pystate.monitor._live.compiled import PROBED, UNPROBED, probe
+from pystate.monitor._live.history import History
 from pystate.monitor._live.observer import Observer
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import returned_losses
-from pystate.monitor._live.ranks import Ranks, find_ranks
+from pystate.monitor._live.ranks import RankFinder, Ranks
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.seeds import fill_in_magnitudes
 from pystate.monitor._live.step_scans import StepRanges
@@ -53,12 +52,11 @@ class StepMonitor:
         self, investigator: Investigator, optimizers: list[Optimizer], scaler: Any, options: Options
     ) -> None:
         self.step = 0
-        self.history: deque[StepRanges] = deque(maxlen=options.history)
+        self.history = History(options.history)
         self.investigator, self.options = investigator, options
         self.is_closed = False
         self._anatomy, self._scaler = investigator.anatomy, scaler
         self._optimizers = [WatchedOptimizer(one, self._anatomy) for one in optimizers]
-        self._samples: deque[StepRanges] = deque(maxlen=options.history)
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler)
         self._response = Response(options.on_fault, investigator)
@@ -74,7 +72,7 @@ class StepMonitor:
         self._scaler_skips = self._applies_a_fault = False
         self._scaler_round = self._current_scaler_round()
         self._loss_line: Line = NO_LINE
-        self._ranks: tuple[int, Ranks | None] | None = None
+        self._rank_finder = RankFinder(self._anatomy.model)
 
         self._hooks = ExitStack()
         self._hooks.callback(observer.detach)
@@ -136,8 +134,8 @@ class StepMonitor:
         """The latest ones, with the part of the running step that has been scanned."""
         running = self._observer.scans.peek().ranges
         if not running.outputs:
-            return list(self._samples)
-        return [*self._samples, StepRanges(self.step, running.outputs, running.gradients)]
+            return list(self.history.samples)
+        return [*self.history.samples, StepRanges(self.step, running.outputs, running.gradients)]
 
     def compiled_note(self) -> str | None:
         if not any(map(is_compiled, (*self._observer.index.wrappers, *self._anatomy.names))):
@@ -216,9 +214,8 @@ class StepMonitor:
         """
         observer = self._observer
         self._probe()
-        if watched is not None and not (
-            observer.saw_module or (replays_last_step and observer.calls)
-        ):
+        has_call = observer.saw_module or (replays_last_step and bool(observer.calls))
+        if watched is not None and not has_call:
             observer.index.search_for_wrappers()
         if not (observer.step_is_open or replays_last_step):
             observer.calls.clear()
@@ -234,7 +231,7 @@ class StepMonitor:
             verdict = self._checks.before_update(watched, facts)
             self._scaler_skips, self._applies_a_fault = verdict.skipped, False
             loss_line, self._loss_line = self._loss_line, NO_LINE
-            sample = self._add_to_history(verdict.readings.ranges)
+            sample = self.history.add(self.step, verdict.readings.ranges, observer.saw_module)
             ranks = self._find_ranks(renew=facts.sampled) if self._optimizers else None
             is_fault = bool(verdict.damage)
             if is_fault if ranks is None or is_last else ranks.flag(is_fault):
@@ -256,18 +253,6 @@ class StepMonitor:
                 probe(self._anatomy, call, observer.scans)
             finally:
                 observer.paused = self.is_closed
-
-    def _add_to_history(self, scanned: StepRanges) -> StepRanges | None:
-        """Returns the step's sample, if it has one."""
-        sample = StepRanges(self.step, scanned.outputs, scanned.gradients)
-        if sample.outputs:
-            self._samples.append(sample)
-        if self._samples and (sample.outputs or self._observer.saw_module):
-            latest = self._samples[-1]
-            self.history.append(
-                StepRanges(self.step, latest.outputs, latest.gradients, latest.step)
-            )
-        return sample if sample.outputs else None
 
     def _follow_trends(
         self, watched: WatchedOptimizer | None, verdict: Verdict, sample: StepRanges | None
@@ -347,13 +332,7 @@ class StepMonitor:
             self._response.to_fault_in_update(found)
 
     def _find_ranks(self, renew: bool = False) -> Ranks | None:
-        """The search looks at every parameter, so its result serves until a wrapper is added."""
-        model, wrappers = self._anatomy.model, self._observer.index.wrappers
-        if renew or self._ranks is None or self._ranks[0] != len(wrappers):
-            around = [one for one in wrappers if unwrapped(one) is unwrapped(model)]
-            found = find_ranks([*around, model, *model.children()], model.parameters())
-            self._ranks = len(wrappers), found
-        return self._ranks[1] if self._ranks[1] and has_group() else None
+        return self._rank_finder.find(self._observer.index.wrappers, renew)
 
     def _investigate(
         self,
@@ -365,7 +344,7 @@ class StepMonitor:
         if growth := self._checks.baseline.describe_growth():
             incident = with_note(incident, growth)
         self.investigator.compiled_note = self.compiled_note()
-        evidence.history = self._samples
+        evidence.history = self.history.samples
         try:
             self._observer.paused = True
             return self.investigator.investigate(incident, replay, evidence, ranks)

@@ -35,11 +35,11 @@ class Watch:
     @property
     def history(self) -> deque[StepRanges]:
         """One entry for each of the latest steps, with the module ranges of its latest sample."""
-        return self._monitor.history
+        return self._monitor.history.steps
 
     @history.setter
     def history(self, value: deque[StepRanges]) -> None:
-        self._monitor.history = value
+        self._monitor.history.steps = value
 
     @property
     def faults(self) -> int:

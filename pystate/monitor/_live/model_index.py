@@ -25,6 +25,7 @@ class ModelIndex:
         self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._new_wrappers: RemovableHandle | None = None
         self._has_searched = True  # No call has been seen since the last search for wrappers.
+        self._reasons_to_search = 0
         self._device_slots: dict[torch.device, tuple[nn.Module, str]] = {}
 
     def attach(self) -> None:
@@ -69,7 +70,10 @@ class ModelIndex:
         self._stop_awaiting_wrappers()
         if not self._has_searched:
             self._has_searched = True
-            report_existing_wrappers(self._adopt)
+            self._reasons_to_search += 1
+            # The search is slow, and some loops make such an update in every round.
+            if self._reasons_to_search.bit_count() == 1:
+                report_existing_wrappers(self._adopt)
 
     def devices(self) -> set[torch.device]:
         """Those of the parameters. One parameter for each shows whether the model has moved."""
