@@ -98,7 +98,9 @@ def _places_of_tensors(items: Sequence[Tensor | None]) -> list[int]:
 
 def _real_values(tensor: Tensor | None) -> Tensor | None:
     """The floating-point elements of this rank's part, without a sparse tensor's implicit zeros."""
-    if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
+    if tensor is None or not issubclass(type(tensor), Tensor):
+        return None
+    if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     try:
         values = stored_values(unwrap(tensor, shards=True).detach())[0]

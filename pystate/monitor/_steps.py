@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common.distributed import has_dtensors
@@ -67,8 +69,7 @@ class StepMonitor:
             self._before_call,
             self._after_call,
         )
-        saver = observer.calls.buffer_saver
-        self._checks = Checks(self._anatomy, observer.scans, saver, self._optimizers, scaler)
+        self._checks = Checks(self._anatomy, observer.scans, self._optimizers, scaler)
         self._scaler_skips = self._applies_a_fault = False
         self._scaler_round = self._current_scaler_round()
         self._loss_line: Line = NO_LINE
@@ -78,7 +79,8 @@ class StepMonitor:
         self._hooks.callback(observer.detach)
         observer.index.attach()
         on_load = UncopiedHook(self._after_load)
-        handles = [self._anatomy.model.register_load_state_dict_post_hook(on_load)]
+        # This form also works for a TorchScript module, whose own method refuses hooks.
+        handles = [nn.Module.register_load_state_dict_post_hook(self._anatomy.model, on_load)]
         for watched in self._optimizers:
             handles += watched.hook(self._before_update, self._after_update)
             handles.append(watched.optimizer.register_load_state_dict_post_hook(on_load))
@@ -134,8 +136,11 @@ class StepMonitor:
         """The latest ones, with the part of the running step that has been scanned."""
         running = self._observer.scans.peek().ranges
         if not running.outputs:
-            return list(self.history.samples)
-        return [*self.history.samples, StepRanges(self.step, running.outputs, running.gradients)]
+            return self.history.recent_samples()
+        return [
+            *self.history.recent_samples(),
+            StepRanges(self.step, running.outputs, running.gradients),
+        ]
 
     def compiled_note(self) -> str | None:
         if not any(map(is_compiled, (*self._observer.index.wrappers, *self._anatomy.names))):
@@ -276,9 +281,14 @@ class StepMonitor:
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
         self._anatomy.refresh()
         fill_in_magnitudes(readings.of("seed"))
-        recordings, notes = observer.calls.recordings(self._anatomy)
+        recordings, omissions = observer.calls.recordings(self._anatomy)
+        notes = omissions.notes(self.options.max_replay_bytes)
         sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
         incident = first_impression(self.step, verdict.damage, readings, sampled, loss_line)
+        if omissions.calls_over_budget:
+            incident = replace(
+                incident, details=incident.details | {"dropped_calls": omissions.calls_over_budget}
+            )
         if verdict.exhausted_scale is not None:
             notes.append(f"The GradScaler's scale is down to {verdict.exhausted_scale:g}.")
         replay: Callable[[], Finding] | str = partial(

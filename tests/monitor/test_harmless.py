@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+import weakref
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -362,6 +363,35 @@ def test_a_step_that_calls_its_base_classs_counts_once():
         optimizer.step()
         optimizer.step(partial(backward(model), torch.ones(4)))
     assert (watching.step, [one.step for one in watching.history]) == (2, [0, 1])
+
+
+@dataclass(unsafe_hash=True)
+class Counting(nn.Module):
+    calls: int = 0
+
+    def __post_init__(self):
+        super().__init__()
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("oddity", ["hash", "empty group", "proxy", "script"])
+def test_odd_models_and_optimizers(oddity):
+    model, table = nn.Sequential(nn.Linear(4, 4), *[Counting()] * (oddity == "hash")), torch.ones(2)
+    model = torch.jit.script(model) if oddity == "script" else model
+    optimizer = torch.optim.SGD(model.parameters())
+    if oddity == "empty group":
+        optimizer.add_param_group({"params": [], "lr": None})
+    if oddity == "proxy":
+        model._buffers["table"] = weakref.proxy(table)
+    with watch(model, optimizer, out=None) as watching:
+        for _ in range(4):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert (watching.step, len(watching.history)) == (4, 4)
 
 
 def pickled(model):

@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -205,6 +206,42 @@ def test_a_module_and_a_buffer_that_are_added_later():
     assert ordinary_fault(model, step)[-1] == [("buffer", "1.0.running_var")]
 
 
+def test_a_buffer_that_forward_registers():
+    def forward(self, x):
+        self.register_buffer("scale", x.detach() / x)
+        return self.fc(x)
+
+    model = Net(Block(forward))
+    found = ordinary_fault(model, lambda _: model(torch.zeros(4)).backward())
+    assert (found[3], found[-1]) == ("aten.div.Tensor", [("buffer", "block.scale")])
+
+
+def test_a_part_that_one_thread_calls_while_another_is_inside_the_model():
+    def in_another_thread(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(model.head, x).exception()
+
+    model = Block(lambda self, x: in_another_thread(x), head=Block(lambda self, x: 1 / x))
+    with watch(model, out=None, ranges_every=1000):
+        assert model(torch.ones(1)) is None
+        assert model(torch.zeros(1)).incident.op == "aten.reciprocal.default"
+
+
+def test_the_replay_of_many_parts_takes_linear_work():
+    def count(depth):
+        model = tower(depth)
+
+        def step(_):
+            h = torch.full((2, 64), torch.nan)
+            for part in model.block[::2]:
+                h = part(h)
+            h.sum().backward()
+
+        return calls_made(partial(ordinary_fault, model, step))
+
+    assert count(60) < 4.4 * count(15)
+
+
 def steps_until_fault(model, optimizer, step, most=200, **options):
     with watch(model, optimizer, out=None, **options):
         for number in range(most):
@@ -319,6 +356,16 @@ def test_the_steps_that_are_sampled():
     assert samples(12, start=1095) == [1095, 1096, 1097, 1099, 1100, 1103]
     assert samples(25, ranges_every=10) == samples(25, ranges_every=10, history=2) == [0, 10, 20]
     assert samples(9, history=3) == samples(9, ranges_every=1) == list(range(9))
+
+
+def test_clearing_the_history_clears_the_summary(capsys):
+    model = nn.Identity()
+    with watch(model, out=None, history=10) as watching:
+        model(torch.tensor([1e5]))
+        watching.history.clear()
+        model(torch.ones(1))
+        watching.summary()
+    assert "overflows" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("loaded", [1, 2])

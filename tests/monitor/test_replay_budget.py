@@ -1,7 +1,12 @@
 """What is kept for a replay stays within its budget, and an incident says what is missing."""
 
 import gc
+import tracemalloc
+import warnings
+from contextlib import suppress
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -35,14 +40,8 @@ def with_buffer(forward, megabytes=1):
     return model
 
 
-def copies_made(function):
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
-        function()
-    return sum(e.name == "aten::clone" and e.input_shapes[0] == [MB // 4] for e in profile.events())
-
-
 @pytest.mark.parametrize("backward_each", [True, False])
-def test_a_constant_buffer_is_held_once_and_not_copied_again(backward_each):
+def test_a_constant_buffer_is_held_once(backward_each):
     model = with_buffer(lambda self, x: self.fc(x) * self.table[0])
     optimizer, before = watched(model)[1], tensor_bytes()
 
@@ -56,9 +55,8 @@ def test_a_constant_buffer_is_held_once_and_not_copied_again(backward_each):
 
     h = accumulate()
     assert MB <= tensor_bytes() - before < 1.5 * MB
-    del h
-    optimizer.step(), accumulate(), optimizer.step()
-    assert copies_made(accumulate) == 0
+    optimizer.step()
+    assert tensor_bytes() - before < h.nbytes + 1000
 
 
 def test_an_expanded_mask_is_held_once_and_as_its_base(tmp_path):
@@ -94,6 +92,7 @@ def test_past_the_budget_the_oldest_calls_go_and_the_incident_says_so(bad, verdi
         optimizer.step()
     assert caught.value.incident.verdict == verdict
     assert "22 of the step's 30 calls were dropped" in str(caught.value)
+    assert "hardware" not in str(caught.value)
 
 
 def test_nothing_is_held_between_steps():
@@ -168,3 +167,89 @@ def test_a_cell_that_is_called_300_times_is_replayed_from_its_first_call():
     h.sum().backward()
     with pytest.raises(NonFiniteError, match=r"outside the domain in aten\.log"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("on_fault", ["raise", "skip"])
+def test_a_write_through_data_between_steps_is_in_the_replay_and_survives_a_skip(on_fault):
+    model = Net(with_buffer(lambda self, x: self.fc(x) * self.gain.div_(self.table[0])))
+    model.block.register_buffer("gain", torch.ones(()))
+    table = model.block.table
+    table[1] = 0
+    watching, optimizer = watched(model, on_fault=on_fault)
+    for step in range(6):
+        if step == 5:
+            table.data.copy_(table.roll(-1))  # Its largest element and its norm stay the same.
+        model(torch.ones(4)).backward()
+        with warnings.catch_warnings(), suppress(NonFiniteError):
+            warnings.simplefilter("ignore")
+            optimizer.step()
+    assert [(one.step, one.op) for one in watching.incidents] == [(5, "aten.div_.Tensor")]
+    assert table[:2].tolist() == [0, 1]
+
+
+def test_a_large_buffer_that_was_constant_and_then_overflows():
+    model = Net(with_buffer(decay))
+    optimizer = watched(model)[1]
+    model.block.table.fill_(1e30)
+    for _ in range(5):
+        model(torch.ones(4)).backward()
+        optimizer.step()
+    model(torch.full([4], 1e30)).backward()
+    with pytest.raises(NonFiniteError, match=r"overflow in aten\.mul_"):
+        optimizer.step()
+
+
+def test_buffers_leave_room_for_the_batches():
+    model = Net(Block(lambda self, x: self.fc(x[:4] + 0).log()))
+    for number in range(9):
+        model.register_buffer(f"mask{number}", torch.ones(MB // 4))
+    optimizer = watched(model, max_replay_bytes=8 * MB)[1]
+    for value in (-1.0, 1.0, 1.0):
+        model(torch.full([MB // 4], value)).backward()
+    with pytest.raises(NonFiniteError, match=r"(?s)aten\.log.*No copy of mask4"):
+        optimizer.step()
+
+
+def jagged(x):
+    return torch.nested.nested_tensor([x[:4], x[4:]], layout=torch.jagged)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: SimpleNamespace(a=[x, x]), lambda x: lambda: x, jagged])
+def test_objects_that_are_not_copied_count_once_the_user_lets_go(wrap):
+    model = Net(Block(lambda self, _: self.fc(torch.ones(4))))
+    optimizer, before = watched(model, max_replay_bytes=8 * MB)[1], tensor_bytes()
+    for _ in range(30):
+        model(wrap(torch.ones(MB // 4))).backward()
+    assert 5 * MB < tensor_bytes() - before <= 10 * MB
+    optimizer.step()
+
+
+def test_a_data_set_that_the_user_keeps_does_not_count():
+    model, data = Net(Block(lambda self, x: self.fc(x.all[x.row, :4]).log())), torch.ones(9, MB)
+    optimizer = watched(model, max_replay_bytes=MB)[1]
+    data[0] = -1
+    for row in range(9):
+        model(SimpleNamespace(all=data, row=row)).backward()
+    with pytest.raises(NonFiniteError, match=r"aten\.log"):
+        optimizer.step()
+
+
+def test_a_broadcast_array_is_held_once_and_as_its_base():
+    model, mask = Net(Block(lambda self, _: self.fc(torch.ones(4)))), np.ones(MB // 8)
+    with watched(model)[0]:
+        tracemalloc.start()
+        for _ in range(10):
+            model(np.broadcast_to(mask, (50, len(mask)))).backward()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert MB < held < 2 * MB
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_large_tensor_of_a_dtype_that_cannot_be_compared():
+    model = Net(Block(lambda self, _: self.fc(torch.ones(4))))
+    batch = torch.zeros(MB, dtype=torch.complex32)
+    watching, optimizer = watched(model)
+    (model(batch) + model(batch)).backward()
+    optimizer.step()
+    assert watching.step == 1

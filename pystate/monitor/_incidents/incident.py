@@ -28,6 +28,10 @@ _VERDICTS = {
     "failed": "The replay failed, so the operation is not known: {}",
     "skipped": "It was not replayed: {}",
 }
+_PARTLY_CLEAN = (
+    "The calls that were kept replayed clean, so the fault may have arisen in one that was "
+    "dropped. Raise max_replay_bytes."
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,11 @@ class Incident:
         if self.path is None:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
         finding, notes = replay_saved(self.path, self.damage, model, step, optimizer)
-        details = {k: v for k, v in self.details.items() if k in ("live", "parameter", "ranks")}
+        details = {
+            k: v
+            for k, v in self.details.items()
+            if k in ("live", "parameter", "ranks", "dropped_calls")
+        }
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
         blank = reduce(with_note, notes, blank)
         if finding.origin is None and self.phase == "input":
@@ -103,6 +111,8 @@ class Incident:
     @property
     def explanation(self) -> str:
         """The verdict in words, unless the culprit was found."""
+        if self.verdict == "clean" and self.details.get("dropped_calls"):
+            return _PARTLY_CLEAN
         return _VERDICTS.get(self.verdict, "").format(self.details.get("reason"))
 
     @property

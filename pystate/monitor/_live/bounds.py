@@ -8,7 +8,8 @@ decay of 0.5 overflows on gradients of zero.
 import math
 from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from numbers import Real
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ class UpdateProof:
         if updated and updated[0].dtype not in _WIDE_DTYPES:
             return False
         after = []
-        for group in self._optimizer.param_groups:
+        for group in filter(itemgetter("params"), self._optimizer.param_groups):
             advance = after_sgd if type(self._optimizer) is SGD else after_adam
             if (own := advance(bounds, group, largest_gradient)) is None:
                 return False
@@ -94,7 +95,7 @@ def after_sgd(bounds: Bounds, group: Mapping[str, Any], gradient: float) -> Boun
 
 def after_adam(bounds: Bounds, group: Mapping[str, Any], gradient: float) -> Bounds | None:
     """The bounds after one update of a parameter group, or None if they prove nothing."""
-    betas = dict(enumerate(group["betas"]))
+    betas = dict(enumerate(group.get("betas") or ()))
     settings = _settings({**group, **betas}, "lr", "weight_decay", "eps", 0, 1)
     # The capturable form divides by the rate, which may be 0.
     if settings is None or group.get("capturable"):
@@ -127,7 +128,9 @@ def _rounded_up(
 
 
 def _settings(group: Mapping[Any, Any], *keys: Any) -> list[float] | None:
-    values = [group[key] for key in keys]
+    values: list[Any] = [group.get(key) for key in keys]
+    if not all(isinstance(x, (Real, Tensor)) for x in values):
+        return None
     # Reading a setting that lies on a GPU would wait for it.
     if group.get("differentiable") or any(isinstance(x, Tensor) and not x.is_cpu for x in values):
         return None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pystate.kernels._norms import Norms
-from pystate.monitor._live.buffers import BufferSaver, SavedBuffers
+from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.damage import Baseline, Damage
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
@@ -16,13 +16,11 @@ class BufferCheck:
     not to be, such as masks, the non-finite values are counted.
     """
 
-    def __init__(
-        self, scope: Scope, at_start: SavedBuffers | None, saver: BufferSaver, baseline: Baseline
-    ) -> None:
+    def __init__(self, scope: Scope, at_start: SavedBuffers | None, baseline: Baseline) -> None:
         self._names, self._buffers = scope.buffer_names, scope.buffers()
-        self._at_start, self._saver, self._baseline = at_start, saver, baseline
-        self._carried = saver.carried()
-        if self._carried:  # A large buffer that several modules share is read once.
+        self._at_start, self._baseline = at_start, baseline
+        if at_start is None or at_start.others or at_start.left_out:
+            # A large buffer that several modules share is read once.
             distinct = dict(zip(map(id, self._buffers), range(len(self._names)), strict=True))
             self._names = list(map(self._names.__getitem__, distinct.values()))
             self._buffers = list(map(self._buffers.__getitem__, distinct.values()))
@@ -46,26 +44,10 @@ class BufferCheck:
                 self._count(scans, place)
             closer = scans.take()[0]
             now, earlier = now | closer.of("buffer"), earlier | closer.of("earlier buffer")
-        damage = [
-            one
-            for one in (self._baseline.judge_buffers(now, earlier) if now else ())
-            if now[one.name].nan_count or not self._may_be_meant(one.name)
-        ]
-        if self._carried:
-            place_of = dict(zip(map(id, self._buffers), range(len(self._names)), strict=True))
-            for buffer in self._carried:
-                if id(buffer) in place_of:
-                    place = place_of[id(buffer)]
-                    own = norms.largest[place], norms.sum_squares[place]
-                    self._saver.finish_step(buffer, now.get(self._names[place], own))
-        return damage
+        return self._baseline.judge_buffers(now, earlier) if now else []
 
     def _count(self, scans: StepScans, place: int) -> None:
-        name, buffer = self._names[place], self._buffers[place]
-        scans.add_each("buffer", [(name, buffer)])
-        if self._at_start is not None and not self._saver.may_be_stale(buffer):
+        name = self._names[place]
+        scans.add_each("buffer", [(name, self._buffers[place])])
+        if self._at_start is not None:
             scans.add_each("earlier buffer", [(name, self._at_start.copy_of(name))])
-
-    def _may_be_meant(self, name: str) -> bool:
-        """Without a copy from this step's start, a new inf may have been set before it."""
-        return self._saver.may_be_stale(self._buffers[self._names.index(name)])

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate.kernels._attributes import swap_entries
 
@@ -76,7 +77,7 @@ class Interception:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._guards: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._guards: WeakIdKeyDictionary = WeakIdKeyDictionary()  # A module's hash may change.
 
     def modules(self) -> list[nn.Module]:
         return list(self._guards)

@@ -14,7 +14,7 @@ from pystate.kernels._norms import Norms
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.bounds import Bounds
 from pystate.monitor._live.buffer_check import BufferCheck
-from pystate.monitor._live.buffers import BufferSaver, SavedBuffers
+from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.damage import Baseline, Damage, Survey, damaged_results, survey
 from pystate.monitor._live.optimizers import (
     WatchedOptimizer,
@@ -61,11 +61,10 @@ class Checks:
         self,
         anatomy: Anatomy,
         scans: StepScans,
-        saver: BufferSaver,
         optimizers: list[WatchedOptimizer],
         scaler: Any,
     ) -> None:
-        self._scans, self._saver = scans, saver
+        self._scans = scans
         self._optimizers, self._scaler = optimizers, scaler
         self._own_scans = StepScans()
         with unobserved():
@@ -90,9 +89,7 @@ class Checks:
             parameters = [] if watched is None else watched.parameters()
             gradients = gradients_of(parameters)
             weights = watched.trained() if watched is not None and watched.wants_scan else []
-            buffer_check = BufferCheck(
-                facts.scope, facts.buffers_at_start, self._saver, self.baseline
-            )
+            buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
             self._queue_scaler(watched)
             readings, norms = self._scans.take((*gradients, *buffers, *weights))

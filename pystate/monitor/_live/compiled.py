@@ -17,7 +17,7 @@ from pystate._common.randomness import keeping_random_state
 from pystate._common.tracing import warn_user
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
-from pystate.monitor._live.recording import Recording, as_recorded
+from pystate.monitor._live.recording import RecordedModel, Recording
 from pystate.monitor._live.step_scans import OUTPUT, StepScans
 
 PROBED = "Module ranges inside compiled regions come from an eager probe, every {} steps."
@@ -58,9 +58,11 @@ def probe(anatomy: Anatomy, call: Recording, scans: StepScans) -> None:
     function = call.function
     function = function.module if isinstance(function, DistributedDataParallel) else function
     assert function is not None
+    recorded = RecordedModel(anatomy)
     with (
         keeping_random_state(anatomy.devices()),
-        as_recorded(anatomy, call, {}),
+        recorded.restored_afterwards(),
+        recorded.as_recorded(call),
         torch.no_grad(),
         eagerly(),
         scanning_outputs(anatomy, scans),

@@ -1,7 +1,6 @@
 """Copies of the tensors and arrays in a batch, which a loader may reuse and a step may write to."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -12,38 +11,12 @@ from torch import Tensor, nn
 
 from pystate._common.distributed import is_dtensor
 from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.monitor._live.budget import Budget
 from pystate.monitor._live.containers import Outline
 
 # Up to this size a tensor is always copied. Finding an earlier copy would cost more.
 SMALL_BYTES = 64 << 10
 _SPARSE_LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
-
-
-class Budget:
-    """Counts the bytes that are held for a replay. They are given back when their holder dies."""
-
-    def __init__(self, limit: float, free_something: Callable[[], bool]) -> None:
-        self.limit = limit
-        self._free_something = free_something
-        self._charges: dict[weakref.ref[Any], int] = {}
-        self._freed: deque[weakref.ref[Any]] = deque()
-        self._used = 0
-
-    @property
-    def used(self) -> int:
-        while self._freed:
-            self._used -= self._charges.pop(self._freed.pop())
-        return self._used
-
-    def make_room(self, nbytes: int) -> bool:
-        """Free what it takes for so many more bytes. Returns whether they fit."""
-        while nbytes <= self.limit < self.used + nbytes and self._free_something():
-            pass
-        return self.used + nbytes <= self.limit
-
-    def charge(self, holder: object, nbytes: int) -> None:
-        self._charges[weakref.ref(holder, self._freed.append)] = nbytes
-        self._used += nbytes
 
 
 class Copy:
@@ -52,7 +25,9 @@ class Copy:
     def __init__(self, original: Any, device: torch.device | None = None) -> None:
         self._subclass: tuple[type, dict[str, Any]] | None = None
         if isinstance(original, np.ndarray):
-            self.values: Any = original.copy()
+            distinct = _without_repeats(original).copy()
+            is_whole = distinct.shape == original.shape
+            self.values: Any = distinct if is_whole else np.broadcast_to(distinct, original.shape)
             return
         self._requires_grad = original.requires_grad
         is_bare = type(original) is Tensor and not self._requires_grad
@@ -65,13 +40,22 @@ class Copy:
             base = tensor.as_strided([span], [1]).to(device or tensor.device, copy=True)
             self.values = base.as_strided(tensor.shape, tensor.stride())
 
-    def still_shows(self, original: Tensor) -> bool:
-        """For a tensor whose `write_stamp` is unchanged. On a GPU, a comparison would wait."""
+    def still_shows(self, original: Any) -> bool:
+        """For a value whose `write_stamp` is unchanged. On a GPU, a comparison would wait."""
+        ours = self.values
+        if isinstance(original, np.ndarray):
+            same = original.dtype.kind in "biufc" and _without_repeats(ours) == _without_repeats(
+                original
+            )
+            return bool(np.all(same))
         if not original.is_cpu:
             return not original.is_inference()
-        if (span := _overlapping_span(original)) is None:
-            return torch.equal(self.values, original)
-        return torch.equal(self.values.as_strided([span], [1]), original.as_strided([span], [1]))
+        if (span := _overlapping_span(original)) is not None:
+            ours, original = ours.as_strided([span], [1]), original.as_strided([span], [1])
+        try:
+            return torch.equal(ours, original)
+        except NotImplementedError:  # Some narrow dtypes cannot be compared.
+            return False
 
     @cached_property
     def restored(self) -> Any:
@@ -98,16 +82,49 @@ class Borrowed:
         return original if original is not None and write_stamp(original) == self._stamp else None
 
 
-def copy_within(budget: Budget, original: Any, nbytes: int) -> Copy | None:
-    """None if there is no room for it in the budget, or in the device's memory."""
-    if nbytes > SMALL_BYTES and not budget.make_room(nbytes):
+class Copier:
+    """Makes the copies of one step within a budget. Call its methods under `unobserved`."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._large: weakref.WeakValueDictionary[Any, Copy] = weakref.WeakValueDictionary()
+
+    def forget(self) -> None:
+        """No copy serves a later step, since a write through `.data` would leave no sign."""
+        if self._large:
+            self._large.clear()
+
+    def copy(self, original: Any, *, compare: bool) -> Copy | None:
+        """None if there is no room for it in the budget, or in the device's memory.
+
+        A large value that shows no sign of a write shares its earlier copy. With `compare`, their
+        elements must be equal too, where that can be checked without a wait.
+        """
+        nbytes = bytes_to_copy(original)
+        key = _identity(original) if nbytes > SMALL_BYTES else None
+        earlier = None if key is None else self._large.get(key)
+        if earlier is not None and (not compare or earlier.still_shows(original)):
+            return earlier
+        if nbytes > SMALL_BYTES and not self.budget.make_room(nbytes):
+            return None
+        try:
+            copy = Copy(original)
+        except (torch.OutOfMemoryError, MemoryError, NotImplementedError):
+            return None
+        self.budget.charge(copy, nbytes)
+        if key is not None:
+            self._large[key] = copy
+        return copy
+
+
+def _identity(value: Any) -> Any:
+    """Equal for two views of the same memory, unless it is known to have been written to."""
+    if isinstance(value, np.ndarray):
+        return value.__array_interface__["data"], value.shape, value.strides, value.dtype
+    if not has_memory(value):
         return None
-    try:
-        copy = Copy(original)
-    except (torch.OutOfMemoryError, MemoryError, NotImplementedError):
-        return None
-    budget.charge(copy, nbytes)
-    return copy
+    # The storage itself is part of it, as a new one may lie at the address of one that was freed.
+    return weakref.ref(value.untyped_storage()), write_stamp(value), value.requires_grad
 
 
 def is_copied(value: Any) -> bool:
@@ -126,7 +143,7 @@ def is_copied(value: Any) -> bool:
 
 def bytes_to_copy(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return value.nbytes
+        return int(_without_repeats(value).nbytes)
     if value.layout in _SPARSE_LAYOUTS:
         return int(value._nnz() * (value.element_size() + 8 * value.ndim))
     return int((_overlapping_span(value) or value.numel()) * value.element_size())
@@ -150,6 +167,13 @@ def copy_batch(
 
     with unobserved():
         return Outline(batch, copy).rebuild(lambda leaf: leaf)
+
+
+def _without_repeats(array: Any) -> Any:
+    """The part of a broadcast array that holds all its values."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if step else 1) for step in array.strides)]
 
 
 def _overlapping_span(tensor: Tensor) -> int | None:

@@ -21,3 +21,10 @@ class History:
             latest = self.samples[-1]
             self.steps.append(StepRanges(step, latest.outputs, latest.gradients, latest.step))
         return sample
+
+    def recent_samples(self) -> list[StepRanges]:
+        """If the user has cleared `steps`, the samples from before that are left out."""
+        if len(self.steps) == self.steps.maxlen:
+            return list(self.samples)
+        shown = {id(one.outputs) for one in self.steps}
+        return [one for one in self.samples if id(one.outputs) in shown]

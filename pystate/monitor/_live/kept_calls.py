@@ -5,7 +5,8 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +15,15 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.randomness import get_random_state
 from pystate._common.text import listing
 from pystate._common.tracing import Line, calling_line
-from pystate.kernels._unwrap import has_memory, unobserved
-from pystate.monitor._live.buffers import BufferSaver, SavedBuffers
+from pystate.kernels._unwrap import unobserved
+from pystate.monitor._live.budget import Budget, exclusive_bytes
+from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import (
-    SMALL_BYTES,
     Borrowed,
-    Budget,
+    Copier,
     Copy,
-    bytes_to_copy,
-    copy_within,
     is_copied,
-    write_stamp,
 )
 from pystate.monitor._live.recording import Recording
 from pystate.monitor._live.scope import Scope
@@ -35,6 +33,10 @@ MOST_WITHOUT_BACKWARD = 32
 # The gradient that enters the model is kept for the replay, unless that would cost real memory.
 LARGEST_SEED_BYTES = 16 << 20
 _BYTES_OF_A_CALL = 36 << 10  # Most of this is the state of the random generators.
+
+
+class _Charge:
+    """It lives as long as the memory that has been charged to it."""
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class _Inputs:
     modes: list[bool | None]
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
+    held_alone: _Charge | None = None
 
 
 @dataclass(eq=False)
@@ -71,13 +74,12 @@ class KeptCall:
 class KeptCalls:
     def __init__(self, max_bytes: float) -> None:
         self.budget = Budget(max_bytes, self._drop_oldest)
-        self.buffer_saver = BufferSaver(self.budget)
+        self._copier = Copier(self.budget)
         self.first_buffers: SavedBuffers | None = None
         """As they were when the step began. A skipped step goes back to them."""
         self.saw_backward = False
         self._calls: OrderedDict[KeptCall, Any] = OrderedDict()
         self._graphless: deque[Any] = deque()
-        self._large_copies: weakref.WeakValueDictionary[Any, Copy] = weakref.WeakValueDictionary()
         self._dropped = self._dropped_without_backward = 0
         self._spared: KeptCall | None = None  # A call is not dropped to make room for its own seed.
         self._lock = threading.RLock()  # Hooks in backward may run in other threads.
@@ -91,7 +93,7 @@ class KeptCalls:
     def begin_step(self, scope: Scope) -> None:
         with self._lock, unobserved():
             self.clear()
-            self.first_buffers = self.buffer_saver.save(scope)
+            self.first_buffers = save_buffers(scope, self._copier)
 
     def keep(
         self,
@@ -109,9 +111,10 @@ class KeptCalls:
         with self._lock, unobserved():
             self._spared = None
             self._drop_graphless()
+            self._charge_for_objects()
             inputs = _Inputs(
                 function=function,
-                buffers=buffers or self.buffer_saver.save(scope),
+                buffers=buffers or save_buffers(scope, self._copier),
                 batch=Outline(batch, self._keep_leaf),
                 caller=calling_line(),
                 random=get_random_state(devices),
@@ -121,8 +124,7 @@ class KeptCalls:
                 grad_enabled=grad_enabled,
             )
             self.budget.charge(inputs, _BYTES_OF_A_CALL + 8 * len(inputs.modes))
-            while self.budget.used > self.budget.limit and self._drop_oldest():
-                pass
+            self.budget.make_room(0)
         return KeptCall(module, inputs)
 
     def add(self, call: KeptCall) -> None:
@@ -159,59 +161,47 @@ class KeptCalls:
             while self._calls:
                 self.discard(next(iter(self._calls)))
             self._graphless.clear()
-            if self._large_copies:
-                self._large_copies.clear()
+            self._copier.forget()
             self.first_buffers, self.saw_backward = None, False
             self._dropped = self._dropped_without_backward = 0
 
-    def recordings(self, anatomy: Anatomy) -> tuple[list[Recording], list[str]]:
-        """The calls in the form that a replay takes, and notes on what is missing from them."""
+    def recordings(self, anatomy: Anatomy) -> tuple[list[Recording], "Omissions"]:
+        """The calls in the form that a replay takes, and what is missing from them."""
         first = self.first_buffers or SavedBuffers()
         with self._lock, unobserved():
-            buffers, left_out = first.by_name, list(first.left_out)
-            recordings, dropped = [], self._dropped
+            recordings: list[Recording] = []
+            left_out = list(first.left_out)
             for call in self._calls:
                 assert call.inputs is not None
-                buffers = buffers | call.inputs.buffers.by_name
                 left_out += call.inputs.buffers.left_out
-                if (recording := to_recording(call, anatomy, buffers)) is None:
-                    dropped += 1
-                else:
-                    recordings.append(recording)
-        total = len(recordings) + dropped + self._dropped_without_backward
-        budget = f"max_replay_bytes ({self.budget.limit:,.0f})"
-        notes = []
-        if dropped:
-            notes.append(
-                f"{dropped} of the step's {total} calls were dropped to stay within {budget}, and "
-                "were not replayed. If the fault arose in one of them, raise that limit."
-            )
-        if self._dropped_without_backward:
-            notes.append(
-                f"{self._dropped_without_backward} of the step's {total} calls were dropped, and "
-                f"not replayed: only the last {MOST_WITHOUT_BACKWARD} without a backward are kept."
-            )
-        if left_out:
-            notes.append(
-                f"No copy of {listing(list(dict.fromkeys(left_out)), 2)} fitted {budget}, so the "
-                "replay used the values from after the step, and they cannot be restored."
-            )
-        return recordings, notes
+                # The first sets the whole model up. A later one sets only the part that it calls.
+                recording = to_recording(call, anatomy, None if recordings else first)
+                recordings += [] if recording is None else [recording]
+            dropped = self._dropped + len(self._calls) - len(recordings)
+        without_backward, buffers = self._dropped_without_backward, list(dict.fromkeys(left_out))
+        return recordings, Omissions(len(recordings), dropped, without_backward, buffers)
 
     def _keep_leaf(self, leaf: Any) -> Any:
         if not is_copied(leaf):
             return leaf
-        # A mask may be passed to every call. The storage is part of the key so that it is the same
-        # one, and not a new one at the address of one that was freed.
-        key, nbytes = None, bytes_to_copy(leaf)
-        if nbytes > SMALL_BYTES and has_memory(leaf):
-            key = weakref.ref(leaf.untyped_storage()), write_stamp(leaf), leaf.requires_grad
-            if (earlier := self._large_copies.get(key)) is not None and earlier.still_shows(leaf):
-                return earlier
-        copy = copy_within(self.budget, leaf, nbytes)
-        if copy is not None and key is not None:
-            self._large_copies[key] = copy
-        return copy or Borrowed(leaf)
+        return self._copier.copy(leaf, compare=True) or Borrowed(leaf)
+
+    def _charge_for_objects(self) -> None:
+        """What is kept without a copy costs memory only once the user has let go of it.
+
+        A loop has usually done so for the call before the last.
+        """
+        call = next(islice(reversed(self._calls), 1, None), None)
+        if call is not None and call.inputs is not None and call.inputs.held_alone is None:
+            inputs = call.inputs
+            objects = [
+                inputs.function,
+                *inputs.batch.leaves.values(),
+                *inputs.buffers.others.values(),
+            ]
+            objects = [one for one in objects if type(one) is not Copy]
+            inputs.held_alone = _Charge()
+            self.budget.charge(inputs.held_alone, exclusive_bytes(objects))
 
     def _drop_oldest(self) -> bool:
         oldest = next(iter(self._calls), None)
@@ -242,8 +232,43 @@ class _GraphReference(weakref.ref):  # type: ignore[type-arg]
     call: KeptCall
 
 
-def to_recording(call: KeptCall, anatomy: Anatomy, buffers: dict[str, Tensor]) -> Recording | None:
-    """None if a borrowed tensor is no longer as it was. Call it under `unobserved`."""
+class Omissions(NamedTuple):
+    kept_calls: int
+    calls_over_budget: int
+    calls_without_backward: int
+    buffers: list[str]
+
+    def notes(self, max_bytes: float) -> list[str]:
+        total = self.kept_calls + self.calls_over_budget + self.calls_without_backward
+        budget, notes = f"max_replay_bytes ({max_bytes:,.0f})", []
+
+        def dropped(count: int) -> str:
+            if total == 1:
+                return "The step's one call was dropped"
+            return f"{count} of the step's {total} calls {'was' if count == 1 else 'were'} dropped"
+
+        if self.calls_over_budget:
+            notes.append(f"{dropped(self.calls_over_budget)} to stay within {budget}.")
+        if self.calls_without_backward:
+            notes.append(
+                f"{dropped(self.calls_without_backward)}: of those without a backward, only the "
+                f"last {MOST_WITHOUT_BACKWARD} are kept."
+            )
+        if self.buffers:
+            notes.append(
+                f"No copy of {listing(self.buffers, 2)} fitted in half of {budget}. Their values "
+                "from before the step can be neither replayed nor restored."
+            )
+        return notes
+
+
+def to_recording(
+    call: KeptCall, anatomy: Anatomy, whole_model: SavedBuffers | None
+) -> Recording | None:
+    """None if a borrowed tensor is no longer as it was. Call it under `unobserved`.
+
+    Given the buffers of the `whole_model`, it also covers the modules outside the call.
+    """
     inputs = call.inputs
     assert inputs is not None
     kept = inputs.batch.leaves.values()
@@ -251,6 +276,7 @@ def to_recording(call: KeptCall, anatomy: Anatomy, buffers: dict[str, Tensor]) -
         return None
     args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in (Copy, Borrowed) else x)
     modes = {one: x for one, x in zip(inputs.modules, inputs.modes, strict=True) if x is not None}
+    covered = anatomy.names if whole_model else [x for x in inputs.modules if x in anatomy.names]
     return Recording(
         function=inputs.function,
         module=call.module,
@@ -258,8 +284,8 @@ def to_recording(call: KeptCall, anatomy: Anatomy, buffers: dict[str, Tensor]) -
         kwargs=kwargs,
         caller=inputs.caller,
         random=inputs.random,
-        buffers=buffers,
-        in_eval=[name for one, name in anatomy.names.items() if not modes.get(one, one.training)],
+        buffers=(whole_model.by_name if whole_model else {}) | inputs.buffers.by_name,
+        in_eval=[anatomy.names[one] for one in covered if not modes.get(one, one.training)],
         autocast=inputs.autocast,
         grad_enabled=inputs.grad_enabled,
         seeds={

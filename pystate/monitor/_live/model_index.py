@@ -34,13 +34,12 @@ class ModelIndex:
         self._rebuild()
 
     def detach(self) -> None:
-        self._stop_awaiting_wrappers()
+        self.stop_awaiting_wrappers()
         for module in self._interception.modules():
             self._interception.remove(module)
 
     def identify(self, module: nn.Module) -> str | None:
         """The name for an outermost call. A wrapper outside the model has that of what it wraps."""
-        self._stop_awaiting_wrappers()
         self._has_searched = False
         # A DDP that was made in mid-run is not intercepted, but it is still known by this.
         ddp = DistributedDataParallel._active_ddp_module
@@ -67,7 +66,7 @@ class ModelIndex:
 
     def search_for_wrappers(self) -> None:
         """An update without any call may mean that the model has been compiled in mid-run."""
-        self._stop_awaiting_wrappers()
+        self.stop_awaiting_wrappers()
         if not self._has_searched:
             self._has_searched = True
             self._reasons_to_search += 1
@@ -111,7 +110,8 @@ class ModelIndex:
             self._adopted.add(wrapper)
             self._interception.add(wrapper)
 
-    def _stop_awaiting_wrappers(self) -> None:
+    def stop_awaiting_wrappers(self) -> None:
+        """Training begins, and must not pay for that hook."""
         if self._new_wrappers is not None:
             self._new_wrappers.remove()
             self._new_wrappers = None

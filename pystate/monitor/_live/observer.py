@@ -57,19 +57,17 @@ class Observer:
         self._before, self._after = before, after
         self._thread = _Thread()
         self._seeds = Seeds(self.calls, self.scans)
-        self._step_scope: Scope | None = None
+        self._step_root = anatomy.model
+        self._calling_threads: set[int] = set()
 
     def detach(self) -> None:
         self.paused = True
         self.index.detach()
         self.calls.clear()
-        self.calls.buffer_saver.forget()
 
     def step_scope(self) -> Scope:
         """The modules whose buffers may have changed since the last step."""
-        if self.step_is_open and self._step_scope is not None:
-            return self._step_scope
-        return self.index.scope_of(self._anatomy.model)
+        return self.index.scope_of(self._step_root if self.step_is_open else self._anatomy.model)
 
     def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> KeptCall:
         """Keep a call of a step function."""
@@ -118,6 +116,7 @@ class Observer:
         evaluating = self._training and not (torch.is_grad_enabled() or module.training)
         if name is None or _is_recomputed_or_traced() or (kept is None and evaluating):
             return None, name, self.index.scope_of(module).bypass
+        self.index.stop_awaiting_wrappers()
         if kept is None:
             self._prepare_call()
         scope = self.index.scope_of(module)
@@ -126,7 +125,11 @@ class Observer:
         if self.wants_probe:
             self._keep_probe(module, name, scope, args, kwargs)
         self.saw_module, self._thread.scans_modules = True, self.is_sampled
-        return kept, name, scope.bypass_when_sampled if self.is_sampled else scope.bypass
+        # A bypass would hide another thread's direct calls of the modules that it covers.
+        if len(self._calling_threads) < 2:
+            self._calling_threads.add(threading.get_ident())
+        must_see_all = self.is_sampled or len(self._calling_threads) > 1
+        return kept, name, scope.bypass_of_compiled if must_see_all else scope.bypass
 
     def _prepare_call(self) -> None:
         self.is_sampled = self._before()
@@ -139,9 +142,9 @@ class Observer:
         buffers = None
         if not (self.step_is_open and self.calls):
             # In inference each call is a step, which must not pay for the rest of the model.
-            is_all = not self._training or name == "" or name is None
-            self._step_scope = scope if is_all else self.index.scope_of(self._anatomy.model)
-            self.calls.begin_step(self._step_scope)
+            self._step_root = self._anatomy.model if self._training and name else scope.root
+            is_own = self._step_root is scope.root
+            self.calls.begin_step(scope if is_own else self.index.scope_of(self._step_root))
             self.step_is_open, buffers = True, self.calls.first_buffers
         devices = self.index.devices()
         kept = self.calls.keep(function, name, (args, kwargs), scope, devices, buffers)
@@ -152,9 +155,8 @@ class Observer:
         self, module: nn.Module, name: str, scope: Scope, args: Any, kwargs: Any
     ) -> None:
         kept = self.calls.keep(module, name, (args, kwargs), scope, self.index.devices())
-        assert kept.inputs is not None
         with unobserved():
-            self.probe = to_recording(kept, self._anatomy, kept.inputs.buffers.by_name)
+            self.probe = to_recording(kept, self._anatomy, self.calls.first_buffers)
         self.wants_probe = False
 
     @never_compiled

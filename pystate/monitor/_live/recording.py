@@ -1,12 +1,13 @@
 """All that it takes to run one piece of a step again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy, keeping_modes, owner_of
 from pystate._common.randomness import set_random_state
@@ -32,41 +33,66 @@ class Recording:
     saw_backward: bool = False
 
 
-@contextmanager
-def as_recorded(
-    anatomy: Anatomy, recording: Recording, stand_ins: dict[tuple[int, int], Tensor]
-) -> Iterator[None]:
-    """The model as it was then, with stand-ins for its buffers. Random state is not put back.
+class RecordedModel:
+    """Sets a model as it was for each call of a step, with stand-ins for its buffers.
 
-    Pass the same `stand_ins` for all calls of a step. Where several share one saved copy of a
-    buffer, each then finds the buffer as the one before it has left it.
+    The first call sets the whole model, and a later one only the part that it calls. Where several
+    share one saved copy of a buffer, each finds the buffer as the one before it has left it.
     """
-    originals = {module: dict(module._buffers.items()) for module in anatomy.names}
-    sources: dict[Tensor, Tensor] = {}
-    devices, in_eval = anatomy.devices(), set(recording.in_eval)
-    with ExitStack() as stack:
-        stack.enter_context(keeping_modes(anatomy.names))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(recording.grad_enabled))
-        stack.enter_context(autocast_as({"cpu", *(d.type for d in devices)}, recording.autocast))
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy, self._devices = anatomy, anatomy.devices()
+        self._slots: dict[nn.Module, list[tuple[str, str, Tensor]]] = defaultdict(list)
+        for name, module, key, buffer in anatomy.buffer_slots():
+            self._slots[module].append((name, key, buffer))
+        self._stand_ins: dict[tuple[int, int], Tensor] = {}
+        self._is_set_up = False
+
+    @contextmanager
+    def restored_afterwards(self) -> Iterator[None]:
+        """Use `as_recorded` inside it. Random state is not put back."""
+        originals = [(module, dict(module._buffers.items())) for module in self._anatomy.names]
         try:
-            for name, module, key, buffer in anatomy.buffer_slots():
-                # A buffer that stands under several names gets one stand-in.
-                saved = sources.setdefault(buffer, recording.buffers.get(name, buffer))
-                if (id(buffer), id(saved)) not in stand_ins:
-                    stand_in = saved.detach().to(buffer.device, copy=True)
-                    stand_ins[id(buffer), id(saved)] = stand_in
-                module._buffers[key] = stand_ins[id(buffer), id(saved)]
-            for module, name in anatomy.names.items():
-                module.training = name not in in_eval
-            set_random_state(recording.random, devices)
-            yield
+            with keeping_modes(self._anatomy.names):
+                yield
         finally:
-            for module, own in originals.items():
+            for module, own in originals:
                 for key in set(module._buffers.keys()) - own.keys():
                     del module._buffers[key]
                 for key, original in own.items():
                     module._buffers[key] = original
+
+    @contextmanager
+    def as_recorded(self, recording: Recording) -> Iterator[dict[str, Tensor]]:
+        """Yields the stand-ins that it has put in place, by name."""
+        kinds = {"cpu", *(device.type for device in self._devices)}
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(recording.grad_enabled),
+            autocast_as(kinds, recording.autocast),
+        ):
+            stand_ins = self._set_modules(recording)
+            set_random_state(recording.random, self._devices)
+            yield stand_ins
+
+    def _set_modules(self, recording: Recording) -> dict[str, Tensor]:
+        names, in_eval = self._anatomy.names, set(recording.in_eval)
+        modules: Iterable[nn.Module] = names
+        if self._is_set_up and isinstance(recording.function, nn.Module) and recording.module:
+            modules = [one for one in recording.function.modules() if one in names]
+        self._is_set_up = True
+        sources: dict[Tensor, Tensor] = {}
+        placed = {}
+        for module in modules:
+            module.training = names[module] not in in_eval
+            for name, key, buffer in self._slots.get(module, ()):
+                # A buffer that stands under several names gets one stand-in.
+                saved = sources.setdefault(buffer, recording.buffers.get(name, buffer))
+                if (id(buffer), id(saved)) not in self._stand_ins:
+                    stand_in = saved.detach().to(buffer.device, copy=True)
+                    self._stand_ins[id(buffer), id(saved)] = stand_in
+                module._buffers[key] = placed[name] = self._stand_ins[id(buffer), id(saved)]
+        return placed
 
 
 def restore_buffers(anatomy: Anatomy, before: Mapping[str, Tensor], poisoned: list[str]) -> None:

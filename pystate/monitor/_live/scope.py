@@ -18,7 +18,7 @@ class Scope:
     """
 
     def __init__(self, root: nn.Module, names: Mapping[nn.Module, str]) -> None:
-        tree = list(root.modules())
+        self.root, tree = root, list(root.modules())
         self.modules = [module for module in tree if module in names]
         self._attributes = tuple(map(vars, self.modules))
         # A TorchScript module's table has keys, but cannot be iterated over.
@@ -39,7 +39,7 @@ class Scope:
         # The compiler must meet the same modules in every step, or it would compile them again.
         regions = filter(is_compiled, tree)
         compiled = {one for region in regions for one in region.modules() if one is not region}
-        self.bypass_when_sampled = Bypass(compiled)
+        self.bypass_of_compiled = Bypass(compiled)
 
     def is_current(self) -> bool:
         """Whether no module or buffer has been added or removed."""

@@ -27,7 +27,7 @@ from pystate.monitor._live.outputs import (
     matching_anchors,
     returned_losses,
 )
-from pystate.monitor._live.recording import Recording, as_recorded, autocast_as
+from pystate.monitor._live.recording import RecordedModel, Recording, autocast_as
 from pystate.monitor._live.step_scans import Readings, StepScans
 from pystate.monitor._replay.isolation import (
     StepReached,
@@ -69,6 +69,8 @@ def replay_step(
             for module in {*anatomy.names, *wrappers}:
                 if isinstance(module, DistributedDataParallel):
                     stack.enter_context(without_reducer(module))
+            stack.enter_context(replay.model.restored_afterwards())
+            stack.callback(replay.examine_gradients, replay.parameters)
             # All of them, also after a find: the other ranks expect the same collectives.
             for recording in recordings:
                 replay.run(recording)
@@ -91,7 +93,7 @@ class _Replay:
         self._damage = damage
         self._targets = {target for target, _ in damage}
         self._findings: list[Finding] = []
-        self._stand_ins: dict[tuple[int, int], Tensor] = {}
+        self.model = RecordedModel(anatomy)
 
     def best(self) -> Finding | None:
         def order(finding: Finding) -> tuple[int, int, int]:
@@ -106,13 +108,13 @@ class _Replay:
     def run(self, recording: Recording) -> None:
         assert recording.function is not None
         blame = self.blame
-        with as_recorded(self._anatomy, recording, self._stand_ins):
+        with self.model.as_recorded(recording) as buffers:
             other = (lambda leaf: leaf) if recording.module is None else _copy_object
             args, kwargs = copy_batch((recording.args, recording.kwargs), other=other)
             batch = batch_tensors(args, kwargs)
             blame.ledger.batch_size = next((leaf.size(0) for _, leaf in batch if leaf.ndim), None)
             blame.ledger.introduce("batch", [(f"the batch's {name}", leaf) for name, leaf in batch])
-            blame.ledger.introduce("buffer", self._anatomy.buffers().items())
+            blame.ledger.introduce("buffer", buffers.items())
             for _, leaf in batch if recording.module else ():
                 if leaf.requires_grad:  # no data: code between the calls of the parts has made it
                     blame.ledger.mark_as_outside(leaf, spare_masks=True)
@@ -177,8 +179,8 @@ class _Replay:
         return gradient
 
     def _examine(self, recording: Recording, result: Any, inputs: list[Tensor]) -> None:
-        buffers = self._anatomy.buffers()
-        for target, name in self._damage:
+        buffers = self._anatomy.buffers() if "buffer" in self._targets else {}
+        for target, name in self._damage if buffers else ():
             if target == "buffer":
                 self._ask("buffer", [buffers.get(name)])
         if recording.module is None:
@@ -189,8 +191,14 @@ class _Replay:
             spoilt_number = any(isinstance(x, float) and not math.isfinite(x) for x in losses)
             if spoilt_number and self.blame.last_number is not None:
                 self._findings.append(Finding(self.blame.last_number, target="loss"))
+        # Those of other parts wait until the end, or many parts would take quadratic time.
+        part = recording.function if recording.module else None
+        own = part.parameters() if isinstance(part, nn.Module) else self.parameters
+        self.examine_gradients([*own, *inputs])
+
+    def examine_gradients(self, tensors: list[Tensor]) -> None:
         if "output" not in self._targets:
-            self._ask("gradient", [tensor.grad for tensor in (*self.parameters, *inputs)])
+            self._ask("gradient", [tensor.grad for tensor in tensors])
 
     def _ask(
         self,
