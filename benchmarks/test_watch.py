@@ -40,14 +40,14 @@ def narrow_llama(lora=False, **options):
 
 def resnet_on_tiny_images(width):
     model = resnet50(width)
-    return Training(model, images(model, 8, 32))
+    return Training(model, images(model, 4, 32))
 
 
 SHORT_STEPS = {
     "launch-bound Llama": narrow_llama,
     "launch-bound Llama with LoRA": partial(narrow_llama, lora=True),
     "launch-bound Llama, 8 accumulated batches": partial(narrow_llama, accumulate=8),
-    "ResNet-50, 8 images of 32x32": partial(resnet_on_tiny_images, 64),
+    "ResNet-50, 4 images of 32x32": partial(resnet_on_tiny_images, 64),
     "ResNet-50 at 1/8 of its width, the same images": partial(resnet_on_tiny_images, 8),
 }
 

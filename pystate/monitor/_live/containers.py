@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
 def stored_children(value: Any, attributes: bool = True) -> Children | None:
     """The items and attributes of a dict, list, tuple, other mapping or dataclass, or None."""
     kind: type = type(value)
-    layout = _layout_of(kind)
+    layout = None if type(kind).__hash__ is None else _layout_of(kind)
     if layout is None:
         return None
     children: Children = []

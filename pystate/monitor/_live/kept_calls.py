@@ -110,8 +110,9 @@ class KeptCalls:
         grad_enabled = torch.is_grad_enabled()
         with self._lock, unobserved():
             self._spared = None
-            self._drop_graphless()
-            self._charge_for_objects()
+            if self._calls:
+                self._drop_graphless()
+                self._charge_for_objects()
             inputs = _Inputs(
                 function=function,
                 buffers=buffers or save_buffers(scope, self._copier),

@@ -29,7 +29,11 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
         if isinstance(value, Tensor):
             return None
         # A dataclass is opened only if it is the whole output. One further in may be a cache.
-        is_open = value is output or issubclass(type(value), (list, tuple, Mapping))
+        is_open = (
+            value is output
+            or isinstance(value, (list, tuple, dict))
+            or Mapping in type(value).__mro__
+        )
         return stored_children(value, attributes=False) if is_open else None
 
     tensors, losses = [], []
