@@ -162,6 +162,8 @@ class StepMonitor:
 
     def _after_load(self, *_: object) -> None:
         self._sampler.request(self.step)
+        for watched in self._optimizers:
+            watched.proof.forget()
 
     def _before_call(self) -> bool:
         """Judge a step that fired no hook, as the scaler skipped it or the user gave it up.

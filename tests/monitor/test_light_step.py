@@ -1,5 +1,6 @@
 """An ordinary step does little, and still catches what it must."""
 
+import copy
 import gc
 import math
 import random
@@ -310,6 +311,22 @@ def test_a_negative_moment_of_a_parameter_that_is_first_used_later():
     def step(number):
         constant_gradient(model, lambda _: 1e-3)(number)
         model.bias.grad = model.bias.grad if number >= 21 else None
+
+    assert steps_until_fault(model, optimizer, step)[:2] == (21, "optimizer")
+
+
+def test_a_negative_moment_that_is_loaded_while_its_parameter_is_idle():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(number):
+        constant_gradient(model, lambda _: 1e-3)(number)
+        if number == 10:
+            state = copy.deepcopy(optimizer.state_dict())
+            state["state"][1]["exp_avg_sq"].fill_(-1)
+            optimizer.load_state_dict(state)
+        if 10 <= number < 21:
+            model.bias.grad = None
 
     assert steps_until_fault(model, optimizer, step)[:2] == (21, "optimizer")
 

@@ -7,13 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from pystate.kernels._pack import Pack, pack_small
-from pystate.monitor._live.copies import (
-    SMALL_BYTES,
-    Copier,
-    Copy,
-    bytes_to_copy,
-    is_copied,
-)
+from pystate.monitor._live.copies import SMALL_BYTES, Copier, Copy, bytes_to_copy, is_copied
 from pystate.monitor._live.scope import Scope
 
 

@@ -16,10 +16,7 @@ from pystate.monitor._live.bounds import Bounds
 from pystate.monitor._live.buffer_check import BufferCheck
 from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.damage import Baseline, Damage, Survey, damaged_results, survey
-from pystate.monitor._live.optimizers import (
-    WatchedOptimizer,
-    gradients_of,
-)
+from pystate.monitor._live.optimizers import WatchedOptimizer, gradients_of
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
 
@@ -97,9 +94,8 @@ class Checks:
 
             scaler = {name: found.abs_max for name, found in readings.of("scaler").items()}
             skipped = facts.skipped or scaler.get("found_inf", 0) > 0
-            divisor = scaler.get(
-                "grad_scale", 1
-            )  # A fused optimizer unscales the gradients itself.
+            # A fused optimizer unscales the gradients itself.
+            divisor = scaler.get("grad_scale", 1)
             scale = scaler.get("scale", divisor)
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
             results = damaged_results(readings)
@@ -131,9 +127,8 @@ class Checks:
             trained = watched.trained()
             moments, counters = watched.state_of(trained)
             tensors = moments + counters
-            weight_norms, state_norms = self._own_scans.take((*trained, *tensors))[1].split(
-                len(trained)
-            )
+            norms = self._own_scans.take((*trained, *tensors))[1]
+            weight_norms, state_norms = norms.split(len(trained))
             weights = self._survey(trained, partial(watched.names_of, trained), weight_norms)
             state = self._survey(tensors, _state_names(watched, trained, tensors), state_norms)
             watched.wants_scan = False

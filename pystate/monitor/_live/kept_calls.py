@@ -19,12 +19,7 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.budget import Budget, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import (
-    Borrowed,
-    Copier,
-    Copy,
-    is_copied,
-)
+from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
 from pystate.monitor._live.recording import Recording
 from pystate.monitor._live.scope import Scope
 
