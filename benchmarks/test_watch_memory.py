@@ -1,8 +1,9 @@
 """What watch adds to the memory of a training run."""
 
 import gc
-import resource
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ class WithTable(nn.Linear):
         self.register_buffer("table", torch.ones(megabytes * 250_000))
 
     def forward(self, x, mask=None):
-        return super().forward(x[..., :8] * self.table[:8].sum()).tanh()
+        return super().forward(x[..., :8] * self.table[:8].mean()).tanh()
 
 
 def constant_buffer(model):
@@ -54,6 +55,7 @@ WORK = {
 
 def peak_growth(name, watched):
     work, megabytes, _ = WORK[name]
+    torch.manual_seed(0)
     model = WithTable(megabytes)
     optimizer, watch = torch.optim.AdamW(model.parameters()), pystate.watch
     before = resident()
@@ -63,13 +65,12 @@ def peak_growth(name, watched):
         optimizer.step()
         optimizer.zero_grad()
     assert not watched or watching.step == 4
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return resident("VmHWM") - before  # getrusage would give the peak of the parent process.
 
 
-def resident():
+def resident(field="VmRSS"):
     gc.collect()
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize()
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 @pytest.mark.parametrize("name", WORK)
