@@ -19,7 +19,7 @@ class WithTable(nn.Linear):
         self.register_buffer("table", torch.ones(megabytes * 250_000))
 
     def forward(self, x, mask=None):
-        return super().forward(x[..., :8] * self.table[:8].mean()).tanh()
+        return super().forward(x[..., :8] * self.table[:8].sum() / 8).tanh()
 
 
 def constant_buffer(model):
