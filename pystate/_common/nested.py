@@ -77,11 +77,9 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any) -> Any:
     return rebuilder(tree)(mapped)
 
 
-def leaves(
-    tree: Any, path: Path = (), children_of: Opener = items_of
-) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield each leaf with the keys that lead to it."""
-    return ((own, x) for own, x, children in walk(tree, children_of, path) if children is None)
+    return ((own, x) for own, x, children in walk(tree, path=path) if children is None)
 
 
 def tensor_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
