@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 _CHILDREN = attrgetter("_modules")
+_PARALLEL = DistributedDataParallel, nn.DataParallel
 
 
 class Anatomy:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    """With `hides_ddp`, a module has the same name as the DDP or DataParallel around it."""
+
+    def __init__(self, model: nn.Module, *, hides_ddp: bool = False) -> None:
+        self.model, self._hides_ddp = model, hides_ddp
         self.names: dict[nn.Module, str] = {}
         self._children: list[Any] | None = None
         self.refresh()
@@ -24,6 +27,8 @@ class Anatomy:
         if list(map(_CHILDREN, self.names)) == self._children:
             return False
         self.names = {module: name for name, module in self.model.named_modules()}
+        if self._hides_ddp and any(isinstance(one, _PARALLEL) for one in self.names):
+            self.names = {one: self._without(_PARALLEL, name) for one, name in self.names.items()}
         # A TorchScript module's table is no dict, and never changes.
         self._children = [dict(x) if isinstance(x, dict) else x for x in map(_CHILDREN, self.names)]
         return True
@@ -46,10 +51,16 @@ class Anatomy:
 
     def plain_name(self, name: str) -> str:
         """The name as it would be without DDP and torch.compile around the model or its parts."""
+        return self._without(nn.Module, name)
+
+    def _without(self, wrappers: Any, name: str) -> str:
+        """Leave out the parts that wrappers of these classes add. DDP's may be missing already."""
         module, kept = self.model, []
         for part in name.split(".") if name else ():
+            while isinstance(module, _PARALLEL) and part not in module._modules:
+                module = module.module
             child = module._modules.get(part)
-            if child is None or child is not wrapped_by(module):
+            if child is None or child is not wrapped_by(module) or not isinstance(module, wrappers):
                 kept.append(part)
             module = module if child is None else child
         return ".".join(kept)
@@ -62,7 +73,7 @@ class Anatomy:
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
+    if isinstance(module, _PARALLEL):
         return module._modules.get("module")
     return module._modules.get("_orig_mod")
 

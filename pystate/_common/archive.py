@@ -19,6 +19,20 @@ from pystate._common.formats import MALFORMED, describe_damaged
 from pystate._common.text import dtype_name
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_CONSTANTS = {
+    str(one): one
+    for one in (Ellipsis, *vars(torch).values())
+    if one is Ellipsis or type(one) in (torch.layout, torch.memory_format)
+}
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys(
+        [torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices", "values")
+    ),
+    **dict.fromkeys(
+        [torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices", "values")
+    ),
+}
 
 
 class Record(dict[Any, Any]):
@@ -37,12 +51,30 @@ class Unsaved:
     type_name: str
 
 
-def write_archive(folder: Path, name: str, value: Any, *, strict: bool = False) -> dict[str, int]:
+class Reference:
+    """A leaf that stands for something else. Only its `key` is stored."""
+
+    def __init__(self, key: Any) -> None:
+        self.key = key
+
+
+def is_storable(value: Any) -> bool:
+    try:
+        _Encoder(strict=True, keeps_sparse=True).encode(value, "")
+    except TypeError:
+        return False
+    return True
+
+
+def write_archive(
+    folder: Path, name: str, value: Any, *, strict: bool = False, keeps_sparse: bool = False
+) -> dict[str, int]:
     """Write NAME.json and NAME.safetensors. Returns their checksums, which reading needs.
 
     An object that cannot be stored comes back as an `Unsaved`, or with `strict` is a TypeError.
+    Without `keeps_sparse`, a sparse tensor is stored dense, as format version 1 has it.
     """
-    encoder = _Encoder(strict)
+    encoder = _Encoder(strict, keeps_sparse)
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     files[0].write_text(json.dumps(encoder.encode(value, name), allow_nan=False))
     save_tensors(encoder.tensors, files[1])
@@ -93,10 +125,10 @@ def _checksum(file: Path) -> int:
 class _Encoder:
     """Anything but a JSON scalar or a list becomes an object whose first key says what it is."""
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, strict: bool, keeps_sparse: bool) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._storages: set[int] = set()
-        self._strict = strict
+        self._strict, self._keeps_sparse = strict, keeps_sparse
         self._encoded: dict[int, tuple[Tensor, Any]] = {}  # The tensor is held so its id stays.
 
     def encode(self, value: Any, path: str) -> Any:
@@ -114,6 +146,12 @@ class _Encoder:
             return self._encoded[id(value)][1]
         if isinstance(value, (torch.dtype, torch.device)):
             return {type(value).__name__: dtype_name(value)}
+        if isinstance(value, (torch.layout, torch.memory_format)) or value is Ellipsis:
+            return {"constant": str(value)}
+        if isinstance(value, slice):
+            return {"slice": self.encode([value.start, value.stop, value.step], path)}
+        if isinstance(value, Reference):
+            return {"reference": self.encode(value.key, path)}
         if isinstance(value, Mapping):
             plain = type(value).__module__ in ("builtins", "collections")
             kind = "counter" if isinstance(value, Counter) else "dict" if plain else "record"
@@ -141,6 +179,11 @@ class _Encoder:
         return [[self.encode(k, path), self.encode(item, f"{path}.{k}")] for k, item in pairs]
 
     def _encode_tensor(self, value: Tensor, path: str) -> Any:
+        if self._keeps_sparse and value.layout in _SPARSE_PARTS:
+            parts = [getattr(value.detach(), name)() for name in _SPARSE_PARTS[value.layout]]
+            is_coalesced = value.is_sparse and value.is_coalesced()
+            facts = [value.layout, list(value.shape), is_coalesced, value.requires_grad]
+            return {"sparse": self.encode([*facts, *parts], path)}
         tensor = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
         tensor = (torch.view_as_real(tensor) if value.is_complex() else tensor).contiguous()
         if tensor.untyped_storage().data_ptr() in self._storages:
@@ -186,6 +229,22 @@ def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) 
         "dtype": lambda name: {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[
             f"torch.{name}"
         ],
+        "constant": _CONSTANTS.__getitem__,
+        "slice": lambda parts: slice(*parts),
+        "reference": Reference,
+        "sparse": lambda parts: _sparse_tensor(*parts),
         "unsaved": Unsaved,
     }
     return builders[kind](content)
+
+
+def _sparse_tensor(
+    layout: torch.layout, shape: list[int], is_coalesced: bool, requires_grad: bool, *parts: Any
+) -> Tensor:
+    # Indices that are not checked could point anywhere in memory.
+    options: dict[str, Any] = {"size": shape, "check_invariants": True}
+    if layout is torch.sparse_coo:
+        tensor = torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, **options)
+    else:
+        tensor = torch.sparse_compressed_tensor(*parts, layout=layout, **options)
+    return tensor.requires_grad_(requires_grad)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -13,16 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from pystate._common.lines import NO_LINE, Line, is_users, is_users_own
 from pystate._common.nested import tensors_in
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_DEMO = _PACKAGE + "cli" + os.sep  # which stands for a user's code
-_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+_CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
 _TAG = "pystate.site"
-
-Line = tuple[str, int] | tuple[None, None]
-NO_LINE = None, None
 
 
 class Site(NamedTuple):
@@ -34,27 +28,8 @@ class Site(NamedTuple):
     backward: bool = False
     tag: Any = None
     """What `run` has left in the tracer's `tag` for the forward operation."""
-
-
-def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Those outside torch and pystate, from the innermost out."""
-    while frame is not None:
-        if _is_users(frame):
-            yield frame
-        frame = frame.f_back
-
-
-def calling_line() -> Line:
-    frame = next(user_frames(sys._getframe(1)), None)
-    return NO_LINE if frame is None else (frame.f_code.co_filename, frame.f_lineno)
-
-
-def warn_user(message: str) -> None:
-    """A RuntimeWarning at the user's line, from however deep in torch's hooks."""
-    level, frame = 2, sys._getframe(1)
-    while not _is_users(frame) and frame.f_back is not None:
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    own_line: Line = NO_LINE
+    """The innermost line outside all libraries. Only a replay looks for it."""
 
 
 def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -92,6 +67,8 @@ class Tracer(TorchDispatchMode):
         }
         self._modules: list[str] = []
         self._caller: Line = NO_LINE
+        self.own_caller: Line = NO_LINE
+        """The user's own line for the function that is given to `call`."""
         self._untagged: tuple[Site, list[Tensor]] | None = None
         self._forward_lines: dict[tuple[str, str | None], Line] = {}
         self._hooks = ExitStack()
@@ -103,6 +80,21 @@ class Tracer(TorchDispatchMode):
         """Call a function as if from that line: the search for a line ends here."""
         self._caller = caller
         return function(*args, **kwargs)
+
+    @contextmanager
+    def inside(self, module: str | None) -> Iterator[None]:
+        """Count the operations as that module's, although it is not being called."""
+        depth = len(self._modules)
+        self._modules += [] if module is None else [module]
+        try:
+            yield
+        finally:
+            del self._modules[depth:]
+
+    def position(self) -> tuple[str | None, Line, Line]:
+        """The module, the line and the user's own line of the forward code that is running."""
+        module = self._modules[-1] if self._modules else None
+        return module, self._find_line(False)[0] or self._caller, self._find_own_line()
 
     def is_active_here(self) -> bool:
         """Hooks are global, but a mode belongs to one thread and to the backward that it starts."""
@@ -162,17 +154,22 @@ class Tracer(TorchDispatchMode):
         module = self._modules[-1] if self._modules else None
         node: Any = torch._C._current_autograd_node()
         line, recomputing = self._find_line(node is not None)
+        own = self._find_own_line() if self.is_replay else NO_LINE
         if node is None:
             self._forward_lines[op, module] = line = line or self._caller
-            return Site(op, module, line)
+            return Site(op, module, line, own_line=own)
         if recomputing:
-            return Site(op, module, line or self._forward_lines.get((op, module), self._caller))
+            line = line or self._forward_lines.get((op, module), self._caller)
+            return Site(op, module, line, own_line=own)
         forward = node.metadata.get(_TAG)
         if forward is not None and line is None:
-            return Site(forward.op, forward.module, forward.line, True, forward.tag)
+            return Site(
+                forward.op, forward.module, forward.line, True, forward.tag, forward.own_line
+            )
         # A user's own backward or hook, or the adding up of a parameter's gradient.
         module = forward.module if forward else self._owners.get(id(getattr(node, "variable", 0)))
-        return Site(op, module, line or self._find_line(False)[0] or self._caller, True)
+        line = line or self._find_line(False)[0] or self._caller
+        return Site(op, module, line, True, own_line=own)
 
     def _find_line(self, in_backward: bool) -> tuple[Line | None, bool]:
         """The user's innermost line, and whether a checkpoint is being recomputed."""
@@ -181,13 +178,21 @@ class Tracer(TorchDispatchMode):
         while frame is not None and (code := frame.f_code) is not Tracer.call.__code__:
             if in_backward and code.co_name == "_engine_run_backward":
                 break
-            if line is None and _is_users(frame):
+            if line is None and is_users(code.co_filename):
                 line = code.co_filename, frame.f_lineno
                 if not in_backward:
                     break
             recomputing |= code.co_filename == _CHECKPOINT
             frame = frame.f_back
         return line, recomputing
+
+    def _find_own_line(self) -> Line:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (code := frame.f_code) is not Tracer.call.__code__:
+            if is_users_own(code.co_filename):
+                return code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        return self.own_caller
 
 
 def is_replaying() -> bool:
@@ -212,8 +217,3 @@ def _set_modes(modes: list[TorchDispatchMode]) -> None:
             TorchDispatchMode.__exit__(mode, None, None, None)
         for mode in modes:
             TorchDispatchMode.__enter__(mode)
-
-
-def _is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not file.startswith((_TORCH, _PACKAGE)) or file.startswith(_DEMO)

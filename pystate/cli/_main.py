@@ -1,5 +1,7 @@
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 from pystate._common.version import __version__
@@ -21,6 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_argument("--json", action="store_true", help="print the hits as JSON")
     report = add("report", "write an incident's HTML page again")
     report.add_argument("path", help="an incident's folder, such as incidents/step-000058-rank-0")
+    _add_run_flags(add("run", "watch a training script as it is, and blame its whole step"))
+    replay = add("replay", "replay an incident; exit 1 if no culprit is found, 2 on an error")
+    replay.add_argument("folder", help="an incident's folder")
+    replay.add_argument(
+        "--model",
+        required=True,
+        metavar="MODULE:FACTORY",
+        help="a function without arguments that returns the model, as package.module:factory",
+    )
     scan = add(
         "scan", "look for NaN and inf in checkpoints; exit 1 if any, 2 if one cannot be read"
     )
@@ -36,3 +47,42 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Each command is a module with a `run`, imported late so that --help need not wait for torch.
     status: int = import_module(f"pystate.cli._{arguments.command}").run(arguments)
     return status
+
+
+def _add_run_flags(run: argparse.ArgumentParser) -> None:
+    """A flag that is not given is left out, so that the default of `watch` counts."""
+    run.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]"
+    run.allow_abbrev = False  # The script's own flags must not be taken for ours.
+    flag = partial(run.add_argument, default=argparse.SUPPRESS)
+    flag("-m", dest="is_module", action="store_true", default=False, help="run a module")
+    flag("--out", metavar="FOLDER", default="incidents", help="where incidents are saved")
+    flag("--on-fault", choices=("raise", "skip", "warn"), help="what a fault does; it raises")
+    for name, least, summary in (
+        ("--max-incidents", 0, "how many incidents are saved"),
+        ("--max-weight-bytes", 0, "the most weights that an incident holds"),
+        ("--max-replay-bytes", 0, "the most that is held in order to replay a step"),
+        ("--history", 0, "how many steps' module ranges are kept"),
+        ("--ranges-every", 1, "scan the modules' ranges every N steps"),
+        (
+            "--probe-every",
+            1,
+            "run a compiled model's forward eagerly every N steps, for its ranges",
+        ),
+    ):
+        flag(name, metavar="N", type=partial(_whole_number, least), help=summary)
+    flag(
+        "--no-tape",
+        dest="tape",
+        action="store_false",
+        default=True,
+        help="blame only the model and the optimizer, which costs less",
+    )
+    run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _whole_number(least: int, text: str) -> int:
+    """A size may be written as 2e9."""
+    with suppress(ValueError):
+        if (number := float(text)).is_integer() and number >= least:
+            return int(number)
+    raise argparse.ArgumentTypeError(f"{text!r} is no whole number of {least} or more")

@@ -14,8 +14,9 @@ from torch.optim import optimizer as optimizers
 from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import has_group
 from pystate._common.hooks import UncopiedHook
+from pystate._common.lines import warn_user
 from pystate._common.nested import batch_tensors
-from pystate._common.tracing import is_replaying, warn_user
+from pystate._common.tracing import is_replaying
 from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
 from pystate.debugger._writer import Writer

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.distributed import local
+from pystate._common.lines import user_frames
 from pystate._common.nested import tensors_in
 from pystate._common.text import dtype_name
-from pystate._common.tracing import Site, Tracer, user_frames
+from pystate._common.tracing import Site, Tracer
 from pystate.kernels._unwrap import has_memory
 
 Stack = tuple[tuple[str, int], ...]

@@ -21,11 +21,12 @@ class Watching:
         options: dict[str, Any] = {"out": out, **self._options}
         self.watch = monitor.watch(model, optimizer, scaler, **options)
         self.watch.step = step
+        self.watch._monitor.faults.saves_step_functions = True
 
     def _finish(self) -> None:
         if self.watch is not None:
             self.watch.close()
 
-    def _abandon(self) -> None:
+    def _abandon(self, error: BaseException | None = None) -> None:
         if self.watch is not None:
-            self.watch._detach()
+            self.watch._detach(error)

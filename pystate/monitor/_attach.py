@@ -11,8 +11,11 @@ from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._incidents.response import OnFault
 from pystate.monitor._live.optimizers import unwrap_optimizers
-from pystate.monitor._steps import Options, StepMonitor
+from pystate.monitor._options import Options
+from pystate.monitor._steps import StepMonitor
 from pystate.monitor._watch import Watch
+
+DEFAULT_REPLAY_BYTES = 256 << 20
 
 
 def watch(
@@ -27,7 +30,8 @@ def watch(
     history: int | None = None,
     probe_every: int | None = None,
     ranges_every: int | None = None,
-    max_replay_bytes: float = 256 << 20,
+    max_replay_bytes: float = DEFAULT_REPLAY_BYTES,
+    tape: bool = False,
 ) -> Watch:
     """Watch a model for NaN and inf, and name the operation and line behind a fault.
 
@@ -40,7 +44,8 @@ def watch(
         on_fault: "raise" raises NonFiniteError before the update. "skip" drops the update, restores
             the poisoned buffers and warns. "warn" only warns.
         max_incidents: How many are saved. Later faults are replayed only if they raise.
-        max_weight_bytes: An incident holds the weights if they are no larger than this.
+        max_weight_bytes: An incident holds the weights if they are no larger than this, or else
+            the trainable ones if those are.
         history: How many steps' module ranges are kept; 64 by default. A positive number
             without `ranges_every` samples every step.
         probe_every: For a compiled model: every so many steps, run its forward again eagerly, for
@@ -50,6 +55,8 @@ def watch(
             then every 100th. The loss, the gradients and the buffers are checked in every step.
         max_replay_bytes: The most that is held in order to replay a step: copies of its batches
             and buffers. Past it, the oldest calls are dropped, and an incident says so.
+        tape: Note every call of torch in this thread, so that the whole step can be blamed: also
+            a loss outside the model, and a method other than `forward`. It needs an optimizer.
     """
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
@@ -60,9 +67,13 @@ def watch(
         if not (isinstance(limit, (int, float)) and limit >= 0):
             raise ValueError(f"watch: {name} is {limit!r}, but must be 0 or more.")
     optimizers, scaler = unwrap_optimizers(optimizer, scaler)
+    if tape and not optimizers:
+        raise ValueError("watch: tape=True follows a training step, so it needs an optimizer.")
     folder = None if out is None else Path(out).absolute()
     cap = whole_number(max_incidents, "watch: max_incidents", 0)
-    investigator = Investigator(Anatomy(model), folder, max_weight_bytes, cap, on_fault == "raise")
+    investigator = Investigator(
+        Anatomy(model, hides_ddp=True), folder, max_weight_bytes, cap, on_fault == "raise"
+    )
     steps = 64 if history is None else whole_number(history, "watch: history", 0)
     if probe_every is not None:
         probe_every = whole_number(probe_every, "watch: probe_every", 1)
@@ -70,5 +81,5 @@ def watch(
         ranges_every = whole_number(ranges_every, "watch: ranges_every", 1)
     elif history:
         ranges_every = 1
-    options = Options(on_fault, steps, probe_every, ranges_every, max_replay_bytes)
+    options = Options(on_fault, steps, probe_every, ranges_every, max_replay_bytes, bool(tape))
     return Watch(StepMonitor(investigator, optimizers, scaler, options))

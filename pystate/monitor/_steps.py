@@ -2,53 +2,45 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from types import FrameType
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pystate._common.distributed import has_dtensors
 from pystate._common.hooks import UncopiedHook
-from pystate._common.tracing import NO_LINE, Line, calling_line
-from pystate.monitor._incidents.incident import Incident, with_note
-from pystate.monitor._incidents.investigation import (
-    Investigator,
-    first_impression,
-    optimizer_impression,
-)
-from pystate.monitor._incidents.response import OnFault, Response
-from pystate.monitor._incidents.saving import Evidence
-from pystate.monitor._live.calls import is_compiled
+from pystate._common.lines import NO_LINE, Line, calling_line
+from pystate.monitor._exceptions import ExceptionExaminer
+from pystate.monitor._exits import add_examiner, remove_examiner
+from pystate.monitor._faults import Faults, StepFault
+from pystate.monitor._incidents.investigation import Investigator
+from pystate.monitor._incidents.response import Response
+from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.checks import Checks, StepFacts, Verdict
-from pystate.monitor._live.compiled import PROBED, UNPROBED, probe
+from pystate.monitor._live.compiled import probe
 from pystate.monitor._live.history import History
 from pystate.monitor._live.observer import Observer
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import returned_losses
+from pystate.monitor._live.progress import Progress, StepLevels, rate_of
+from pystate.monitor._live.raised import frames_of
 from pystate.monitor._live.ranks import RankFinder, Ranks
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
-from pystate.monitor._live.seeds import fill_in_magnitudes
 from pystate.monitor._live.step_scans import StepRanges
 from pystate.monitor._live.trends import Trends
-from pystate.monitor._replay.optimizer import capture_update, replay_update
-from pystate.monitor._replay.step import Finding, replay_step
+from pystate.monitor._options import Options
+from pystate.monitor._tape.boundaries import without_tape
+from pystate.monitor._tape.live import LiveTape
 
 T = TypeVar("T")
 
 
-class Options(NamedTuple):
-    on_fault: OnFault
-    history: int
-    probe_every: int | None
-    ranges_every: int | None
-    max_replay_bytes: float
-
-
 class StepMonitor:
     """The machinery behind a `Watch`. The model's interceptors keep it alive."""
+
+    on_creation: ClassVar[list[Callable[["StepMonitor"], None]]] = []
 
     def __init__(
         self, investigator: Investigator, optimizers: list[Optimizer], scaler: Any, options: Options
@@ -56,8 +48,11 @@ class StepMonitor:
         self.step = 0
         self.history = History(options.history)
         self.investigator, self.options = investigator, options
+        self.optimizers, self.optimizer_count = optimizers, len(optimizers)
         self.is_closed = False
-        self._anatomy, self._scaler = investigator.anatomy, scaler
+        self.replays_closures = True
+        """A callback that runs the step function itself turns this off."""
+        self._anatomy = investigator.anatomy
         self._optimizers = [WatchedOptimizer(one, self._anatomy) for one in optimizers]
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler)
@@ -68,15 +63,19 @@ class StepMonitor:
             options.max_replay_bytes,
             self._before_call,
             self._after_call,
+            self._after_exception,
         )
-        self._checks = Checks(self._anatomy, observer.scans, self._optimizers, scaler)
+        checks = self._checks = Checks(self._anatomy, observer.scans, self._optimizers, scaler)
+        self._progress = Progress(checks.baseline.latest_weights)
+        self.faults = Faults(investigator, observer, checks, self.history, self._progress, options)
+        self._examiner = ExceptionExaminer(self.faults, self._response)
+        self._tape: LiveTape | None = None
         self._scaler_skips = self._applies_a_fault = False
-        self._scaler_round = self._current_scaler_round()
         self._loss_line: Line = NO_LINE
         self._rank_finder = RankFinder(self._anatomy.model)
 
-        self._hooks = ExitStack()
-        self._hooks.callback(observer.detach)
+        self.hooks = ExitStack()
+        self.hooks.callback(observer.detach)
         observer.index.attach()
         on_load = UncopiedHook(self._after_load)
         # This form also works for a TorchScript module, whose own method refuses hooks.
@@ -85,7 +84,30 @@ class StepMonitor:
             handles += watched.hook(self._before_update, self._after_update)
             handles.append(watched.optimizer.register_load_state_dict_post_hook(on_load))
         for handle in handles:
-            self._hooks.enter_context(handle)
+            self.hooks.enter_context(handle)
+        add_examiner(self)
+        self.hooks.callback(remove_examiner, self)
+        if options.tape:
+            self.start_tape()
+        for listener in self.on_creation:
+            listener(self)
+
+    @property
+    def last_call(self) -> int:
+        return self._observer.last_call
+
+    def start_tape(self) -> None:
+        """The tape and the kept calls then have half of the budget each."""
+        if self._tape is None and self._optimizers:
+            half = self._observer.calls.budget.limit = self.options.max_replay_bytes / 2
+            self.options = self.faults.options = self.options._replace(tape=True)
+            self._tape = LiveTape.join(self, half)
+            self.hooks.callback(self._tape.leave, self)
+
+    def use_scaler(self, scaler: Any) -> None:
+        if self._checks.scaler is not scaler:
+            self._checks.scaler = scaler
+            self._checks.note_scaler_round()
 
     def run(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         observer = self._observer
@@ -96,17 +118,22 @@ class StepMonitor:
         try:
             observer.running = call
             result = function(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
+            observer.scans.add_each("loss", observer.model_losses)
+            self._after_exception(error)
             observer.calls.discard(call)
             raise
         finally:
             observer.running = None
             model_losses, observer.model_losses = observer.model_losses, []
         if self.investigator.faults == faults and not observer.paused:
-            losses = returned_losses(result) or model_losses
-            self._add_losses(losses if self._optimizers else [x for x in losses if _is_scalar(x)])
+            losses = returned_losses(result)
+            self._add_losses([x for x in losses if self._optimizers or _is_scalar(x)])
+            if not losses:
+                scalars = [one for one in model_losses if self._optimizers or _is_scalar(one[1])]
+                observer.scans.add_each("loss", scalars)
             if observer.step_is_open:
-                observer.calls.expect_backward(call, None)
+                observer.await_outer_backward(call, result)
                 self._after_call()
             else:
                 self._review(replays_last_step=True)  # The step function has stepped, too.
@@ -121,16 +148,29 @@ class StepMonitor:
             if not self._optimizers:
                 self._review()
 
+    def before_backward(self, losses: list[Tensor]) -> None:
+        """The tape has seen them. With several watches, a loss is that of each open step."""
+        observer = self._observer
+        is_only = self._tape is not None and len(self._tape.users) == 1
+        if (observer.step_is_open or is_only) and not observer.paused:
+            observer.scans.add_each("loss", [("backward", one) for one in losses])
+
+    def examine(
+        self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True
+    ) -> None:
+        self._examiner.examine(error, frames, self.step, self._tape, is_printed=is_printed)
+
     def close(self) -> None:
         try:
             if not self.is_closed:
-                self._review(skipped=self._scaler is not None, is_last=True)
+                self._review(skipped=self._checks.scaler is not None, is_last=True)
         finally:
             self.detach()
 
     def detach(self) -> None:
         self.is_closed = True
-        self._hooks.close()
+        self.hooks.close()
+        self._tape = None
 
     def samples(self) -> list[StepRanges]:
         """The latest ones, with the part of the running step that has been scanned."""
@@ -142,26 +182,20 @@ class StepMonitor:
             StepRanges(self.step, running.outputs, running.gradients),
         ]
 
-    def compiled_note(self) -> str | None:
-        if not any(map(is_compiled, (*self._observer.index.wrappers, *self._anatomy.names))):
-            return None
-        return PROBED.format(self.options.probe_every) if self.options.probe_every else UNPROBED
-
     def _add_losses(self, losses: list[Any]) -> None:
         for loss in losses:
             if isinstance(loss, float):
                 loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
             self._observer.scans.add("loss", "", loss)
-
-    def _current_scaler_round(self) -> object:
-        """An object that each `update()` replaces."""
-        return getattr(self._scaler, "_per_optimizer_states", None)
+            if self._tape is not None:
+                self._tape.add_loss(loss)
 
     def _is_probed(self) -> bool:
         return bool(self.options.probe_every and self.step % self.options.probe_every == 0)
 
     def _after_load(self, *_: object) -> None:
         self._sampler.request(self.step)
+        self._progress.restart(self._checks.baseline.latest_weights)
         for watched in self._optimizers:
             watched.proof.forget()
 
@@ -170,14 +204,14 @@ class StepMonitor:
 
         Returns whether the coming call is sampled.
         """
-        observer, this_round = self._observer, self._current_scaler_round()
-        updated, self._scaler_round = this_round is not self._scaler_round, this_round
+        observer, updated = self._observer, self._checks.scaler_has_updated()
+        self._checks.note_scaler_round()
         if observer.step_is_open and observer.calls:
             cleared = observer.calls.saw_backward and not any(
                 one.has_any_gradient() for one in self._optimizers
             )
             if updated or cleared:
-                self._review(skipped=self._scaler is not None)
+                self._review(skipped=self._checks.scaler is not None)
         observer.wants_probe = self._is_probed() and observer.probe is None
         return self._sampler.is_due(self.step) or self._is_probed()
 
@@ -188,18 +222,29 @@ class StepMonitor:
             finally:
                 self.step += 1
 
+    @never_compiled
+    def _after_exception(self, error: BaseException) -> None:
+        self.examine(error, frames_of(error))
+
     def _before_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> Any:
         if self._observer.paused:
             return None
         watched.update_is_proven = False
-        review = partial(self._review, watched, replays_last_step=len(self._optimizers) > 1)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+
+        def review() -> None:
+            self._review(watched, replays_last_step=len(self._optimizers) > 1)
+            if self._tape is not None:
+                self._tape.pause()
+
         if not callable(closure):
             review()
             return None
 
         def watched_closure() -> Any:
-            loss = self.run(closure, (), {})
+            if self._tape is not None:
+                self._tape.resume()
+            loss = self.run(closure, (), {}) if self.replays_closures else closure()
             review()
             return loss
 
@@ -239,6 +284,8 @@ class StepMonitor:
             self._scaler_skips, self._applies_a_fault = verdict.skipped, False
             loss_line, self._loss_line = self._loss_line, NO_LINE
             sample = self.history.add(self.step, verdict.readings.ranges, observer.saw_module)
+            if watched is not None and not verdict.skipped:
+                self._note_progress(watched, verdict)
             ranks = self._find_ranks(renew=facts.sampled) if self._optimizers else None
             is_fault = bool(verdict.damage)
             if is_fault if ranks is None or is_last else ranks.flag(is_fault):
@@ -249,17 +296,16 @@ class StepMonitor:
             # One backward may serve several optimizers, and a step function may have more to do.
             is_shared = watched is not None and len(self._optimizers) > 1
             observer.finish_step(keep_calls=is_shared or observer.running is not None)
+            if self._tape is not None:
+                self._tape.end_step(is_update=watched is not None)
 
     def _probe(self) -> None:
         observer = self._observer
         call, observer.probe = observer.probe, None
         # FSDP would gather the weights for it, and leave them so.
         if call is not None and not has_dtensors(self._anatomy.model):
-            try:
-                observer.paused = True
+            with observer.pause(), without_tape():
                 probe(self._anatomy, call, observer.scans)
-            finally:
-                observer.paused = self.is_closed
 
     def _follow_trends(
         self, watched: WatchedOptimizer | None, verdict: Verdict, sample: StepRanges | None
@@ -271,6 +317,15 @@ class StepMonitor:
         if watched is not None:
             self._response.to_healthy_update()
 
+    def _note_progress(self, watched: WatchedOptimizer, verdict: Verdict) -> None:
+        scans = verdict.readings.of("loss")
+        # What backward starts from is multiplied by the scaler's scale.
+        loss = scans.get("") or (scans.get("backward") if self._checks.scaler is None else None)
+        loss = next((one for one in verdict.readings.losses() if not one.finite), loss)
+        rate, magnitude = rate_of(watched.optimizer), loss and loss.abs_max
+        levels = StepLevels(self.step, rate, magnitude, verdict.gradient_norm())
+        self._progress.add(levels, self._checks.baseline.latest_weights)
+
     def _handle_fault(
         self,
         watched: WatchedOptimizer | None,
@@ -279,43 +334,23 @@ class StepMonitor:
         ranks: Ranks | None,
         alone: bool,
     ) -> None:
-        observer, readings = self._observer, verdict.readings
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
-        self._anatomy.refresh()
-        fill_in_magnitudes(readings.of("seed"))
-        recordings, omissions = observer.calls.recordings(self._anatomy)
-        notes = omissions.notes(self.options.max_replay_bytes)
-        sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
-        incident = first_impression(self.step, verdict.damage, readings, sampled, loss_line)
-        if omissions.calls_over_budget:
-            incident = replace(
-                incident, details=incident.details | {"dropped_calls": omissions.calls_over_budget}
-            )
+        parameters = [] if watched is None else watched.parameters()
+        tape = None if self._tape is None else self._tape.cut()
+        fault = StepFault(self.step, verdict.damage, verdict.readings, parameters, tape, loss_line)
         if verdict.exhausted_scale is not None:
-            notes.append(f"The GradScaler's scale is down to {verdict.exhausted_scale:g}.")
-        replay: Callable[[], Finding] | str = partial(
-            replay_step,
-            self._anatomy,
-            recordings,
-            verdict.damage,
-            [] if watched is None else watched.parameters(),
-            self._scaler,
-            observer.index.wrappers,
-        )
+            fault.notes = [f"The GradScaler's scale is down to {verdict.exhausted_scale:g}."]
         if ranks is not None and alone:
-            replay, ranks = "the other ranks would have to take part.", None
-        elif not recordings and observer.calls:
-            replay = "none of its calls fitted max_replay_bytes."
-        elif not recordings:
-            replay = "no call of the model was seen. Run the step through watch's run()."
-        evidence = Evidence(recordings, was_sampled=sampled)
-        if found := self._investigate(reduce(with_note, notes, incident), replay, evidence, ranks):
-            buffers = observer.calls.first_buffers
+            fault.obstacle, ranks = "the other ranks would have to take part.", None
+        if found := self.faults.in_step(fault, ranks):
+            buffers = self._observer.calls.first_buffers
             self._applies_a_fault = self._response.to_fault_in_step(found, watched, buffers)
 
     def _after_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> None:
         if self._observer.paused:
             return
+        if self._tape is not None:
+            self._tape.resume()
         sampled = watched.wants_scan
         damage, name = self._checks.after_update(watched, self._scaler_skips)
         step = self.step
@@ -326,42 +361,12 @@ class StepMonitor:
         ranks = ranks if ranks and ranks.sharded else None
         if self._applies_a_fault or not (ranks.flag(bool(damage)) if ranks else damage):
             return
-
         self._sampler.request(self.step, STEPS_AFTER_TROUBLE)
-        evidence, optimizer = Evidence(), watched.optimizer
-
-        def replay() -> Finding:
-            if name is None:
-                return Finding()
-            parameters = watched.parameters()
-            parameter = parameters[watched.names_of(parameters).index(name)]
-            evidence.update = capture_update(optimizer, name, parameter, calling_line())
-            return replay_update(self._anatomy, optimizer, evidence.update)
-
-        is_owned = name in self._anatomy.parameters()
-        incident = optimizer_impression(step, damage, name, is_owned, sampled)
-        if found := self._investigate(incident, replay, evidence, ranks):
+        if found := self.faults.in_update(step, watched, damage, name, sampled, ranks):
             self._response.to_fault_in_update(found)
 
     def _find_ranks(self, renew: bool = False) -> Ranks | None:
         return self._rank_finder.find(self._observer.index.wrappers, renew)
-
-    def _investigate(
-        self,
-        incident: Incident,
-        replay: Callable[[], Finding] | str,
-        evidence: Evidence,
-        ranks: Ranks | None,
-    ) -> Incident | None:
-        if growth := self._checks.baseline.describe_growth():
-            incident = with_note(incident, growth)
-        self.investigator.compiled_note = self.compiled_note()
-        evidence.history = self.history.samples
-        try:
-            self._observer.paused = True
-            return self.investigator.investigate(incident, replay, evidence, ranks)
-        finally:
-            self._observer.paused = self.is_closed
 
 
 def _is_scalar(value: Any) -> bool:

@@ -11,6 +11,7 @@ from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.report import render
 from pystate.monitor._incidents.summary import describe_ranges, flat_metrics
 from pystate.monitor._live.outputs import is_inexact
+from pystate.monitor._live.raised import frames_of
 from pystate.monitor._live.step_scans import StepRanges
 from pystate.monitor._steps import StepMonitor
 
@@ -76,7 +77,7 @@ class Watch:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write the modules' ranges as one HTML page."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        note = self._monitor.compiled_note()
+        note = self._monitor.faults.compiled_note()
         write_text(path, render(None, self._monitor.samples(), [note] if note else []))
 
     def close(self) -> None:
@@ -86,10 +87,14 @@ class Watch:
     def __enter__(self) -> "Watch":
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
         if kind is None:
             self.close()
-        self._detach()
+        self._detach(error)
 
-    def _detach(self) -> None:
-        self._monitor.detach()
+    def _detach(self, error: BaseException | None = None) -> None:
+        try:
+            if error is not None:
+                self._monitor.examine(error, frames_of(error))
+        finally:
+            self._monitor.detach()

@@ -109,7 +109,7 @@ def edit_index(**changes):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("incident.json", edit_index(format_version=2), "format version 2, but .* Upgrade pystate"),
+        ("incident.json", edit_index(format_version=3), "format version 3, but .* Upgrade pystate"),
         ("incident.json", edit_index(step="x"), "incident.json is damaged"),
         ("incident.json", lambda text: text[:50], "incident.json is damaged"),
         ("incident.json", None, "is no incident"),

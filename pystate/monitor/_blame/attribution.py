@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.tracing import Site
+from pystate._common.tracing import Site, named_arguments
 from pystate.kernels import scan
-from pystate.monitor._blame import diagnosis
+from pystate.kernels._unwrap import has_memory
+from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.origins import Ledger, Parts
 from pystate.monitor._blame.rerun import Experiment
 from pystate.monitor._blame.shadow import (
@@ -60,6 +61,19 @@ class Attribution:
             for origin, mask in parts:
                 self._ledger.note_rows(origin, mask)
                 self._extend_trail(origin)
+        if self._op.startswith(("aten.mul.", "aten.mul_.")):
+            self._note_masking()
+
+    def _note_masking(self) -> None:
+        """Mark each fault whose elements all meet a 0 of a mask, or of a masked gradient."""
+        for index, parts in self._inputs.items():
+            other = self._experiment.before[1 - index] if index < 2 else None
+            if not (isinstance(other, Tensor) and has_memory(other)):
+                continue
+            is_set = widened(other) != 0
+            if is_set.any() and (self._site.backward or (widened(other) == is_set).all()):
+                for origin, mask in parts:
+                    origin.is_masked |= not (mask & is_set).any()
 
     def _share_out(self, index: int, values: Tensor) -> Parts:
         rest = own = not_finite(values)
@@ -96,12 +110,28 @@ class Attribution:
                 place, held = next(self._holders(origin))
                 return [(ledger.bad_input(origin.source, place, held), mask)]
             else:
-                parts.append((self._culprit(index, values, diagnosis.INF_AS_VALUE), inf))
+                parts.append((self._unmasked(index, values, origin, diagnosis.INF_AS_VALUE), inf))
             if parts[0][0].nature is Nature.WRITTEN:
                 parts[0][0].site = self._site
         if nan.any():
-            parts.append((self._culprit(index, values, diagnosis.kind_of_unmasked(self._op)), nan))
+            kind = diagnosis.kind_of_unmasked(self._op)
+            parts.append((self._unmasked(index, values, origin, kind), nan))
         return parts
+
+    def _unmasked(self, index: int, values: Tensor, written: Origin, kind: str) -> Origin:
+        """The fault of using an inf that was there before. In a buffer, only -inf is a mask."""
+        found = self._ledger.odd_buffers.get(written.source or "")
+        if found is None:
+            return self._culprit(index, values, kind)
+        if found.posinf_count:
+            is_use = kind == diagnosis.INF_AS_VALUE
+            culprit = self._culprit(index, values, diagnosis.BUFFER_INF if is_use else kind)
+            culprit.advice = advice.for_buffer(str(written.source), found)
+        else:
+            culprit = self._culprit(index, values, kind)
+            usual = advice.usual_fix(kind, "forward", self._op, "")
+            culprit.advice = f"The -inf is from the buffer {written.source}. {usual}"
+        return culprit
 
     def _keeps_places(self, values: Tensor, origin: Origin, inf: Tensor) -> bool:
         if torch.Tag.pointwise in self._experiment.func.tags:
@@ -161,8 +191,24 @@ class Attribution:
                     for x in operands[:5]
                 ],
                 result=diagnosis.describe_tensor(values),
+                advice=self._measured_advice(kind, operands, values),
             )
         return self._made[kind]
+
+    def _measured_advice(self, kind: str, operands: list[Any], values: Tensor) -> str | None:
+        ledger, experiment = self._ledger, self._experiment
+        if "ctc_loss." in self._op:
+            arguments = named_arguments(experiment.func, experiment.args, experiment.kwargs)
+            return advice.for_ctc(arguments, values)
+        if kind == diagnosis.ZERO_BY_ZERO and ledger.has_no_targets and values.numel() == 1:
+            return advice.NO_TARGETS
+        tensors = [one for one in map(values_of, operands) if one is not None]
+        largest = max((scan(one).max_finite for one in tensors), default=0)
+        absurd = {name: x for name, x in ledger.odd_buffers.items() if x.max_finite > advice.ABSURD}
+        if kind == diagnosis.OVERFLOW and absurd and largest > advice.ABSURD:
+            name = min(absurd, key=lambda one: abs(math.log(absurd[one].max_finite / largest)))
+            return advice.for_buffer(name, absurd[name])
+        return None
 
     def _extend_trail(self, origin: Origin) -> None:
         module = self._site.module

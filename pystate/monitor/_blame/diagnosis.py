@@ -1,4 +1,4 @@
-"""What kind of fault an operation's non-finite result is, and what usually mends that."""
+"""What kind of fault an operation's non-finite result is."""
 
 from typing import Any
 
@@ -16,35 +16,10 @@ DOMAIN = "outside the domain"
 INF_MINUS_INF = "inf - inf"
 ZERO_TIMES_INF = "0 * inf"
 INF_AS_VALUE = "a mask's inf used as a value"
+BUFFER_INF = "a buffer's inf used as a value"
 WRITTEN_NAN = "a NaN given as an argument"
 UNINITIALISED = "uninitialised memory"
 BAD_INPUT = "bad input"
-
-_ADVICE = {
-    OVERFLOW: "Do this operation in fp32 or bf16, or scale its operands down before it, not after.",
-    ZERO_BY_ZERO: "Keep the divisor from 0, as with clamp(min=eps), or leave out the empty case.",
-    BY_ZERO: "Keep the divisor from 0, with an eps that its dtype can hold.",
-    DOMAIN: "Clamp the operand into the function's domain, or use a form that stays in it.",
-    INF_MINUS_INF: "Leave at least one entry of each row unmasked, or mask with a finite value.",
-    ZERO_TIMES_INF: "Apply a mask with masked_fill or where, not by multiplying.",
-    INF_AS_VALUE: "Check that no label or index points at a masked entry.",
-    WRITTEN_NAN: "Find where that argument was computed, outside torch.",
-    UNINITIALISED: "Write every element before reading it, or start from zeros.",
-    BAD_INPUT: "Mend or drop that data where it is made or loaded.",
-}
-_IN_BACKWARD = (
-    "The derivative is not finite at this input. Keep the input away from that point with an eps, "
-    "or mask it before the operation: a where() after it does not protect the gradient."
-)
-_BEYOND_FP32 = (
-    "This dtype has range enough for healthy values. Find why the operands grew, which is often "
-    "too high a learning rate; or use a stable form, such as logsumexp."
-)
-_NO_TARGETS = (
-    "Every target of this batch is ignore_index or has no weight, so the loss is a mean over "
-    "nothing. Look at how the labels are masked and truncated, or drop such batches."
-)
-_IN_OPTIMIZER = "Keep weights and optimizer state in fp32, with autocast for the forward; or "
 
 # These only choose the words. The culprit is found without them.
 _DIVIDING = ("div", "reciprocal", "rsqrt", "remainder", "fmod")
@@ -77,19 +52,6 @@ def kind_of_unmasked(op: str) -> str:
     if any(word in name for word in _MULTIPLYING):
         return ZERO_TIMES_INF
     return INF_MINUS_INF if any(w in name for w in ("softmax", "add", "sub")) else INF_AS_VALUE
-
-
-def usual_fix(kind: str | None, phase: str, op: str, dtype: str) -> str | None:
-    if kind is None:
-        return None
-    if kind == OVERFLOW and dtype in ("float32", "bfloat16", "float64"):
-        return _BEYOND_FP32
-    if phase == "optimizer":
-        return _IN_OPTIMIZER + ("lower the learning rate." if kind == OVERFLOW else "raise eps.")
-    if kind == ZERO_BY_ZERO and "nll_loss" in op:
-        return _NO_TARGETS
-    singular = phase == "backward" and kind in (ZERO_BY_ZERO, BY_ZERO, DOMAIN)
-    return _IN_BACKWARD if singular else _ADVICE.get(kind)
 
 
 def describe_tensor(tensor: Tensor) -> str:

@@ -5,10 +5,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._blame import diagnosis
+from pystate.kernels import Scan, scan
+from pystate.kernels._unwrap import has_memory, plain_torch
+from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import (
     Nature,
     Origin,
@@ -29,6 +31,8 @@ class Ledger:
         self._sources: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
         self.buffers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.infinities: dict[float, Origin] = {}  # the faults that .item() has given out
+        self.odd_buffers: dict[str, Scan] = {}  # those that began with an inf or an absurd value
+        self.has_no_targets = False  # the batch's labels are all ignored
         self._written: dict[str | None, Origin] = {}
 
     def introduce(self, role: str, tensors: Iterable[tuple[str, Any]]) -> None:
@@ -39,6 +43,10 @@ class Ledger:
                     self._sources[values.untyped_storage()] = role, name
                     if role == "buffer":
                         self.buffers.add(values.untyped_storage())
+                        if not (found := scan(values)).abs_max < advice.ABSURD:
+                            self.odd_buffers[name] = found
+                elif role == "batch" and _are_ignored_labels(tensor):
+                    self.has_no_targets = True
 
     def mark_as_outside(self, tensor: Tensor, *, spare_masks: bool = False) -> None:
         with plain_torch():
@@ -70,7 +78,9 @@ class Ledger:
         origin = self.shadow.new_origin(
             Nature.FAULT, result=diagnosis.describe_tensor(values), **facts
         )
-        if self.source_of(values)[0] == "weight":
+        role = self.source_of(values)[0]
+        origin.advice = {"weight": advice.BAD_WEIGHT, "buffer": advice.BAD_BUFFER}.get(role)
+        if origin.advice:
             origin.rows = []
         self.note_rows(origin, mask)
         return origin
@@ -107,3 +117,9 @@ class Ledger:
         for origin, mask in parts:
             self.note_rows(origin, mask)
         return parts
+
+
+def _are_ignored_labels(tensor: Any) -> bool:
+    """-100 is torch's default for `ignore_index`."""
+    is_plain = has_memory(tensor) and tensor.dtype is torch.int64 and tensor.numel() > 0
+    return is_plain and bool((tensor == -100).all())

@@ -21,7 +21,7 @@ class Experiment:
     """Make it before the operation runs. `buffers` are storages that it may change unannounced."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any, buffers: Container[Any]) -> None:
-        self.func = func
+        self.func, self.args, self.kwargs = func, args, kwargs
         self.arguments, self._spec = tree_flatten((args, kwargs))
         declared = set(map(id, tensors_in(written_arguments(func, args, kwargs, _UNDECLARED))))
         self.changed = [

@@ -35,6 +35,8 @@ class Origin:
     operands: list[str] = field(default_factory=list)
     result: str | None = None
     rows: list[int] | None = None
+    advice: str | None = None  # what was measured of its cause, and what to do
+    is_masked: bool = False  # its elements were later multiplied by 0
     trail: list[str] = field(default_factory=list)  # the modules that it then passed through
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
-from pystate._common.tracing import Site, Tracer
+from pystate._common.tracing import Site, Tracer, named_arguments
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.attribution import Attribution
@@ -24,11 +24,19 @@ from pystate.monitor._blame.shadow import (
 )
 
 
+class CollectiveReached(BaseException):
+    """Ends a replay that the other ranks take no part in. `except Exception` must not catch it."""
+
+
 class Blame(Tracer):
+    """With `is_alone`, it runs no collective."""
+
     is_replay = True
 
-    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+    def __init__(self, names: Mapping[nn.Module, str], *, is_alone: bool = False) -> None:
         super().__init__(names)
+        self._is_alone = is_alone
+        self.saw_backward = False
         self.ledger = Ledger()
         self.last_number: Origin | None = None  # of the last non-finite .item()
         self._incoming: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that collectives fill
@@ -45,6 +53,7 @@ class Blame(Tracer):
             self.ledger.introduce(
                 "constant", [(f"the tensor made at line {site.line[1]}", args[0])]
             )
+        self.saw_backward |= site.backward
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
@@ -52,6 +61,9 @@ class Blame(Tracer):
         if func is torch.ops.aten.copy_.default and self._is_incoming(args[0]):
             self._incoming.remove(args[0].untyped_storage())
             return func(*args, **kwargs)  # gloo finishes a reduce-scatter from a buffer of its own
+        if func.name().startswith("aten::nll_loss") and not site.backward:
+            given = named_arguments(func, args, kwargs)
+            self.ledger.has_no_targets = bool((given["target"] == given["ignore_index"]).all())
         experiment = Experiment(func, args, kwargs, self.ledger.buffers)
         for index in experiment.changed:
             if self.ledger.source_of(experiment.arguments[index])[0] == "weight":
@@ -70,6 +82,8 @@ class Blame(Tracer):
     def _run_collective(self, site: Site, func: Any, args: Any, kwargs: Any) -> Any:
         """It cannot be repeated, and may not be done when it returns. So all of its output is put
         down to a fault in this rank's input if there is one, and else to the other ranks."""
+        if self._is_alone:
+            raise CollectiveReached("it needs a collective, and the other ranks are elsewhere.")
         if "wait" in str(func):
             return func(*args, **kwargs)
         sent = [origin for tensor in tensors_in(args) for origin in self.ledger.origins_of(tensor)]

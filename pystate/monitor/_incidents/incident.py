@@ -4,7 +4,7 @@ import linecache
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,38 @@ from torch.optim import Optimizer
 
 from pystate._common.anatomy import owner_of
 from pystate._common.text import listing
-from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import Nature
-from pystate.monitor._incidents.saved_step import replay_saved
+from pystate.monitor._incidents.provenance import describe_differences, provenance_of
+from pystate.monitor._incidents.saved_step import read_step, replay_saved
 from pystate.monitor._live.damage import Damage, describe_damage
-from pystate.monitor._replay.step import Finding
+from pystate.monitor._replay.finding import Finding
 
 _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "
     "calls that are watched, state that is not replayed, a faulty kernel, or the hardware.",
-    "outside": "It came from outside the model, whose own operations are sound. Run the step "
-    "through watch's run(), or give transformers' Trainer a WatchCallback(trainer), so that the "
-    "loss is replayed too.",
+    "outside": "The calls that were replayed did not make it. It arose in code that was not, such "
+    "as a loss outside the model, or a method other than forward. To have the whole step blamed, "
+    "start the script with `pystate run`, or give watch tape=True.",
     "failed": "The replay failed, so the operation is not known: {}",
     "skipped": "It was not replayed: {}",
 }
-_PARTLY_CLEAN = (
-    "The calls that were kept replayed clean, so the fault may have arisen in one that was "
-    "dropped. Raise max_replay_bytes."
+# Each of these takes the place of its verdict's words, if the details hold its key.
+_SPECIAL_VERDICTS = {
+    ("clean", "other_weights"): "The replay was clean, which on other weights says nothing.",
+    ("clean", "dropped_calls"): "The calls that were kept replayed clean, so the fault may have "
+    "arisen in one that was dropped. Raise max_replay_bytes.",
+    ("clean", "was_alone"): "This rank's own calls replayed clean, so the fault may have come from "
+    "another rank. After an exception, each rank looks into its own step.",
+    ("outside", "was_taped"): "The calls that were replayed did not make it. It arose where the "
+    "tape cannot see: in TorchScript, under torch.func, in another thread, or outside torch.",
+}
+# These details tell of the run, and so still hold after another replay.
+_OF_THE_RUN = (
+    *("live", "parameter", "ranks", "dropped_calls", "was_alone", "was_taped", "exception"),
+    *("progress", "divergence", "rate", "model_class", "versions"),
 )
+_SOURCES = "code", "own_line"
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,29 @@ class Incident:
     details: dict[str, Any] = field(default_factory=dict, repr=False)
     """The rest of the report. Its keys may change."""
 
+    @cached_property
+    def batch(self) -> Any:
+        """What the call in which it arose was given; None for a fault in the optimizer.
+
+        That is its one argument, a dict of its keywords, a tuple of its arguments, or else the
+        pair of that tuple and that dict. Tensors are on the CPU.
+        """
+        return None if self.path is None else as_batch(read_step(self.path)["batch"])
+
+    @property
+    def model_class(self) -> str | None:
+        """With its module, as in "torchvision.models.resnet.ResNet". Format 1 does not hold it."""
+        return self.details.get("model_class")
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of Python and the libraries, in the run where it arose."""
+        return dict(self.details.get("versions", {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A batch may be large, and need not be fit for pickle."""
+        return {name: value for name, value in vars(self).items() if name != "batch"}
+
     def replay(
         self,
         model: nn.Module,
@@ -68,21 +104,23 @@ class Incident:
     ) -> "Incident":
         """Load the saved weights into `model`, and look for the fault again.
 
-        `step` is needed if the fault arose under `run`, and `optimizer` if it arose in its step.
+        `step` is needed if the fault arose under your own call of `run`, without the tape.
+        `optimizer` is needed if it arose in the optimizer's step.
         """
         if self.path is None:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
-        finding, notes = replay_saved(self.path, self.damage, model, step, optimizer)
-        details = {
-            k: v
-            for k, v in self.details.items()
-            if k in ("live", "parameter", "ranks", "dropped_calls")
-        }
+        finding, notes, other_weights = replay_saved(self.path, self.damage, model, step, optimizer)
+        is_input_unused = finding.origin is None and self.phase == "input"
+        kept = self.details if is_input_unused else _OF_THE_RUN
+        details = {key: self.details[key] for key in kept if key in self.details}
+        details |= {"other_weights": other_weights} if other_weights else {}
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
-        blank = reduce(with_note, notes, blank)
-        if finding.origin is None and self.phase == "input":
-            blank = replace(blank, details=self.details)
-        return with_finding(blank, finding)
+        notes += describe_differences(self.details, provenance_of(model))
+        again = with_finding(reduce(with_note, notes, blank), finding)
+        # The file that holds the culprit may not be on this machine.
+        if again.file and (again.file, again.line) == (self.file, self.line):
+            again.details.update({x: self.details[x] for x in _SOURCES if x in self.details})
+        return again
 
     def __str__(self) -> str:
         details = self.details
@@ -90,14 +128,19 @@ class Incident:
         rows = self.rows and listing(self.rows, 12)
         table = {
             "at": place and "\n".join(filter(None, [place, details.get("code", "")[:160]])),
+            "called at": "\n".join(filter(None, details.get("own_line", ()))),
             "derivative": details.get("inner_op") and f"failed in {details['inner_op']}",
             "operands": "\n".join(details.get("operands", ())),
             "result" if self.op else "values": details.get("result"),
             "batch rows": rows,
             "damaged": _wrap(describe_damage(self.damage)),
+            "raised": _wrap(details.get("exception", "")),
             "replay": _wrap(self.explanation),
             "live scans": self.verdict != "found" and "\n".join(details.get("live", ())),
-            "note": "\n".join(map(_wrap, details.get("notes", ()))),
+            "last steps": details.get("divergence") and details.get("progress"),
+            "note": "\n".join(
+                map(_wrap, (*details.get("divergence", ()), *details.get("notes", ())))
+            ),
             "usual fix": _wrap(advice_for(self) or ""),
             "saved in": self.path and str(self.path),
         }
@@ -106,13 +149,14 @@ class Incident:
             for label, text in table.items()
             if text
         ]
-        return "\n".join([self.headline, *lines])
+        return "\n".join(filter(None, [details.get("other_weights"), self.headline, *lines]))
 
     @property
     def explanation(self) -> str:
         """The verdict in words, unless the culprit was found."""
-        if self.verdict == "clean" and self.details.get("dropped_calls"):
-            return _PARTLY_CLEAN
+        for (verdict, key), words in _SPECIAL_VERDICTS.items():
+            if self.verdict == verdict and self.details.get(key):
+                return words
         return _VERDICTS.get(self.verdict, "").format(self.details.get("reason"))
 
     @property
@@ -124,11 +168,17 @@ class Incident:
             return f"{when}: {self.details.get('source', 'an input')} was not finite to begin with."
         if self.phase == "optimizer":
             where = f"updating {self.details.get('parameter')}"
-        if self.op is None:
-            known = self.module is not None or self.verdict == "outside"
-            return f"{when}: a value became non-finite in {self.phase}{f', {where}' * known}."
-        subject = f"the backward of {self.op}" if self.phase == "backward" else self.op
-        return f"{when}: {self.kind} in {subject}, {where}."
+        if self.op is not None:
+            subject = f"the backward of {self.op}" if self.phase == "backward" else self.op
+            return f"{when}: {self.kind} in {subject}, {where}."
+        if self.kind == diagnosis.BAD_INPUT:
+            return f"{when}: {self.details.get('source')} was not finite before the update."
+        if self.verdict == "outside":
+            return f"{when}: a value became non-finite outside the calls that were replayed."
+        place = "" if self.module is None else f", {where}"
+        if self.phase == "backward":  # Its cause may lie in forward all the same.
+            return f"{when}: a gradient was not finite{place}."
+        return f"{when}: a value became non-finite in {self.phase}{place}."
 
 
 class NonFiniteError(RuntimeError):
@@ -142,8 +192,24 @@ class NonFiniteError(RuntimeError):
 
 
 def advice_for(incident: Incident) -> str | None:
-    dtype = (incident.details.get("result") or "").partition(" ")[0]
-    return diagnosis.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
+    """What was measured at the culprit comes first, and what is usual for its kind comes last."""
+    details = incident.details
+    if details.get("advice"):
+        return str(details["advice"])
+    if details.get("divergence") and incident.kind != diagnosis.BAD_INPUT:
+        return advice.for_divergence(details.get("rate"))
+    if details.get("is_masked") and incident.phase == "forward":
+        return advice.MASKED
+    dtype = (details.get("result") or "").partition(" ")[0]
+    return advice.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
+
+
+def as_batch(call: tuple[Any, Any] | None) -> Any:
+    """From a call's arguments and keywords."""
+    args, kwargs = call or ((), {})
+    if args and kwargs:
+        return tuple(args), dict(kwargs)
+    return next(iter(args)) if len(args) == 1 else tuple(args) or dict(kwargs) or None
 
 
 def with_finding(incident: Incident, finding: Finding) -> Incident:
@@ -156,16 +222,21 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
         return replace(incident, verdict="outside", module=None)
 
     details |= {"operands": origin.operands, "result": origin.result, "trail": origin.trail}
+    details |= {"advice": origin.advice, "is_masked": origin.is_masked}
     found = replace(incident, verdict="found", kind=origin.kind, rows=origin.rows or None)
     if origin.site is None:
         details["source"] = source = origin.source or "an input"
+        found = replace(found, kind=diagnosis.BAD_INPUT, file=None, line=None, details=details)
+        if finding.target == "update":
+            return found
         module = None if source.startswith(("the ", "a ")) else owner_of(source)
-        return replace(
-            found, phase="input", module=module, kind=diagnosis.BAD_INPUT, details=details
-        )
+        return replace(found, phase="input", module=module)
 
     site, (file, line) = origin.site, origin.site.line
     details |= {"inner_op": origin.inner_op, "code": source_line(file, line)}
+    own_file, own_line = site.own_line
+    if own_file not in (None, file):
+        details["own_line"] = [f"{own_file}:{own_line}", source_line(own_file, own_line)[:160]]
     found = replace(found, op=site.op, file=file, line=line, details=details)
     found = replace(found, kind=origin.kind or diagnosis.INF_AS_VALUE)
     if finding.target == "update":

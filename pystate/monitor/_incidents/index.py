@@ -5,8 +5,9 @@ from typing import Any
 
 from pystate._common.formats import parsing, read_versioned
 from pystate.monitor._live.damage import Damage
+from pystate.monitor._replay.optimizer import without_values
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "incident.json"
 _NONE = type(None)
 FIELD_TYPES: dict[str, Any] = {
@@ -29,4 +30,13 @@ def read_index(folder: Path) -> dict[str, Any]:
             if not isinstance(index[name], kind):
                 raise TypeError(f"{name} is {index[name]!r:.40}")
         list(map(Damage._make, index["damage"]))
+        if index["format_version"] == 1:
+            _upgrade(index)
     return index
+
+
+def _upgrade(index: dict[str, Any]) -> None:
+    details = index["details"]
+    details["versions"] = index.get("written_by", {})
+    if index["phase"] == "optimizer":  # Its operands were the replay's stand-ins.
+        details |= {"operands": [], "result": without_values(details.get("result"))}

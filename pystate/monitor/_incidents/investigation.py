@@ -1,24 +1,33 @@
 """From a step's damage to a saved incident."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from pystate._common.anatomy import Anatomy, owner_of
-from pystate._common.distributed import is_dtensor, own_rank
-from pystate._common.tracing import NO_LINE, Line, warn_user
+from pystate._common.distributed import CPU, own_rank
+from pystate._common.lines import NO_LINE, Line, warn_user
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.shadow import Nature
-from pystate.monitor._incidents.incident import Incident, source_line, with_finding, with_note
+from pystate.monitor._incidents.incident import (
+    Incident,
+    as_batch,
+    source_line,
+    with_finding,
+    with_note,
+)
+from pystate.monitor._incidents.provenance import provenance_of
 from pystate.monitor._incidents.saving import Evidence, save_incident
+from pystate.monitor._incidents.weights import choose_weights
 from pystate.monitor._live.compiled import CLEAN_EAGER_REPLAY
+from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.ranks import Ranks
 from pystate.monitor._live.step_scans import Readings, StepRanges
-from pystate.monitor._replay.step import Finding, describe_failure
+from pystate.monitor._replay.finding import Finding, describe_failure
 
 _PHASES = "input", "forward", "backward", "optimizer"
 _NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in every step"
@@ -40,7 +49,7 @@ def first_impression(
         incident = replace(incident, module=readings.forward.module)
     elif name := by_target.get("buffer"):
         incident = replace(incident, module=owner_of(name))
-    elif by_target.keys() & {"loss", "output"}:
+    elif by_target.keys() & {"loss", "output", "value"}:
         details["code"] = source_line(*loss_line)
         incident = replace(incident, file=loss_line[0], line=loss_line[1])
     else:
@@ -71,6 +80,10 @@ class Investigator:
     incidents: list[Incident] = field(default_factory=list)
     compiled_note: str | None = None  # what a report should say of its ranges, if it is compiled
 
+    @property
+    def will_save(self) -> bool:
+        return self.out is not None and self.faults < self.max_incidents
+
     def investigate(
         self,
         incident: Incident,
@@ -96,6 +109,9 @@ class Investigator:
             if not evidence.was_sampled and finding.origin and finding.readings:
                 incident = _with_replayed_ranges(incident, finding.readings, evidence)
             incident = _conclude(incident, finding)
+            evidence.recordings = finding.recordings or evidence.recordings
+            evidence.batch = finding.batch or evidence.batch
+            incident = reduce(with_note, finding.notes, incident)
         if ranks is not None:
             incident = _choose(ranks.share(incident))
         if not incident.damage:
@@ -104,10 +120,15 @@ class Investigator:
             is_clean = incident.verdict == "clean"
             incident = with_note(incident, CLEAN_EAGER_REPLAY) if is_clean else incident
             incident = with_note(incident, self.compiled_note)
+        incident = replace(incident, details=incident.details | provenance_of(self.anatomy.model))
         self.faults += 1
         if within_cap:
             incident = self._save(incident, evidence, self.out, ranks) if self.out else incident
             self.incidents.append(incident)
+        is_seen = within_cap or self.always_replays
+        if incident.path is None and incident.rank == own_rank() and is_seen:
+            with suppress(RuntimeError):  # There may be no room for the copy.
+                vars(incident)["batch"] = as_batch(copy_batch(evidence.batch, CPU))
         return incident
 
     def warn(self, incident: Incident, action: str = "") -> None:
@@ -122,13 +143,10 @@ class Investigator:
         self, incident: Incident, evidence: Evidence, out: Path, ranks: Ranks | None
     ) -> Incident:
         try:
-            weights = self.anatomy.parameters() if incident.phase != "optimizer" else {}
-            if sum(x.numel() * x.element_size() for x in weights.values()) > self.max_weight_bytes:
-                incident = with_note(
-                    incident, "The weights are over max_weight_bytes, so not saved."
-                )
-            elif weights and (ranks or not any(map(is_dtensor, weights.values()))):
-                evidence.weights = {name: _whole(weight) for name, weight in weights.items()}
+            if incident.phase != "optimizer":
+                weights = choose_weights(self.anatomy, self.max_weight_bytes, ranks is not None)
+                incident = with_note(incident, weights.note) if weights.note else incident
+                evidence.weights = weights
             if incident.rank == own_rank():
                 incident = save_incident(incident, evidence, self.anatomy, out)
         except Exception as error:
@@ -150,6 +168,9 @@ def _with_replayed_ranges(incident: Incident, readings: Readings, evidence: Evid
 
 def _conclude(incident: Incident, finding: Finding) -> Incident:
     origin, targets = finding.origin, {target for target, _ in incident.damage}
+    is_unexplained = origin is None or origin.nature is not Nature.FAULT
+    if is_unexplained and incident.damage == [Damage("value", "")]:
+        return replace(incident, damage=[])  # Only an exception's words had pointed to one.
     if origin is not None and origin.nature is Nature.WRITTEN:
         if targets <= {"buffer", "optimizer state"}:  # such as a running minimum that was reset
             return replace(incident, damage=[])
@@ -157,8 +178,9 @@ def _conclude(incident: Incident, finding: Finding) -> Incident:
             finding = Finding()
     if origin is None and incident.phase == "input":
         return incident  # a bad weight that this batch did not use
-    if origin is None and finding.failure is None and incident.file is not None:
-        return replace(incident, verdict="outside")  # a loss that was given to check()
+    was_made_outside = incident.file is not None or "value" in targets
+    if origin is None and finding.failure is None and was_made_outside:
+        return replace(incident, verdict="outside", module=None)
     return with_finding(incident, finding)
 
 
@@ -171,8 +193,3 @@ def _choose(incidents: Sequence[Incident]) -> Incident:
     best = min(incidents, key=order)
     damage = list(dict.fromkeys(entry for one in (best, *incidents) for entry in one.damage))
     return replace(best, damage=damage, details=best.details | {"ranks": len(incidents)})
-
-
-def _whole(weight: Any) -> Tensor:
-    whole: Tensor = weight.detach().full_tensor().cpu() if is_dtensor(weight) else weight
-    return whole

@@ -41,11 +41,12 @@ def render(
 
     backward = incident is not None and incident.phase == "backward"
     tables = [(one.step, one.gradients if backward else one.outputs) for one in steps]
+    details = incident.details if incident else {}
     page: str = _template().render(
         incident=incident,
         damage=incident and describe_damage(incident.damage),
         advice=incident and advice_for(incident),
-        notes=[*(incident.details.get("notes", ()) if incident else ()), *notes],
+        notes=[*details.get("divergence", ()), *details.get("notes", ()), *notes],
         steps=[one.step for one in steps],
         in_view=rows(in_view),
         folded=rows(folded),

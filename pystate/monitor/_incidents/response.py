@@ -52,6 +52,12 @@ class Response:
         self._investigator.warn(incident, action)
         return False
 
+    def to_exception(self, incident: Incident, buffers: SavedBuffers | None) -> None:
+        """The user may catch it and go on."""
+        if self._on_fault == "skip" and buffers is not None:
+            poisoned = [name for target, name in incident.damage if target == "buffer"]
+            restore_buffers(self._anatomy, buffers.by_name, poisoned)
+
     def to_fault_in_update(self, incident: Incident) -> None:
         """It cannot be undone, so "skip" raises too."""
         if self._on_fault != "warn":

@@ -3,21 +3,39 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Unsaved, read_archive
 from pystate._common.nested import leaves
 from pystate.monitor._incidents.index import read_index
+from pystate.monitor._incidents.weights import with_saved_weights
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
+from pystate.monitor._replay.finding import Finding
 from pystate.monitor._replay.optimizer import Update, replay_update
-from pystate.monitor._replay.step import Finding, replay_step
+from pystate.monitor._replay.step import replay_step
+from pystate.monitor._tape.portable import from_data
+
+
+class SavedReplay(NamedTuple):
+    finding: Finding
+    notes: list[str]
+    other_weights: str | None = None
+    """A sentence, if the weights are not known to be the incident's."""
+
+
+def read_step(folder: Path) -> dict[str, Any]:
+    saved: dict[str, Any] = read_archive(folder, "step", read_index(folder)["checksums"])
+    if "batch" not in saved:  # Format 1 does not say in which call the fault arose.
+        calls = [(one["args"], one["kwargs"]) for one in saved["recordings"]]
+        saved["batch"] = calls[-1] if calls else None
+    return saved
 
 
 def replay_saved(
@@ -26,10 +44,8 @@ def replay_saved(
     model: nn.Module,
     step: Callable[..., Any] | None,
     optimizer: Optimizer | None,
-) -> tuple[Finding, list[str]]:
-    """What the replay finds, and notes on how it differed from the step that was saved."""
-    checksums = read_index(folder)["checksums"]
-    saved, anatomy = read_archive(folder, "step", checksums), Anatomy(model)
+) -> SavedReplay:
+    saved, anatomy = read_step(folder), Anatomy(model, hides_ddp=True)
     device = min(anatomy.devices(), key=str, default=torch.device("cpu"))
 
     if saved["update"] is not None:
@@ -38,30 +54,32 @@ def replay_saved(
                 "This fault arose in the optimizer. Pass one of its class: optimizer=."
             )
         update = Update(**copy_batch(saved["update"], device))
-        return replay_update(anatomy, optimizer, update), []
+        return SavedReplay(replay_update(anatomy, optimizer, update), [])
 
     names = [*anatomy.names.values(), *anatomy.buffers()]
     own_name = {anatomy.plain_name(name): name for name in reversed(names)}
     recordings = [
-        _revive(renamed(Recording(**one), lambda n: own_name.get(n, n)), model, step, device)
+        _revive(renamed(Recording(**one), lambda n: own_name.get(n, n)), anatomy, step, device)
         for one in saved["recordings"]
     ]
     notes = []
-    if step is not None and all(one.module is not None for one in recordings):
-        notes.append("step was not used: without run(), only the model's call is kept.")
-    if "weights.json" in checksums:
-        _load_weights(anatomy, read_archive(folder, "weights", checksums))
-    else:
-        notes.append("The weights were not saved, so the model's own were used.")
+    if step is not None and all(one.function is not step for one in recordings):
+        notes.append("step was not used: the incident holds no call of a step function.")
+    if not recordings:
+        return SavedReplay(Finding(failure="the incident holds no call of the model."), notes)
     damage = [one for one in damage if one.target != "buffer"]
     damage += [Damage("buffer", own_name.get(name, name)) for name in saved["poisoned"]]
     extra = [p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]]
-    return replay_step(anatomy, recordings, damage, extra), notes
+    with with_saved_weights(anatomy, folder, read_index(folder)["checksums"]) as other_weights:
+        return SavedReplay(replay_step(anatomy, recordings, damage, extra), notes, other_weights)
 
 
 def _revive(
-    recording: Recording, model: nn.Module, step: Callable[..., Any] | None, device: torch.device
+    recording: Recording, anatomy: Anatomy, step: Callable[..., Any] | None, device: torch.device
 ) -> Recording:
+    takes_step = recording.module is None and not recording.is_whole_step
+    if isinstance(recording.tape, dict) and not (takes_step and step is not None):
+        return replace(recording, function=from_data(recording.tape, anatomy, device))
     for _, leaf in leaves((recording.args, recording.kwargs)):
         if isinstance(leaf, Unsaved):
             raise ValueError(
@@ -69,26 +87,11 @@ def _revive(
                 "be replayed later, a batch must consist of tensors, arrays, numbers and text."
             )
     if recording.module is None and step is None:
-        raise ValueError("This fault arose under run(). Pass the same step function: step=.")
-    try:
-        function = step if recording.module is None else model.get_submodule(recording.module)
-    except AttributeError:
-        raise ValueError(
-            f"This model has no module {recording.module!r}, as the saved one had."
-        ) from None
+        why = f" It could not be saved, because it {recording.tape}." if recording.tape else ""
+        raise ValueError(f"This fault arose under run().{why} Pass the same step function: step=.")
+    modules = {name: module for module, name in reversed(anatomy.names.items())}
+    if recording.module is not None and recording.module not in modules:
+        raise ValueError(f"This model has no module {recording.module!r}, as the saved one had.")
+    function = step if recording.module is None else modules[recording.module]
     args, kwargs = copy_batch((recording.args, recording.kwargs), device)
     return replace(recording, function=function, args=args, kwargs=kwargs)
-
-
-def _load_weights(anatomy: Anatomy, weights: dict[str, Tensor]) -> None:
-    own = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
-    for name in {*own, *weights}:
-        ours, theirs = (
-            f"{one[name].dtype} {list(one[name].shape)}" if name in one else "absent"
-            for one in (own, weights)
-        )
-        if ours != theirs:
-            raise ValueError(f"{name} is {ours} in this model, but {theirs} in the incident's.")
-    with torch.no_grad():
-        for name, parameter in own.items():
-            parameter.copy_(weights[name])

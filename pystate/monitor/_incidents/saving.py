@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, verify, write_archive
@@ -18,6 +17,7 @@ from pystate._common.version import __version__
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.index import FIELD_TYPES, FORMAT_VERSION, INDEX, read_index
 from pystate.monitor._incidents.report import REPORT, render
+from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._live.step_scans import Range, StepRanges
@@ -27,8 +27,9 @@ from pystate.monitor._replay.optimizer import Update
 @dataclass
 class Evidence:
     recordings: Sequence[Recording] = ()
+    batch: tuple[Any, Any] | None = None
     update: Update | None = None
-    weights: dict[str, Tensor] | None = None
+    weights: Weights | None = None
     history: Iterable[StepRanges] = ()
     was_sampled: bool = True
 
@@ -40,6 +41,7 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
             "recordings": [
                 renamed(replace(one, function=None), plain) for one in evidence.recordings
             ],
+            "batch": evidence.batch,
             "update": evidence.update,
             "poisoned": [plain(name) for target, name in incident.damage if target == "buffer"],
         },
@@ -48,17 +50,19 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
             for one in evidence.history
         ],
     }
-    if evidence.weights is not None:
-        content["weights"] = {plain(name): one.detach() for name, one in evidence.weights.items()}
     with new_folder(out, f"step-{incident.step:06d}-rank-{incident.rank}") as folder:
         checksums: dict[str, int] = {}
+        frozen_digest = None
+        if evidence.weights is not None:
+            checksums, frozen_digest = write_weights(evidence.weights, folder.path)
         for name, value in content.items():
-            checksums |= write_archive(folder.path, name, value)
+            checksums |= write_archive(folder.path, name, value, keeps_sparse=True)
         index = {
             "format_version": FORMAT_VERSION,
             "written_by": {"pystate": __version__, "torch": torch.__version__},
             **{name: getattr(incident, name) for name in FIELD_TYPES},
             "checksums": checksums,
+            "frozen_digest": frozen_digest,
         }
         (folder.path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
         (folder.path / REPORT).write_text(render(incident, list(evidence.history)), "utf-8")

@@ -16,7 +16,7 @@ _MOST_OBJECTS = 10_000
 
 
 class Budget:
-    """Bytes are charged to a holder, once, and are given back when it dies."""
+    """Bytes are charged to a holder, and are given back when it dies."""
 
     def __init__(self, limit: float, free_something: Callable[[], bool]) -> None:
         self.limit = limit
@@ -38,8 +38,13 @@ class Budget:
         return self.used + nbytes <= self.limit
 
     def charge(self, holder: object, nbytes: int) -> None:
-        self._charges[weakref.ref(holder, self._freed.append)] = nbytes
+        reference = weakref.ref(holder, self._freed.append)
+        self._charges[reference] = self._charges.get(reference, 0) + nbytes
         self._used += nbytes
+
+    def refund(self, holder: object) -> None:
+        """It lives on, but holds nothing any more."""
+        self._used -= self._charges.pop(weakref.ref(holder), 0)
 
 
 def exclusive_bytes(objects: list[Any]) -> int:

@@ -47,6 +47,7 @@ class _Interceptor:
     """One for each module, however many listeners it has."""
 
     changes = 0  # This counts every listener that was added or removed, in the whole process.
+    around: Listener | None = None  # It gets the calls of all modules, before their own listeners.
 
     def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
         self.module, self.inner = module, inner
@@ -64,10 +65,28 @@ class _Interceptor:
             return (self.inner or module._call_impl)(*args, **kwargs)
         for listener in self.listeners:
             call = partial(listener, module, call)
+        if (around := _Interceptor.around) is not None:
+            return around(module, call, *args, **kwargs)
         return call(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return self.inner is not None  # PEFT takes a true value here for a compiled module.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy or a pickle of the module is not intercepted.
+
+
+@passes_to_the_compiler
+def _intercept_any_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or (around := _Interceptor.around) is None:
+        return module._call_impl(*args, **kwargs)
+    return around(module, module._call_impl, *args, **kwargs)
+
+
+def intercept_all_modules(listener: Listener | None) -> None:
+    """Have one listener get the calls of every module in the process, unless it is bypassed."""
+    _Interceptor.around = listener
+    setattr(nn.Module, _SLOT, listener and _intercept_any_module)
 
 
 class Interception:

@@ -1,5 +1,6 @@
 """Reads what a step has made, and finds the damage. Only what is not finite gets a second look."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,17 +41,24 @@ class Verdict:
     readings: Readings
     gradients: Norms
     """Of the optimizer's parameters, in the order of its groups."""
+    gradient_scale: float
+    """A fused optimizer gets gradients that are still multiplied by the GradScaler's scale."""
     skipped: bool
     exhausted_scale: float | None
     """The GradScaler's scale, if it has fallen so far that skipping is no longer healthy."""
 
     def levels(self) -> dict[str, float]:
         """The largest magnitudes that every step measures."""
-        results = (item for kind in ("loss", "output") for item in self.readings.of(kind).values())
+        results = (*self.readings.of("loss").values(), *self.readings.of("output").values())
         return {
             "result": max((one.max_finite for one in results), default=0),
             "gradient": self.gradients.overall_largest,
         }
+
+    def gradient_norm(self) -> float | None:
+        if not (len(squares := self.gradients.sum_squares) and self.gradient_scale > 0):
+            return None
+        return math.sqrt(squares.sum()) / self.gradient_scale
 
 
 class Checks:
@@ -62,8 +70,9 @@ class Checks:
         scaler: Any,
     ) -> None:
         self._scans = scans
-        self._optimizers, self._scaler = optimizers, scaler
+        self._optimizers, self.scaler = optimizers, scaler
         self._own_scans = StepScans()
+        self._scaler_round = self._current_scaler_round()
         with unobserved():
             weights, buffers = anatomy.parameters(), anatomy.buffers()
             self.baseline = Baseline(
@@ -76,6 +85,16 @@ class Checks:
                 self.baseline.judge_state(
                     self._survey(state, _state_names(watched, trained, state))
                 )
+
+    def parameters(self) -> list[Tensor]:
+        return [one for watched in self._optimizers for one in watched.parameters()]
+
+    def scaler_has_updated(self) -> bool:
+        """Since `note_scaler_round`."""
+        return self._current_scaler_round() is not self._scaler_round
+
+    def note_scaler_round(self) -> None:
+        self._scaler_round = self._current_scaler_round()
 
     def before_update(self, watched: WatchedOptimizer | None, facts: StepFacts) -> Verdict:
         """If there is an optimizer, it is about to apply the gradients."""
@@ -117,7 +136,23 @@ class Checks:
             damage += results
         if exhausted and not damage:
             damage.append(Damage("gradient", "a parameter"))
-        return Verdict(damage, readings, gradient_norms, skipped, scale if exhausted else None)
+        last_scale = scale if exhausted else None
+        return Verdict(damage, readings, gradient_norms, divisor, skipped, last_scale)
+
+    def look(self, scope: Scope, buffers_at_start: SavedBuffers | None) -> list[Damage]:
+        """The damage so far, in a step that has been interrupted. Nothing is used up."""
+        with unobserved():
+            buffer_check = BufferCheck(scope, buffers_at_start, copy.copy(self.baseline))
+            buffers = buffer_check.start(self._own_scans)
+            readings, norms = self._own_scans.take(tuple(buffers))
+            damage = buffer_check.finish(readings, norms, self._own_scans)
+            damage += damaged_results(self._scans.peek())
+            for watched in self._optimizers:
+                parameters = watched.parameters()
+                places = self._own_scans.take(tuple(gradients_of(parameters)))[1].nonfinite()
+                names = watched.names_of(parameters[place] for place in places) if places else []
+                damage += [Damage("gradient", name) for name in names]
+        return damage
 
     def after_update(self, watched: WatchedOptimizer, skipped: bool) -> tuple[list[Damage], Any]:
         """The damage, and the name of the first parameter that is concerned, or None."""
@@ -144,11 +179,15 @@ class Checks:
         damage += [Damage("optimizer state", f"{key} of {name}") for name, key in entries]
         return damage, names[0] if names else None
 
+    def _current_scaler_round(self) -> object:
+        """An object that each `update()` replaces."""
+        return getattr(self.scaler, "_per_optimizer_states", None)
+
     def _queue_scaler(self, watched: WatchedOptimizer | None) -> None:
         # A fused optimizer is called even for a step that the scaler has it skip.
         own = {} if watched is None else vars(watched.optimizer)
-        if self._scaler is not None or "found_inf" in own or "grad_scale" in own:
-            self._scans.add_each("scaler", [("scale", getattr(self._scaler, "_scale", None))])
+        if self.scaler is not None or "found_inf" in own or "grad_scale" in own:
+            self._scans.add_each("scaler", [("scale", getattr(self.scaler, "_scale", None))])
             self._scans.add_each("scaler", [(x, own.get(x)) for x in ("found_inf", "grad_scale")])
 
     def _damaged_weights(

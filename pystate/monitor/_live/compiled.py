@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.lines import warn_user
 from pystate._common.randomness import keeping_random_state
-from pystate._common.tracing import warn_user
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
 from pystate.monitor._live.recording import RecordedModel, Recording

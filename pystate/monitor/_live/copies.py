@@ -1,7 +1,9 @@
 """Copies of the tensors and arrays in a batch, which a loader may reuse and a step may write to."""
 
+import copy
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -108,13 +110,13 @@ class Copier:
         if nbytes > SMALL_BYTES and not self.budget.make_room(nbytes):
             return None
         try:
-            copy = Copy(original)
+            made = Copy(original)
         except (torch.OutOfMemoryError, MemoryError, NotImplementedError):
             return None
-        self.budget.charge(copy, nbytes)
+        self.budget.charge(made, nbytes)
         if key is not None:
-            self._large[key] = copy
-        return copy
+            self._large[key] = made
+        return made
 
 
 def _identity(value: Any) -> Any:
@@ -162,11 +164,19 @@ def copy_batch(
 ) -> Any:
     """A copy to replay with. `other` is applied to the leaves that are no tensors or arrays."""
 
-    def copy(leaf: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
         return Copy(leaf, device).restored if is_copied(leaf) else other(leaf)
 
     with unobserved():
-        return Outline(batch, copy).rebuild(lambda leaf: leaf)
+        return Outline(batch, copy_leaf).rebuild(lambda leaf: leaf)
+
+
+def copy_object(leaf: Any) -> Any:
+    """A model may write to an object that it is given, such as a cache of keys and values."""
+    if not isinstance(leaf, Tensor) and not callable(leaf):
+        with suppress(Exception):
+            return copy.deepcopy(leaf)
+    return leaf
 
 
 def _without_repeats(array: Any) -> Any:

@@ -11,11 +11,10 @@ from pystate.kernels import Scan
 from pystate.kernels._norms import Norms
 from pystate.monitor._live.step_scans import Readings, StepScans, nonfinite_count
 
-_DIVERGED = 100  # times the largest weight at the start
-
 
 class Damage(NamedTuple):
-    target: str  # "buffer", "loss", "output", "gradient", "weight" or "optimizer state"
+    target: str
+    """One of buffer, loss, output, gradient, weight and optimizer state; or a variable's value."""
     name: str
 
 
@@ -37,7 +36,6 @@ class Baseline:
 
     def __init__(self, weights: Survey, buffers: Survey) -> None:
         self._intended = {name: one for name, one in weights.nonfinite.items() if not one.nan_count}
-        self._first_largest = weights.largest
         self.latest_weights = weights
         self._weights, self.buffers = weights.nonfinite, buffers.nonfinite
         self._state: dict[Any, Scan] = {}
@@ -59,16 +57,6 @@ class Baseline:
         damage = _worsened("optimizer state", now.nonfinite, self._state)
         self._state = _updated(self._state, now)
         return [name for _, name in damage]
-
-    def describe_growth(self) -> str | None:
-        """Of the weights, if they look like those of a run that has diverged."""
-        _, largest, place, names = self.latest_weights
-        if largest <= _DIVERGED * max(self._first_largest, 1):
-            return None
-        return (
-            f"The largest weight has grown from {self._first_largest:.3g} to {largest:.3g}, in "
-            f"{names()[place]}. The learning rate may be too high."
-        )
 
 
 def survey(
@@ -105,7 +93,7 @@ def _worsened(target: str, now: Mapping[Any, Scan], before: Mapping[Any, Scan]) 
 def damaged_results(readings: Readings) -> list[Damage]:
     """The loss and the output. A -inf in the output is a mask."""
     damage = []
-    if not all(found.finite for found in readings.of("loss").values()):
+    if not all(found.finite for found in readings.losses()):
         damage.append(Damage("loss", ""))
     if any(found.nan_count or found.posinf_count for found in readings.of("output").values()):
         damage.append(Damage("output", ""))
@@ -116,6 +104,10 @@ def describe_damage(damage: list[Damage]) -> str:
     names = defaultdict(list)
     for target, name in damage:
         names[target].append(name)
+    # A variable that an exception has shown says little beside any other damage.
+    variables = names.pop("value", None)
+    if variables and not names:
+        return f"the variable {variables[0]}" if variables[0] else "a result of the model"
     parts = []
     for target, own in names.items():
         noun = f"{target}s" if len(own) > 1 and target != "optimizer state" else target

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.lines import Line, calling_line, own_calling_line
 from pystate._common.randomness import get_random_state
 from pystate._common.text import listing
-from pystate._common.tracing import Line, calling_line
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.budget import Budget, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
@@ -41,6 +41,7 @@ class _Inputs:
     function: Callable[..., Any]
     batch: Outline
     caller: Line
+    own_caller: Line
     random: dict[str, Any]
     buffers: SavedBuffers
     modules: list[nn.Module]
@@ -113,6 +114,7 @@ class KeptCalls:
                 buffers=buffers or save_buffers(scope, self._copier),
                 batch=Outline(batch, self._keep_leaf),
                 caller=calling_line(),
+                own_caller=own_calling_line(),
                 random=get_random_state(devices),
                 modules=scope.modules,
                 modes=scope.modes(),
@@ -279,6 +281,7 @@ def to_recording(
         args=args,
         kwargs=kwargs,
         caller=inputs.caller,
+        own_caller=inputs.own_caller,
         random=inputs.random,
         buffers=(whole_model.by_name if whole_model else {}) | inputs.buffers.by_name,
         in_eval=[anatomy.names[one] for one in covered if not modes.get(one, one.training)],

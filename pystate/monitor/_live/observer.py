@@ -1,7 +1,9 @@
 """Follows the model's calls during a step: keeps what a replay needs, and scans what is due."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from torch._C import DisableTorchFunction
 from pystate._common.anatomy import Anatomy
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import never_compiled, passes_to_the_compiler
+from pystate.monitor._live.evaluations import RecentEvaluations
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
 from pystate.monitor._live.model_index import ModelIndex
 from pystate.monitor._live.outputs import (
     GradientHook,
+    ReturnedLoss,
     add_gradient_hook,
     float_outputs,
     gradient_anchor,
@@ -22,8 +26,10 @@ from pystate.monitor._live.outputs import (
 )
 from pystate.monitor._live.recording import Recording
 from pystate.monitor._live.scope import Scope
-from pystate.monitor._live.seeds import Seeds
+from pystate.monitor._live.seeds import Losses, Seeds
 from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, StepScans
+
+_call_numbers = count(1)
 
 
 class _Thread(threading.local):
@@ -34,7 +40,7 @@ class _Thread(threading.local):
 class Observer:
     """`before` and `after` are called around each outermost call that counts.
 
-    `before` returns whether the step is sampled.
+    `before` returns whether the step is sampled. `raised` gets an exception that leaves a call.
     """
 
     def __init__(
@@ -44,25 +50,38 @@ class Observer:
         max_replay_bytes: float,
         before: Callable[[], bool],
         after: Callable[[], None],
+        raised: Callable[[BaseException], None],
     ) -> None:
         self.scans, self.calls = StepScans(), KeptCalls(max_replay_bytes)
         self.index = ModelIndex(anatomy, self._observe)
-        self.paused = False
+        self.paused = self._is_detached = False
         self.step_is_open = self.saw_module = self.is_sampled = False
         self.running: KeptCall | None = None  # This is the step function's, while it runs.
-        self.model_losses: list[Tensor] = []  # These are from the calls inside it.
+        self.model_losses: Losses = []  # These are from the calls inside it.
+        self.evaluations = RecentEvaluations()
+        self.last_call = 0
+        """It is higher than that of any observer whose model was called earlier."""
         self.wants_probe = False
         self.probe: Recording | None = None  # This is the step's first call of a module.
         self._anatomy, self._training = anatomy, training
-        self._before, self._after = before, after
+        self._before, self._after, self._raised = before, after, raised
         self._thread = _Thread()
         self._seeds = Seeds(self.calls, self.scans)
         self._step_root = anatomy.model
         self._calling_threads: set[int] = set()
 
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        try:
+            self.paused = True
+            yield
+        finally:
+            self.paused = self._is_detached
+
     def detach(self) -> None:
-        self.paused = True
+        self.paused = self._is_detached = True
         self.index.detach()
+        self.evaluations.clear()
         self.calls.clear()
 
     def step_scope(self) -> Scope:
@@ -74,9 +93,16 @@ class Observer:
         self._prepare_call()
         return self._keep(function, None, self.index.scope_of(self._anatomy.model), args, kwargs)
 
+    def await_outer_backward(self, call: KeptCall, result: Any) -> None:
+        """A step function that has run no backward may have left that to its caller."""
+        with unobserved():
+            outputs = [] if call.saw_backward else float_outputs(result)
+            self._seeds.await_gradients(call, outputs, [], self.is_sampled)
+
     def finish_step(self, *, keep_calls: bool) -> None:
         """With `keep_calls`, they can still be replayed until the next call begins a step."""
         self.step_is_open = self.saw_module = False
+        self.evaluations.clear()
         if not keep_calls:
             self.calls.clear()
 
@@ -96,7 +122,9 @@ class Observer:
             kept, name, bypass = self._enter(module, args, kwargs)
             taken_off = bypass.begin()
             output = call(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
+            if self.running is None and _is_real_call():
+                self._raised(error)
             # Its replay would raise too, and hide the later calls.
             if kept is not None and kept is not self.running:
                 self.calls.discard(kept)
@@ -114,7 +142,11 @@ class Observer:
         """Returns the kept call (None if it is passed over), the module's name and its bypass."""
         name, kept = self.index.identify(module), self.running
         evaluating = self._training and not (torch.is_grad_enabled() or module.training)
-        if name is None or _is_recomputed_or_traced() or (kept is None and evaluating):
+        if name is None or not _is_real_call():
+            return None, name, self.index.scope_of(module).bypass
+        self.last_call = next(_call_numbers)
+        if kept is None and evaluating:
+            self.evaluations.add(module, name, args, kwargs)
             return None, name, self.index.scope_of(module).bypass
         self.index.stop_awaiting_wrappers()
         if kept is None:
@@ -132,6 +164,7 @@ class Observer:
         return kept, name, scope.bypass_of_compiled if must_see_all else scope.bypass
 
     def _prepare_call(self) -> None:
+        self.evaluations.clear()
         self.is_sampled = self._before()
         if self.is_sampled and not self.step_is_open:
             self.index.look_closely()
@@ -162,17 +195,18 @@ class Observer:
     @never_compiled
     def _leave(self, kept: KeptCall, name: str, output: Any) -> None:
         with unobserved():
-            tensors, losses = outputs_and_losses(output)
+            tensors, scalars = outputs_and_losses(output)
+            losses = [(ReturnedLoss(kept, one is scalars[0]), one) for one in scalars]
             if self.is_sampled:
                 self._scan_module(name, output)
             if not self._training:
                 self.scans.add_each("output", [("", one) for one in tensors])
             if kept is self.running:
-                self.model_losses += [loss.detach().clone() for loss in losses]
-                self._seeds.await_backward(kept, tensors)
+                self.model_losses += [(key, loss.detach().clone()) for key, loss in losses]
+                self._seeds.await_backward(kept, tensors, losses)
                 return
             if self._training:
-                self.scans.add_each("loss", [("", one) for one in losses])
+                self.scans.add_each("loss", losses)
                 self._seeds.await_gradients(kept, tensors, losses, self.is_sampled)
         self._after()
 
@@ -192,12 +226,17 @@ class Observer:
             self.scans.add(OUTPUT_GRADIENT, name, gradient)
 
 
-def _is_recomputed_or_traced() -> bool:
-    """Such a call is a checkpoint in backward, or its tensors do not hold a step's values."""
+@never_compiled
+def _is_real_call() -> bool:
+    """Not one that is traced, and not a checkpoint that backward recomputes."""
+    return torch._C._current_graph_task_id() == -1 and not is_traced()
+
+
+def is_traced() -> bool:
+    """Whether the tensors of a call that is made now would not hold a step's values."""
     keys = torch._C._TorchDispatchModeKey
     return bool(
-        torch._C._current_graph_task_id() != -1
-        or torch._C._are_functorch_transforms_active()
+        torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
         or torch._C._get_dispatch_mode(keys.PROXY)
         or torch._C._get_dispatch_mode(keys.FAKE)

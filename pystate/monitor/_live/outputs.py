@@ -23,6 +23,7 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The floating-point tensors, and the losses among them.
 
     A loss is what a model returns under the name "loss", or a scalar that can be differentiated.
+    A named one comes first.
     """
 
     def children_of(value: Any) -> Children | None:
@@ -36,13 +37,31 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
         )
         return stored_children(value, attributes=False) if is_open else None
 
-    tensors, losses = [], []
+    tensors: list[Tensor] = []
+    losses: list[Tensor] = []
     for path, value, _ in walk(output, children_of):
         if is_inexact(value):
             tensors.append(value)
-            if path[-1:] == ("loss",) or (value.ndim == 0 and value.requires_grad):
+            if path[-1:] == ("loss",):
+                losses.insert(0, value)
+            elif value.ndim == 0 and value.requires_grad:
                 losses.append(value)
     return tensors, losses
+
+
+class ReturnedLoss:
+    """Names the scan of a scalar that the model returned. It is a loss unless backward left it out.
+
+    If no backward has come at all, only the first of a call's scalars is taken for one.
+    """
+
+    def __init__(self, call: Any, is_first: bool) -> None:
+        self._call, self.is_first = call, is_first
+        self.got_gradient = False
+
+    @property
+    def counts(self) -> bool:
+        return self.got_gradient or (self.is_first and not self._call.saw_backward)
 
 
 def returned_losses(result: Any) -> list[Any]:
@@ -50,7 +69,16 @@ def returned_losses(result: Any) -> list[Any]:
     first = result[0] if isinstance(result, (tuple, list)) and result else result
     if isinstance(first, float) or (is_inexact(first) and (first is result or first.ndim == 0)):
         return [first]
-    return losses_in(result)
+    named = dict(stored_children(result, attributes=False) or ()).get("loss")
+    return [named] if is_inexact(named) else losses_in(result)
+
+
+def used_losses(output: Any, seeds: Mapping[int, Tensor | float]) -> list[Tensor]:
+    """In a replay: those that backward has reached, or the first if there was no backward."""
+    if not seeds:
+        return losses_in(output)[:1]
+    reached = {id(one) for n, one in matching_anchors(output, seeds).items() if n in seeds}
+    return [loss for loss in losses_in(output) if id(gradient_anchor(loss)) in reached]
 
 
 def gradient_anchor(output: Tensor) -> Tensor | None:

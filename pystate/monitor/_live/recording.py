@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy, keeping_modes, owner_of
-from pystate._common.randomness import set_random_state
-from pystate._common.tracing import Line
+from pystate._common.lines import NO_LINE, Line
+from pystate._common.randomness import get_random_state, set_random_state
 
 
 @dataclass
 class Recording:
     """A call of the user's step function, or an outermost call of a module."""
 
-    function: Callable[..., Any] | None
+    function: Any
+    """What is called. It may also be a tape."""
     module: str | None  # None for a step function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -31,6 +32,18 @@ class Recording:
     seeds: dict[int, Tensor | float] = field(default_factory=dict)
     """The gradient that each output of a module got; of a large one, the largest magnitude."""
     saw_backward: bool = False
+    own_caller: Line = NO_LINE
+    is_whole_step: bool = False
+    """It is the live tape, and so no call that a user's function could stand in for."""
+    tape: dict[str, Any] | str | None = None
+    """In a saved one: the function's calls as plain data, or why they could not be saved."""
+
+
+def recording_of_now(anatomy: Anatomy, function: Any) -> Recording:
+    """For a call without arguments, on the model as it is now."""
+    in_eval = [name for module, name in anatomy.names.items() if not module.training]
+    random = get_random_state(anatomy.devices())
+    return Recording(function, None, (), {}, NO_LINE, random, anatomy.buffers(), in_eval, {}, True)
 
 
 class RecordedModel:
@@ -104,6 +117,13 @@ def restore_buffers(anatomy: Anatomy, before: Mapping[str, Tensor], poisoned: li
                 buffer.data.copy_(saved)
             else:
                 module._buffers[key] = saved.clone()
+
+
+def current_autocast() -> dict[str, torch.dtype]:
+    if not torch._C._is_any_autocast_enabled():
+        return {}
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 
 
 @contextmanager

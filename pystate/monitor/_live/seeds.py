@@ -12,6 +12,7 @@ from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls
 from pystate.monitor._live.outputs import (
     GradientHook,
+    ReturnedLoss,
     add_gradient_hook,
     gradient_anchor,
     seed_anchors,
@@ -20,36 +21,53 @@ from pystate.monitor._live.step_scans import StepScans
 
 _SAMPLE_SIZE = 1 << 16  # So many elements are read of a large gradient that a loss accounts for.
 
+Losses = list[tuple[ReturnedLoss, Tensor]]
+
 
 class Seeds:
     def __init__(self, calls: KeptCalls, scans: StepScans) -> None:
         self._calls, self._scans = calls, scans
 
-    def await_backward(self, call: KeptCall, outputs: list[Tensor]) -> None:
+    def await_backward(self, call: KeptCall, outputs: list[Tensor], losses: Losses) -> None:
         """For a step function, whose replay runs its own backward. Only note that there was one."""
+        by_anchor = _by_anchor(losses)
         for anchor in seed_anchors(outputs):
-            add_gradient_hook(anchor, GradientHook(self._note_backward, call))
+            hook = GradientHook(self._note_backward, call, by_anchor.get(id(anchor), []))
+            add_gradient_hook(anchor, hook)
 
     def await_gradients(
-        self, call: KeptCall, outputs: list[Tensor], losses: list[Tensor], sampled: bool
+        self, call: KeptCall, outputs: list[Tensor], losses: Losses, sampled: bool
     ) -> None:
-        hook, loss_anchors = None, {id(gradient_anchor(loss)) for loss in losses}
+        hook, by_anchor = None, _by_anchor(losses)
         for index, anchor in enumerate(seed_anchors(outputs)):
-            hook = GradientHook(self._keep, call, index, id(anchor) in loss_anchors, sampled)
+            hook = GradientHook(self._keep, call, index, by_anchor.get(id(anchor), []), sampled)
             add_gradient_hook(anchor, hook)
         self._calls.expect_backward(call, hook)
 
-    def _note_backward(self, call: KeptCall, _: object = None) -> None:
-        if call in self._calls:
-            call.saw_backward = self._calls.saw_backward = True
+    def _note_backward(
+        self, call: KeptCall, losses: list[ReturnedLoss], gradient: Tensor | None
+    ) -> None:
+        if gradient is None:
+            return
+        for loss in losses:
+            loss.got_gradient = True
+        call.saw_backward = True
+        self._calls.saw_backward |= call in self._calls
 
     def _keep(
-        self, call: KeptCall, index: int, is_loss: bool, sampled: bool, gradient: Tensor | None
+        self,
+        call: KeptCall,
+        index: int,
+        losses: list[ReturnedLoss],
+        sampled: bool,
+        gradient: Tensor | None,
     ) -> None:
-        if gradient is None or call not in self._calls or _is_batched(gradient) or is_replaying():
+        if gradient is None or _is_batched(gradient) or is_replaying():
             return
-        self._note_backward(call)
-        call.loss_got_gradient |= is_loss
+        self._note_backward(call, losses, gradient)
+        if call not in self._calls:
+            return
+        call.loss_got_gradient |= bool(losses)
         if self._calls.keep_seed(call, index, gradient):
             return
         call.seeds[index] = 0.0  # `fill_in_magnitudes` replaces this once the scan has been read.
@@ -67,6 +85,13 @@ def fill_in_magnitudes(scans: Mapping[Any, Scan]) -> None:
     for (call, index), found in scans.items():
         if isinstance(call.seeds.get(index), float):
             call.seeds[index] = float(found.abs_max)
+
+
+def _by_anchor(losses: Losses) -> dict[int, list[ReturnedLoss]]:
+    found: dict[int, list[ReturnedLoss]] = {}
+    for name, loss in losses:
+        found.setdefault(id(gradient_anchor(loss)), []).append(name)
+    return found
 
 
 def _is_batched(gradient: Tensor) -> bool:

@@ -12,7 +12,7 @@ from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
 from pystate.kernels._norms import Norms
 from pystate.monitor._blame.diagnosis import describe_scan
-from pystate.monitor._live.outputs import is_inexact
+from pystate.monitor._live.outputs import ReturnedLoss, is_inexact
 
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.
@@ -66,6 +66,11 @@ class Readings:
     def of(self, kind: str) -> dict[Any, Scan]:
         return self.scans.get(kind, {})
 
+    def losses(self) -> list[Scan]:
+        """Without the scalars that the model returned and backward left out."""
+        scans = self.of("loss").items()
+        return [one for key, one in scans if not isinstance(key, ReturnedLoss) or key.counts]
+
 
 class StepScans:
     """Each scan follows its label in the log itself, so that Ctrl-C cannot part the two."""
@@ -92,6 +97,9 @@ class StepScans:
     def peek(self) -> Readings:
         with self._lock:
             return self._fold(self._log.read())
+
+    def forget(self, kind: str) -> None:
+        self.peek().scans.pop(kind, None)
 
     def take(self, norms_of: tuple[Tensor | None, ...] = ()) -> tuple[Readings, Norms]:
         """Empty the log, and measure some more tensors, with one wait for the device."""
@@ -122,6 +130,8 @@ def nonfinite_count(found: Scan) -> int:
 
 def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, found: Scan) -> None:
     if kind is not OUTPUT and kind is not OUTPUT_GRADIENT:
+        if isinstance(name, ReturnedLoss) and found.finite:
+            name = "" if name.is_first else "further"
         scans = readings.scans.setdefault(kind, {})
         if name not in scans or scans[name].finite:
             scans[name] = found

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from pystate._common.tracing import warn_user
+from pystate._common.lines import warn_user
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 
@@ -102,7 +102,7 @@ class Trends:
 
     def follow_skipped(self, step: int, readings: Readings) -> None:
         """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
-        spoilt = any(not found.finite for found in readings.of("loss").values())
+        spoilt = any(not found.finite for found in readings.losses())
         self._spoilt_forwards = self._spoilt_forwards + 1 if spoilt else 0
         if spoilt:
             self._sampler.request(step)  # The next try will show which module it begins in.

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,43 +12,38 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.anatomy import Anatomy, unwrapped
 from pystate._common.distributed import local
-from pystate._common.nested import batch_tensors
+from pystate._common.nested import batch_tensors, tensors_in
 from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._blame.shadow import Nature, Origin, spoilt_values, values_of, widened
-from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._blame.shadow import Nature, spoilt_values, values_of, widened
+from pystate.monitor._blame.tracer import Blame, CollectiveReached
 from pystate.monitor._live.compiled import scanning_outputs
-from pystate.monitor._live.copies import copy_batch
+from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.outputs import (
     float_outputs,
-    losses_in,
     matching_anchors,
     returned_losses,
+    used_losses,
 )
+from pystate.monitor._live.raised import frames_of, nonfinite_variables
 from pystate.monitor._live.recording import RecordedModel, Recording, autocast_as
-from pystate.monitor._live.step_scans import Readings, StepScans
+from pystate.monitor._live.step_scans import StepScans
+from pystate.monitor._replay.finding import Finding, describe_failure
 from pystate.monitor._replay.isolation import (
     StepReached,
     isolated,
     with_scratch_scaler,
     without_reducer,
 )
+from pystate.monitor._replay.playback import TapePlayer
+from pystate.monitor._replay.transcript import Transcriber
+from pystate.monitor._tape.entries import Tape
 
 # The order in which the damage is asked where it came from. Gradients come last, since a fault in
 # forward can also make a derivative fail.
-TARGETS = "buffer", "loss", "output", "gradient"
-
-
-@dataclass
-class Finding:
-    """What a replay came to. With neither an origin nor a failure, it was clean."""
-
-    origin: Origin | None = None
-    failure: str | None = None
-    target: str | None = None  # the kind of damage that the origin explains
-    readings: Readings | None = None  # of the modules' outputs during the replay
+TARGETS = "value", "buffer", "loss", "output", "gradient"
 
 
 def replay_step(
@@ -58,12 +53,20 @@ def replay_step(
     extra_parameters: Iterable[Tensor] = (),
     scaler: Any = None,
     wrappers: Iterable[nn.Module] = (),
+    *,
+    is_alone: bool = False,
+    transcript_bytes: float | None = None,
 ) -> Finding:
-    """Find the origin of `damage`, whose entries are a target and a name."""
-    replay = _Replay(anatomy, list(damage), list(extra_parameters))
+    """Find the origin of `damage`, whose entries are a target and a name.
+
+    With `is_alone`, it ends at a collective. With `transcript_bytes`, code that another process
+    will lack is written down as a tape, which may hold so many bytes.
+    """
+    blame = Blame(anatomy.names, is_alone=is_alone)
+    replay = _Replay(anatomy, blame, list(damage), list(extra_parameters), transcript_bytes)
     failure, scans = None, StepScans()
     try:
-        with isolated(replay.blame, anatomy, replay.parameters), ExitStack() as stack:
+        with isolated(blame, anatomy, replay.parameters), ExitStack() as stack:
             stack.enter_context(with_scratch_scaler(scaler))
             stack.enter_context(scanning_outputs(anatomy, scans))
             for module in {*anatomy.names, *wrappers}:
@@ -74,26 +77,35 @@ def replay_step(
             # All of them, also after a find: the other ranks expect the same collectives.
             for recording in recordings:
                 replay.run(recording)
-    except Exception as error:
+    except CollectiveReached as reason:
+        failure = str(reason)
+    except (Exception, SystemExit) as error:
         failure = describe_failure(error)
-    return replace(replay.best() or Finding(failure=failure), readings=scans.peek())
-
-
-def describe_failure(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    finding = replay.best() or Finding(failure=failure)
+    lacks_backward = any(one.saw_backward for one in recordings) and not blame.saw_backward
+    if finding.origin is None and failure is None and lacks_backward:
+        finding.origin = blame.ledger.shadow.new_origin(Nature.OUTSIDE)
+    saved = [replace(one, tape=replay.transcripts.get(id(one))) for one in recordings]
+    return replace(finding, readings=scans.peek(), recordings=saved, batch=replay.batch_of(finding))
 
 
 class _Replay:
     def __init__(
-        self, anatomy: Anatomy, damage: list[tuple[str, str]], extra: list[Tensor]
+        self,
+        anatomy: Anatomy,
+        blame: Blame,
+        damage: list[tuple[str, str]],
+        extra: list[Tensor],
+        transcript_bytes: float | None,
     ) -> None:
-        self.blame = Blame(anatomy.names)
+        self.blame, self.model = blame, RecordedModel(anatomy)
         self.parameters = list(dict.fromkeys([*anatomy.parameters().values(), *extra]))
-        self._anatomy = anatomy
+        self.transcripts: dict[int, Any] = {}
+        self._anatomy, self._transcript_bytes = anatomy, transcript_bytes
         self._damage = damage
         self._targets = {target for target, _ in damage}
         self._findings: list[Finding] = []
-        self.model = RecordedModel(anatomy)
+        self._batches: list[tuple[int, Any]] = []  # Each follows the number of its first origin.
 
     def best(self) -> Finding | None:
         def order(finding: Finding) -> tuple[int, int, int]:
@@ -105,33 +117,87 @@ class _Replay:
 
         return min(self._findings, key=order, default=None)
 
+    def batch_of(self, finding: Finding) -> Any:
+        number = math.inf if finding.origin is None else finding.origin.number
+        return next((batch for first, batch in reversed(self._batches) if first <= number), None)
+
     def run(self, recording: Recording) -> None:
-        assert recording.function is not None
-        blame = self.blame
+        blame, function, player = self.blame, recording.function, None
+        blame.ledger.has_no_targets, blame.own_caller = False, recording.own_caller
         with self.model.as_recorded(recording) as buffers:
-            other = (lambda leaf: leaf) if recording.module is None else _copy_object
-            args, kwargs = copy_batch((recording.args, recording.kwargs), other=other)
-            batch = batch_tensors(args, kwargs)
-            blame.ledger.batch_size = next((leaf.size(0) for _, leaf in batch if leaf.ndim), None)
-            blame.ledger.introduce("batch", [(f"the batch's {name}", leaf) for name, leaf in batch])
             blame.ledger.introduce("buffer", buffers.items())
-            for _, leaf in batch if recording.module else ():
-                if leaf.requires_grad:  # no data: code between the calls of the parts has made it
-                    blame.ledger.mark_as_outside(leaf, spare_masks=True)
-            result = None
+            batch = self._copy_batch(recording)
+            inputs = [one for one in tensors_in(batch) if one.is_leaf]
+            if isinstance(function, Tape):
+                player = TapePlayer(function, blame, self._anatomy, self.parameters, self._on_batch)
+                function, inputs = player.play, player.inputs
+            transcriber = self._transcriber_for(recording, batch)
+            result, suspects = None, []
             try:
                 with suppress(StepReached), blame:
-                    result = blame.call(recording.caller, recording.function, *args, **kwargs)
-                    if recording.module is not None:
+                    with nullcontext() if transcriber is None else transcriber.writing():
+                        result = blame.call(recording.caller, function, *batch[0], **batch[1])
+                    if recording.module is not None or recording.seeds:
                         self._examine_output(recording, result)
                         self._run_backward(recording, result)
+            except (Exception, SystemExit) as error:
+                if "value" in self._targets:
+                    found = nonfinite_variables(error, frames_of(error), self._is_computed)
+                    suspects = list(found.values())
+                raise
             finally:
-                self._examine(recording, result, [leaf for _, leaf in batch if leaf.is_leaf])
+                losses = [] if player is None else player.losses
+                suspects += [] if player is None else player.suspects()
+                self._ask("value", suspects, only=Nature.FAULT)
+                self._ask("loss", losses)
+                self._examine(recording, result, inputs)
+                if transcriber is not None:
+                    self.transcripts[id(recording)] = transcriber.finish(result, suspects, losses)
+
+    def _copy_batch(self, recording: Recording) -> tuple[Any, Any]:
+        ledger, original = self.blame.ledger, (recording.args, recording.kwargs)
+        if any(original) or not isinstance(recording.function, Tape):
+            self._on_batch(len(ledger.shadow.origins), original)
+        if isinstance(recording.function, Tape):
+            return (), {}  # The tape holds what it reads.
+        other = (lambda leaf: leaf) if recording.module is None else copy_object
+        args, kwargs = copy_batch(original, other=other)
+        batch = batch_tensors(args, kwargs)
+        # Without gradients, nothing shows whether a part's input is data or an earlier result.
+        is_unknown = recording.module and not recording.grad_enabled
+        label = f"the input {{}} of {recording.module}" if is_unknown else "the batch's {}"
+        ledger.introduce("batch", [(label.replace("{}", name, 1), leaf) for name, leaf in batch])
+        for _, leaf in batch if recording.module else ():
+            if leaf.requires_grad:  # no data: code between the calls of the parts has made it
+                ledger.mark_as_outside(leaf, spare_masks=True)
+        return args, kwargs
+
+    def _on_batch(self, first_origin: int, batch: Any) -> None:
+        self._batches.append((first_origin, batch))
+        with plain_torch():
+            sizes = (one.size(0) for one in tensors_in(batch) if one.ndim)
+            self.blame.ledger.batch_size = next(sizes, None)
+
+    def _transcriber_for(self, recording: Recording, copies: Any) -> Transcriber | None:
+        function = recording.function
+        is_plain = isinstance(function, nn.Module) and "forward" not in vars(unwrapped(function))
+        if self._transcript_bytes is None or (is_plain and recording.module is not None):
+            return None
+        pairs = zip(
+            tensors_in(copies), tensors_in((recording.args, recording.kwargs)), strict=False
+        )
+        originals = {id(copy): original for copy, original in pairs}
+        return Transcriber(self.blame, self._anatomy, self._transcript_bytes, originals)
+
+    def _is_computed(self, tensor: Tensor) -> bool:
+        return self.blame.ledger.source_of(tensor)[0] == "other"
 
     def _examine_output(self, recording: Recording, output: Any) -> None:
         if "output" in self._targets:
             self._ask("output", float_outputs(output), spare_masks=True)
-        self._ask("loss", losses_in(output))
+        elif "value" in self._targets:
+            self._ask("output", float_outputs(output), only=Nature.FAULT, spare_masks=True)
+        self._ask("loss", used_losses(output, recording.seeds))
         # The loss is outside, and may have been spoilt by what the model gave it.
         with plain_torch():
             fed_back = any(map(_is_spoilt, recording.seeds.values()))
@@ -220,11 +286,3 @@ class _Replay:
 
 def _is_spoilt(seed: Tensor | float) -> bool:
     return spoilt_values(seed) is not None if isinstance(seed, Tensor) else not math.isfinite(seed)
-
-
-def _copy_object(leaf: Any) -> Any:
-    """A model may write to an object that it is given, such as a cache of keys and values."""
-    if not isinstance(leaf, Tensor) and not callable(leaf):
-        with suppress(Exception):
-            return copy.deepcopy(leaf)
-    return leaf

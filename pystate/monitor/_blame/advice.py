@@ -1,0 +1,121 @@
+"""What to do about a fault. Advice follows from what was measured, or is left out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pystate._common.text import describe_counts
+from pystate.kernels import Scan
+from pystate.monitor._blame import diagnosis as kinds
+
+ABSURD = 1e15
+"""No healthy buffer or moment holds such a value, and its square nears the limit of fp32."""
+
+MASKED = (
+    "Its non-finite results are later multiplied by 0, as at a masked position, and that gives "
+    "NaN. Mask the operand before this operation, with where() or masked_fill."
+)
+NO_TARGETS = (
+    "Every target of this batch is ignore_index, so the loss is a mean over no labels. Look at "
+    "how the labels are masked and truncated, or drop such batches."
+)
+BAD_BUFFER = (
+    "Look at how that buffer is initialised and loaded. One that is not in the state dict stays "
+    "uninitialised after to_empty()."
+)
+BAD_WEIGHT = "Look at what last wrote to that weight: a load, its initialisation, or an update."
+BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
+
+_BY_KIND = {
+    kinds.ZERO_BY_ZERO: "Keep the divisor from 0, as with clamp(min=eps), or leave out the empty "
+    "case.",
+    kinds.BY_ZERO: "Keep the divisor from 0, with an eps that its dtype can hold.",
+    kinds.DOMAIN: "Clamp the operand into the function's domain, or use a form that stays in it.",
+    kinds.INF_MINUS_INF: "Leave at least one entry of each row unmasked, or mask with a finite "
+    "value.",
+    kinds.ZERO_TIMES_INF: "Apply a mask with masked_fill or where, not by multiplying.",
+    kinds.INF_AS_VALUE: "Check that no label or index points at a masked entry.",
+    kinds.WRITTEN_NAN: "Find where that argument was computed, outside torch.",
+    kinds.UNINITIALISED: "Write every element before reading it, or start from zeros.",
+    kinds.BAD_INPUT: "Mend or drop that data where it is made or loaded.",
+}
+_WIDEN = "Do this operation in fp32 or bf16, or scale its operands down before it, not after."
+_BEYOND_FP32 = (
+    "This dtype has range enough for healthy values. Find why the operands are so large, or use a "
+    "stable form, such as logsumexp."
+)
+_IN_BACKWARD = (
+    "The derivative is not finite at this input. Keep the input away from that point with an eps, "
+    "or mask it before the operation: a where() after it does not protect the gradient."
+)
+_NO_WEIGHT = (
+    "Every target of this batch is ignore_index or has no weight, so the loss is a mean over "
+    "nothing. Look at how the labels are masked and truncated, or drop such batches."
+)
+_MASTER_WEIGHTS = "Keep weights and optimizer state in fp32, with autocast for the forward; or "
+_WIDE = "float32", "bfloat16", "float64", "complex64", "complex128"
+
+
+def usual_fix(kind: str | None, phase: str, op: str, dtype: str) -> str | None:
+    """For a fault of which only the kind, and the dtype of the result, are known."""
+    if kind is None:
+        return None
+    if phase == "optimizer":
+        return _in_optimizer(kind, dtype)
+    if kind == kinds.OVERFLOW:
+        return _BEYOND_FP32 if dtype in _WIDE else _WIDEN
+    if kind == kinds.ZERO_BY_ZERO and "nll_loss" in op:
+        return _NO_WEIGHT
+    is_singular = phase == "backward" and kind in (kinds.ZERO_BY_ZERO, kinds.BY_ZERO, kinds.DOMAIN)
+    return _IN_BACKWARD if is_singular else _BY_KIND.get(kind)
+
+
+def for_divergence(rate: float | None) -> str:
+    lower = "Lower it" if rate is None else f"It was {rate:.3g}: lower it"
+    return f"The run has diverged, as with too high a learning rate. {lower}, or warm it up."
+
+
+def for_ctc(arguments: dict[str, Any], losses: Tensor) -> str | None:
+    """An alignment needs a frame for each label, and one more between two that are equal."""
+    frames, lengths = (list(map(int, arguments[x])) for x in ("input_lengths", "target_lengths"))
+    targets = arguments["targets"]
+    rows = targets.split(lengths) if targets.ndim == 1 else targets
+    for row in (~losses.isfinite()).nonzero()[:, 0].unique().tolist():
+        labels = rows[row][: lengths[row]]
+        needed = len(labels) + int((labels[1:] == labels[:-1]).sum())
+        if frames[row] < needed:
+            return (
+                f"Row {row} has {frames[row]} frames for {len(labels)} labels, and CTC needs at "
+                f"least {needed}. Drop such samples, subsample less, or pass zero_infinity=True."
+            )
+    return None
+
+
+def for_buffer(name: str, found: Scan) -> str:
+    counts = describe_counts(found.nan_count, found.posinf_count, found.neginf_count)
+    content = counts or f"a magnitude of {found.max_finite:.3g}"
+    return f"The buffer {name} held {content} before the step. {BAD_BUFFER}"
+
+
+def for_state(name: str, state: dict[str, Any], largest_gradient: float) -> str | None:
+    """For an optimizer's state that no update could have made from such gradients."""
+    for key, value in state.items():
+        if key == "step" or not (isinstance(value, Tensor) and value.is_floating_point()):
+            continue
+        finite = value[torch.isfinite(value)]
+        if ("sq" in key or key == "sum") and (finite < 0).any():
+            return f"{key} of {name} is negative, which no sum of squares is. {BAD_STATE}"
+        largest = float(finite.abs().max()) if finite.numel() else 0
+        if largest > max(ABSURD, 1e6 * largest_gradient**2):
+            return f"{key} of {name} has a magnitude of {largest:.3g}. {BAD_STATE}"
+    return None
+
+
+def _in_optimizer(kind: str, dtype: str) -> str | None:
+    is_division = kind in (kinds.ZERO_BY_ZERO, kinds.BY_ZERO)
+    if not (is_division or kind == kinds.OVERFLOW):
+        return None
+    if dtype not in _WIDE:
+        return _MASTER_WEIGHTS + ("raise eps." if is_division else "lower the learning rate.")
+    return "Raise eps." if is_division else "Lower the learning rate, or clip the gradients."

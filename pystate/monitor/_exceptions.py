@@ -1,0 +1,130 @@
+"""Looks for a non-finite value behind an exception that something else has raised."""
+
+import sys
+import textwrap
+from contextlib import suppress
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pystate._common.distributed import has_dtensors, has_group
+from pystate._common.tracing import is_replaying
+from pystate.monitor._faults import Faults, StepFault
+from pystate.monitor._incidents.incident import Incident, NonFiniteError
+from pystate.monitor._incidents.response import Response
+from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.raised import (
+    is_worth_a_look,
+    nonfinite_variables,
+    speaks_of_nonfinite,
+    text_of,
+)
+from pystate.monitor._tape.live import LiveTape
+
+_MARK = "_explained_by_pystate"
+# A loop may catch, in every step, an exception that only sounds as if it were about a NaN.
+_MOST_REPLAYS_ON_SUSPICION = 10
+
+
+class ExceptionExaminer:
+    """It waits for no other rank, since the exception may have been raised on this one alone."""
+
+    def __init__(self, faults: Faults, response: Response) -> None:
+        self._faults, self._response = faults, response
+        self._replays_on_suspicion = 0
+
+    def examine(
+        self,
+        error: BaseException,
+        frames: list[FrameType],
+        step: int,
+        tape: LiveTape | None,
+        *,
+        is_printed: bool = True,
+    ) -> None:
+        """Show the diagnosis beside the exception, if there is one. It never raises an error.
+
+        `is_printed` is false if Python will not show the exception's notes.
+        """
+        investigator = self._faults.investigator
+        if self._faults.observer.paused or investigator.faults > investigator.max_incidents:
+            return
+        # After an error on a GPU any operation fails, and the user's exception has to go on.
+        with suppress(Exception), torch.inference_mode(False):
+            if is_worth_a_look(error) and not _is_explained(error) and not is_replaying():
+                fault = self._find_fault(error, frames, step, tape)
+                if fault is not None and (incident := self._faults.in_step(fault, None)):
+                    vars(error)[_MARK] = True
+                    self._faults.observer.scans.forget("loss")  # It is not to count again.
+                    self._response.to_exception(incident, self._faults.observer.calls.first_buffers)
+                    _show(incident, error, is_printed)
+
+    def _find_fault(
+        self, error: BaseException, frames: list[FrameType], step: int, tape: LiveTape | None
+    ) -> StepFault | None:
+        observer, checks = self._faults.observer, self._faults.checks
+        anatomy = self._faults.investigator.anatomy
+
+        def is_computed(tensor: Tensor) -> bool:
+            return tensor.grad_fn is not None or bool(tape and tape.book.result_for(tensor))
+
+        # A step that the scaler has skipped stays open until the next call.
+        has_step = observer.step_is_open and not checks.scaler_has_updated()
+        evaluations = observer.evaluations.recordings(anatomy)
+        values = nonfinite_variables(error, frames, is_computed)
+        cut = None if tape is None else tape.cut(suspects=values.values(), has_raised=True)
+        if not (has_step or evaluations or (cut is not None and cut.entries)):
+            return None
+
+        is_about_values = bool(values) or speaks_of_nonfinite(error)
+        damage = (
+            checks.look(observer.step_scope(), observer.calls.first_buffers) if has_step else []
+        )
+        if checks.scaler is not None and not is_about_values:
+            # A scaler would have skipped the step, unless a guard had stopped at the loss.
+            counted = ("buffer", "loss") if isinstance(error, SystemExit) else ("buffer",)
+            damage = [one for one in damage if one.target in counted]
+        damage[:0] = [Damage("value", name) for name in list(values)[:1]]
+        if not damage:
+            if not is_about_values or self._replays_on_suspicion >= _MOST_REPLAYS_ON_SUSPICION:
+                return None
+            self._replays_on_suspicion += 1
+            damage = [Damage("value", "")]
+
+        is_alone = has_group() and dist.get_world_size() > 1
+        needs_ranks = is_alone and has_dtensors(anatomy.model)
+        return StepFault(
+            step,
+            damage,
+            observer.scans.peek(),
+            checks.parameters(),
+            cut,
+            details={"exception": textwrap.shorten(text_of(error)[:400], 170), **({"ranks": 1} if is_alone else {})},
+            evaluations=evaluations,
+            has_step=has_step,
+            is_alone=is_alone,
+            obstacle="the other ranks would have to take part." if needs_ranks else None,
+        )
+
+
+def _is_explained(error: BaseException | None) -> bool:
+    """Also if it was raised in the place of one that is."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, NonFiniteError) or _MARK in vars(error):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _show(incident: Incident, error: BaseException, is_printed: bool) -> None:
+    """The exception may be caught, so a line goes to stderr anyway. A warning could raise."""
+    if is_printed and not isinstance(error, SystemExit) and hasattr(error, "add_note"):
+        error.add_note(f"\npystate: {incident}")
+        saved = "" if incident.path is None else f" See {incident.path}"
+        print(f"pystate: {incident.headline}{saved}", file=sys.stderr)
+    else:
+        print(f"pystate: {incident}", file=sys.stderr)

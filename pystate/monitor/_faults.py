@@ -1,0 +1,196 @@
+"""Gathers what is known of a fault, and has it replayed and saved."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+from torch import Tensor
+
+from pystate._common.lines import NO_LINE, Line
+from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._incidents.incident import Incident, with_note
+from pystate.monitor._incidents.investigation import (
+    Investigator,
+    first_impression,
+    optimizer_impression,
+)
+from pystate.monitor._incidents.saving import Evidence
+from pystate.monitor._live.calls import is_compiled
+from pystate.monitor._live.checks import Checks
+from pystate.monitor._live.compiled import PROBED, UNPROBED
+from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.history import History
+from pystate.monitor._live.observer import Observer
+from pystate.monitor._live.optimizers import WatchedOptimizer
+from pystate.monitor._live.progress import Progress
+from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.recording import Recording, recording_of_now
+from pystate.monitor._live.seeds import fill_in_magnitudes
+from pystate.monitor._live.step_scans import Readings
+from pystate.monitor._options import Options
+from pystate.monitor._replay.finding import Finding
+from pystate.monitor._replay.optimizer import capture_update, replay_update
+from pystate.monitor._replay.step import replay_step
+from pystate.monitor._tape.boundaries import without_tape
+from pystate.monitor._tape.entries import Tape
+
+
+@dataclass
+class StepFault:
+    """What was seen of a fault in forward or backward."""
+
+    step: int
+    damage: list[Damage]
+    readings: Readings
+    parameters: list[Tensor]
+    """Those of the optimizers that are concerned, which need not all be the model's."""
+    tape: Tape | None
+    loss_line: Line = NO_LINE
+    notes: Sequence[str] = ()
+    details: dict[str, Any] | None = None
+    evaluations: Sequence[Recording] = ()
+    """Calls that are not part of the step, but may have made the value."""
+    has_step: bool = True
+    """Whether the kept calls are of the running step."""
+    is_alone: bool = False
+    """There are other ranks, and they take no part."""
+    obstacle: str | None = None
+    """Why it cannot be replayed."""
+
+
+@dataclass
+class Faults:
+    investigator: Investigator
+    observer: Observer
+    checks: Checks
+    history: History
+    progress: Progress
+    options: Options
+    saves_step_functions: bool = False
+    """A trainer's step function is not the user's to pass to a replay, so it is saved as a tape."""
+
+    def compiled_note(self) -> str | None:
+        modules = *self.observer.index.wrappers, *self.investigator.anatomy.names
+        if not any(map(is_compiled, modules)):
+            return None
+        return PROBED.format(self.options.probe_every) if self.options.probe_every else UNPROBED
+
+    def in_step(self, fault: StepFault, ranks: Ranks | None) -> Incident | None:
+        """None if it is harmless after all. With `ranks`, they all call this."""
+        anatomy, calls, readings = self.investigator.anatomy, self.observer.calls, fault.readings
+        anatomy.refresh()
+        fill_in_magnitudes(readings.of("seed"))
+        recordings, omissions = calls.recordings(anatomy)
+        recordings = [*(recordings if fault.has_step else ()), *fault.evaluations]
+        sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
+        incident = first_impression(fault.step, fault.damage, readings, sampled, fault.loss_line)
+        details, notes = dict(fault.details or {}), list(fault.notes)
+
+        tape = fault.tape if fault.tape is not None and fault.tape.entries else None
+        is_incomplete = tape is None or tape.has_gaps
+        # The ranks must all replay in the same way, or their collectives would not match.
+        if ranks is not None and self.options.tape and ranks.flag(is_incomplete):
+            tape, is_incomplete = None, True
+        if fault.tape is not None and fault.tape.dropped:
+            notes.append(
+                f"{fault.tape.dropped} of the tape's calls were dropped to fit its budget."
+            )
+            details["dropped_calls"] = fault.tape.dropped
+        if is_incomplete and fault.has_step:
+            notes[:0] = omissions.notes(self.options.max_replay_bytes)
+            if omissions.calls_over_budget:
+                details["dropped_calls"] = omissions.calls_over_budget
+        details |= {"was_taped": True} if tape and "dropped_calls" not in details else {}
+        details |= {"was_alone": True} if fault.is_alone else {}
+
+        replay: Callable[[], Finding] | str
+        if fault.obstacle is not None:
+            replay = fault.obstacle
+        elif tape is not None:
+            replay = partial(self._replay_tape, fault, tape, recordings, ranks is None)
+        elif recordings:
+            replay = partial(self._replay, fault, recordings)
+        elif calls:
+            replay = "none of its calls fitted max_replay_bytes."
+        else:
+            replay = "no call of the model was seen. Start the script with `pystate run`."
+        incident = reduce(with_note, notes, replace(incident, details=incident.details | details))
+        batch = (recordings[-1].args, recordings[-1].kwargs) if recordings else None
+        evidence = Evidence(recordings, batch, was_sampled=sampled)
+        return self._investigate(incident, replay, evidence, ranks)
+
+    def in_update(
+        self,
+        step: int,
+        watched: WatchedOptimizer,
+        damage: list[Damage],
+        name: str | None,
+        sampled: bool,
+        ranks: Ranks | None,
+    ) -> Incident | None:
+        """`name` is that of the first parameter that is concerned on this rank."""
+        anatomy, evidence = self.investigator.anatomy, Evidence()
+
+        def replay() -> Finding:
+            if name is None:
+                return Finding()
+            parameters = watched.parameters()
+            parameter = parameters[watched.names_of(parameters).index(name)]
+            evidence.update = capture_update(watched.optimizer, name, parameter)
+            return replay_update(anatomy, watched.optimizer, evidence.update)
+
+        incident = optimizer_impression(step, damage, name, name in anatomy.parameters(), sampled)
+        return self._investigate(incident, replay, evidence, ranks)
+
+    def _replay(self, fault: StepFault, recordings: list[Recording]) -> Finding:
+        has_own_step = any(one.module is None and not one.is_whole_step for one in recordings)
+        is_saved = self.investigator.will_save and (self.saves_step_functions or not has_own_step)
+        return replay_step(
+            self.investigator.anatomy,
+            recordings,
+            fault.damage,
+            fault.parameters,
+            self.checks.scaler,
+            self.observer.index.wrappers,
+            is_alone=fault.is_alone,
+            transcript_bytes=self.options.max_replay_bytes if is_saved else None,
+        )
+
+    def _replay_tape(
+        self, fault: StepFault, tape: Tape, recordings: list[Recording], may_repeat: bool
+    ) -> Finding:
+        """If the tape shows no culprit, the kept calls may: it holds only what leads to a loss."""
+        whole = replace(recording_of_now(self.investigator.anatomy, tape), is_whole_step=True)
+        if fault.has_step and (buffers := self.observer.calls.first_buffers) is not None:
+            whole.buffers |= buffers.by_name
+        finding = self._replay(fault, [whole])
+        if recordings and may_repeat and not _has_culprit(finding):
+            second = self._replay(fault, recordings)
+            if _has_culprit(second) or (finding.origin is None and second.origin is not None):
+                return second
+        if isinstance(reason := finding.recordings[0].tape, str):
+            note = f"Only the model's own calls could be saved, because the step {reason}."
+            return replace(finding, recordings=recordings, notes=[note])
+        return finding
+
+    def _investigate(
+        self,
+        incident: Incident,
+        replay: Callable[[], Finding] | str,
+        evidence: Evidence,
+        ranks: Ranks | None,
+    ) -> Incident | None:
+        progress, observer = self.progress, self.observer
+        growth = progress.describe_growth(self.checks.baseline.latest_weights)
+        if signs := list(filter(None, [progress.describe_climb(), growth])):
+            trend = {"divergence": signs, "progress": progress.table(), "rate": progress.rate}
+            incident = replace(incident, details=incident.details | trend)
+        self.investigator.compiled_note = self.compiled_note()
+        evidence.history = self.history.samples
+        with observer.pause(), without_tape():
+            return self.investigator.investigate(incident, replay, evidence, ranks)
+
+
+def _has_culprit(finding: Finding) -> bool:
+    return finding.origin is not None and finding.origin.nature is Nature.FAULT

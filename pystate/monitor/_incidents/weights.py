@@ -1,0 +1,166 @@
+"""An incident's weights: those that it holds, and a fingerprint of those that it does not."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pystate._common.anatomy import Anatomy
+from pystate._common.archive import read_archive, verify, write_archive
+from pystate._common.distributed import is_dtensor
+from pystate._common.text import dtype_name, listing
+from pystate.kernels._unwrap import has_memory
+from pystate.monitor._incidents.index import read_index
+
+_FROZEN_FILES = "frozen.json", "frozen.safetensors"
+
+
+@dataclass
+class Weights:
+    """By their names without any wrapper's."""
+
+    trainable: dict[str, Tensor] = field(default_factory=dict)
+    frozen: dict[str, Tensor] = field(default_factory=dict)
+    left_out: dict[str, Tensor] = field(default_factory=dict)
+    note: str | None = None
+
+
+def choose_weights(anatomy: Anatomy, max_bytes: float, may_gather: bool) -> Weights:
+    """With `may_gather` and a sharded model, every rank has to call it."""
+    weights = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
+    if not may_gather and any(map(is_dtensor, weights.values())):
+        return Weights(left_out=weights, note="The weights are sharded, so not saved.")
+    trainable = {name: one for name, one in weights.items() if one.requires_grad}
+    frozen = {name: one for name, one in weights.items() if not one.requires_grad}
+    if _bytes_of(weights) <= max_bytes:
+        return Weights(_whole(trainable), _whole(frozen))
+    if trainable and _bytes_of(trainable) <= max_bytes:
+        note = "The weights are over max_weight_bytes, so only the trainable ones were saved."
+        return Weights(_whole(trainable), left_out=frozen, note=note)
+    return Weights(left_out=weights, note="The weights are over max_weight_bytes, so not saved.")
+
+
+def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str | None]:
+    """Returns the files' checksums, and a digest by which later incidents know the frozen ones."""
+    facts = {
+        "trainable": [
+            *weights.trainable,
+            *(n for n, x in weights.left_out.items() if x.requires_grad),
+        ],
+        "fingerprints": _fingerprints(weights.left_out),
+    }
+    checksums, digest = write_archive(folder, "parameters", facts), None
+    if weights.trainable:
+        checksums |= write_archive(folder, "weights", weights.trainable, keeps_sparse=True)
+    if weights.frozen:
+        fingerprints = _fingerprints(weights.frozen)
+        if all(fingerprints.values()):
+            digest = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
+        linked = digest and _link_frozen(digest, folder)
+        checksums |= linked or write_archive(folder, "frozen", weights.frozen, keeps_sparse=True)
+    return checksums, digest
+
+
+@contextmanager
+def with_saved_weights(
+    anatomy: Anatomy, folder: Path, checksums: Mapping[str, int]
+) -> Iterator[str | None]:
+    """Load them for good. Inside, the same ones are trainable as then.
+
+    Yields a sentence if the model's weights are not known to be those of the incident.
+    """
+    own = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
+    saved: dict[str, Tensor] = {}
+    facts: dict[str, Any] = {"trainable": None, "fingerprints": None}  # Format 1 has neither.
+    for name in ("weights", "frozen"):
+        saved |= read_archive(folder, name, checksums) if f"{name}.json" in checksums else {}
+    if "parameters.json" in checksums:
+        facts = read_archive(folder, "parameters", checksums)
+    fingerprints = facts["fingerprints"]
+    is_whole = not fingerprints if fingerprints is not None else bool(saved)
+    _load({name: one for name, one in own.items() if is_whole or name in saved}, saved)
+
+    doubt = None
+    if not is_whole:
+        doubt = _compare({n: x for n, x in own.items() if n not in saved}, fingerprints)
+    flags = {one: one.requires_grad for one in own.values()}
+    try:
+        if facts["trainable"] is not None:
+            trainable = set(facts["trainable"])
+            for name, one in own.items():
+                one.requires_grad_(name in trainable and (one.is_floating_point() or flags[one]))
+        yield doubt
+    finally:
+        for one, flag in flags.items():
+            one.requires_grad_(flag)
+
+
+def _load(own: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    for name in {**own, **saved}:
+        ours, theirs = (
+            f"{one[name].dtype} {list(one[name].shape)}" if name in one else "absent"
+            for one in (own, saved)
+        )
+        if ours != theirs:
+            raise ValueError(f"{name} is {ours} in this model, but {theirs} in the incident's.")
+    with torch.no_grad():
+        for name, parameter in own.items():
+            parameter.copy_(saved[name])
+
+
+def _compare(own: dict[str, Tensor], theirs: dict[str, str | None] | None) -> str | None:
+    used = "They were not saved, so the model's own were used."
+    unknown = f"These may be other weights than the incident's. {used}"
+    if theirs is None:
+        return unknown
+    ours = _fingerprints(own)
+    pairs = {name: {ours.get(name, "absent"), theirs.get(name, "absent")} for name in theirs | ours}
+    if differing := [name for name, pair in pairs.items() if len(pair - {None}) == 2]:
+        return f"These are other weights than the incident's, in {listing(differing, 2)}. {used}"
+    return unknown if any(None in pair for pair in pairs.values()) else None
+
+
+def _fingerprints(weights: dict[str, Tensor]) -> dict[str, str | None]:
+    """It is None for a weight whose bytes cannot be read, such as a shard."""
+
+    def fingerprint(weight: Tensor) -> str:
+        content = weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return f"{dtype_name(weight.dtype)} {list(weight.shape)} {zlib.crc32(content.data):08x}"
+
+    return {name: fingerprint(one) if has_memory(one) else None for name, one in weights.items()}
+
+
+def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
+    """Share the files of an incident beside this one. Some file systems have no hard links."""
+    for other in sorted(folder.parent.glob("step-*"), reverse=True):
+        try:
+            if (index := read_index(other)).get("frozen_digest") == digest:
+                checksums = {name: index["checksums"][name] for name in _FROZEN_FILES}
+                verify(other, checksums)
+                for name in _FROZEN_FILES:
+                    os.link(other / name, folder / name)
+                return checksums
+        except (OSError, ValueError, KeyError):
+            for name in _FROZEN_FILES:  # Writing to a link would change the other incident too.
+                with suppress(FileNotFoundError):
+                    (folder / name).unlink()
+    return None
+
+
+def _bytes_of(weights: dict[str, Tensor]) -> int:
+    return sum(one.numel() * one.element_size() for one in weights.values())
+
+
+def _whole(weights: dict[str, Any]) -> dict[str, Tensor]:
+    return {
+        name: one.detach().full_tensor().cpu() if is_dtensor(one) else one.detach()
+        for name, one in weights.items()
+    }

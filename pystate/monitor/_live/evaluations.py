@@ -1,0 +1,75 @@
+"""The latest calls under `eval()` and `no_grad()`, as in a rollout, in case an exception follows.
+
+Nothing is copied or kept alive. The frames of an exception usually still hold a call's arguments.
+"""
+
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from pystate._common.anatomy import Anatomy
+from pystate._common.lines import Line, calling_line, own_calling_line
+from pystate.monitor._live.containers import Outline
+from pystate.monitor._live.recording import Recording, current_autocast, recording_of_now
+
+_MOST_CALLS = 8
+
+
+class _Evaluation(NamedTuple):
+    module: nn.Module
+    name: str
+    batch: Outline
+    caller: Line
+    own_caller: Line
+    autocast: dict[str, torch.dtype]
+
+
+class _Weak(weakref.ref):  # type: ignore[type-arg]
+    """This tells our own references from any that a batch holds."""
+
+
+class RecentEvaluations:
+    def __init__(self) -> None:
+        self._calls: deque[_Evaluation] = deque(maxlen=_MOST_CALLS)
+        self.clear = self._calls.clear
+
+    def add(self, module: nn.Module, name: str, args: Any, kwargs: Any) -> None:
+        batch, lines = Outline((args, kwargs), _weakly), (calling_line(), own_calling_line())
+        self._calls.append(_Evaluation(module, name, batch, *lines, current_autocast()))
+
+    def recordings(self, anatomy: Anatomy) -> list[Recording]:
+        """Of each module's last call, if its arguments are still alive."""
+        recordings = []
+        for call in {one.name: one for one in list(self._calls)}.values():
+            with suppress(ReferenceError):
+                args, kwargs = call.batch.rebuild(_strongly)
+                recording = replace(
+                    recording_of_now(anatomy, call.module),
+                    module=call.name,
+                    args=args,
+                    kwargs=kwargs,
+                    caller=call.caller,
+                    own_caller=call.own_caller,
+                    in_eval=list(anatomy.names.values()),
+                    autocast=call.autocast,
+                    grad_enabled=False,
+                )
+                recordings.append(recording)
+        return recordings
+
+
+def _weakly(leaf: Any) -> Any:
+    return _Weak(leaf) if type(leaf).__weakrefoffset__ else leaf
+
+
+def _strongly(leaf: Any) -> Any:
+    if type(leaf) is not _Weak:
+        return leaf
+    if (value := leaf()) is None:
+        raise ReferenceError
+    return value

@@ -1,0 +1,14 @@
+from typing import NamedTuple
+
+from pystate.monitor._incidents.response import OnFault
+
+
+class Options(NamedTuple):
+    """Those of `watch` that concern the steps, checked and with their defaults filled in."""
+
+    on_fault: OnFault
+    history: int
+    probe_every: int | None
+    ranges_every: int | None
+    max_replay_bytes: float
+    tape: bool

@@ -1,0 +1,177 @@
+"""Plays a tape under `Blame`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pystate._common.anatomy import Anatomy, keeping_modes, unwrapped
+from pystate._common.lines import Line, is_users
+from pystate._common.nested import batch_tensors, tensors_in
+from pystate._common.patching import replaced
+from pystate._common.randomness import set_random_state
+from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._live.copies import copy_batch, copy_object
+from pystate.monitor._live.recording import autocast_as
+from pystate.monitor._replay.isolation import without_reducer
+from pystate.monitor._tape.entries import Entry, Held, Result, Tape, restored, results_in
+from pystate.monitor._tape.functions import Effect, traits_of
+
+
+class TapePlayer:
+    """`on_batch` gets the arguments of the model's first call before each backward."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        blame: Blame,
+        anatomy: Anatomy,
+        parameters: list[Tensor],
+        on_batch: Callable[[int, Any], None],
+    ) -> None:
+        self.losses: list[Tensor] = []
+        self.inputs: list[Tensor] = []
+        """The copies that take gradients in the place of tensors from outside."""
+        self._tape, self._blame, self._on_batch = tape, blame, on_batch
+        self._own_modules, self._own_weights = set(map(id, anatomy.names)), set(map(id, parameters))
+        self._kinds = {"cpu", *(device.type for device in anatomy.devices())}
+        self._methods = _lines_of_methods(anatomy)
+        self._values: dict[Any, Any] = {}
+        self._first_origin: int | None = len(blame.ledger.shadow.origins)
+
+    def play(self) -> Any:
+        tape = self._tape
+        last_readers = {source: entry for entry in tape.entries for source in entry.sources}
+        wanted: list[Any] = [*tape.suspects, *tape.losses]
+        restored(tape.returned, wanted.append)
+        for leaf in wanted:
+            if isinstance(leaf, (Result, Held)):
+                last_readers.pop(leaf.entry if isinstance(leaf, Result) else leaf, None)
+        for entry in tape.entries:
+            self._values[entry] = self._play(entry)
+            for source in entry.sources:
+                if last_readers.get(source) is entry:
+                    self._values.pop(source, None)
+        self.losses += self._values_of(tape.losses)
+        return restored(tape.returned, lambda leaf: self._value_of(leaf, None))
+
+    def suspects(self) -> list[Any]:
+        return self._values_of(self._tape.suspects)
+
+    def _values_of(self, results: list[Result]) -> list[Any]:
+        return [self._values.get(one.entry, {}).get(one.path) for one in results]
+
+    def _play(self, entry: Entry) -> dict[Any, Any]:
+        function, blame = entry.function, self._blame
+        args, kwargs = self._arguments_of(entry)
+        if not isinstance(function, nn.Module):
+            if traits_of(function).effect is Effect.DIFFERENTIATES:
+                self.losses += [one for one in tensors_in(args[0]) if one.numel() == 1]
+                self._first_origin = len(blame.ledger.shadow.origins)
+        elif self._first_origin is not None and id(unwrapped(function)) in self._own_modules:
+            self._on_batch(self._first_origin, copy_batch((args, kwargs)))
+            self._first_origin = None
+        module = self._methods.get(entry.line) if entry.module is None else entry.module
+        with (
+            torch.set_grad_enabled(entry.grad_enabled),
+            autocast_as(self._kinds, entry.autocast),
+            _as_it_was_called(entry),
+            blame.inside(module),
+        ):
+            if entry.random is not None:
+                with unobserved():
+                    set_random_state(entry.random, entry.devices)
+            blame.own_caller = entry.own_line
+            results = dict(results_in(blame.call(entry.line, function, *args, **kwargs)))
+            for path, dtype in entry.dtypes:
+                if isinstance(results.get(path), Tensor):
+                    results[path] = results[path].to(dtype)
+        return results
+
+    def _arguments_of(self, entry: Entry) -> tuple[Any, dict[str, Any]]:
+        is_new = {x for x in entry.sources if isinstance(x, Held) and x not in self._values}
+        args = [restored(one, lambda leaf: self._value_of(leaf, entry)) for one in entry.args]
+        kwargs = {
+            name: restored(one, lambda leaf: self._value_of(leaf, entry))
+            for name, one in entry.kwargs.items()
+        }
+        if isinstance(entry.function, nn.Module):
+            unnamed = {id(self._values[one]) for one in is_new if one.source is None}
+            batch = [(f"the batch's {n}", x) for n, x in batch_tensors(args, kwargs)]
+            self._blame.ledger.introduce("batch", [one for one in batch if id(one[1]) in unnamed])
+        if entry.generator is not None:
+            device, state = entry.generator
+            with unobserved():
+                kwargs["generator"] = torch.Generator(device).set_state(state)
+        return args, kwargs
+
+    def _value_of(self, leaf: Any, reader: Entry | None) -> Any:
+        if isinstance(leaf, Result):
+            if reader is not None and leaf.path not in self._values[leaf.entry]:
+                raise LookupError(f"a call has not returned {list(leaf.path)} this time")
+            return self._values.get(leaf.entry, {}).get(leaf.path)
+        if isinstance(leaf, Held):
+            if leaf not in self._values:
+                self._values[leaf] = self._copy_of(leaf, reader)
+            return self._values[leaf]
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in self._own_weights:
+            if id(leaf) not in self._values:  # The real one must get no gradient.
+                with unobserved():
+                    self._values[id(leaf)] = (
+                        leaf.detach().clone().requires_grad_(leaf.requires_grad)
+                    )
+            return self._values[id(leaf)]
+        return copy_object(leaf) if reader and isinstance(reader.function, nn.Module) else leaf
+
+    def _copy_of(self, held: Held, reader: Entry | None) -> Any:
+        ledger, copy = self._blame.ledger, copy_batch(held.values)
+        if not isinstance(copy, Tensor):
+            return copy
+        with unobserved():
+            known = ledger.source_of(held.values) if has_memory(held.values) else ("other", "")
+            self.inputs.append(copy.requires_grad_(held.requires_grad))
+        held.source = held.source or (None if known[0] == "other" else known)
+        line = "the step" if reader is None else f"line {reader.line[1]}"
+        role, name = held.source or ("batch", f"the data that {line} read")
+        ledger.introduce("batch" if role == "weight" else role, [(name, copy)])
+        if held.has_history:
+            ledger.mark_as_outside(copy, spare_masks=True)
+        return copy
+
+
+@contextmanager
+def _as_it_was_called(entry: Entry) -> Iterator[None]:
+    with ExitStack() as stack:
+        if isinstance(module := entry.function, nn.Module):
+            if module.training != entry.training:
+                stack.enter_context(keeping_modes(module.modules()))
+                for one in module.modules():
+                    one.training = entry.training
+            if isinstance(module, DistributedDataParallel):
+                stack.enter_context(without_reducer(module))
+            if entry.forward is not None:
+                stack.enter_context(replaced(unwrapped(module), "forward", entry.forward))
+        yield
+
+
+def _lines_of_methods(anatomy: Anatomy) -> dict[Line, str]:
+    """A line in a method belongs to a module, if the model has only one of that class."""
+    names: dict[type, list[str]] = {}
+    for module, name in anatomy.names.items():
+        for kind in type(module).__mro__:
+            names.setdefault(kind, []).append(name)
+    return {
+        (code.co_filename, line): own[0]
+        for kind, own in names.items()
+        if len(own) == 1
+        for method in filter(inspect.isfunction, vars(kind).values())
+        if (code := getattr(inspect.unwrap(method), "__code__", None))
+        and is_users(code.co_filename)
+        for _, _, line in code.co_lines()
+        if line is not None
+    }
