@@ -61,6 +61,15 @@ def test_the_first_200_steps(race_in_pairs, benchmark, name):
 
 
 @pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("clips", [False, True])
+def test_the_tape_on_a_launch_bound_step(race_in_pairs, benchmark, clips):
+    """Clipping lies outside the model, so the tape sees its calls for each parameter."""
+    pair, turns = twins(narrow_llama(clips=clips)), 4 if benchmark.disabled else 100
+    work = "watch with the tape, launch-bound Llama" + (" with clipping" if clips else "")
+    race_in_pairs(work, "no monitor", partial(timed_pairs, pair, turns, tape=True), at_most=1.25)
+
+
+@pytest.mark.usefixtures("one_thread")
 def test_against_other_monitors(race):
     ours, bare = twins(narrow_llama())
     theirs = narrow_llama()
@@ -82,8 +91,8 @@ def test_against_other_monitors(race):
     result.draw("Watching a launch-bound training step")
 
 
-def steady_pairs(benchmark, pair, turns):
-    return timed_pairs(pair, 2 if benchmark.disabled else turns, steady=True)
+def steady_pairs(benchmark, pair, turns, tape=False):
+    return timed_pairs(pair, 2 if benchmark.disabled else turns, steady=True, tape=tape)
 
 
 def t5_small(benchmark, wrap=lambda model: model):
@@ -95,6 +104,11 @@ def t5_small(benchmark, wrap=lambda model: model):
 def test_t5_small(race_in_pairs, benchmark):
     pairs = partial(steady_pairs, benchmark, twins(t5_small(benchmark)), 16)
     race_in_pairs("watch, t5-small step, 4x128", "no monitor", pairs, at_most=1.02)
+
+
+def test_the_tape_on_t5_small(race_in_pairs, benchmark):
+    pairs = partial(steady_pairs, benchmark, twins(t5_small(benchmark)), 16, tape=True)
+    race_in_pairs("watch with the tape, t5-small step, 4x128", "no monitor", pairs, at_most=1.03)
 
 
 def test_t5_small_under_ddp(race_in_pairs, benchmark):

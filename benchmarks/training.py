@@ -4,13 +4,15 @@ import copy
 import gc
 import random
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 import pystate
+from pystate._common.patching import replaced
+from pystate.monitor._tape.boundaries import without_tape
 
 transformers = pytest.importorskip("transformers")
 
@@ -58,7 +60,14 @@ def twins(training):
     return training, other
 
 
-def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0):
+@contextmanager
+def untaped():
+    """The tape covers the whole thread and every module, but the bare twin must pay nothing."""
+    with without_tape(), replaced(nn.Module, "_compiled_call_impl", None):
+        yield
+
+
+def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, tape=False):
     """The twins take turns in random order, one of them under a new watch. Then they swap roles.
 
     Two copies of a model differ in speed by where their memory lies, which the swap cancels. With
@@ -66,11 +75,14 @@ def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0):
     """
     pairs, order = [], random.Random(0)  # Every rank must draw the same order.
     for watched, bare in (twins, twins[::-1]):
-        with watched.watch(ranges_every=100 if steady else None) as watching:
+        with watched.watch(ranges_every=100 if steady else None, tape=tape) as watching:
             gc.collect()  # Otherwise one side would pay for the garbage of building the models.
             for turn in range(turns):
                 sides = order.sample([watched, bare], 2)
-                seconds = {side: side.seconds(steps_per_turn, turn) for side in sides}
+                seconds = {}
+                for side in sides:
+                    with untaped() if tape and side is bare else nullcontext():
+                        seconds[side] = side.seconds(steps_per_turn, turn)
                 weight = 1
                 if steady and turn > 0:
                     weight = (100 / steps_per_turn - 1) / (turns - 1)

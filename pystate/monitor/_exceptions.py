@@ -4,6 +4,7 @@ import sys
 import textwrap
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -95,13 +96,17 @@ class ExceptionExaminer:
 
         is_alone = has_group() and dist.get_world_size() > 1
         needs_ranks = is_alone and has_dtensors(anatomy.model)
+        details: dict[str, Any] = {"ranks": dist.get_world_size()} if is_alone else {}
+        if was_raised := error.__traceback__ is not None:
+            details["exception"] = textwrap.shorten(text_of(error)[:400], 170)
         return StepFault(
             step,
             damage,
             observer.scans.peek(),
             checks.parameters(),
             cut,
-            details={"exception": textwrap.shorten(text_of(error)[:400], 170), **({"ranks": 1} if is_alone else {})},
+            notes=[] if was_raised else ["It was found as the program ended, in mid-step."],
+            details=details,
             evaluations=evaluations,
             has_step=has_step,
             is_alone=is_alone,

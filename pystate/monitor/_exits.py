@@ -72,5 +72,5 @@ def _install_hooks() -> None:
 
 def _at_exit() -> None:
     """For an excepthook that has replaced ours, and for a loop that was left in mid-step."""
-    error = getattr(sys, "last_value", None) or SystemExit("the program ended in mid-step")
+    error = getattr(sys, "last_value", None) or SystemExit()
     examine_everywhere(error, frames_of(error), is_printed=False)

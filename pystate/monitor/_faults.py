@@ -35,6 +35,11 @@ from pystate.monitor._replay.step import replay_step
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.entries import Tape
 
+_LEFT_THE_TAPE = (
+    "{} of the calls that led to it are no longer on the tape. They did not fit its half of "
+    "max_replay_bytes, or they came before an earlier update."
+)
+
 
 @dataclass
 class StepFault:
@@ -93,11 +98,11 @@ class Faults:
         if ranks is not None and self.options.tape and ranks.flag(is_incomplete):
             tape, is_incomplete = None, True
         if fault.tape is not None and fault.tape.dropped:
-            notes.append(
-                f"{fault.tape.dropped} of the tape's calls were dropped to fit its budget."
-            )
+            notes.append(_LEFT_THE_TAPE.format(fault.tape.dropped))
             details["dropped_calls"] = fault.tape.dropped
-        if is_incomplete and fault.has_step:
+        if not is_incomplete:  # The tape makes up for calls that were dropped.
+            omissions = omissions._replace(calls_over_budget=0, calls_without_backward=0)
+        if fault.has_step:
             notes[:0] = omissions.notes(self.options.max_replay_bytes)
             if omissions.calls_over_budget:
                 details["dropped_calls"] = omissions.calls_over_budget

@@ -149,11 +149,9 @@ class StepMonitor:
                 self._review()
 
     def before_backward(self, losses: list[Tensor]) -> None:
-        """The tape has seen them. With several watches, a loss is that of each open step."""
-        observer = self._observer
-        is_only = self._tape is not None and len(self._tape.users) == 1
-        if (observer.step_is_open or is_only) and not observer.paused:
-            observer.scans.add_each("loss", [("backward", one) for one in losses])
+        """The tape has seen them. With several watches, it is not known whose they are."""
+        if self._tape is not None and len(self._tape.users) == 1 and not self._observer.paused:
+            self._observer.scans.add_each("loss", [("backward", one) for one in losses])
 
     def examine(
         self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True

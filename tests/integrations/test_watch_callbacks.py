@@ -1,6 +1,9 @@
 """watch in the real trainers, with accumulation and mixed precision."""
 
+import sys
 import warnings
+from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pystate import NonFiniteError, watch
+from pystate._common.nested import tensors_in
+from tests.helpers import run
 from tests.monitor.cases import BY_NAME
 from tests.ranks import started
 
@@ -138,3 +143,78 @@ def test_the_same_on_two_ranks(tmp_path):
 
     with started(2) as ranks:
         assert ranks.run(train, seconds=200) == [(2, 1, "aten.sqrt.default", "return (outputs")] * 2
+
+
+def train_with_peft(folder, is_given_the_trainer):
+    pytest.importorskip("peft")
+    from pystate.integrations.transformers import WatchCallback
+    from tests.command.scripts.trainer_with_peft import make_trainer
+
+    trainer = make_trainer(folder, is_faulty=is_given_the_trainer)
+    if not is_given_the_trainer:  # The loss is then not replayed, so the model has to overflow.
+        trainer.model.base_model.model.lm_head.weight.data[3] = 3e38
+    trainer.add_callback(WatchCallback(trainer if is_given_the_trainer else None))
+    trainer.train()
+
+
+def train_a_lightning_module(folder):
+    pytest.importorskip("lightning")
+    from pystate.integrations.lightning import WatchCallback
+    from tests.command.scripts.lightning_module import fit
+
+    fit(True, callbacks=[WatchCallback()], default_root_dir=folder, precision="bf16-mixed")
+
+
+@pytest.mark.parametrize(
+    ("train", "factory", "op"),
+    [
+        (partial(train_with_peft, is_given_the_trainer=True), "trainer_with_peft:build", "div"),
+        (partial(train_with_peft, is_given_the_trainer=False), "trainer_with_peft:build", "mm"),
+        (train_a_lightning_module, "lightning_module:Regressor", "sqrt"),
+    ],
+)
+def test_an_incident_replays_in_a_new_process_without_a_step_function(tmp_path, train, factory, op):
+    with pytest.raises(NonFiniteError, match=rf"aten\.{op}\.") as caught:
+        train(tmp_path)
+    incident = caught.value.incident
+    assert all(len(one) == 2 for one in tensors_in(incident.batch))
+    assert len(tensors_in(incident.batch)) >= 1
+    command = "replay", incident.path, "--model", f"tests.command.scripts.{factory}"
+    again = run(sys.executable, "-m", "pystate", *command).stdout
+    assert again.partition("  damaged")[0] == str(incident).partition("  damaged")[0]
+
+
+def test_lightning_logs_nothing_twice_and_an_exception_is_explained(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from pystate.integrations.lightning import WatchCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("batches", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+            return self.net(batch)
+
+        def on_before_optimizer_step(self, _):
+            nn.utils.clip_grad_norm_(self.parameters(), 1, error_if_nonfinite=True)
+
+        def on_train_epoch_end(self):
+            counts.append(self.trainer.callback_metrics["batches"].item())
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def fit(samples, **hooks):
+        model, callback = type("Module", (Module,), hooks)(), WatchCallback(on_fault="skip")
+        model.net = CASE.build()
+        options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(
+            max_epochs=1, callbacks=[callback], default_root_dir=tmp_path, **options
+        )
+        with suppress(RuntimeError):
+            trainer.fit(model, DataLoader(samples))
+        assert "training_step" not in vars(trainer.strategy)
+        return [(one.line, "exception" in one.details) for one in callback.watch.incidents]
+
+    counts = []
+    assert fit(SAMPLES) == [(CASE.line, True)]
+    assert fit(SAMPLES, on_before_optimizer_step=lambda *_: None) == [(CASE.line, False)]
+    assert counts == [len(SAMPLES)]

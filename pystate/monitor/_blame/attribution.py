@@ -71,9 +71,11 @@ class Attribution:
             if not (isinstance(other, Tensor) and has_memory(other)):
                 continue
             is_set = widened(other) != 0
-            if is_set.any() and (self._site.backward or (widened(other) == is_set).all()):
-                for origin, mask in parts:
-                    origin.is_masked |= not (mask & is_set).any()
+            is_mask = not self._site.backward and bool((widened(other) == is_set).all())
+            for origin, mask in parts:
+                if is_set.any() and not (mask & is_set).any():
+                    origin.is_masked |= is_mask
+                    origin.is_unused |= self._site.backward
 
     def _share_out(self, index: int, values: Tensor) -> Parts:
         rest = own = not_finite(values)

@@ -36,7 +36,8 @@ class Origin:
     result: str | None = None
     rows: list[int] | None = None
     advice: str | None = None  # what was measured of its cause, and what to do
-    is_masked: bool = False  # its elements were later multiplied by 0
+    is_masked: bool = False  # Its elements were later multiplied by a mask's 0.
+    is_unused: bool = False  # In backward they were multiplied by a gradient of 0.
     trail: list[str] = field(default_factory=list)  # the modules that it then passed through
 
 

@@ -222,7 +222,8 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
         return replace(incident, verdict="outside", module=None)
 
     details |= {"operands": origin.operands, "result": origin.result, "trail": origin.trail}
-    details |= {"advice": origin.advice, "is_masked": origin.is_masked}
+    is_masked = origin.is_masked or (origin.is_unused and finding.target == "gradient")
+    details |= {"advice": origin.advice, "is_masked": is_masked}
     found = replace(incident, verdict="found", kind=origin.kind, rows=origin.rows or None)
     if origin.site is None:
         details["source"] = source = origin.source or "an input"

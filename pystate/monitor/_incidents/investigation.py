@@ -114,7 +114,9 @@ class Investigator:
             incident = reduce(with_note, finding.notes, incident)
         if ranks is not None:
             incident = _choose(ranks.share(incident))
-        if not incident.damage:
+        # Only an exception's words have pointed to such a value, so the replay has to confirm it.
+        is_unconfirmed = incident.damage == [Damage("value", "")] and incident.verdict != "found"
+        if is_unconfirmed or not incident.damage:
             return None
         if self.compiled_note is not None:
             is_clean = incident.verdict == "clean"
@@ -168,9 +170,6 @@ def _with_replayed_ranges(incident: Incident, readings: Readings, evidence: Evid
 
 def _conclude(incident: Incident, finding: Finding) -> Incident:
     origin, targets = finding.origin, {target for target, _ in incident.damage}
-    is_unexplained = origin is None or origin.nature is not Nature.FAULT
-    if is_unexplained and incident.damage == [Damage("value", "")]:
-        return replace(incident, damage=[])  # Only an exception's words had pointed to one.
     if origin is not None and origin.nature is Nature.WRITTEN:
         if targets <= {"buffer", "optimizer state"}:  # such as a running minimum that was reset
             return replace(incident, damage=[])
@@ -178,7 +177,7 @@ def _conclude(incident: Incident, finding: Finding) -> Incident:
             finding = Finding()
     if origin is None and incident.phase == "input":
         return incident  # a bad weight that this batch did not use
-    was_made_outside = incident.file is not None or "value" in targets
+    was_made_outside = incident.file is not None or targets == {"value"}
     if origin is None and finding.failure is None and was_made_outside:
         return replace(incident, verdict="outside", module=None)
     return with_finding(incident, finding)

@@ -5,14 +5,15 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from pystate.kernels._unwrap import has_memory
 
 _MOST_OBJECTS = 10_000
+_PLAIN = int, float, bool, str, type(None)
 
 
 class Budget:
@@ -45,6 +46,23 @@ class Budget:
     def refund(self, holder: object) -> None:
         """It lives on, but holds nothing any more."""
         self._used -= self._charges.pop(weakref.ref(holder), 0)
+
+
+class Uncopied:
+    """Holds an object that cannot be copied. The kept calls and the tape share one such holder, so
+    that neither takes the other's reference for the user's."""
+
+    _by_id: ClassVar["weakref.WeakValueDictionary[int, Uncopied]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, value: Any) -> None:
+        self.restored = value
+
+    @classmethod
+    def holding(cls, value: Any) -> Any:
+        """A plain value and a parameter cost nothing to keep, and stand for themselves."""
+        if type(value) in _PLAIN or issubclass(type(value), nn.Parameter):
+            return value
+        return cls._by_id.setdefault(id(value), cls(value))
 
 
 def exclusive_bytes(objects: list[Any]) -> int:

@@ -16,7 +16,7 @@ from pystate._common.lines import Line, calling_line, own_calling_line
 from pystate._common.randomness import get_random_state
 from pystate._common.text import listing
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.budget import Budget, exclusive_bytes
+from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
@@ -181,7 +181,7 @@ class KeptCalls:
 
     def _keep_leaf(self, leaf: Any) -> Any:
         if not is_copied(leaf):
-            return leaf
+            return Uncopied.holding(leaf)
         return self._copier.copy(leaf, compare=True) or Borrowed(leaf)
 
     def _charge_for_objects(self) -> None:
@@ -194,7 +194,7 @@ class KeptCalls:
             inputs = call.inputs
             objects = [
                 inputs.function,
-                *inputs.batch.leaves.values(),
+                *[one.restored for one in inputs.batch.leaves.values() if type(one) is Uncopied],
                 *inputs.buffers.others.values(),
             ]
             objects = [one for one in objects if type(one) is not Copy]
@@ -272,7 +272,8 @@ def to_recording(
     kept = inputs.batch.leaves.values()
     if any(isinstance(one, Borrowed) and one.restored is None for one in kept):
         return None
-    args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in (Copy, Borrowed) else x)
+    holders = Copy, Borrowed, Uncopied
+    args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in holders else x)
     modes = {one: x for one, x in zip(inputs.modules, inputs.modes, strict=True) if x is not None}
     covered = anatomy.names if whole_model else [x for x in inputs.modules if x in anatomy.names]
     return Recording(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.tracing import is_replaying
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import never_compiled, passes_to_the_compiler
 from pystate.monitor._live.evaluations import RecentEvaluations
@@ -228,8 +229,9 @@ class Observer:
 
 @never_compiled
 def _is_real_call() -> bool:
-    """Not one that is traced, and not a checkpoint that backward recomputes."""
-    return torch._C._current_graph_task_id() == -1 and not is_traced()
+    """Not one that is traced or replayed, and not a checkpoint that backward recomputes."""
+    is_replayed = torch._C._len_torch_dispatch_stack() and is_replaying()
+    return torch._C._current_graph_task_id() == -1 and not (is_replayed or is_traced())
 
 
 def is_traced() -> bool:

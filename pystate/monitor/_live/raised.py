@@ -75,10 +75,11 @@ def nonfinite_variables(
         return {}
     is_about_them, is_exit = speaks_of_nonfinite(error), isinstance(error, SystemExit)
     for frame, variables in islice(variables_in(frames), None if is_about_them or is_exit else 1):
-        is_library = not is_users_own(frame.f_code.co_filename) and is_about_them
-        scans = StepScans()
+        # A library that refuses a value has been given it, whoever has computed it.
+        is_library = frame is frames[0] and not is_users_own(frame.f_code.co_filename)
+        is_refused, scans = is_library and is_about_them, StepScans()
         with unobserved():
-            own = {name: x for name, x in variables.items() if is_library or is_computed(x)}
+            own = {name: x for name, x in variables.items() if is_refused or is_computed(x)}
             scans.add_each("variable", own.items())
             found = {
                 name: own[name]

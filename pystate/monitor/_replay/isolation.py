@@ -19,6 +19,7 @@ from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import Blame
 from pystate.monitor._live.compiled import eagerly
 from pystate.monitor._live.containers import Outline
+from pystate.monitor._tape.boundaries import without_tape
 
 
 class StepReached(BaseException):
@@ -37,6 +38,7 @@ def isolated(
 
     gradients = {parameter: parameter.grad for parameter in parameters}
     with ExitStack() as stack:
+        stack.enter_context(without_tape())
         stack.enter_context(keeping_random_state(anatomy.devices()))
         stack.enter_context(register_optimizer_step_pre_hook(block))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -1,6 +1,5 @@
 """Plays a tape under `Blame`."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.anatomy import Anatomy, keeping_modes, unwrapped
-from pystate._common.lines import Line, is_users
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.randomness import set_random_state
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._live.budget import Uncopied
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.recording import autocast_as
 from pystate.monitor._replay.isolation import without_reducer
@@ -40,7 +39,6 @@ class TapePlayer:
         self._tape, self._blame, self._on_batch = tape, blame, on_batch
         self._own_modules, self._own_weights = set(map(id, anatomy.names)), set(map(id, parameters))
         self._kinds = {"cpu", *(device.type for device in anatomy.devices())}
-        self._methods = _lines_of_methods(anatomy)
         self._values: dict[Any, Any] = {}
         self._first_origin: int | None = len(blame.ledger.shadow.origins)
 
@@ -76,12 +74,11 @@ class TapePlayer:
         elif self._first_origin is not None and id(unwrapped(function)) in self._own_modules:
             self._on_batch(self._first_origin, copy_batch((args, kwargs)))
             self._first_origin = None
-        module = self._methods.get(entry.line) if entry.module is None else entry.module
         with (
             torch.set_grad_enabled(entry.grad_enabled),
             autocast_as(self._kinds, entry.autocast),
             _as_it_was_called(entry),
-            blame.inside(module),
+            blame.inside(entry.module),
         ):
             if entry.random is not None:
                 with unobserved():
@@ -115,6 +112,7 @@ class TapePlayer:
             if reader is not None and leaf.path not in self._values[leaf.entry]:
                 raise LookupError(f"a call has not returned {list(leaf.path)} this time")
             return self._values.get(leaf.entry, {}).get(leaf.path)
+        leaf = leaf.restored if isinstance(leaf, Uncopied) else leaf
         if isinstance(leaf, Held):
             if leaf not in self._values:
                 self._values[leaf] = self._copy_of(leaf, reader)
@@ -157,21 +155,3 @@ def _as_it_was_called(entry: Entry) -> Iterator[None]:
             if entry.forward is not None:
                 stack.enter_context(replaced(unwrapped(module), "forward", entry.forward))
         yield
-
-
-def _lines_of_methods(anatomy: Anatomy) -> dict[Line, str]:
-    """A line in a method belongs to a module, if the model has only one of that class."""
-    names: dict[type, list[str]] = {}
-    for module, name in anatomy.names.items():
-        for kind in type(module).__mro__:
-            names.setdefault(kind, []).append(name)
-    return {
-        (code.co_filename, line): own[0]
-        for kind, own in names.items()
-        if len(own) == 1
-        for method in filter(inspect.isfunction, vars(kind).values())
-        if (code := getattr(inspect.unwrap(method), "__code__", None))
-        and is_users(code.co_filename)
-        for _, _, line in code.co_lines()
-        if line is not None
-    }

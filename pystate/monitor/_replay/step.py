@@ -10,19 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.anatomy import Anatomy, unwrapped
 from pystate._common.distributed import local
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate.kernels import scan
-from pystate.kernels._unwrap import plain_torch
+from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame.shadow import Nature, spoilt_values, values_of, widened
 from pystate.monitor._blame.tracer import Blame, CollectiveReached
 from pystate.monitor._live.compiled import scanning_outputs
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.outputs import (
     float_outputs,
+    losses_in,
     matching_anchors,
     returned_losses,
     used_losses,
@@ -37,6 +39,7 @@ from pystate.monitor._replay.isolation import (
     with_scratch_scaler,
     without_reducer,
 )
+from pystate.monitor._replay.methods import module_at
 from pystate.monitor._replay.playback import TapePlayer
 from pystate.monitor._replay.transcript import Transcriber
 from pystate.monitor._tape.entries import Tape
@@ -69,6 +72,7 @@ def replay_step(
         with isolated(blame, anatomy, replay.parameters), ExitStack() as stack:
             stack.enter_context(with_scratch_scaler(scaler))
             stack.enter_context(scanning_outputs(anatomy, scans))
+            stack.enter_context(register_module_forward_hook(replay.note_losses))
             for module in {*anatomy.names, *wrappers}:
                 if isinstance(module, DistributedDataParallel):
                     stack.enter_context(without_reducer(module))
@@ -85,6 +89,8 @@ def replay_step(
     lacks_backward = any(one.saw_backward for one in recordings) and not blame.saw_backward
     if finding.origin is None and failure is None and lacks_backward:
         finding.origin = blame.ledger.shadow.new_origin(Nature.OUTSIDE)
+    if finding.origin is not None and (site := finding.origin.site) and site.module is None:
+        finding.origin.site = site._replace(module=module_at(site.line, anatomy))
     saved = [replace(one, tape=replay.transcripts.get(id(one))) for one in recordings]
     return replace(finding, readings=scans.peek(), recordings=saved, batch=replay.batch_of(finding))
 
@@ -105,6 +111,7 @@ class _Replay:
         self._damage = damage
         self._targets = {target for target, _ in damage}
         self._findings: list[Finding] = []
+        self._model_losses: list[Tensor] = []
         self._batches: list[tuple[int, Any]] = []  # Each follows the number of its first origin.
 
     def best(self) -> Finding | None:
@@ -120,6 +127,12 @@ class _Replay:
     def batch_of(self, finding: Finding) -> Any:
         number = math.inf if finding.origin is None else finding.origin.number
         return next((batch for first, batch in reversed(self._batches) if first <= number), None)
+
+    def note_losses(self, module: nn.Module, _: object, output: Any) -> None:
+        """They count for a step function that returns none."""
+        if module is unwrapped(self._anatomy.model) and self.blame.is_active_here():
+            with unobserved():
+                self._model_losses += [one.detach() for one in losses_in(output)]
 
     def run(self, recording: Recording) -> None:
         blame, function, player = self.blame, recording.function, None
@@ -249,9 +262,11 @@ class _Replay:
         for target, name in self._damage if buffers else ():
             if target == "buffer":
                 self._ask("buffer", [buffers.get(name)])
+        model_losses, self._model_losses = self._model_losses, []
         if recording.module is None:
             losses = returned_losses(result)
-            self._ask("loss", losses)
+            is_needed = "loss" in self._targets and not self._findings
+            self._ask("loss", losses or (model_losses if is_needed else []))
             if "output" in self._targets:
                 self._ask("output", float_outputs(result), spare_masks=True)
             spoilt_number = any(isinstance(x, float) and not math.isfinite(x) for x in losses)

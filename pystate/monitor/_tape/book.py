@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate.kernels._unwrap import has_memory
-from pystate.monitor._live.budget import Budget
+from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import SMALL_BYTES, bytes_to_copy, is_copied
 from pystate.monitor._tape.entries import Entry, Held, Result, ResultPath, version_of
@@ -41,6 +41,8 @@ class EntryBook:
         self._oldest = self._first_of_step = 0
         self._earlier_steps: deque[int] = deque()
         self._slots: dict[int, _Slot] = {}
+        self._known_objects: weakref.WeakSet[Uncopied] = weakref.WeakSet()
+        self._uncharged: deque[weakref.ref[Uncopied]] = deque()
         self._forget_storages()
 
     def new_entry(self, function: Any, args: Any, kwargs: Any, **facts: Any) -> Entry:
@@ -131,7 +133,14 @@ class EntryBook:
         return found
 
     def _keep_object(self, value: Any, entry: Entry) -> Any:
-        return value
+        """It costs memory once the user has let go of it. A loop has, after a few more like it."""
+        kept = value if type(value) in _PLAIN else Uncopied.holding(value)
+        if kept is not value and kept not in self._known_objects:
+            self._known_objects.add(kept)
+            self._uncharged.append(weakref.ref(kept))
+            if len(self._uncharged) > 2 and (earlier := self._uncharged.popleft()()) is not None:
+                self.budget.charge(earlier, exclusive_bytes([earlier.restored]))
+        return kept
 
     def _hold(self, value: Any) -> Held:
         held = Held(value)

@@ -1,0 +1,26 @@
+"""A method other than `forward` fires no hook, so its module is told by the line."""
+
+import inspect
+
+from pystate._common.anatomy import Anatomy
+from pystate._common.lines import Line
+
+
+def module_at(line: Line, anatomy: Anatomy) -> str | None:
+    """The module whose method holds this line, if the model has only one of that class."""
+    names: dict[type, list[str]] = {}
+    for module, name in anatomy.names.items():
+        for kind in type(module).__mro__:
+            names.setdefault(kind, []).append(name)
+    return next(
+        (own[0] for kind, own in names.items() if len(own) == 1 and _holds(kind, line)), None
+    )
+
+
+def _holds(kind: type, line: Line) -> bool:
+    methods = map(inspect.unwrap, filter(inspect.isfunction, vars(kind).values()))
+    return any(
+        (method.__code__.co_filename, number) == line
+        for method in filter(inspect.isfunction, methods)
+        for _, _, number in method.__code__.co_lines()
+    )
