@@ -63,7 +63,7 @@ def test_the_first_200_steps(race_in_pairs, benchmark, name):
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("clips", [False, True])
 def test_the_tape_on_a_launch_bound_step(race_in_pairs, benchmark, clips):
-    """Clipping lies outside the model, so the tape sees its calls for each parameter."""
+    """Clipping lies outside the model, and makes several calls of torch for each parameter."""
     pair, turns = twins(narrow_llama(clips=clips)), 4 if benchmark.disabled else 100
     work = "watch with the tape, launch-bound Llama" + (" with clipping" if clips else "")
     race_in_pairs(work, "no monitor", partial(timed_pairs, pair, turns, tape=True), at_most=1.25)

@@ -2,7 +2,7 @@
 
 A mode turns off the fast path of TransformerEncoder, which changes its results. One that writes a
 tape would have dynamo compile again at each call. And the operations inside a custom Function do
-not show its backward. So each such call is one entry. A data loader's work is not noted at all.
+not show its backward. So each such call is one entry. Loading and clipping are not noted at all.
 """
 
 import gc
@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
+from torch.nn.utils import clip_grad
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from pystate._common.patching import replaced
@@ -24,6 +25,13 @@ from pystate.monitor._live.calls import (
     passes_to_the_compiler,
 )
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
+
+# No loss depends on these in a way that a replay could repeat. Clipping calls the last two.
+_UNTAPED = (
+    (_BaseDataLoaderIter, "__next__"),
+    (clip_grad, "_get_total_norm"),
+    (clip_grad, "_clip_grads_with_norm_"),
+)
 
 
 class CompiledFunction(partial[Any]):
@@ -79,6 +87,17 @@ def _step_aside(recorder: TapeRecorder, callee: Any, args: Any, kwargs: Any) -> 
     return not recorder.opens(callee, (args, kwargs)) and recorder.take_off()
 
 
+def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def untaped(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs)
+        with without_tape():
+            return function(*args, **kwargs)
+
+    return untaped
+
+
 def _patch_eager_calls(undo: ExitStack) -> None:
     # This class lies below Function, so an `apply` that was bound long ago comes here too.
     @passes_to_the_compiler
@@ -86,15 +105,9 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         native = super(_SingleLevelFunction, cls).apply
         return _as_one_entry(cls.apply, native, *args, **kwargs)
 
-    fetch = _BaseDataLoaderIter.__next__
-
-    @wraps(fetch)
-    def next_batch(iterator: Any) -> Any:
-        with without_tape():
-            return fetch(iterator)
-
     undo.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(apply)))
-    undo.enter_context(replaced(_BaseDataLoaderIter, "__next__", next_batch))
+    for owner, name in _UNTAPED:
+        undo.enter_context(replaced(owner, name, _untaped(getattr(owner, name))))
     intercept_all_modules(_as_one_entry)
     undo.callback(intercept_all_modules, None)
 
