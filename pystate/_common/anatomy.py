@@ -1,23 +1,23 @@
 """A model's modules, parameters and buffers by name, as the model changes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+
+from pystate._common.wrappers import spreads_over_devices, wrapped_by
 
 _CHILDREN = attrgetter("_modules")
-_PARALLEL = DistributedDataParallel, nn.DataParallel
 
 
 class Anatomy:
-    """With `hides_ddp`, a module has the same name as the DDP or DataParallel around it."""
+    """With `hides_parallel`, a module has the same name as the DDP or FSDP around it."""
 
-    def __init__(self, model: nn.Module, *, hides_ddp: bool = False) -> None:
-        self.model, self._hides_ddp = model, hides_ddp
+    def __init__(self, model: nn.Module, *, hides_parallel: bool = False) -> None:
+        self.model, self._hides_parallel = model, hides_parallel
         self.names: dict[nn.Module, str] = {}
         self._children: list[Any] | None = None
         self.refresh()
@@ -27,8 +27,8 @@ class Anatomy:
         if list(map(_CHILDREN, self.names)) == self._children:
             return False
         self.names = {module: name for name, module in self.model.named_modules()}
-        if self._hides_ddp and any(isinstance(one, _PARALLEL) for one in self.names):
-            self.names = {one: self._without(_PARALLEL, name) for one, name in self.names.items()}
+        if self._hides_parallel and any(map(spreads_over_devices, self.names)):
+            self.names = {x: self._without(spreads_over_devices, n) for x, n in self.names.items()}
         # A TorchScript module's table is no dict, and never changes.
         self._children = [dict(x) if isinstance(x, dict) else x for x in map(_CHILDREN, self.names)]
         return True
@@ -50,17 +50,17 @@ class Anatomy:
         return {parameter.device for _, _, _, parameter in self._slots("_parameters")}
 
     def plain_name(self, name: str) -> str:
-        """The name as it would be without DDP and torch.compile around the model or its parts."""
-        return self._without(nn.Module, name)
+        """The name as it would be without any wrapper around the model or its parts."""
+        return self._without(lambda _: True, name)
 
-    def _without(self, wrappers: Any, name: str) -> str:
-        """Leave out the parts that wrappers of these classes add. DDP's may be missing already."""
+    def _without(self, is_hidden: Callable[[nn.Module], bool], name: str) -> str:
+        """Leave out the parts that such wrappers add. Some may be missing already."""
         module, kept = self.model, []
         for part in name.split(".") if name else ():
-            while isinstance(module, _PARALLEL) and part not in module._modules:
-                module = module.module
+            while part not in module._modules and spreads_over_devices(module):
+                module = wrapped_by(module) or module
             child = module._modules.get(part)
-            if child is None or child is not wrapped_by(module) or not isinstance(module, wrappers):
+            if child is None or child is not wrapped_by(module) or not is_hidden(module):
                 kept.append(part)
             module = module if child is None else child
         return ".".join(kept)
@@ -70,17 +70,6 @@ class Anatomy:
             for key, tensor in getattr(module, attribute).items():
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
                     yield qualified(prefix, key), module, key, tensor
-
-
-def wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, _PARALLEL):
-        return module._modules.get("module")
-    return module._modules.get("_orig_mod")
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    inner = wrapped_by(model)
-    return model if inner is None else unwrapped(inner)
 
 
 @contextmanager

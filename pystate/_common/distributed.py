@@ -20,11 +20,30 @@ def own_rank() -> int:
     return dist.get_rank() if has_group() else 0
 
 
+def backends_of(group: Any = None) -> dict[str, str]:
+    """By the type of device. `get_backend` says "undefined" if the script has named none."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def uses_nccl() -> bool:
+    return "nccl" in backends_of().values()
+
+
+def is_first_to_say(key: str) -> bool:
+    """True on one rank of all that ask with this key. It waits for no other."""
+    if not has_group() or dist.get_world_size() == 1:
+        return True
+    try:
+        return bool(dist.distributed_c10d._get_default_store().add(f"pystate/said/{key}", 1) == 1)
+    except RuntimeError:  # The rank that holds the store has ended.
+        return True
+
+
 def carrier(
     tensors: Iterable[Tensor] = (), accelerated: bool = False, group: Any = None
 ) -> torch.device:
     """The device to send from: the CPU unless `accelerated`, or the group has no backend for it."""
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    backends = backends_of(group)
     kinds = [
         kind for kind, name in backends.items() if kind != "cpu" and name not in ("gloo", "mpi")
     ]

@@ -57,6 +57,7 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
     flag("-m", dest="is_module", action="store_true", default=False, help="run a module")
     flag("--out", metavar="FOLDER", default="incidents", help="where incidents are saved")
     flag("--on-fault", choices=("raise", "skip", "warn"), help="what a fault does; it raises")
+    flag("--group", choices=("world", "alone"), help="who must agree, if no wrapper shows it")
     for name, least, summary in (
         ("--max-incidents", 0, "how many incidents are saved"),
         ("--max-weight-bytes", 0, "the most weights that an incident holds"),

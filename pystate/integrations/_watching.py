@@ -21,7 +21,7 @@ class Watching:
         options: dict[str, Any] = {"out": out, **self._options}
         self.watch = monitor.watch(model, optimizer, scaler, **options)
         self.watch.step = step
-        self.watch._monitor.faults.saves_step_functions = True
+        self.watch._monitor.reviewer.faults.saves_step_functions = True
 
     def _finish(self) -> None:
         if self.watch is not None:

@@ -90,10 +90,20 @@ class ScanLog:
             spans, numbers, _ = self._fetch([])
         return self._finish(spans, numbers, dispensable)
 
-    def read_with_norms(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[Any], Norms]:
-        """Do what `read` does, and take the norms of these tensors within the same wait."""
+    def read_with_norms(
+        self,
+        tensors: tuple[Tensor | None, ...],
+        before_wait: Callable[[list[Tensor]], None] | None = None,
+    ) -> tuple[list[Any], Norms]:
+        """Do what `read` does, and take the norms of these tensors within the same wait.
+
+        `before_wait` may queue more work on the norms' tables, while they lie on their devices.
+        """
         with unobserved():
-            spans, numbers, tables = self._fetch(start_norms(tensors, self._takes_norms_on))
+            tables = start_norms(tensors, self._takes_norms_on)
+            if before_wait is not None:
+                before_wait(tables)
+            spans, numbers, tables = self._fetch(tables)
             norms = finish_norms(tables, len(tensors))
         return self._finish(spans, numbers, 0), norms
 

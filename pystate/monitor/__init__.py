@@ -1,6 +1,7 @@
 """Live monitoring of a model for inf and NaN."""
 
 from pystate.monitor._attach import watch
+from pystate.monitor._coverage import Coverage
 from pystate.monitor._incidents.incident import Incident, NonFiniteError
 from pystate.monitor._incidents.saving import load_incident
 from pystate.monitor._underflow.frames import detect_overflow, get_abs_min_max
@@ -8,6 +9,7 @@ from pystate.monitor._underflow.underflow_overflow import DebugUnderflowOverflow
 from pystate.monitor._watch import Watch
 
 __all__ = [
+    "Coverage",
     "DebugUnderflowOverflow",
     "Incident",
     "NonFiniteError",

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -10,8 +11,8 @@ from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._incidents.response import OnFault
-from pystate.monitor._live.optimizers import unwrap_optimizers
 from pystate.monitor._options import Options
+from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
 from pystate.monitor._steps import StepMonitor
 from pystate.monitor._watch import Watch
 
@@ -32,6 +33,7 @@ def watch(
     ranges_every: int | None = None,
     max_replay_bytes: float = DEFAULT_REPLAY_BYTES,
     tape: bool = False,
+    group: Any = None,
 ) -> Watch:
     """Watch a model for NaN and inf, and name the operation and line behind a fault.
 
@@ -57,6 +59,8 @@ def watch(
             and buffers. Past it, the oldest calls are dropped, and an incident says so.
         tape: Note every call of torch in this thread, so that the whole step can be blamed: also
             a loss outside the model, and a method other than `forward`. It needs an optimizer.
+        group: The ranks that must raise or skip together, if no wrapper shows them: a process
+            group, or "world". With "alone", this rank asks no other.
     """
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
@@ -67,12 +71,19 @@ def watch(
         if not (isinstance(limit, (int, float)) and limit >= 0):
             raise ValueError(f"watch: {name} is {limit!r}, but must be 0 or more.")
     optimizers, scaler = unwrap_optimizers(optimizer, scaler)
+    if optimizers:
+        refuse_unknown_gradients(model)
+    if not (group in (None, "world", "alone") or isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f'watch: group is {group!r:.60}, but must be "world", "alone", or a process group that '
+            "this rank belongs to. Of a device mesh, pass its get_group()."
+        )
     if tape and not optimizers:
         raise ValueError("watch: tape=True follows a training step, so it needs an optimizer.")
     folder = None if out is None else Path(out).absolute()
     cap = whole_number(max_incidents, "watch: max_incidents", 0)
     investigator = Investigator(
-        Anatomy(model, hides_ddp=True), folder, max_weight_bytes, cap, on_fault == "raise"
+        Anatomy(model, hides_parallel=True), folder, max_weight_bytes, cap, on_fault == "raise"
     )
     steps = 64 if history is None else whole_number(history, "watch: history", 0)
     if probe_every is not None:
@@ -81,5 +92,7 @@ def watch(
         ranges_every = whole_number(ranges_every, "watch: ranges_every", 1)
     elif history:
         ranges_every = 1
-    options = Options(on_fault, steps, probe_every, ranges_every, max_replay_bytes, bool(tape))
+    options = Options(
+        on_fault, steps, probe_every, ranges_every, max_replay_bytes, bool(tape), group
+    )
     return Watch(StepMonitor(investigator, optimizers, scaler, options))

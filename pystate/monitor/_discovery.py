@@ -13,13 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pystate._common.anatomy import unwrapped
+from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import has_group, own_rank
 from pystate._common.tracing import is_replaying
+from pystate._common.wrappers import unwrapped
 from pystate.monitor._attach import DEFAULT_REPLAY_BYTES, watch
-from pystate.monitor._live.optimizers import unwrap_optimizers
+from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._replay.finding import describe_failure
 from pystate.monitor._roots import Bundle, as_one_model, holders_of, instances_of, top_modules
+from pystate.monitor._stacks.adapters import (
+    adapt_optimizers,
+    refuse_unknown_gradients,
+    unwrap_optimizers,
+)
 from pystate.monitor._steps import StepMonitor
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
@@ -97,7 +103,7 @@ class Discovery:
                 self._attach_new(None)
                 (inner,), _ = unwrap_optimizers(optimizer, None)
                 for monitor, is_ours in self._monitors.items():
-                    if is_ours and any(one is inner for one in monitor.optimizers):
+                    if is_ours and inner in _parts_of(monitor.watched):
                         monitor.use_scaler(scaler)
             return step(scaler, optimizer, *args, **kwargs)
 
@@ -112,10 +118,10 @@ class Discovery:
         if self._options["tape"]:
             monitor.start_tape()
         for other, is_ours in list(self._monitors.items()):
-            if is_ours and not set(other.optimizers).isdisjoint(monitor.optimizers):
+            if is_ours and _parts_of(other.watched) & _parts_of(monitor.watched):
                 other.detach()
-                self._seen -= set(other.optimizers)
-        self._seen |= set(monitor.optimizers)
+                self._seen -= _parts_of(other.watched)
+        self._seen |= _parts_of(monitor.watched)
         self._say("the script has a watch of its own, whose options count for what it covers.")
 
     def _attach_new(self, called: nn.Module | None) -> None:
@@ -138,12 +144,14 @@ class Discovery:
                 tape.leave(self)
 
     def _attach(self, new: list[Optimizer], called: nn.Module | None) -> None:
-        models: dict[tuple[int, ...], tuple[list[nn.Module], list[Optimizer]]] = {}
+        models: dict[tuple[int, ...], tuple[list[nn.Module], list[WatchedOptimizer]]] = {}
         with without_tape():
             tops = top_modules()
-            inner = dict.fromkeys(unwrap_optimizers(new, None)[0])
-            for optimizer in sorted(inner, key=_order_of):
-                holders = holders_of(_parameters_of(optimizer), tops, called)
+            if called is not None:
+                refuse_unknown_gradients(called)
+            adapters = adapt_optimizers(unwrap_optimizers(new, None)[0], Anatomy(nn.Module()))
+            for optimizer in sorted(adapters, key=_order_of):
+                holders = holders_of(optimizer.parameters(), tops, called)
                 models.setdefault(tuple(map(id, holders)), (holders, []))[1].append(optimizer)
         monitors = [self._watch(holders, optimizers) for holders, optimizers in models.values()]
         self.has_found = True
@@ -154,21 +162,23 @@ class Discovery:
             f"{', and a GradScaler' if has_scaler else ''}. Incidents go to {out}."
         )
 
-    def _watch(self, holders: list[nn.Module], optimizers: list[Optimizer]) -> StepMonitor:
+    def _watch(self, holders: list[nn.Module], optimizers: list[WatchedOptimizer]) -> StepMonitor:
         """A model that gets a further optimizer is watched anew, with all that it still uses."""
         earlier = next((one for one in self._ours() if _holders_in(one) == holders), None)
         if earlier is not None:
-            taken = {id(x) for one in optimizers for x in _parameters_of(one)}
-            is_back = not self._replaced.isdisjoint(optimizers)
-            for old in earlier.optimizers:
-                if is_back or taken.isdisjoint(map(id, _parameters_of(old))):
+            taken = {id(x) for one in optimizers for x in one.parameters()}
+            is_back = not self._replaced.isdisjoint(_parts_of(optimizers))
+            for old in earlier.watched:
+                if is_back or taken.isdisjoint(map(id, old.parameters())):
                     optimizers.append(old)
                 else:  # We must not keep its state alive. If it steps again, it is taken back.
-                    self._seen.discard(old)
-                    self._replaced.add(old)
-        monitor = watch(as_one_model(holders), optimizers, **self._options)._monitor
+                    self._seen -= _parts_of([old])
+                    self._replaced |= _parts_of([old])
+        given = [one.optimizer for one in optimizers]
+        monitor = watch(as_one_model(holders), given, **self._options)._monitor
         if earlier is not None:
-            monitor.step, monitor.investigator.faults = earlier.step, earlier.investigator.faults
+            monitor.reviewer.step = earlier.reviewer.step
+            monitor.investigator.faults = earlier.investigator.faults
             earlier.detach()
         return monitor
 
@@ -191,13 +201,13 @@ class Discovery:
             print(f"pystate: {text}", file=sys.stderr)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [one for group in optimizer.param_groups for one in group["params"]]
+def _parts_of(optimizers: list[WatchedOptimizer]) -> set[Any]:
+    return {part for one in optimizers for part in one.parts()}
 
 
-def _order_of(optimizer: Optimizer) -> tuple[int, str]:
+def _order_of(watched: WatchedOptimizer) -> tuple[int, str]:
     """A set's order differs from run to run, and from rank to rank."""
-    return -len(_parameters_of(optimizer)), type(optimizer).__name__
+    return -len(watched.parameters()), type(watched.optimizer).__name__
 
 
 def _holders_in(monitor: StepMonitor) -> list[nn.Module]:
@@ -207,5 +217,5 @@ def _holders_in(monitor: StepMonitor) -> list[nn.Module]:
 
 def _describe(monitor: StepMonitor) -> str:
     models = " and ".join(type(one).__name__ for one in _holders_in(monitor))
-    optimizers = " and ".join(type(one).__name__ for one in monitor.optimizers)
+    optimizers = " and ".join(type(one.optimizer).__name__ for one in monitor.watched)
     return f"{models or 'tensors outside any module'} with {optimizers}"

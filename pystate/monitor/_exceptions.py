@@ -10,13 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pystate._common.distributed import has_dtensors, has_group
+from pystate._common.distributed import has_group
 from pystate._common.tracing import is_replaying
+from pystate.monitor._blame.advice import for_scaled_gradients
 from pystate.monitor._faults import Faults, StepFault
 from pystate.monitor._incidents.incident import Incident, NonFiniteError
 from pystate.monitor._incidents.response import Response
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.raised import (
+    chain_of,
+    frames_of,
+    is_a_slip,
     is_worth_a_look,
     nonfinite_variables,
     speaks_of_nonfinite,
@@ -27,6 +31,7 @@ from pystate.monitor._tape.live import LiveTape
 _MARK = "_explained_by_pystate"
 # A loop may catch, in every step, an exception that only sounds as if it were about a NaN.
 _MOST_REPLAYS_ON_SUSPICION = 10
+_ARGUMENTS_GONE = "the call's arguments are gone. Start the script with `pystate run`."
 
 
 class ExceptionExaminer:
@@ -74,15 +79,19 @@ class ExceptionExaminer:
         # A step that the scaler has skipped stays open until the next call.
         has_step = observer.step_is_open and not checks.scaler_has_updated()
         evaluations = observer.evaluations.recordings(anatomy)
-        values = nonfinite_variables(error, frames, is_computed)
+        causes = [(error, frames), *((one, frames_of(one)) for one in chain_of(error)[1:])]
+        found = (nonfinite_variables(*one, is_computed) for one in reversed(causes))
+        values = next(filter(None, found), {})
         cut = None if tape is None else tape.cut(suspects=values.values(), has_raised=True)
-        if not (has_step or evaluations or (cut is not None and cut.entries)):
+        can_replay = has_step or evaluations or (cut is not None and cut.entries)
+        if not (can_replay or (values and observer.evaluations)):
             return None
 
-        is_about_values = bool(values) or speaks_of_nonfinite(error)
-        damage = (
-            checks.look(observer.step_scope(), observer.calls.first_buffers) if has_step else []
-        )
+        is_about_values = bool(values) or any(speaks_of_nonfinite(one) for one, _ in causes)
+        buffers = observer.calls.first_buffers
+        damage = checks.look(observer.step_scope(), buffers) if has_step else []
+        if is_a_slip(error) and damage == [Damage("loss", "")]:
+            damage = []  # Before backward, a returned scalar may be a metric that is never used.
         if checks.scaler is not None and not is_about_values:
             # A scaler would have skipped the step, unless a guard had stopped at the loss.
             counted = ("buffer", "loss") if isinstance(error, SystemExit) else ("buffer",)
@@ -95,8 +104,10 @@ class ExceptionExaminer:
             damage = [Damage("value", "")]
 
         is_alone = has_group() and dist.get_world_size() > 1
-        needs_ranks = is_alone and has_dtensors(anatomy.model)
         details: dict[str, Any] = {"ranks": dist.get_world_size()} if is_alone else {}
+        targets = {one.target for one in damage}
+        if checks.scaler is not None and "gradient" in targets and "loss" not in targets:
+            details["backward_advice"] = for_scaled_gradients(checks.scaler.get_scale())
         if was_raised := error.__traceback__ is not None:
             details["exception"] = textwrap.shorten(text_of(error)[:400], 170)
         return StepFault(
@@ -110,19 +121,12 @@ class ExceptionExaminer:
             evaluations=evaluations,
             has_step=has_step,
             is_alone=is_alone,
-            obstacle="the other ranks would have to take part." if needs_ranks else None,
+            obstacle=None if can_replay else _ARGUMENTS_GONE,
         )
 
 
-def _is_explained(error: BaseException | None) -> bool:
-    """Also if it was raised in the place of one that is."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, NonFiniteError) or _MARK in vars(error):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
+def _is_explained(error: BaseException) -> bool:
+    return any(isinstance(one, NonFiniteError) or _MARK in vars(one) for one in chain_of(error))
 
 
 def _show(incident: Incident, error: BaseException, is_printed: bool) -> None:

@@ -1,4 +1,4 @@
-"""Shows the open watches an exception that ends the program, or a call of `sys.exit`."""
+"""Shows the open watches an exception that ends the program, or a call of `exit`."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
+from _sitebuiltins import Quitter
 from collections.abc import Callable
 from functools import cache, wraps
 from types import FrameType
@@ -49,25 +50,30 @@ def examine_everywhere(
 def _install_hooks() -> None:
     """They stay, since others may have put their own around them."""
     show_exception: Callable[..., Any] = sys.excepthook
-    leave = sys.exit
 
     def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
         examine_everywhere(error, frames_of(error))
         show_exception(kind, error, trace)
 
-    # Python calls no hook for a SystemExit, and its frames are gone when `atexit` runs.
+    sys.excepthook, sys.exit = excepthook, _with_a_look(sys.exit)
+    Quitter.__call__ = _with_a_look(Quitter.__call__)  # type: ignore[method-assign]
+    atexit.register(_at_exit)
+
+
+def _with_a_look(leave: Callable[..., NoReturn]) -> Any:
+    """Python calls no hook for a SystemExit, and its frames are gone when `atexit` runs."""
+
     @wraps(leave)
-    def exit_after_a_look(status: Any = None, /) -> NoReturn:
+    def look_and_leave(*args: Any, **kwargs: Any) -> NoReturn:
         try:
-            leave(status)
+            leave(*args, **kwargs)
         except SystemExit as error:
             if threading.current_thread() is threading.main_thread():
                 frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
                 examine_everywhere(error, frames)
             raise
 
-    sys.excepthook, sys.exit = excepthook, exit_after_a_look
-    atexit.register(_at_exit)
+    return look_and_leave
 
 
 def _at_exit() -> None:

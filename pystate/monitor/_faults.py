@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
+from pystate.monitor._blame.advice import for_divergence
 from pystate.monitor._blame.shadow import Nature
 from pystate.monitor._incidents.incident import Incident, with_note
 from pystate.monitor._incidents.investigation import (
@@ -30,8 +31,10 @@ from pystate.monitor._live.seeds import fill_in_magnitudes
 from pystate.monitor._live.step_scans import Readings
 from pystate.monitor._options import Options
 from pystate.monitor._replay.finding import Finding
+from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import capture_update, replay_update
 from pystate.monitor._replay.step import replay_step
+from pystate.monitor._stacks.layout import LayoutFinder
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.entries import Tape
 
@@ -71,6 +74,7 @@ class Faults:
     checks: Checks
     history: History
     progress: Progress
+    layouts: LayoutFinder
     options: Options
     saves_step_functions: bool = False
     """A trainer's step function is not the user's to pass to a replay, so it is saved as a tape."""
@@ -94,9 +98,16 @@ class Faults:
 
         tape = fault.tape if fault.tape is not None and fault.tape.entries else None
         is_incomplete = tape is None or tape.has_gaps
-        # The ranks must all replay in the same way, or their collectives would not match.
-        if ranks is not None and self.options.tape and ranks.flag(is_incomplete):
-            tape, is_incomplete = None, True
+        layout, obstacle = self.layouts.find(), fault.obstacle
+        # A sharded model has to be called in the same way on all ranks, or on none.
+        if ranks is not None and layout.shards_weights:
+            if self.options.tape and ranks.flag(is_incomplete):
+                tape, is_incomplete = None, True
+            if ranks.flag(tape is None and not recordings) and (tape or recordings):
+                obstacle = "another rank has kept none of its calls."
+        elif fault.is_alone and layout.shards_weights:
+            obstacle = "the other ranks would have to take part."
+        lockstep = Lockstep(ranks) if ranks is not None or fault.is_alone else None
         if fault.tape is not None and fault.tape.dropped:
             notes.append(_LEFT_THE_TAPE.format(fault.tape.dropped))
             details["dropped_calls"] = fault.tape.dropped
@@ -110,19 +121,21 @@ class Faults:
         details |= {"was_alone": True} if fault.is_alone else {}
 
         replay: Callable[[], Finding] | str
-        if fault.obstacle is not None:
-            replay = fault.obstacle
+        if obstacle is not None:
+            replay = obstacle
         elif tape is not None:
-            replay = partial(self._replay_tape, fault, tape, recordings, ranks is None)
+            replay = partial(self._replay_tape, fault, lockstep, tape, recordings)
         elif recordings:
-            replay = partial(self._replay, fault, recordings)
+            replay = partial(self._replay, fault, lockstep, recordings)
         elif calls:
             replay = "none of its calls fitted max_replay_bytes."
         else:
             replay = "no call of the model was seen. Start the script with `pystate run`."
         incident = reduce(with_note, notes, replace(incident, details=incident.details | details))
         batch = (recordings[-1].args, recordings[-1].kwargs) if recordings else None
-        evidence = Evidence(recordings, batch, was_sampled=sampled)
+        evidence = Evidence(
+            recordings, batch, was_sampled=sampled, layout=layout, lockstep=lockstep
+        )
         return self._investigate(incident, replay, evidence, ranks)
 
     def in_update(
@@ -140,15 +153,19 @@ class Faults:
         def replay() -> Finding:
             if name is None:
                 return Finding()
-            parameters = watched.parameters()
+            parameters = watched.trained()
             parameter = parameters[watched.names_of(parameters).index(name)]
-            evidence.update = capture_update(watched.optimizer, name, parameter)
-            return replay_update(anatomy, watched.optimizer, evidence.update)
+            update = evidence.update = capture_update(watched.inner, name, parameter)
+            if update is None or update.gradient is None:
+                return Finding(failure="this rank no longer has the update's gradient.")
+            return replay_update(anatomy, watched.inner, update)
 
         incident = optimizer_impression(step, damage, name, name in anatomy.parameters(), sampled)
         return self._investigate(incident, replay, evidence, ranks)
 
-    def _replay(self, fault: StepFault, recordings: list[Recording]) -> Finding:
+    def _replay(
+        self, fault: StepFault, lockstep: Lockstep | None, recordings: list[Recording]
+    ) -> Finding:
         has_own_step = any(one.module is None and not one.is_whole_step for one in recordings)
         is_saved = self.investigator.will_save and (self.saves_step_functions or not has_own_step)
         return replay_step(
@@ -158,20 +175,20 @@ class Faults:
             fault.parameters,
             self.checks.scaler,
             self.observer.index.wrappers,
-            is_alone=fault.is_alone,
+            lockstep=lockstep,
             transcript_bytes=self.options.max_replay_bytes if is_saved else None,
         )
 
     def _replay_tape(
-        self, fault: StepFault, tape: Tape, recordings: list[Recording], may_repeat: bool
+        self, fault: StepFault, lockstep: Lockstep | None, tape: Tape, recordings: list[Recording]
     ) -> Finding:
         """If the tape shows no culprit, the kept calls may: it holds only what leads to a loss."""
         whole = replace(recording_of_now(self.investigator.anatomy, tape), is_whole_step=True)
         if fault.has_step and (buffers := self.observer.calls.first_buffers) is not None:
             whole.buffers |= buffers.by_name
-        finding = self._replay(fault, [whole])
-        if recordings and may_repeat and not _has_culprit(finding):
-            second = self._replay(fault, recordings)
+        finding = self._replay(fault, lockstep, [whole])
+        if recordings and not _has_culprit(finding) and not self.layouts.find().shards_weights:
+            second = self._replay(fault, lockstep, recordings)
             if _has_culprit(second) or (finding.origin is None and second.origin is not None):
                 return second
         if isinstance(reason := finding.recordings[0].tape, str):
@@ -187,10 +204,15 @@ class Faults:
         ranks: Ranks | None,
     ) -> Incident | None:
         progress, observer = self.progress, self.observer
-        growth = progress.describe_growth(self.checks.baseline.latest_weights)
-        if signs := list(filter(None, [progress.describe_climb(), growth])):
-            trend = {"divergence": signs, "progress": progress.table(), "rate": progress.rate}
-            incident = replace(incident, details=incident.details | trend)
+        weights = self.checks.baseline.latest_weights
+        trend: dict[str, Any] = {}
+        if signs := list(
+            filter(None, [progress.describe_climb(), progress.describe_growth(weights)])
+        ):
+            trend = {"divergence": signs, "progress": progress.table()}
+            if progress.have_weights_moved(weights):
+                trend["run_advice"] = self.checks.absurd_state or for_divergence(progress.rate)
+        incident = replace(incident, details=incident.details | trend)
         self.investigator.compiled_note = self.compiled_note()
         evidence.history = self.history.samples
         with observer.pause(), without_tape():

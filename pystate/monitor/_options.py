@@ -1,4 +1,4 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pystate.monitor._incidents.response import OnFault
 
@@ -12,3 +12,4 @@ class Options(NamedTuple):
     ranges_every: int | None
     max_replay_bytes: float
     tape: bool
+    group: Any

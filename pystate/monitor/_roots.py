@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from pystate._common.anatomy import unwrapped
+from pystate._common.wrappers import unwrapped
 
 T = TypeVar("T")
 

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pystate._common.distributed import own_rank
 from pystate._common.files import write_text
+from pystate.monitor._coverage import Coverage, coverage_of
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.report import render
 from pystate.monitor._incidents.summary import describe_ranges, flat_metrics
@@ -27,20 +29,20 @@ class Watch:
     @property
     def step(self) -> int:
         """The optimizer steps so far; in inference, the calls. Set it when a run is resumed."""
-        return self._monitor.step
+        return self._monitor.reviewer.step
 
     @step.setter
     def step(self, value: int) -> None:
-        self._monitor.step = value
+        self._monitor.reviewer.step = value
 
     @property
     def history(self) -> deque[StepRanges]:
         """One entry for each of the latest steps, with the module ranges of its latest sample."""
-        return self._monitor.history.steps
+        return self._monitor.reviewer.history.steps
 
     @history.setter
     def history(self, value: deque[StepRanges]) -> None:
-        self._monitor.history.steps = value
+        self._monitor.reviewer.history.steps = value
 
     @property
     def faults(self) -> int:
@@ -65,6 +67,13 @@ class Watch:
         self._monitor.check(loss)
         return loss
 
+    def coverage(self) -> Coverage:
+        """Print and return what is watched, and what is not. Only its first rank prints."""
+        found = coverage_of(self._monitor)
+        if own_rank() == found.ranks[0]:
+            print(found)
+        return found
+
     def summary(self) -> None:
         """Print each module's range in the latest samples, and whether it fits fp16 and fp8."""
         print(describe_ranges(self._monitor.samples()))
@@ -77,7 +86,7 @@ class Watch:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write the modules' ranges as one HTML page."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        note = self._monitor.faults.compiled_note()
+        note = self._monitor.reviewer.faults.compiled_note()
         write_text(path, render(None, self._monitor.samples(), [note] if note else []))
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pystate._common.distributed import has_group
+from pystate._common.distributed import backends_of, has_group
 from pystate.state._environment import TORCHRUN, Launch, read_address
 
 # Tells a child process, such as a spawned DataLoader worker, that its variables are its parent's.
@@ -163,6 +163,6 @@ def _shut_down(group: Callable[[], object], pid: int) -> None:
         return
     # After an uncaught exception, NCCL would wait for collectives that can never finish.
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if not crashed or dist.get_backend() == "gloo":
+    if not crashed or set(backends_of().values()) == {"gloo"}:
         with suppress(RuntimeError):
             destroy_group()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pystate._common.distributed import has_group
+from pystate._common.distributed import backends_of, has_group
 from pystate.state._environment import TORCHRUN, Launch, read_flag, read_launch, read_number
 from pystate.state._group import create_group, held_by_parent
 from pystate.state._peer import accelerate_state
@@ -45,6 +45,8 @@ def set_up(cpu: bool, options: dict[str, Any]) -> dict[str, Any]:
     backend, applied = None, {} if adopted else options
     if adopted:
         backend = str(dist.get_backend())
+        if backend == "undefined":  # The script has left the choice to torch.
+            backend = backends_of().get(device.type) or dist.get_backend_config()
     elif grouped:
         options = dict(options)
         backend = options.pop("backend", None) or dist.get_default_backend_for_device(device)

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pystate._common.distributed import has_group, share_objects
+from pystate._common.distributed import has_group, share_objects, uses_nccl
 from pystate.state._group import poll
 
 Timeout = timedelta | float | None
@@ -48,7 +48,7 @@ def wait_for_everyone(timeout: timedelta | None) -> None:
     if open_block():
         return  # the others are waiting for this rank to leave it
     _await_arrivals("wait_for_everyone", timeout)
-    on_gpu = dist.get_backend() == "nccl"
+    on_gpu = uses_nccl()
     dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 
 
@@ -97,7 +97,7 @@ def torch_distributed_zero_first(local_rank: int) -> Iterator[None]:
         yield
         return
     # A script that never chose its GPU would have every rank meet on the first.
-    unchosen = dist.get_backend() == "nccl" and torch.cuda.current_device() == 0
+    unchosen = uses_nccl() and torch.cuda.current_device() == 0
     with (
         torch.cuda.device(local_rank % torch.cuda.device_count()) if unchosen else nullcontext(),
         going_first("torch_distributed_zero_first", local_rank == 0, None),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import unwrapped
 from pystate._common.nested import builder_like, leaves
+from pystate._common.wrappers import unwrapped
 from pystate.trainer._base import NOTHING
 
 IGNORED = -100

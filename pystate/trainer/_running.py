@@ -110,7 +110,7 @@ def run_training(ctx: Context, eval_every: int | None, resume_from: Any, watch: 
 def _watch(ctx: Context, model: Any, options: Mapping[str, Any]) -> monitor.Watch:
     watching = monitor.watch(model, ctx.run.optimizer, ctx.run.scaler or None, **options)
     watching.step = ctx.global_step
-    watching._monitor.faults.saves_step_functions = True
+    watching._monitor.reviewer.faults.saves_step_functions = True
     return watching
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy, unwrapped
+from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, write_archive
 from pystate._common.distributed import has_dtensors, is_dtensor, local
 from pystate._common.files import new_folder
 from pystate._common.nested import map_leaves
 from pystate._common.randomness import get_random_state, set_random_state
+from pystate._common.wrappers import unwrapped
 from pystate.trainer._base import NOTHING
 from pystate.trainer._context import Context
 from pystate.trainer._feed import generator_states

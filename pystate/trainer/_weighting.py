@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pystate._common.anatomy import unwrapped
 from pystate._common.nested import tensor_leaves
+from pystate._common.wrappers import unwrapped
 from pystate.trainer._base import NOTHING
 from pystate.trainer._batches import IGNORED, predictions_in, sample_count
 

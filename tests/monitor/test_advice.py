@@ -1,6 +1,7 @@
 """An incident says only what was measured, and its advice follows from that."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -76,7 +77,9 @@ def test_a_climb_is_called_one_and_a_single_bad_batch_is_not():
                 except NonFiniteError as error:
                     return words(error)
 
-    assert "had been climbing: the loss from 1 to 1e+12" in train([1, 1, 1, 1e2, 1e4, 1e6, 1e20])
+    text = train([1, 1, 1, 1e2, 1e4, 1e6, 1e20])
+    assert "had been climbing: the loss from 1 to 1e+12" in text
+    assert "learning rate" not in text  # The weights have not moved.
     text = train([1, 2, 1, 2, 1, 1e20])
     assert "climbing" not in text
     assert "learning rate" not in text
@@ -101,6 +104,11 @@ def test_ctc_counts_frames_and_labels():
 
     text = words(fault(Block(forward), torch.randn(5, 2, 4)))
     assert "Row 1 has 3 frames for 3 labels, and CTC needs at least 4." in text
+
+    def unbatched(self, x):
+        return F.ctc_loss(self.fc(x), torch.tensor([1, 2, 3]), torch.tensor(2), torch.tensor(3))
+
+    assert "2 frames for 3 labels" in words(fault(Block(unbatched), torch.randn(2, 4)))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +149,52 @@ def test_a_bad_moment_that_was_loaded_is_named(key, value, expected, tmp_path):
     for one in (incident, incident.replay(model, optimizer=optimizer)):
         assert (one.phase, one.verdict) == ("optimizer", "found")
         assert expected in words(one)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.SGD, momentum=0.9)])
+def test_a_loaded_moment_that_throws_a_weight_far_is_named_and_not_the_rate(kind):
+    model = Net(Block(lambda self, x: self.fc(x).square()))
+    optimizer = kind(model.parameters(), 1e-4)
+    with watch(model, optimizer, out=None):
+        model(ONES).backward()
+        optimizer.step()
+        state = optimizer.state_dict()
+        key = next(name for name in state["state"][0] if name != "step")
+        state["state"][0][key][0, 0] = 1e30
+        optimizer.load_state_dict(state)
+        optimizer.step()
+        model(ONES).backward()
+        with pytest.raises(NonFiniteError) as caught:
+            optimizer.step()
+    assert f"{key} of block.fc.weight has a magnitude of 9e+29" in words(caught.value)
+    assert "learning rate" not in words(caught.value)
+
+
+def test_a_finite_mask_is_no_absurd_buffer_and_a_negative_variance_is_named():
+    model = Net(Block(lambda self, x: (self.fc(x) + self.mask) / 0.07))
+    model.block.register_buffer("mask", torch.tensor([0, 0, 1, 1]) * torch.finfo().min)
+    assert "initialised" not in words(fault(model, ONES))
+    model = Net(Block(lambda self, x: self.norm(self.fc(x)), norm=nn.BatchNorm1d(4))).eval()
+    model.block.norm.running_var[0] = -1
+    assert "block.norm.running_var is negative" in words(fault(model, ONES))
+
+
+def test_a_step_function_that_returns_nothing_is_still_blamed_in_forward():
+    model = nn.Linear(4, 4)
+    incident = fault(model, ONES, step=lambda x: (model(x).abs() / (x - 1)).sum().backward())
+    assert (incident.phase, incident.kind) == ("forward", "division by zero")
+
+
+def test_an_overflow_beside_an_earlier_one_is_still_an_overflow():
+    model = Net(Block(lambda self, x: self.fc(x * x) @ torch.full((4, 1), 6e4).half())).half()
+    model.block.fc.weight.data.fill_(6e4)
+    assert fault(model, torch.tensor([[300, 2, 2, 2]]).half()).kind == "overflow"
+
+
+def test_the_input_of_a_part_may_have_been_computed():
+    model = Block(None)
+    text = words(fault(model, ONES, step=lambda x: model.fc(x / 0).sum().backward(), run=False))
+    assert "If code outside the modules has computed it" in text
 
 
 def test_an_optimizer_fault_shows_no_stand_in():

@@ -58,7 +58,26 @@ def guard(mean):
     return loss
 
 
-RAISERS = pytest.mark.parametrize("raiser", [validate, classify, draw, match, guard])
+def guard_in_a_helper(mean):
+    def check(number):
+        if not math.isfinite(number):
+            raise RuntimeError("training has diverged")
+
+    loss = mean.sum()
+    check(loss.item())
+    return loss
+
+
+def reword(mean):
+    try:
+        return validate(mean)
+    except ValueError as error:
+        raise RuntimeError("training failed") from error
+
+
+RAISERS = pytest.mark.parametrize(
+    "raiser", [validate, classify, draw, match, guard, guard_in_a_helper, reword]
+)
 ERRORS = ValueError, RuntimeError, AssertionError
 
 
@@ -127,8 +146,7 @@ def test_a_rollout(training, mode, is_inside, tape):
     def roll_out():
         with watching, mode():
             for x in [GOOD] * 50 + [BAD]:
-                observation = x.clone()
-                model(observation) if is_inside else validate(model(observation))
+                model(x.clone()) if is_inside else validate(model(x.clone()))
 
     with pytest.raises(ValueError, match="Expected parameter loc") as caught:
         roll_out()
@@ -198,6 +216,50 @@ def test_masks_and_missing_data_do_not_explain_an_exception(tape, capsys):
     assert (watching.incidents, capsys.readouterr().err) == ([], "")
 
 
+@TAPE
+def test_a_slip_beside_a_harmless_nan_is_not_explained(tape, capsys):
+    def forward(self, x):
+        errors = self.fc(GOOD) - x  # A NaN marks a missing target.
+        return errors.view(7, 7)
+
+    model = Block(forward)
+    watching = watched(model, tape=tape)[0]
+    with pytest.raises(RuntimeError, match="invalid for input"), watching:
+        model(torch.tensor([[1, 2, 3, math.nan]]))
+    assert (watching.incidents, capsys.readouterr().err) == ([], "")
+
+
+def test_a_guard_on_an_infinite_loss():
+    model = Actor()
+    watching = watched(model, tape=True)[0]
+
+    def step():
+        loss = model(GOOD).abs().sum() / 0
+        assert loss.isfinite()
+
+    with pytest.raises(AssertionError), watching:
+        step()
+    assert [one.kind for one in watching.incidents] == ["division by zero"]
+
+
+def test_a_large_observation_that_is_gone_is_said_to_be():
+    model = Actor().eval()
+    watching = watched(model)[0]
+    with pytest.raises(ValueError, match="Expected"), watching, torch.no_grad():
+        validate(model(torch.zeros(1 << 18, 4)))
+    assert "arguments are gone" in str(watching.incidents[0])
+
+
+def test_clipping_that_refuses_scaled_gradients_is_told_of_the_scale():
+    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30)
+    watching = watch(model, torch.optim.SGD(model.parameters(), 0), scaler, out=None, tape=True)
+    with torch.autocast("cpu", torch.float16):
+        scaler.scale(model(GOOD).float().sum()).backward()
+    with pytest.raises(RuntimeError, match="cannot be clipped"), watching:
+        nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+    assert "scaled by 1.07374e+09" in str(watching.incidents[0])
+
+
 def test_gradients_that_a_scaler_would_skip_do_not_explain_one():
     model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30)
     watching = watch(model, torch.optim.SGD(model.parameters(), 0), scaler, out=None)
@@ -251,6 +313,7 @@ def test_inference_and_a_compiled_model():
         ("validate(mean)", 1, "saved in"),
         ("sys.excepthook = sys.__excepthook__; validate(mean)", 1, "saved in"),
         ("loss = mean.sum(); sys.exit('my guard')", 1, "my guard"),
+        ("loss = mean.sum(); exit('my guard')", 1, "my guard"),
         ("mean.sum().backward(); raise SystemExit(3)", 3, "saved in"),
     ],
 )
@@ -306,4 +369,5 @@ def test_a_rank_that_only_received_the_nan_does_not_suspect_the_hardware(group):
     received, made = group(2).run(on_a_rank)
     assert "may have come from another rank" in received
     assert "hardware" not in received
+    assert "in forward" not in received
     assert made.startswith("Step 0, rank 1: 0/0 in aten.div.Tensor, in block.")

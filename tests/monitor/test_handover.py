@@ -89,6 +89,12 @@ def test_the_batch_is_that_of_the_faulty_call(tmp_path, is_saved, tape):
     json.dumps(asdict(incident), default=Path.as_posix)
 
 
+def test_with_the_tape_the_batch_is_that_of_the_faulty_call_of_two():
+    model = Block(lambda self, x: self.fc(x).log(), 100)
+    incident = fault(lambda model, x: (model(x + 1) + model(-x)).sum().backward(), model)
+    same(incident.batch, -torch.arange(12.0).view(3, 4))
+
+
 def test_it_names_the_class_and_the_versions_and_a_replay_says_how_they_differ(tmp_path):
     incident = save(tmp_path, adapted(), torch.ones(3, 4), run=False)
     assert incident.model_class == "tests.monitor.cases.Net"

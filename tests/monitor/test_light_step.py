@@ -50,10 +50,10 @@ def reads(monkeypatch):
     def count(items):
         found[-1] += sum(x.nbytes for x in items if isinstance(x, torch.Tensor))
 
-    def reading(log, tensors):
+    def reading(log, tensors, *others):
         count(tensors)
         found.append(0)
-        return read(log, tensors)
+        return read(log, tensors, *others)
 
     monkeypatch.setattr(ScanLog, "append", lambda log, items: count(items) or append(log, items))
     monkeypatch.setattr(ScanLog, "read_with_norms", reading)

@@ -24,6 +24,10 @@ BAD_BUFFER = (
     "Look at how that buffer is initialised and loaded. One that is not in the state dict stays "
     "uninitialised after to_empty()."
 )
+BAD_PART_INPUT = (
+    "If that is data, mend or drop it where it is made or loaded. If code outside the modules has "
+    "computed it, start the script with `pystate run` to have that blamed."
+)
 BAD_WEIGHT = "Look at what last wrote to that weight: a load, its initialisation, or an update."
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 
@@ -76,9 +80,18 @@ def for_divergence(rate: float | None) -> str:
     return f"The run has diverged, as with too high a learning rate. {lower}, or warm it up."
 
 
+def for_scaled_gradients(scale: float) -> str:
+    return (
+        f"The loss is finite, and was scaled by {scale:g}. If that scale is what overflowed, the "
+        "GradScaler skips the step and lowers it, so do not raise on such gradients."
+    )
+
+
 def for_ctc(arguments: dict[str, Any], losses: Tensor) -> str | None:
     """An alignment needs a frame for each label, and one more between two that are equal."""
-    frames, lengths = (list(map(int, arguments[x])) for x in ("input_lengths", "target_lengths"))
+    frames, lengths = (
+        torch.as_tensor(arguments[x]).view(-1).tolist() for x in ("input_lengths", "target_lengths")
+    )
     targets = arguments["targets"]
     rows = targets.split(lengths) if targets.ndim == 1 else targets
     for row in (~losses.isfinite()).nonzero()[:, 0].unique().tolist():
@@ -107,9 +120,14 @@ def for_state(name: str, state: dict[str, Any], largest_gradient: float) -> str 
         if ("sq" in key or key == "sum") and (finite < 0).any():
             return f"{key} of {name} is negative, which no sum of squares is. {BAD_STATE}"
         largest = float(finite.abs().max()) if finite.numel() else 0
-        if largest > max(ABSURD, 1e6 * largest_gradient**2):
-            return f"{key} of {name} has a magnitude of {largest:.3g}. {BAD_STATE}"
+        if absurd := for_moment(f"{key} of {name}", largest, largest_gradient):
+            return absurd
     return None
+
+
+def for_moment(name: str, magnitude: float, largest_gradient: float) -> str | None:
+    is_absurd = magnitude > max(ABSURD, 1e6 * largest_gradient * largest_gradient)
+    return f"{name} has a magnitude of {magnitude:.3g}. {BAD_STATE}" if is_absurd else None
 
 
 def _in_optimizer(kind: str, dtype: str) -> str | None:

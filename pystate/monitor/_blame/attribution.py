@@ -199,6 +199,12 @@ class Attribution:
 
     def _measured_advice(self, kind: str, operands: list[Any], values: Tensor) -> str | None:
         ledger, experiment = self._ledger, self._experiment
+        if "batch_norm" in self._op and not self._site.backward:
+            given = named_arguments(experiment.func, experiment.args, experiment.kwargs)
+            if (variance := given.get("running_var")) is not None and (variance < 0).any():
+                return (
+                    f"The buffer {ledger.source_of(variance)[1]} is negative. {advice.BAD_BUFFER}"
+                )
         if "ctc_loss." in self._op:
             arguments = named_arguments(experiment.func, experiment.args, experiment.kwargs)
             return advice.for_ctc(arguments, values)
@@ -223,7 +229,9 @@ class Attribution:
 def _in_float64(_: int, value: Any) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    return value.double().nan_to_num(*[_HARMLESS[0]] * 3)  # Earlier faults are not in question.
 
 
 def _comparable(outputs: list[Tensor] | None, index: int, values: Tensor) -> Tensor | None:

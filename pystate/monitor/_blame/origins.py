@@ -36,16 +36,20 @@ class Ledger:
         self._written: dict[str | None, Origin] = {}
 
     def introduce(self, role: str, tensors: Iterable[tuple[str, Any]]) -> None:
-        """Name tensors that exist already. `role` is "batch", "weight", "buffer" or "constant"."""
+        """Name tensors that exist already.
+
+        `role` is "batch", "weight", "buffer", "constant", or a part's "input".
+        """
         with plain_torch():
             for name, tensor in tensors:
                 if (values := values_of(tensor)) is not None:
                     self._sources[values.untyped_storage()] = role, name
                     if role == "buffer":
                         self.buffers.add(values.untyped_storage())
-                        if not (found := scan(values)).abs_max < advice.ABSURD:
+                        found = scan(values)
+                        if not (found.abs_max < advice.ABSURD or _is_finite_mask(values, found)):
                             self.odd_buffers[name] = found
-                elif role == "batch" and _are_ignored_labels(tensor):
+                elif role in ("batch", "input") and _are_ignored_labels(tensor):
                     self.has_no_targets = True
 
     def mark_as_outside(self, tensor: Tensor, *, spare_masks: bool = False) -> None:
@@ -82,6 +86,8 @@ class Ledger:
         origin.advice = {"weight": advice.BAD_WEIGHT, "buffer": advice.BAD_BUFFER}.get(role)
         if origin.advice:
             origin.rows = []
+        elif role == "input":
+            origin.advice = advice.BAD_PART_INPUT
         self.note_rows(origin, mask)
         return origin
 
@@ -105,7 +111,7 @@ class Ledger:
         ]
         if (new := bad & (numbers < 0)).any():
             role, name = self.source_of(place)
-            is_data = role in ("batch", "weight")
+            is_data = role in ("batch", "input", "weight")
             wrong = widened(values).isnan() | ((widened(values) == math.inf) & is_data)
             found = []
             if (mask := new & wrong).any():
@@ -117,6 +123,12 @@ class Ledger:
         for origin, mask in parts:
             self.note_rows(origin, mask)
         return parts
+
+
+def _is_finite_mask(values: Tensor, found: Scan) -> bool:
+    """It holds one very negative number in several places, as for `finfo.min`."""
+    is_real = found.finite and not values.is_complex()
+    return is_real and int((widened(values) == -found.max_finite).sum()) > 1
 
 
 def _are_ignored_labels(tensor: Any) -> bool:

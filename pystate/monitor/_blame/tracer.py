@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,17 +25,19 @@ from pystate.monitor._blame.shadow import (
 
 
 class CollectiveReached(BaseException):
-    """Ends a replay that the other ranks take no part in. `except Exception` must not catch it."""
+    """Ends a replay that the other ranks do not follow. `except Exception` must not catch it."""
 
 
 class Blame(Tracer):
-    """With `is_alone`, it runs no collective."""
+    """`before_collective` gets the name of each, and may end the replay."""
 
     is_replay = True
 
-    def __init__(self, names: Mapping[nn.Module, str], *, is_alone: bool = False) -> None:
+    def __init__(
+        self, names: Mapping[nn.Module, str], before_collective: Callable[[str], None] | None = None
+    ) -> None:
         super().__init__(names)
-        self._is_alone = is_alone
+        self._before_collective = before_collective
         self.saw_backward = False
         self.ledger = Ledger()
         self.last_number: Origin | None = None  # of the last non-finite .item()
@@ -63,7 +65,8 @@ class Blame(Tracer):
             return func(*args, **kwargs)  # gloo finishes a reduce-scatter from a buffer of its own
         if func.name().startswith("aten::nll_loss") and not site.backward:
             given = named_arguments(func, args, kwargs)
-            self.ledger.has_no_targets = bool((given["target"] == given["ignore_index"]).all())
+            is_ignored = given["target"] == given["ignore_index"]
+            self.ledger.has_no_targets = bool(is_ignored.any() and is_ignored.all())
         experiment = Experiment(func, args, kwargs, self.ledger.buffers)
         for index in experiment.changed:
             if self.ledger.source_of(experiment.arguments[index])[0] == "weight":
@@ -82,10 +85,10 @@ class Blame(Tracer):
     def _run_collective(self, site: Site, func: Any, args: Any, kwargs: Any) -> Any:
         """It cannot be repeated, and may not be done when it returns. So all of its output is put
         down to a fault in this rank's input if there is one, and else to the other ranks."""
-        if self._is_alone:
-            raise CollectiveReached("it needs a collective, and the other ranks are elsewhere.")
         if "wait" in str(func):
             return func(*args, **kwargs)
+        if self._before_collective is not None:
+            self._before_collective(str(func))
         sent = [origin for tensor in tensors_in(args) for origin in self.ledger.origins_of(tensor)]
         own = [origin for origin in sent if origin.kind != diagnosis.UNINITIALISED]
         origin = (

@@ -42,7 +42,7 @@ _SPECIAL_VERDICTS = {
 # These details tell of the run, and so still hold after another replay.
 _OF_THE_RUN = (
     *("live", "parameter", "ranks", "dropped_calls", "was_alone", "was_taped", "exception"),
-    *("progress", "divergence", "rate", "model_class", "versions"),
+    *("progress", "divergence", "run_advice", "backward_advice", "model_class", "versions"),
 )
 _SOURCES = "code", "own_line"
 
@@ -196,8 +196,11 @@ def advice_for(incident: Incident) -> str | None:
     details = incident.details
     if details.get("advice"):
         return str(details["advice"])
-    if details.get("divergence") and incident.kind != diagnosis.BAD_INPUT:
-        return advice.for_divergence(details.get("rate"))
+    if details.get("run_advice") and incident.kind != diagnosis.BAD_INPUT:
+        return str(details["run_advice"])
+    is_overflow = incident.kind in (None, diagnosis.OVERFLOW)
+    if details.get("backward_advice") and incident.phase == "backward" and is_overflow:
+        return str(details["backward_advice"])
     if details.get("is_masked") and incident.phase == "forward":
         return advice.MASKED
     dtype = (details.get("result") or "").partition(" ")[0]

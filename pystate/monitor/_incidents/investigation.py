@@ -31,6 +31,7 @@ from pystate.monitor._replay.finding import Finding, describe_failure
 
 _PHASES = "input", "forward", "backward", "optimizer"
 _NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in every step"
+_BROKEN_OFF = "The replay broke off inside the sharded model, so training cannot go on."
 
 
 def first_impression(
@@ -49,7 +50,7 @@ def first_impression(
         incident = replace(incident, module=readings.forward.module)
     elif name := by_target.get("buffer"):
         incident = replace(incident, module=owner_of(name))
-    elif by_target.keys() & {"loss", "output", "value"}:
+    elif by_target.keys() & {"loss", "output"} or by_target.keys() == {"value"}:
         details["code"] = source_line(*loss_line)
         incident = replace(incident, file=loss_line[0], line=loss_line[1])
     else:
@@ -112,8 +113,13 @@ class Investigator:
             evidence.recordings = finding.recordings or evidence.recordings
             evidence.batch = finding.batch or evidence.batch
             incident = reduce(with_note, finding.notes, incident)
+        if (lockstep := evidence.lockstep) is not None:
+            lockstep.finish()
         if ranks is not None:
             incident = _choose(ranks.share(incident))
+            if lockstep is not None and lockstep.has_failed and evidence.layout.shards_weights:
+                incident = with_note(incident, _BROKEN_OFF)
+                incident.details["cannot_go_on"] = True
         # Only an exception's words have pointed to such a value, so the replay has to confirm it.
         is_unconfirmed = incident.damage == [Damage("value", "")] and incident.verdict != "found"
         if is_unconfirmed or not incident.damage:
@@ -134,6 +140,8 @@ class Investigator:
         return incident
 
     def warn(self, incident: Incident, action: str = "") -> None:
+        if incident.details.get("first_rank", own_rank()) != own_rank():
+            return  # They all have the same incident.
         beyond = self.faults - self.max_incidents
         if beyond <= 0:
             warn_user(f"{action}{incident}")
@@ -146,7 +154,9 @@ class Investigator:
     ) -> Incident:
         try:
             if incident.phase != "optimizer":
-                weights = choose_weights(self.anatomy, self.max_weight_bytes, ranks is not None)
+                weights = choose_weights(
+                    self.anatomy, evidence.layout, self.max_weight_bytes, ranks is not None
+                )
                 incident = with_note(incident, weights.note) if weights.note else incident
                 evidence.weights = weights
             if incident.rank == own_rank():
@@ -191,4 +201,5 @@ def _choose(incidents: Sequence[Incident]) -> Incident:
 
     best = min(incidents, key=order)
     damage = list(dict.fromkeys(entry for one in (best, *incidents) for entry in one.damage))
-    return replace(best, damage=damage, details=best.details | {"ranks": len(incidents)})
+    ranks = {"ranks": len(incidents), "first_rank": incidents[0].rank}
+    return replace(best, damage=damage, details=best.details | ranks)

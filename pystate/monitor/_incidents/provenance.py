@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from pystate._common.anatomy import unwrapped
 from pystate._common.lines import is_users_own
 from pystate._common.version import __version__
+from pystate._common.wrappers import unwrapped
 
 _LIBRARIES = "torch", "numpy", "transformers", "peft", "accelerate", "lightning"
 # A difference in these is unlikely to change a step's values.

@@ -29,7 +29,9 @@ class Response:
         cannot_undo = any(target == "weight" for target, _ in incident.damage) or (
             buffers is not None and not set(poisoned).isdisjoint(buffers.left_out)
         )
-        if self._on_fault == "raise" or (self._on_fault == "skip" and cannot_undo):
+        cannot_undo |= watched is not None and not watched.can_stop_update
+        must_stop = self._on_fault == "raise" or incident.details.get("cannot_go_on")
+        if must_stop or (self._on_fault == "skip" and cannot_undo):
             # Raising skips GradScaler's cleanup, so remove its attributes here.
             for name in ("grad_scale", "found_inf") if watched else ():
                 vars(watched and watched.optimizer).pop(name, None)
@@ -42,8 +44,7 @@ class Response:
             restore_buffers(self._anatomy, buffers.by_name, poisoned)
         action = ""
         if watched is not None:
-            for parameter in watched.parameters():
-                parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+            watched.drop_update()
             self._dropped_in_a_row += 1
             streak = (
                 f", {self._dropped_in_a_row} in a row now" if self._dropped_in_a_row > 1 else ""

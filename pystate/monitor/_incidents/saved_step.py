@@ -45,7 +45,7 @@ def replay_saved(
     step: Callable[..., Any] | None,
     optimizer: Optimizer | None,
 ) -> SavedReplay:
-    saved, anatomy = read_step(folder), Anatomy(model, hides_ddp=True)
+    saved, anatomy = read_step(folder), Anatomy(model, hides_parallel=True)
     device = min(anatomy.devices(), key=str, default=torch.device("cpu"))
 
     if saved["update"] is not None:

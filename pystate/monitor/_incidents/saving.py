@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._live.step_scans import Range, StepRanges
+from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import Update
+from pystate.monitor._stacks.layout import Layout
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Evidence:
     weights: Weights | None = None
     history: Iterable[StepRanges] = ()
     was_sampled: bool = True
+    layout: Layout = field(default_factory=lambda: Layout([], None))
+    lockstep: Lockstep | None = None
 
 
 def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out: Path) -> Incident:

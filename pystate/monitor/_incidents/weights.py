@@ -15,48 +15,55 @@ from torch import Tensor
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, verify, write_archive
-from pystate._common.distributed import is_dtensor
+from pystate._common.subclasses import plain_parts
 from pystate._common.text import dtype_name, listing
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._incidents.index import read_index
+from pystate.monitor._stacks.base import WholeWeight
+from pystate.monitor._stacks.layout import Layout
 
 _FROZEN_FILES = "frozen.json", "frozen.safetensors"
 
 
 @dataclass
 class Weights:
-    """By their names without any wrapper's."""
+    """By their names without any wrapper's. A quantised weight is held as its parts."""
 
+    trainable_names: list[str]
     trainable: dict[str, Tensor] = field(default_factory=dict)
     frozen: dict[str, Tensor] = field(default_factory=dict)
-    left_out: dict[str, Tensor] = field(default_factory=dict)
+    left_out: dict[str, Tensor | None] = field(default_factory=dict)
+    """None stands for one that is sharded."""
     note: str | None = None
 
 
-def choose_weights(anatomy: Anatomy, max_bytes: float, may_gather: bool) -> Weights:
+def choose_weights(anatomy: Anatomy, layout: Layout, max_bytes: float, may_gather: bool) -> Weights:
     """With `may_gather` and a sharded model, every rank has to call it."""
-    weights = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
-    if not may_gather and any(map(is_dtensor, weights.values())):
-        return Weights(left_out=weights, note="The weights are sharded, so not saved.")
-    trainable = {name: one for name, one in weights.items() if one.requires_grad}
-    frozen = {name: one for name, one in weights.items() if not one.requires_grad}
-    if _bytes_of(weights) <= max_bytes:
-        return Weights(_whole(trainable), _whole(frozen))
-    if trainable and _bytes_of(trainable) <= max_bytes:
-        note = "The weights are over max_weight_bytes, so only the trainable ones were saved."
-        return Weights(_whole(trainable), left_out=frozen, note=note)
-    return Weights(left_out=weights, note="The weights are over max_weight_bytes, so not saved.")
+    own, sharded = anatomy.parameters(), layout.whole_weights(anatomy)
+    offers = {name: _as_it_is(one) for name, one in own.items()} | sharded
+    weights = {anatomy.plain_name(name): one for name, one in offers.items() if one is not None}
+    trainable = {name: one for name, one in weights.items() if one.is_trainable}
+    chosen, note = weights, None
+    if sharded and not may_gather:
+        chosen, note = {}, "The weights are sharded, so not saved."
+    elif _bytes_of(weights) > max_bytes:
+        chosen = trainable if _bytes_of(trainable) <= max_bytes else {}
+        what = "only the trainable ones were" if chosen else "not"
+        note = f"The weights are over max_weight_bytes, so {what} saved."
+    result = Weights(list(trainable), note=note)
+    whole = {anatomy.plain_name(name) for name in own if name not in sharded}
+    for name, one in weights.items():
+        if name in chosen:
+            table = result.trainable if one.is_trainable else result.frozen
+            table |= plain_parts(name, one.fetch())
+        else:
+            result.left_out |= plain_parts(name, one.fetch()) if name in whole else {name: None}
+    return result
 
 
 def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str | None]:
     """Returns the files' checksums, and a digest by which later incidents know the frozen ones."""
-    facts = {
-        "trainable": [
-            *weights.trainable,
-            *(n for n, x in weights.left_out.items() if x.requires_grad),
-        ],
-        "fingerprints": _fingerprints(weights.left_out),
-    }
+    facts = {"trainable": weights.trainable_names, "fingerprints": _fingerprints(weights.left_out)}
     checksums, digest = write_archive(folder, "parameters", facts), None
     if weights.trainable:
         checksums |= write_archive(folder, "weights", weights.trainable, keeps_sparse=True)
@@ -86,11 +93,12 @@ def with_saved_weights(
         facts = read_archive(folder, "parameters", checksums)
     fingerprints = facts["fingerprints"]
     is_whole = not fingerprints if fingerprints is not None else bool(saved)
-    _load({name: one for name, one in own.items() if is_whole or name in saved}, saved)
+    parts = {n: x for name, one in own.items() for n, x in plain_parts(name, one).items()}
+    _load({name: one for name, one in parts.items() if is_whole or name in saved}, saved)
 
     doubt = None
     if not is_whole:
-        doubt = _compare({n: x for n, x in own.items() if n not in saved}, fingerprints)
+        doubt = _compare({n: x for n, x in parts.items() if n not in saved}, fingerprints)
     flags = {one: one.requires_grad for one in own.values()}
     try:
         if facts["trainable"] is not None:
@@ -128,7 +136,7 @@ def _compare(own: dict[str, Tensor], theirs: dict[str, str | None] | None) -> st
     return unknown if any(None in pair for pair in pairs.values()) else None
 
 
-def _fingerprints(weights: dict[str, Tensor]) -> dict[str, str | None]:
+def _fingerprints(weights: Mapping[str, Any]) -> dict[str, str | None]:
     """It is None for a weight whose bytes cannot be read, such as a shard."""
 
     def fingerprint(weight: Tensor) -> str:
@@ -155,12 +163,10 @@ def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
     return None
 
 
-def _bytes_of(weights: dict[str, Tensor]) -> int:
-    return sum(one.numel() * one.element_size() for one in weights.values())
+def _bytes_of(weights: dict[str, WholeWeight]) -> int:
+    return sum(one.nbytes for one in weights.values())
 
 
-def _whole(weights: dict[str, Any]) -> dict[str, Tensor]:
-    return {
-        name: one.detach().full_tensor().cpu() if is_dtensor(one) else one.detach()
-        for name, one in weights.items()
-    }
+def _as_it_is(weight: Tensor) -> WholeWeight | None:
+    nbytes = sum(one.numel() * one.element_size() for one in plain_parts("", weight).values())
+    return WholeWeight(nbytes, weight.requires_grad, lambda: weight)

@@ -6,15 +6,14 @@ decay of 0.5 overflows on gradients of zero.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import compress, repeat
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW
 
 from pystate._common.distributed import is_dtensor
 
@@ -26,6 +25,9 @@ _SLACK = 1.02
 _SMALLEST_EPS = 1e-16
 _WIDE_DTYPES = {torch.float32, torch.bfloat16, torch.float64}
 _DTYPE = attrgetter("dtype")
+ORDINARY_GRADIENT = 1e9
+"""Ranks agree on the proof before they have read their gradients, by assuming at most this."""
+Groups = Iterable[Mapping[str, Any]]
 
 
 class Bounds(NamedTuple):
@@ -38,47 +40,48 @@ class Bounds(NamedTuple):
 class UpdateProof:
     """For torch's own Adam, AdamW and SGD. Writes from outside wait for the next scan."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
         self._bounds: Bounds | None = None
         self._checked: dict[int, Tensor] = {}
 
     def forget(self) -> None:
         self._bounds, self._checked = None, {}
 
-    def restart(self, bounds: Bounds, weights: list[Tensor], state: list[Tensor]) -> None:
+    def restart(
+        self, bounds: Bounds, weights: list[Tensor], state: list[Tensor], updated: list[Tensor]
+    ) -> None:
         """Take over the bounds that a scan has measured just after an update.
 
         A negative second moment would have made its weight NaN. So a parameter is covered only
         once it has been seen finite after an update of its own.
         """
-        is_stock = type(self._optimizer) in (SGD, Adam, AdamW)
-        if not (is_stock and _are_plain_and_wide(weights + state)):
+        if not (self._kind in (SGD, Adam, AdamW) and _are_plain_and_wide(weights + state)):
             return self.forget()
-        self._checked = {id(x): x for x in weights if x.grad is not None or id(x) in self._checked}
+        known = self._checked.keys() | map(id, updated)
+        self._checked = {id(one): one for one in weights if id(one) in known}
         self._bounds = bounds
 
-    def covers_update(
-        self, parameters: Sequence[Tensor], gradients: Sequence[Any], largest_gradient: float
-    ) -> bool:
+    def advance(self, updated: Sequence[Tensor], groups: Groups, largest_gradient: float) -> bool:
         """Call it once before each update. After a False, there is no proof until `restart`."""
-        bounds, self._bounds = self._bounds, None
-        if bounds is None:
-            return False
-        updated = list(compress(parameters, map(is_not, gradients, repeat(None))))
-        if not all(map(self._checked.__contains__, map(id, updated))):
-            return False
+        self._bounds = self.bounds_after(updated, groups, largest_gradient)
+        return self._bounds is not None
+
+    def bounds_after(
+        self, updated: Sequence[Tensor], groups: Groups, largest_gradient: float
+    ) -> Bounds | None:
+        """None if the coming update cannot be proven."""
+        if self._bounds is None or not all(map(self._checked.__contains__, map(id, updated))):
+            return None
         # One parameter is enough to show that the model has been cast since the scan.
         if updated and updated[0].dtype not in _WIDE_DTYPES:
-            return False
-        after = []
-        for group in filter(itemgetter("params"), self._optimizer.param_groups):
-            advance = after_sgd if type(self._optimizer) is SGD else after_adam
-            if (own := advance(bounds, group, largest_gradient)) is None:
-                return False
+            return None
+        after, rule = [], after_sgd if self._kind is SGD else after_adam
+        for group in groups:
+            if (own := rule(self._bounds, group, largest_gradient)) is None:
+                return None
             after.append(own)
-        self._bounds = Bounds(*map(max, zip(*after, strict=True))) if after else bounds
-        return True
+        return Bounds(*map(max, zip(*after, strict=True))) if after else self._bounds
 
 
 def after_sgd(bounds: Bounds, group: Mapping[str, Any], gradient: float) -> Bounds | None:
@@ -138,7 +141,15 @@ def _settings(group: Mapping[Any, Any], *keys: Any) -> list[float] | None:
     return numbers if all(0 <= x <= _LIMIT for x in numbers) else None
 
 
+def _computes_as_a_parameter(kind: Any) -> bool:
+    methods = "__torch_function__", "__torch_dispatch__"
+    return all(getattr(kind, name) is getattr(nn.Parameter, name) for name in methods)
+
+
 def _are_plain_and_wide(tensors: list[Tensor]) -> bool:
     one_of_each_class = dict(zip(map(type, tensors), tensors, strict=True))
-    plain = all(k in (Tensor, nn.Parameter) or is_dtensor(x) for k, x in one_of_each_class.items())
+    plain = all(
+        is_dtensor(one) or kind is Tensor or _computes_as_a_parameter(kind)
+        for kind, one in one_of_each_class.items()
+    )
     return plain and set(map(_DTYPE, tensors)) <= _WIDE_DTYPES

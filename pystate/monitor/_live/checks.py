@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,11 +13,14 @@ from torch import Tensor
 from pystate._common.anatomy import Anatomy
 from pystate.kernels._norms import Norms
 from pystate.kernels._unwrap import unobserved
+from pystate.monitor._blame import advice
 from pystate.monitor._live.bounds import Bounds
 from pystate.monitor._live.buffer_check import BufferCheck
 from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.damage import Baseline, Damage, Survey, damaged_results, survey
-from pystate.monitor._live.optimizers import WatchedOptimizer, gradients_of
+from pystate.monitor._live.optimizers import WatchedOptimizer
+from pystate.monitor._live.ranks import Concern, QueuedPoll, Ranks
+from pystate.monitor._live.scaling import Scaling, scaling_by_optimizer, scaling_by_scaler
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
 
@@ -33,6 +36,9 @@ class StepFacts:
     """A GradScaler has left out the update, so non-finite gradients are to be expected."""
     has_calls: bool
     is_last: bool = False
+    ranks: Ranks | None = None
+    """They are all bound to come here, and are polled."""
+    is_suspect: bool = False
 
 
 @dataclass
@@ -44,8 +50,9 @@ class Verdict:
     gradient_scale: float
     """A fused optimizer gets gradients that are still multiplied by the GradScaler's scale."""
     skipped: bool
-    exhausted_scale: float | None
-    """The GradScaler's scale, if it has fallen so far that skipping is no longer healthy."""
+    concern: Concern
+    """That of all ranks, if they were polled."""
+    notes: Sequence[str]
 
     def levels(self) -> dict[str, float]:
         """The largest magnitudes that every step measures."""
@@ -72,6 +79,9 @@ class Checks:
         self._scans = scans
         self._optimizers, self.scaler = optimizers, scaler
         self._own_scans = StepScans()
+        self.absurd_state: str | None = None
+        """The advice, once a scan has met a moment that no gradient so far can have made."""
+        self._largest_gradient = 0.0
         self._scaler_round = self._current_scaler_round()
         with unobserved():
             weights, buffers = anatomy.parameters(), anatomy.buffers()
@@ -102,42 +112,58 @@ class Checks:
             for one in self._optimizers:
                 one.wants_scan = True
         with unobserved():
-            parameters = [] if watched is None else watched.parameters()
-            gradients = gradients_of(parameters)
+            gradients = [] if watched is None else watched.gradients()
+            spoilt = [] if watched is None else watched.spent_gradients()
             weights = watched.trained() if watched is not None and watched.wants_scan else []
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
             self._queue_scaler(watched)
-            readings, norms = self._scans.take((*gradients, *buffers, *weights))
-            gradient_norms, buffer_norms, weight_norms = norms.split(len(gradients), len(buffers))
+            losses, poll = self._scans.take_losses(), None
+            if facts.ranks is not None:
+                is_suspect = losses is None or bool(spoilt) or facts.is_suspect
+                least = _least_concern(watched, gradients, is_suspect)
+                poll = QueuedPoll(facts.ranks, least, len(gradients))
+            tensors = (*gradients, *buffers, *weights, *((poll and losses) or ()))
+            readings, norms = self._scans.take(tensors, poll and poll.queue)
+            counts = len(gradients), len(buffers), len(weights)
+            gradient_norms, buffer_norms, weight_norms, _ = norms.split(*counts)
 
-            scaler = {name: found.abs_max for name, found in readings.of("scaler").items()}
-            skipped = facts.skipped or scaler.get("found_inf", 0) > 0
-            # A fused optimizer unscales the gradients itself.
-            divisor = scaler.get("grad_scale", 1)
-            scale = scaler.get("scale", divisor)
+            concern = Concern.NONE if poll is None else poll.result()
+            places = gradient_norms.nonfinite()
+            scaling = _scaling_of(watched, readings, facts, concern, bool(places))
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
             results = damaged_results(readings)
             if watched is not None:
-                if places := gradient_norms.nonfinite():
-                    names = watched.names_of(parameters[place] for place in places)
-                    results += [Damage("gradient", name) for name in names]
+                spoilt += watched.gradient_names(places) if places else []
+                results += [Damage("gradient", name) for name in spoilt]
+                divisor = scaling.divisor
                 largest = gradient_norms.overall_largest / divisor if divisor > 0 else math.inf
-                watched.try_to_prove_update(parameters, gradients, largest)
-                if weights:
+                watched.try_to_prove_update(gradients, largest)
+                if self._largest_gradient < largest < math.inf:
+                    self._largest_gradient = largest
+                is_spent = (
+                    bool(spoilt) and watched.replay_obstacle is not None
+                )  # They have hit the weights.
+                if weights and not is_spent:
                     damage += self._damaged_weights(watched, weights, weight_norms)
-                elif damage or results:  # A bad weight may be the cause.
+                elif (damage or results) and not is_spent:  # A bad weight may be the cause.
                     damage += self._damaged_weights(watched, watched.trained())
             for one in self._optimizers if facts.is_last else ():
                 damage += self._damaged_weights(one, one.trained(), only_new=True)
 
-        exhausted = skipped and facts.has_calls and scale < 1
-        if damage or exhausted or not skipped:
+        exhausted = scaling.skips and facts.has_calls and scaling.is_lowest
+        if damage or exhausted or not scaling.skips:
             damage += results
         if exhausted and not damage:
             damage.append(Damage("gradient", "a parameter"))
-        last_scale = scale if exhausted else None
-        return Verdict(damage, readings, gradient_norms, divisor, skipped, last_scale)
+        notes = (
+            [f"The GradScaler's scale is down to {scaling.scale:g}."]
+            if exhausted
+            else scaling.notes
+        )
+        return Verdict(
+            damage, readings, gradient_norms, scaling.divisor, scaling.skips, concern, notes
+        )
 
     def look(self, scope: Scope, buffers_at_start: SavedBuffers | None) -> list[Damage]:
         """The damage so far, in a step that has been interrupted. Nothing is used up."""
@@ -148,10 +174,8 @@ class Checks:
             damage = buffer_check.finish(readings, norms, self._own_scans)
             damage += damaged_results(self._scans.peek())
             for watched in self._optimizers:
-                parameters = watched.parameters()
-                places = self._own_scans.take(tuple(gradients_of(parameters)))[1].nonfinite()
-                names = watched.names_of(parameters[place] for place in places) if places else []
-                damage += [Damage("gradient", name) for name in names]
+                if places := self._own_scans.take(tuple(watched.gradients()))[1].nonfinite():
+                    damage += [Damage("gradient", name) for name in watched.gradient_names(places)]
         return damage
 
     def after_update(self, watched: WatchedOptimizer, skipped: bool) -> tuple[list[Damage], Any]:
@@ -172,7 +196,12 @@ class Checks:
             else:
                 self.baseline.latest_weights = weights
                 bounds = Bounds(weights.largest, state_norms.split(len(moments))[0].overall_largest)
-                watched.proof.restart(bounds, trained, moments)
+                watched.proof.restart(
+                    bounds, trained, moments, watched.updated(watched.gradients())
+                )
+            if state.largest > advice.ABSURD and self.absurd_state is None:
+                name = "{1} of {0}".format(*state.names()[state.place_of_largest])
+                self.absurd_state = advice.for_moment(name, state.largest, self._largest_gradient)
             damage = self.baseline.judge_weights(weights, only_new=True)
             entries = self.baseline.judge_state(state)
         names = [name for _, name in damage] + [name for name, _ in entries]
@@ -206,6 +235,26 @@ class Checks:
     ) -> Survey:
         norms = norms or self._own_scans.take(tuple(tensors))[1]
         return survey(tensors, norms, names, self._own_scans)
+
+
+def _least_concern(watched: WatchedOptimizer | None, gradients: Any, is_suspect: bool) -> Concern:
+    if is_suspect:
+        return Concern.SUSPICION
+    return Concern.NONE if watched is None or watched.expects_proof(gradients) else Concern.SCAN
+
+
+def _scaling_of(
+    watched: WatchedOptimizer | None,
+    readings: Readings,
+    facts: StepFacts,
+    concern: Concern,
+    overflows: bool,
+) -> Scaling:
+    if watched is None or (scale := watched.loss_scale()) is None:
+        return scaling_by_scaler(readings, facts.skipped)
+    if facts.ranks is not None and concern is Concern.SUSPICION:
+        overflows = facts.ranks.flag(overflows)  # An overflow in any shard has them all skip.
+    return scaling_by_optimizer(scale, overflows)
 
 
 def _state_names(

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.lines import warn_user
 from pystate._common.randomness import keeping_random_state
+from pystate._common.wrappers import spreads_over_devices, wrapped_by
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
 from pystate.monitor._live.recording import RecordedModel, Recording
@@ -56,7 +56,7 @@ def scanning_outputs(anatomy: Anatomy, scans: StepScans) -> RemovableHandle:
 def probe(anatomy: Anatomy, call: Recording, scans: StepScans) -> None:
     """Run a recorded call of a module again, and scan each module's output."""
     function = call.function
-    function = function.module if isinstance(function, DistributedDataParallel) else function
+    function = wrapped_by(function) if spreads_over_devices(function) else function
     assert function is not None
     recorded = RecordedModel(anatomy)
     with (

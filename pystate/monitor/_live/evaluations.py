@@ -1,6 +1,6 @@
 """The latest calls under `eval()` and `no_grad()`, as in a rollout, in case an exception follows.
 
-Nothing is copied or kept alive. The frames of an exception usually still hold a call's arguments.
+Nothing is copied, and only small arguments are kept alive. The caller usually holds the others.
 """
 
 import weakref
@@ -14,10 +14,11 @@ from torch import nn
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.lines import Line, calling_line, own_calling_line
+from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.recording import Recording, current_autocast, recording_of_now
 
-_MOST_CALLS = 8
+_MOST_CALLS, _MOST_BYTES_OF_A_CALL = 8, 2 << 20
 
 
 class _Evaluation(NamedTuple):
@@ -38,8 +39,21 @@ class RecentEvaluations:
         self._calls: deque[_Evaluation] = deque(maxlen=_MOST_CALLS)
         self.clear = self._calls.clear
 
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
     def add(self, module: nn.Module, name: str, args: Any, kwargs: Any) -> None:
-        batch, lines = Outline((args, kwargs), _weakly), (calling_line(), own_calling_line())
+        room = _MOST_BYTES_OF_A_CALL
+
+        def keep(leaf: Any) -> Any:
+            nonlocal room
+            if has_memory(leaf) and not leaf.requires_grad:
+                room -= leaf.untyped_storage().nbytes()
+                return leaf if room >= 0 else _Weak(leaf)
+            return _Weak(leaf) if type(leaf).__weakrefoffset__ else leaf
+
+        with unobserved():
+            batch, lines = Outline((args, kwargs), keep), (calling_line(), own_calling_line())
         self._calls.append(_Evaluation(module, name, batch, *lines, current_autocast()))
 
     def recordings(self, anatomy: Anatomy) -> list[Recording]:
@@ -61,10 +75,6 @@ class RecentEvaluations:
                 )
                 recordings.append(recording)
         return recordings
-
-
-def _weakly(leaf: Any) -> Any:
-    return _Weak(leaf) if type(leaf).__weakrefoffset__ else leaf
 
 
 def _strongly(leaf: Any) -> Any:

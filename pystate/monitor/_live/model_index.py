@@ -5,20 +5,20 @@ import weakref
 import torch
 from torch import nn
 from torch._C import DisableTorchFunction
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from pystate._common.anatomy import Anatomy, unwrapped, wrapped_by
+from pystate._common.anatomy import Anatomy
+from pystate._common.wrappers import running_wrapper_of, unwrapped, wrapped_by
 from pystate.monitor._live.calls import Interception, Listener
 from pystate.monitor._live.scope import Scope
-from pystate.monitor._live.wrappers import report_existing_wrappers, report_new_wrappers
+from pystate.monitor._live.wrapper_search import report_existing_wrappers, report_new_wrappers
 
 
 class ModelIndex:
     def __init__(self, anatomy: Anatomy, listener: Listener) -> None:
         self.names: dict[nn.Module, str] = {}
         self.wrappers: set[nn.Module] = set()
-        """DDP or torch.compile around the model or its parts, once they have been called."""
+        """Those around the model or its parts, once they have been called."""
         self._anatomy = anatomy
         self._interception = Interception(listener)
         self._scopes: dict[nn.Module, Scope] = {}
@@ -41,10 +41,9 @@ class ModelIndex:
     def identify(self, module: nn.Module) -> str | None:
         """The name for an outermost call. A wrapper outside the model has that of what it wraps."""
         self._has_searched = False
-        # A DDP that was made in mid-run is not intercepted, but it is still known by this.
-        ddp = DistributedDataParallel._active_ddp_module
-        if ddp is not None and ddp._modules.get("module") is module:
-            self.wrappers.add(ddp)
+        # One that was made in mid-run is not intercepted, but it may still be known by this.
+        if (running := running_wrapper_of(module)) is not None:
+            self.wrappers.add(running)
         inner: nn.Module | None = module
         while inner is not None and inner not in self.names:
             self.wrappers.add(inner)
@@ -103,6 +102,12 @@ class ModelIndex:
         self._scopes = {self._anatomy.model: Scope(self._anatomy.model, self.names)}
         with DisableTorchFunction():
             self._find_devices()
+
+    def add_wrapper(self, wrapper: nn.Module) -> None:
+        """For one that is known to be in use, although it may not have been called."""
+        if wrapper not in self.names:
+            self._adopt(wrapper, wrapper)
+            self.wrappers.add(wrapper)
 
     def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
         core = unwrapped(inner)

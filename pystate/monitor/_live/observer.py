@@ -41,7 +41,8 @@ class _Thread(threading.local):
 class Observer:
     """`before` and `after` are called around each outermost call that counts.
 
-    `before` returns whether the step is sampled. `raised` gets an exception that leaves a call.
+    `before` gets the module, or None for a step function, and returns whether the step is sampled.
+    `raised` gets an exception that leaves a call.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Observer:
         anatomy: Anatomy,
         training: bool,
         max_replay_bytes: float,
-        before: Callable[[], bool],
+        before: Callable[[nn.Module | None], bool],
         after: Callable[[], None],
         raised: Callable[[BaseException], None],
     ) -> None:
@@ -91,7 +92,7 @@ class Observer:
 
     def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> KeptCall:
         """Keep a call of a step function."""
-        self._prepare_call()
+        self._prepare_call(None)
         return self._keep(function, None, self.index.scope_of(self._anatomy.model), args, kwargs)
 
     def await_outer_backward(self, call: KeptCall, result: Any) -> None:
@@ -151,7 +152,7 @@ class Observer:
             return None, name, self.index.scope_of(module).bypass
         self.index.stop_awaiting_wrappers()
         if kept is None:
-            self._prepare_call()
+            self._prepare_call(module)
         scope = self.index.scope_of(module)
         if kept is None:
             kept = self._keep(module, name, scope, args, kwargs)
@@ -164,9 +165,9 @@ class Observer:
         must_see_all = self.is_sampled or len(self._calling_threads) > 1
         return kept, name, scope.bypass_of_compiled if must_see_all else scope.bypass
 
-    def _prepare_call(self) -> None:
+    def _prepare_call(self, module: nn.Module | None) -> None:
         self.evaluations.clear()
-        self.is_sampled = self._before()
+        self.is_sampled = self._before(module)
         if self.is_sampled and not self.step_is_open:
             self.index.look_closely()
 
@@ -234,12 +235,18 @@ def _is_real_call() -> bool:
     return torch._C._current_graph_task_id() == -1 and not (is_replayed or is_traced())
 
 
+def is_capturing() -> bool:
+    """A CUDA graph is being captured, so nothing runs now, and no Python will run later."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_traced() -> bool:
     """Whether the tensors of a call that is made now would not hold a step's values."""
     keys = torch._C._TorchDispatchModeKey
     return bool(
         torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
+        or is_capturing()
         or torch._C._get_dispatch_mode(keys.PROXY)
         or torch._C._get_dispatch_mode(keys.FAKE)
     )

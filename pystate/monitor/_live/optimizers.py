@@ -1,31 +1,58 @@
-"""An optimizer's parameters, gradients and state."""
+"""Where an optimizer keeps its gradients, weights and state, when it steps, and how it skips.
+
+This is how torch's own do it. The adapters in `_stacks` say what differs for others.
+"""
 
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import chain, compress, repeat
 from operator import attrgetter, eq, is_not, itemgetter, methodcaller, not_
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.nested import tensors_in
+from pystate._common.subclasses import plain_parts
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.bounds import UpdateProof
+from pystate.monitor._live.bounds import ORDINARY_GRADIENT, Groups, UpdateProof
 
 _PARAMETERS, _GRADIENT = itemgetter("params"), attrgetter("grad")
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
+class StepListener(Protocol):
+    def before_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> Any: ...
+    def after_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> None: ...
+    def after_load(self, *_: object) -> None: ...
+    def before_own_backward(self, loss: Tensor) -> None: ...
+
+
+class LossScale(NamedTuple):
+    """Of an optimizer that scales the loss itself, and skips a step whose gradients overflow."""
+
+    value: float
+    is_lowest: bool
+
+
 class WatchedOptimizer:
-    def __init__(self, optimizer: Optimizer, anatomy: Anatomy) -> None:
+    splits_state = False
+    """Each rank updates only a part, so no other sees a fault there."""
+    sees_loss = False
+    """It runs backward itself, and tells the listener of each loss."""
+    can_stop_update = shows_gradients = shows_state = True
+    replay_obstacle: str | None = None
+    wrapper: nn.Module | None = None
+    """The module that it has put around the model."""
+
+    def __init__(self, optimizer: Any, anatomy: Anatomy) -> None:
         self.optimizer, self._anatomy = optimizer, anatomy
-        self.proof = UpdateProof(optimizer)
+        self.proof = UpdateProof(type(self.inner))
         self.wants_scan = True
         """A sample has been taken since its weights and state were last scanned."""
         self.update_is_proven = False
@@ -36,31 +63,76 @@ class WatchedOptimizer:
         }
         self._steps_may_nest = len(steps - {Optimizer.step}) > 1
 
-    def hook(self, before: Callable[..., Any], after: Callable[..., Any]) -> list[RemovableHandle]:
-        """Each is called with this object and the step's arguments, and never compiled."""
-        pre, post = (torch._disable_dynamo(self._outermost(hook)) for hook in (before, after))
+    @property
+    def inner(self) -> Any:
+        """The torch optimizer that holds the state and does the arithmetic."""
+        return self.optimizer
+
+    def parts(self) -> list[Any]:
+        """Every optimizer that it covers."""
+        return [self.optimizer, self.inner]
+
+    def blind_spots(self) -> list[str]:
+        """A sentence for each thing that cannot be seen or stopped, with what to do."""
+        return []
+
+    def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
+        """The listener is called until these are left, and is never compiled."""
+        hooks = listener.before_update, listener.after_update
+        pre, post = (torch._disable_dynamo(self._outermost(hook)) for hook in hooks)
         handles = [
             self.optimizer.register_step_pre_hook(pre),
             self.optimizer.register_step_post_hook(post),
+            self.optimizer.register_load_state_dict_post_hook(listener.after_load),
         ]
         self._hook_ids = handles[0].id, handles[1].id
         return handles
 
-    def try_to_prove_update(
-        self, parameters: list[Tensor], gradients: list[Tensor | None], largest_gradient: float
-    ) -> None:
+    def drop_update(self) -> None:
+        """Have the step that is under way change nothing."""
+        for parameter in self.parameters():
+            parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+
+    def loss_scale(self) -> LossScale | None:
+        return None
+
+    def gradients(self) -> list[Tensor | None]:
+        return list(map(_GRADIENT, self.parameters()))
+
+    def gradient_names(self, places: list[int]) -> list[str]:
+        parameters = self.parameters()
+        return self.names_of(parameters[place] for place in places)
+
+    def spent_gradients(self) -> list[str]:
+        """The names of those that were not finite, and have been applied already."""
+        return []
+
+    def updated(self, gradients: list[Tensor | None]) -> list[Tensor]:
+        """The weights that these gradients change."""
+        return list(compress(self.parameters(), map(is_not, gradients, repeat(None))))
+
+    def groups(self) -> Groups:
+        return filter(_PARAMETERS, self.optimizer.param_groups)
+
+    def try_to_prove_update(self, gradients: list[Tensor | None], largest_gradient: float) -> None:
         """Sets `update_is_proven`. If that is false, the update's results have to be scanned."""
-        is_covered = self.proof.covers_update(parameters, gradients, largest_gradient)
-        # A hook between ours could change the gradients that we have read, or the weights.
-        last_before = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
-        first_after = next(iter(self.optimizer._optimizer_step_post_hooks), None)
-        is_alone = (last_before, first_after) == self._hook_ids
-        self.update_is_proven = is_covered and is_alone and not self.wants_scan
+        is_covered = self.proof.advance(self.updated(gradients), self.groups(), largest_gradient)
+        self.update_is_proven = is_covered and self._is_undisturbed() and not self.wants_scan
+
+    def expects_proof(self, gradients: list[Tensor | None]) -> bool:
+        """Whether the update will be proven, if these gradients turn out to be ordinary."""
+        if self.wants_scan or not self._is_undisturbed():
+            return False
+        return bool(
+            self.proof.bounds_after(self.updated(gradients), self.groups(), ORDINARY_GRADIENT)
+        )
 
     def parameters(self) -> list[Tensor]:
+        """Those of the model, and any others that a replay gives gradients to."""
         return list(chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups)))
 
     def trained(self) -> list[Tensor]:
+        """The weights that it updates, which may be master copies of the model's."""
         return [one for one in self.parameters() if one.requires_grad or one.grad is not None]
 
     def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
@@ -87,7 +159,7 @@ class WatchedOptimizer:
             id(tensor): (name, key)
             for name, state in zip(self.names_of(parameters), self._states(parameters), strict=True)
             for key, value in state.items()
-            for tensor in tensors_in(value)
+            for tensor in _tensors_among([value])
         }
 
     def has_any_gradient(self) -> bool:
@@ -95,13 +167,20 @@ class WatchedOptimizer:
             # The one that had a gradient last time usually still has, so the search is rare.
             if self._has_gradient is None or self._has_gradient.grad is None:
                 parameters = self.parameters()
-                present = map(is_not, gradients_of(parameters), repeat(None))
+                present = map(is_not, map(_GRADIENT, parameters), repeat(None))
                 self._has_gradient = next(compress(parameters, present), None)
         return self._has_gradient is not None
 
+    def _is_undisturbed(self) -> bool:
+        """A hook between ours could change the gradients that we have read, or the weights."""
+        last_before = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
+        first_after = next(iter(self.optimizer._optimizer_step_post_hooks), None)
+        return (last_before, first_after) == self._hook_ids
+
     def _states(self, parameters: list[Tensor]) -> list[Any]:
         # By id, because hashing a tensor runs Python.
-        by_id = dict(zip(map(id, self.optimizer.state), self.optimizer.state.values(), strict=True))
+        state = self.inner.state
+        by_id = dict(zip(map(id, state), state.values(), strict=True))
         return list(map(by_id.get, map(id, parameters), repeat({})))
 
     def _outermost(self, hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,27 +204,7 @@ class WatchedOptimizer:
 
 
 def _tensors_among(values: list[Any]) -> list[Tensor]:
-    return values if set(map(type, values)) <= {Tensor} else tensors_in(values)
-
-
-def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor | None]:
-    return list(map(_GRADIENT, parameters))
-
-
-def unwrap_optimizers(given: Any, scaler: Any) -> tuple[list[Optimizer], Any]:
-    """The optimizers that really step, inside accelerate's or Lightning's; and the scaler."""
-    optimizers = []
-    for optimizer in given if isinstance(given, (list, tuple)) else [given] * (given is not None):
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            scaler = scaler or getattr(optimizer, "scaler", None)
-            if not isinstance(optimizer, Optimizer) and hasattr(optimizer, "get_last_lr"):
-                break  # a schedule
-            optimizer = inner
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"watch: optimizer is a {type(optimizer).__name__}, not a torch.optim.Optimizer."
-            )
-        optimizers.append(optimizer)
-    if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise TypeError(f"watch: scaler is a {type(scaler).__name__}, not a torch.amp.GradScaler.")
-    return optimizers, scaler if scaler is not None and scaler.is_enabled() else None
+    """Quantised state stands for its codes and scales."""
+    if set(map(type, values)) <= {Tensor}:
+        return values
+    return [part for one in tensors_in(values) for part in plain_parts("", one).values()]

@@ -71,6 +71,10 @@ class Progress:
                     climbs.append(f"the {label} from {usual:.3g} to {max(finite[-3:]):.3g}")
         return f"The run had been climbing: {', and '.join(climbs)}." if climbs else None
 
+    def have_weights_moved(self, weights: Survey) -> bool:
+        """If they have not, it is the data that has made the loss climb."""
+        return self._first_weight is not None and weights.largest > 1.5 * self._first_weight
+
     def describe_growth(self, weights: Survey) -> str | None:
         """A sentence, if the weights look like those of a run that has diverged."""
         recent = next((x for x in self._largest_weights if x is not None), None)

@@ -1,5 +1,6 @@
 """What an exception shows of non-finite values: in its words, and in its frames' variables."""
 
+import dis
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,11 +18,12 @@ from pystate.monitor._live.outputs import is_inexact
 from pystate.monitor._live.step_scans import StepScans
 
 _WORDS = re.compile(
-    r"\b(nans?|infs?|infinit\w+|(non-?|not )finite|invalid (numeric|values))\b", re.I
+    r"\b(nans?|infs?|infinit\w+|(non-?|not )finite|invalid (numeric|values)|between 0 and 1)\b",
+    re.I,
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.I)
 # A mistake in the program raises these, whatever a tensor holds.
-_NOT_ABOUT_VALUES = KeyError, TypeError, AttributeError, NameError, OSError, ImportError
+_NOT_ABOUT_VALUES = LookupError, TypeError, AttributeError, NameError, OSError, ImportError
 _MOST_FRAMES, _MOST_VALUES_OF_A_VARIABLE = 6, 16
 
 
@@ -33,7 +35,19 @@ def is_worth_a_look(error: BaseException) -> bool:
 
 
 def speaks_of_nonfinite(error: BaseException) -> bool:
-    return not isinstance(error, _NOT_ABOUT_VALUES) and bool(_WORDS.search(text_of(error)))
+    return not is_a_slip(error) and bool(_WORDS.search(text_of(error)))
+
+
+def is_a_slip(error: BaseException) -> bool:
+    return isinstance(error, _NOT_ABOUT_VALUES)
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """It, and those that it was raised in the place of."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
 
 
 def text_of(error: BaseException) -> str:
@@ -69,32 +83,37 @@ def nonfinite_variables(
     """Those that the step has computed, in the innermost frame that has any.
 
     Healthy runs hold masks of inf, and NaN for missing data. So unless the exception speaks of such
-    values, only a NaN counts, and only in the frame that raised.
+    values, it has to come from a check, and only a loss or a NaN beside the check counts.
     """
-    if isinstance(error, _NOT_ABOUT_VALUES):
-        return {}
     is_about_them, is_exit = speaks_of_nonfinite(error), isinstance(error, SystemExit)
-    for frame, variables in islice(variables_in(frames), None if is_about_them or is_exit else 1):
+    if is_a_slip(error) or not (is_about_them or is_exit or _is_from_a_check(error)):
+        return {}
+    for frame, variables in variables_in(frames):
+        is_innermost, scans = frame is frames[0], StepScans()
         # A library that refuses a value has been given it, whoever has computed it.
-        is_library = frame is frames[0] and not is_users_own(frame.f_code.co_filename)
-        is_refused, scans = is_library and is_about_them, StepScans()
+        is_refused = is_about_them and is_innermost and not is_users_own(frame.f_code.co_filename)
         with unobserved():
             own = {name: x for name, x in variables.items() if is_refused or is_computed(x)}
             scans.add_each("variable", own.items())
-            found = {
-                name: own[name]
-                for name, one in scans.take()[0].of("variable").items()
-                if _counts(one, is_about_them, is_exit)
-            }
+            found = {}
+            for name, one in scans.take()[0].of("variable").items():
+                is_loss = one.numel == 1 and (is_exit or own[name].requires_grad)
+                is_beside = is_about_them or (is_innermost and not is_exit)
+                is_odd = one.nan_count or (is_about_them and one.posinf_count)
+                if (is_loss and not one.finite) or (is_beside and is_odd):
+                    found[name] = own[name]
         if found:
             return found
     return {}
 
 
-def _counts(found: Any, is_about_them: bool, is_exit: bool) -> bool:
-    if is_exit and not is_about_them:  # A script's own guard tests the loss.
-        return bool(found.numel == 1 and not found.finite)
-    return bool(found.nan_count or (is_about_them and found.posinf_count))
+def _is_from_a_check(error: BaseException) -> bool:
+    """From a `raise` or an `assert`, and not from inside an operation."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    code = None if trace is None else trace.tb_frame.f_code.co_code[trace.tb_lasti]
+    return code == dis.opmap["RAISE_VARARGS"]
 
 
 def _items(value: Any) -> Any:

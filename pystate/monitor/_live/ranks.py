@@ -1,61 +1,101 @@
 """Brings the ranks that train one model to the same verdict."""
 
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from pystate._common.anatomy import unwrapped
-from pystate._common.distributed import carrier, has_group, is_dtensor, reduce_number, share_objects
+from pystate._common.distributed import own_rank, reduce_number, share_objects
+from pystate.monitor._live.bounds import ORDINARY_GRADIENT
 
 T = TypeVar("T")
+_MOST_RANKS = 1e6
+
+
+class Concern(IntEnum):
+    """What a rank brings to a poll. The highest of all ranks decides what they do next."""
+
+    NONE = 0
+    SCAN = 1
+    """It will scan what the update leaves."""
+    SUSPICION = 2
+    """It may have a fault, which the next collective settles."""
+    UPDATE_FAULT = 3
+
+    @property
+    def ballot(self) -> float:
+        """A poll adds these up. Under `Join`, ranks that wait for a count know one by its sign."""
+        return -(_MOST_RANKS ** int(self))
+
+    @classmethod
+    def of_total(cls, total: float) -> "Concern":
+        return max(one for one in cls if one is cls.NONE or total <= 0.99 * one.ballot)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    group: Any
+    groups: tuple[Any, ...]
+    """As a rule there is one. A mesh that is a part of the world has one for each dimension."""
+    members: tuple[int, ...]
     device: torch.device
-    sharded: bool
+
+    @property
+    def is_first(self) -> bool:
+        return own_rank() == self.members[0]
 
     def flag(self, own: bool) -> bool:
-        """Whether it is true on any rank. A healthy step needs no other kind of collective."""
-        return bool(reduce_number(own, dist.ReduceOp.MAX, self.device, self.group))
+        """Whether it is true on any rank."""
+        number = float(own)
+        for group in self.groups:
+            number = reduce_number(number, dist.ReduceOp.MAX, self.device, group)
+        return bool(number)
+
+    def reduce(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        for group in self.groups:
+            dist.all_reduce(values, op, group)
+        return values
+
+    def poll(self, own: Concern) -> Concern:
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
+            ballot = torch.full([1], own.ballot, dtype=torch.float32, device=self.device)
+            return Concern.of_total(self.reduce(ballot).item())
 
     def share(self, value: T) -> list[T]:
-        return share_objects(value, self.device, self.group)
+        """Every rank's, in the order of the ranks."""
+        values = {own_rank(): value}
+        for group in self.groups:
+            parts = share_objects(values, self.device, group)
+            values = {rank: one for part in parts for rank, one in part.items()}
+        return [values[rank] for rank in sorted(values)]
 
 
-class RankFinder:
-    """The search looks at every parameter, so its result serves until a wrapper is added."""
+class QueuedPoll:
+    """An ordinary step's one collective. The device fills in the ballot, so it needs no wait."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._ranks: Ranks | None = None
-        self._wrapper_count = -1
+    def __init__(self, ranks: Ranks, least: Concern, gradient_count: int) -> None:
+        self._ranks, self._least, self._gradient_count = ranks, least, gradient_count
 
-    def find(self, wrappers: Collection[nn.Module], renew: bool) -> Ranks | None:
-        model = self._model
-        if renew or self._wrapper_count != len(wrappers):
-            around = [one for one in wrappers if unwrapped(one) is unwrapped(model)]
-            self._ranks = _find_ranks([*around, model, *model.children()], model.parameters())
-            self._wrapper_count = len(wrappers)
-        return self._ranks if self._ranks and has_group() else None
+    def queue(self, tables: Sequence[Tensor]) -> None:
+        """These are the norms' tables, gradients first, on which the step is about to wait."""
+        device = self._ranks.device
+        with torch.inference_mode(False):
+            ballot = torch.full([1], self._least.ballot, dtype=torch.float32, device=device)
+            for table in tables:
+                largest = table[:, 0]
+                is_usual = (largest[: self._gradient_count] <= ORDINARY_GRADIENT).all()
+                is_usual &= (largest < math.inf).all()
+                if table.device == device:
+                    ballot = ballot.where(is_usual, Concern.SUSPICION.ballot)
+                elif not is_usual:
+                    ballot.fill_(Concern.SUSPICION.ballot)
+            is_awaited = device.type == "cuda" and any(one.device == device for one in tables)
+            self._total = self._ranks.reduce(ballot).to("cpu", non_blocking=is_awaited)
 
-
-def _find_ranks(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> Ranks | None:
-    """None unless the model is under DDP or sharded: other ranks may be doing something else."""
-    if not has_group() or dist.get_world_size() == 1:
-        return None
-    parameters = list(parameters)
-    wrapper = next((one for one in modules if isinstance(one, DistributedDataParallel)), None)
-    shard: Any = next(filter(is_dtensor, parameters), None)
-    if wrapper is None and shard is None:
-        return None
-    group = None if wrapper is None else wrapper.process_group
-    if wrapper is None and shard.device_mesh.ndim == 1:
-        group = shard.device_mesh.get_group()
-    return Ranks(group, carrier(parameters, group=group), shard is not None)
+    def result(self) -> Concern:
+        """Call it after the wait."""
+        return Concern.of_total(self._total.item())

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pystate._common.distributed import has_group
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
 from pystate.kernels._norms import Norms
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.diagnosis import describe_scan
 from pystate.monitor._live.outputs import ReturnedLoss, is_inexact
 
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.
 MOST_UNREAD = 1 << 17
+_MOST_LOSSES = 256
 
 
 class Range(NamedTuple):
@@ -78,6 +81,7 @@ class StepScans:
     def __init__(self) -> None:
         self._log = new_log(shards=True)
         self._unread = 0
+        self._losses: list[Tensor] = []
         self._lock = threading.RLock()  # Hooks in backward may run in other threads.
         self._readings = Readings(StepRanges(0))
 
@@ -85,6 +89,9 @@ class StepScans:
         with self._lock:
             self._log.append(((kind, name, tensor.dtype), tensor))
             self._unread += 1
+            if kind == "loss" and has_group() and len(self._losses) <= _MOST_LOSSES:
+                with unobserved():
+                    self._losses.append(tensor.detach().clone())
             if self._unread > MOST_UNREAD:
                 self.peek()
 
@@ -101,10 +108,17 @@ class StepScans:
     def forget(self, kind: str) -> None:
         self.peek().scans.pop(kind, None)
 
-    def take(self, norms_of: tuple[Tensor | None, ...] = ()) -> tuple[Readings, Norms]:
+    def take_losses(self) -> list[Tensor] | None:
+        """Copies of them, if there are other ranks to poll. None if there were too many."""
+        losses, self._losses = self._losses, []
+        return losses if len(losses) <= _MOST_LOSSES else None
+
+    def take(
+        self, norms_of: tuple[Tensor | None, ...] = (), before_wait: Any = None
+    ) -> tuple[Readings, Norms]:
         """Empty the log, and measure some more tensors, with one wait for the device."""
         with self._lock:
-            entries, norms = self._log.read_with_norms(norms_of)
+            entries, norms = self._log.read_with_norms(norms_of, before_wait)
             readings, self._readings = self._fold(entries), Readings(StepRanges(0))
             return readings, norms
 

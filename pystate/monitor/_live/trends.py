@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from pystate._common.lines import warn_user
+from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 
@@ -22,8 +22,8 @@ _FADING = torch.finfo(torch.float16).tiny / 16
 
 
 class Trends:
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Sampler, notices: Notices) -> None:
+        self._sampler, self._notices = sampler, notices
         self._highest: dict[str, float] = {}
         self._first: dict[str, float] = {}
         self._records: Counter[str] = Counter()
@@ -77,10 +77,11 @@ class Trends:
     def _warn_of_climbing(self, ranges: StepRanges, climbing: list[str]) -> None:
         if name := self._first_new("climbing", climbing):
             one = ranges.outputs[name[0]]
-            warn_user(
+            self._notices.warn(
+                f"climbing/{name[0]}",
                 f"The output of {_some(name)} has climbed to {one.max_finite:.3g} by step "
                 f"{ranges.step}. Its headroom is {_headroom(one):.3g} times, before {one.dtype} "
-                "overflows. Run it in a wider dtype, or find why it grows."
+                "overflows. Run it in a wider dtype, or find why it grows.",
             )
 
     def _warn_of_fading(self, ranges: StepRanges) -> None:
@@ -94,10 +95,11 @@ class Trends:
         self._zero_before = {name for name, high in halves.items() if high == 0}
         if name := self._first_new("fading", fading):
             high = halves[name[0]]
-            warn_user(
+            self._notices.warn(
+                f"fading/{name[0]}",
                 f"The fp16 gradient of {_some(name)} is flushing to zero at step {ranges.step}: "
                 f"its largest element is {high:.3g}, a headroom of {high / 2**-24:.3g} times "
-                "over the smallest that fp16 holds. Use a GradScaler, or bf16."
+                "over the smallest that fp16 holds. Use a GradScaler, or bf16.",
             )
 
     def follow_skipped(self, step: int, readings: Readings) -> None:
@@ -108,9 +110,10 @@ class Trends:
             self._sampler.request(step)  # The next try will show which module it begins in.
         if self._spoilt_forwards == _SKIPS and self._first_new("skipping", [""]):
             first = f" At first, {readings.forward}." if readings.forward else ""
-            warn_user(
+            self._notices.warn(
+                "skipping",
                 f"The GradScaler has skipped {_SKIPS} steps in a row whose loss was not finite, "
-                f"which no scale can mend.{first} It counts as a fault once the scale is below 1."
+                f"which no scale can mend.{first} It counts as a fault once the scale is below 1.",
             )
 
     def _climbs(self, name: str, one: Range) -> bool:

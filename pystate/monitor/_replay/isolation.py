@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common.anatomy import Anatomy
@@ -18,12 +17,8 @@ from pystate._common.tracing import without_tracers
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import Blame
 from pystate.monitor._live.compiled import eagerly
-from pystate.monitor._live.containers import Outline
+from pystate.monitor._stacks.base import StepReached
 from pystate.monitor._tape.boundaries import without_tape
-
-
-class StepReached(BaseException):
-    """Ends a replay at an optimizer's step. The user's `except Exception` must not catch it."""
 
 
 @contextmanager
@@ -103,24 +98,3 @@ def with_scratch_scaler(scaler: Any) -> Iterator[None]:
         yield
     finally:
         vars(scaler).update(state)
-
-
-@contextmanager
-def without_reducer(wrapper: DistributedDataParallel) -> Iterator[None]:
-    """DDP would spread the fault to every rank, and must not be left in the middle of a step."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if wrapper.device_ids:
-            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-            moved = Outline((args, kwargs), lambda x: x.to(device) if isinstance(x, Tensor) else x)
-            args, kwargs = moved.rebuild(lambda leaf: leaf)
-        return wrapper.module(*args, **kwargs)
-
-    own = vars(wrapper).get("forward")
-    vars(wrapper)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(wrapper)["forward"]
-        if own is not None:
-            vars(wrapper)["forward"] = own

@@ -40,18 +40,22 @@ class Update:
     """Its class. Format 1 has none, and holds the stand-ins in the place of the measured values."""
 
 
-def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update:
+def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update | None:
+    """None if another rank has made the update, or the optimizer no longer lists the parameter."""
+
     def copied(_: Any, value: Any) -> Any:
         return local(value).clone() if isinstance(value, Tensor) else value
 
-    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    groups = [one for one in optimizer.param_groups if any(x is parameter for x in one["params"])]
+    if not groups:
+        return None
     return Update(
         name=name,
         weight=copied((), parameter),
         gradient=copied((), parameter.grad),
         state=map_leaves(copied, dict(optimizer.state.get(parameter, {}))),
         settings={
-            key: value for key, value in group.items() if key not in ("params", "param_names")
+            key: value for key, value in groups[0].items() if key not in ("params", "param_names")
         },
         caller=calling_line(),
         own_caller=own_calling_line(),

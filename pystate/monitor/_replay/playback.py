@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from pystate._common.anatomy import Anatomy, keeping_modes, unwrapped
+from pystate._common.anatomy import Anatomy, keeping_modes
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.randomness import set_random_state
+from pystate._common.wrappers import unwrapped
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._blame.tracer import Blame
 from pystate.monitor._live.budget import Uncopied
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.recording import autocast_as
-from pystate.monitor._replay.isolation import without_reducer
+from pystate.monitor._stacks.adapters import stacks_of_wrappers
 from pystate.monitor._tape.entries import Entry, Held, Result, Tape, restored, results_in
 from pystate.monitor._tape.functions import Effect, traits_of
 
 
 class TapePlayer:
-    """`on_batch` gets the arguments of the model's first call before each backward."""
+    """`on_batch` gets the number of the first origin that belongs to a batch, and the batch."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class TapePlayer:
         self._own_modules, self._own_weights = set(map(id, anatomy.names)), set(map(id, parameters))
         self._kinds = {"cpu", *(device.type for device in anatomy.devices())}
         self._values: dict[Any, Any] = {}
-        self._first_origin: int | None = len(blame.ledger.shadow.origins)
+        self._first_module: nn.Module | None = None
+        self._first_origin = len(blame.ledger.shadow.origins)
 
     def play(self) -> Any:
         tape = self._tape
@@ -67,13 +68,11 @@ class TapePlayer:
     def _play(self, entry: Entry) -> dict[Any, Any]:
         function, blame = entry.function, self._blame
         args, kwargs = self._arguments_of(entry)
-        if not isinstance(function, nn.Module):
-            if traits_of(function).effect is Effect.DIFFERENTIATES:
-                self.losses += [one for one in tensors_in(args[0]) if one.numel() == 1]
-                self._first_origin = len(blame.ledger.shadow.origins)
-        elif self._first_origin is not None and id(unwrapped(function)) in self._own_modules:
-            self._on_batch(self._first_origin, copy_batch((args, kwargs)))
-            self._first_origin = None
+        if isinstance(function, nn.Module):
+            self._note_batch(function, args, kwargs)
+        elif traits_of(function).effect is Effect.DIFFERENTIATES:
+            self.losses += [one for one in tensors_in(args[0]) if one.numel() == 1]
+            self._first_module, self._first_origin = None, len(blame.ledger.shadow.origins)
         with (
             torch.set_grad_enabled(entry.grad_enabled),
             autocast_as(self._kinds, entry.autocast),
@@ -89,6 +88,16 @@ class TapePlayer:
                 if isinstance(results.get(path), Tensor):
                     results[path] = results[path].to(dtype)
         return results
+
+    def _note_batch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """The first module that is called for a backward is the one that takes the batches."""
+        if self._first_module is None and id(unwrapped(module)) in self._own_modules:
+            self._first_module = module
+        elif module is self._first_module:
+            self._first_origin = len(self._blame.ledger.shadow.origins)
+        else:
+            return
+        self._on_batch(self._first_origin, copy_batch((args, kwargs)))
 
     def _arguments_of(self, entry: Entry) -> tuple[Any, dict[str, Any]]:
         is_new = {x for x in entry.sources if isinstance(x, Held) and x not in self._values}
@@ -150,8 +159,8 @@ def _as_it_was_called(entry: Entry) -> Iterator[None]:
                 stack.enter_context(keeping_modes(module.modules()))
                 for one in module.modules():
                     one.training = entry.training
-            if isinstance(module, DistributedDataParallel):
-                stack.enter_context(without_reducer(module))
+            for own in stacks_of_wrappers([module]):
+                stack.enter_context(own.replaying())
             if entry.forward is not None:
                 stack.enter_context(replaced(unwrapped(module), "forward", entry.forward))
         yield

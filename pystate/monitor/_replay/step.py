@@ -3,19 +3,19 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
-from torch.nn.parallel import DistributedDataParallel
 
-from pystate._common.anatomy import Anatomy, unwrapped
+from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
 from pystate._common.nested import batch_tensors, tensors_in
+from pystate._common.patching import replaced
+from pystate._common.wrappers import unwrapped
 from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame.shadow import Nature, spoilt_values, values_of, widened
@@ -24,7 +24,6 @@ from pystate.monitor._live.compiled import scanning_outputs
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.outputs import (
     float_outputs,
-    losses_in,
     matching_anchors,
     returned_losses,
     used_losses,
@@ -33,15 +32,13 @@ from pystate.monitor._live.raised import frames_of, nonfinite_variables
 from pystate.monitor._live.recording import RecordedModel, Recording, autocast_as
 from pystate.monitor._live.step_scans import StepScans
 from pystate.monitor._replay.finding import Finding, describe_failure
-from pystate.monitor._replay.isolation import (
-    StepReached,
-    isolated,
-    with_scratch_scaler,
-    without_reducer,
-)
+from pystate.monitor._replay.isolation import isolated, with_scratch_scaler
+from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.methods import module_at
 from pystate.monitor._replay.playback import TapePlayer
 from pystate.monitor._replay.transcript import Transcriber
+from pystate.monitor._stacks.adapters import stacks_of
+from pystate.monitor._stacks.base import StepReached
 from pystate.monitor._tape.entries import Tape
 
 # The order in which the damage is asked where it came from. Gradients come last, since a fault in
@@ -57,25 +54,24 @@ def replay_step(
     scaler: Any = None,
     wrappers: Iterable[nn.Module] = (),
     *,
-    is_alone: bool = False,
+    lockstep: Lockstep | None = None,
     transcript_bytes: float | None = None,
 ) -> Finding:
     """Find the origin of `damage`, whose entries are a target and a name.
 
-    With `is_alone`, it ends at a collective. With `transcript_bytes`, code that another process
-    will lack is written down as a tape, which may hold so many bytes.
+    With `transcript_bytes`, code that another process will lack is written down as a tape, which
+    may hold so many bytes.
     """
-    blame = Blame(anatomy.names, is_alone=is_alone)
+    blame = Blame(anatomy.names, None if lockstep is None else lockstep.before_collective)
     replay = _Replay(anatomy, blame, list(damage), list(extra_parameters), transcript_bytes)
     failure, scans = None, StepScans()
     try:
         with isolated(blame, anatomy, replay.parameters), ExitStack() as stack:
             stack.enter_context(with_scratch_scaler(scaler))
             stack.enter_context(scanning_outputs(anatomy, scans))
-            stack.enter_context(register_module_forward_hook(replay.note_losses))
-            for module in {*anatomy.names, *wrappers}:
-                if isinstance(module, DistributedDataParallel):
-                    stack.enter_context(without_reducer(module))
+            stack.enter_context(replay.asking_of_each_backward())
+            for own in stacks_of(anatomy, wrappers):
+                stack.enter_context(own.replaying())
             stack.enter_context(replay.model.restored_afterwards())
             stack.callback(replay.examine_gradients, replay.parameters)
             # All of them, also after a find: the other ranks expect the same collectives.
@@ -85,6 +81,8 @@ def replay_step(
         failure = str(reason)
     except (Exception, SystemExit) as error:
         failure = describe_failure(error)
+    if lockstep is not None and failure is not None:
+        lockstep.has_failed = True
     finding = replay.best() or Finding(failure=failure)
     lacks_backward = any(one.saw_backward for one in recordings) and not blame.saw_backward
     if finding.origin is None and failure is None and lacks_backward:
@@ -111,7 +109,6 @@ class _Replay:
         self._damage = damage
         self._targets = {target for target, _ in damage}
         self._findings: list[Finding] = []
-        self._model_losses: list[Tensor] = []
         self._batches: list[tuple[int, Any]] = []  # Each follows the number of its first origin.
 
     def best(self) -> Finding | None:
@@ -128,11 +125,18 @@ class _Replay:
         number = math.inf if finding.origin is None else finding.origin.number
         return next((batch for first, batch in reversed(self._batches) if first <= number), None)
 
-    def note_losses(self, module: nn.Module, _: object, output: Any) -> None:
-        """They count for a step function that returns none."""
-        if module is unwrapped(self._anatomy.model) and self.blame.is_active_here():
-            with unobserved():
-                self._model_losses += [one.detach() for one in losses_in(output)]
+    def asking_of_each_backward(self) -> AbstractContextManager[None]:
+        """What a backward starts from is a loss, whether or not the step function returns it."""
+        run = vars(torch.autograd)["_engine_run_backward"]
+
+        def ask_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("accumulate_grad") and self.blame.is_active_here():
+                with unobserved():
+                    only = None if "loss" in self._targets else Nature.FAULT
+                    self._ask("loss", [x for x in tensors_in(roots) if x.numel() == 1], only=only)
+            return run(roots, *args, **kwargs)
+
+        return replaced(torch.autograd, "_engine_run_backward", ask_and_run)
 
     def run(self, recording: Recording) -> None:
         blame, function, player = self.blame, recording.function, None
@@ -179,7 +183,8 @@ class _Replay:
         # Without gradients, nothing shows whether a part's input is data or an earlier result.
         is_unknown = recording.module and not recording.grad_enabled
         label = f"the input {{}} of {recording.module}" if is_unknown else "the batch's {}"
-        ledger.introduce("batch", [(label.replace("{}", name, 1), leaf) for name, leaf in batch])
+        role = "input" if recording.module else "batch"
+        ledger.introduce(role, [(label.replace("{}", name, 1), leaf) for name, leaf in batch])
         for _, leaf in batch if recording.module else ():
             if leaf.requires_grad:  # no data: code between the calls of the parts has made it
                 ledger.mark_as_outside(leaf, spare_masks=True)
@@ -262,11 +267,9 @@ class _Replay:
         for target, name in self._damage if buffers else ():
             if target == "buffer":
                 self._ask("buffer", [buffers.get(name)])
-        model_losses, self._model_losses = self._model_losses, []
         if recording.module is None:
             losses = returned_losses(result)
-            is_needed = "loss" in self._targets and not self._findings
-            self._ask("loss", losses or (model_losses if is_needed else []))
+            self._ask("loss", losses)
             if "output" in self._targets:
                 self._ask("output", float_outputs(result), spare_masks=True)
             spoilt_number = any(isinstance(x, float) and not math.isfinite(x) for x in losses)

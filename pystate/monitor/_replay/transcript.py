@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pystate._common.anatomy import Anatomy, wrapped_by
+from pystate._common.anatomy import Anatomy
 from pystate._common.nested import tensors_in
+from pystate._common.wrappers import wrapped_by
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.tracer import Blame
 from pystate.monitor._live.recording import current_autocast

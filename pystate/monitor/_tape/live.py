@@ -85,6 +85,10 @@ class LiveTape(TapeRecorder):
             if (result := self.book.result_for(loss)) is not None:
                 self.losses = [*self.losses[-_MOST_LOSSES:], result]
 
+    def note_backward(self, loss: Tensor) -> None:
+        """For a backward that a library runs in its own way, with the tape off."""
+        self._noting(self._before, Tensor.backward, (loss,), {})
+
     def add_root(self, entry: Entry) -> None:
         if self._roots_are_old:
             self.roots, self._roots_are_old = [], False

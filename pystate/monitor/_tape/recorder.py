@@ -10,10 +10,10 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from pystate._common.anatomy import unwrapped
 from pystate._common.lines import calling_line, own_calling_line
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state
+from pystate._common.wrappers import unwrapped
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.copies import SMALL_BYTES

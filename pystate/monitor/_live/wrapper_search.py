@@ -1,10 +1,9 @@
-"""Finds DDP, DataParallel and torch.compile around a module, which holds no reference to them.
+"""Finds the wrappers around a module, which holds no reference to them.
 
 A compiled wrapper may never call the module inside it, so its own calls have to be intercepted.
 """
 
 import gc
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from pystate._common.anatomy import wrapped_by
+from pystate._common.wrappers import INNER_KEYS, wrapped_by, wrapper_classes
 
 Report = Callable[[nn.Module, nn.Module], None]
 """Gets a wrapper, and the module directly inside it."""
@@ -23,7 +21,7 @@ Report = Callable[[nn.Module, nn.Module], None]
 
 def report_existing_wrappers(report: Report) -> None:
     """This walks the whole heap. An instance refers to its class, so one pass finds them all."""
-    classes = _with_subclasses(_wrapper_classes())
+    classes = _with_subclasses(wrapper_classes())
     for found in gc.get_referrers(*classes):
         is_built = type(found) in classes and "_modules" in vars(found)
         if is_built and (inner := wrapped_by(found)) is not None:
@@ -35,19 +33,12 @@ def report_new_wrappers(report: Report) -> RemovableHandle:
     reference = weakref.WeakMethod(report)
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if is_compiling() or child is None or name not in ("module", "_orig_mod"):
+        if is_compiling() or child is None or name not in INNER_KEYS:
             return
-        if isinstance(parent, _wrapper_classes()) and (report := reference()) is not None:
+        if isinstance(parent, wrapper_classes()) and (report := reference()) is not None:
             report(parent, child)
 
     return register_module_module_registration_hook(on_new_child)
-
-
-def _wrapper_classes() -> tuple[type, ...]:
-    # Importing the compiler is slow, and nothing is compiled before someone has.
-    compiler = sys.modules.get("torch._dynamo.eval_frame")
-    compiled = () if compiler is None else (compiler.OptimizedModule,)
-    return DistributedDataParallel, nn.DataParallel, *compiled
 
 
 def _with_subclasses(classes: Any) -> list[type]:

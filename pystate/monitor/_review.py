@@ -1,0 +1,256 @@
+"""Decides, together with the other ranks, whether a step is healthy, and acts on a fault."""
+
+import torch
+from torch import nn
+
+from pystate._common.lines import NO_LINE, Line
+from pystate.monitor._faults import Faults, StepFault
+from pystate.monitor._incidents.investigation import Investigator
+from pystate.monitor._incidents.response import Response
+from pystate.monitor._live.checks import Checks, StepFacts, Verdict
+from pystate.monitor._live.compiled import probe
+from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.history import History
+from pystate.monitor._live.notices import Notices
+from pystate.monitor._live.observer import Observer
+from pystate.monitor._live.optimizers import WatchedOptimizer
+from pystate.monitor._live.progress import Progress, StepLevels, rate_of
+from pystate.monitor._live.ranks import Concern, Ranks
+from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
+from pystate.monitor._live.step_scans import Readings, StepRanges
+from pystate.monitor._live.trends import Trends
+from pystate.monitor._options import Options
+from pystate.monitor._stacks.layout import Layout, LayoutFinder
+from pystate.monitor._tape.boundaries import without_tape
+from pystate.monitor._tape.live import LiveTape
+
+UNKNOWN_RANKS = (
+    "This process is one of several ranks, but no wrapper shows which of them train this model. A "
+    "fault would stop or skip this rank alone, and replicas would diverge. Pass group= (a process "
+    'group, or "world"), or group="alone" if each rank has a model of its own.'
+)
+_STEPS_IN_BACKWARD = (
+    "An optimizer steps inside backward, so other updates of a step have been applied before a "
+    'fault is found. It then raises, also with on_fault="skip".'
+)
+
+
+class Reviewer:
+    def __init__(
+        self,
+        investigator: Investigator,
+        observer: Observer,
+        checks: Checks,
+        optimizers: list[WatchedOptimizer],
+        options: Options,
+    ) -> None:
+        self.step = 0
+        self.history, self.notices = History(options.history), Notices()
+        self.tape: LiveTape | None = None
+        self.loss_line: Line = NO_LINE
+        self.has_seen_loss: bool | None = None
+        """In the latest update."""
+        self.layouts = LayoutFinder(investigator.anatomy, observer.index.wrappers, options.group)
+        self.response = Response(options.on_fault, investigator)
+        self._anatomy, self._observer, self._checks = investigator.anatomy, observer, checks
+        self._optimizers, self._options = optimizers, options
+        self._sampler = Sampler(options.ranges_every, len(optimizers))
+        self._trends = Trends(self._sampler, self.notices)
+        self._progress = Progress(checks.baseline.latest_weights)
+        self.faults = Faults(
+            investigator, observer, checks, self.history, self._progress, self.layouts, options
+        )
+        self._scaler_skips = self._applies_a_fault = self._has_stepped = False
+        self._concern = Concern.NONE
+        self._unshared: list[Damage] = []  # No poll has foreseen it, so it waits for the next.
+
+    @property
+    def is_probed(self) -> bool:
+        return bool(self._options.probe_every and self.step % self._options.probe_every == 0)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self._sampler.is_due(self.step) or self.is_probed
+
+    def ranks(self) -> Ranks | None:
+        return self.layouts.find().ranks if self._optimizers else None
+
+    def after_load(self) -> None:
+        self._sampler.request(self.step)
+        self._checks.absurd_state = None
+        self._progress.restart(self._checks.baseline.latest_weights)
+        for watched in self._optimizers:
+            watched.proof.forget()
+
+    def before_call(self, module: nn.Module | None) -> None:
+        """Judge a step that fired no hook, as the scaler skipped it or the user gave it up.
+
+        One rank may give a step up by itself. So with ranks, that waits for the next update.
+        """
+        observer, checks = self._observer, self._checks
+        has_updated = checks.scaler_has_updated()
+        if self.ranks() is None:
+            is_cleared = observer.calls.saw_backward and not any(
+                one.has_any_gradient() for one in self._optimizers
+            )
+            is_over = observer.step_is_open and bool(observer.calls) and (has_updated or is_cleared)
+        else:
+            is_over = has_updated and not self._has_stepped
+            if is_over and not self.layouts.find().is_called_by_all(module):
+                return
+        if has_updated:
+            checks.note_scaler_round()
+            self._has_stepped = False
+        if is_over:
+            self.review(skipped=checks.scaler is not None)
+
+    def review(
+        self,
+        watched: WatchedOptimizer | None = None,
+        *,
+        skipped: bool = False,
+        replays_last_step: bool = False,
+        is_last: bool = False,
+    ) -> None:
+        """Judge all that has happened since the last review. All ranks come, unless it `is_last`.
+
+        With `replays_last_step`, the calls from before that one serve if there have been no others.
+        """
+        observer = self._observer
+        self._probe()
+        has_call = observer.saw_module or (replays_last_step and bool(observer.calls))
+        if watched is not None and not has_call:
+            observer.index.search_for_wrappers()
+        if not (observer.step_is_open or replays_last_step):
+            observer.calls.clear()
+        is_sampled = self.is_sampled
+        layout = self.layouts.find(renew=is_sampled and bool(self._optimizers))
+        ranks = layout.ranks if self._optimizers and not is_last else None
+        facts = StepFacts(
+            scope=observer.step_scope(),
+            buffers_at_start=observer.calls.first_buffers if observer.step_is_open else None,
+            sampled=is_sampled,
+            skipped=skipped,
+            has_calls=bool(observer.calls),
+            is_last=is_last,
+            ranks=ranks,
+            is_suspect=bool(self._unshared),
+        )
+        try:
+            if watched is not None:
+                self._admit_blind_spots(watched, layout)
+            verdict = self._checks.before_update(watched, facts)
+            self._conclude(watched, verdict, ranks)
+        finally:
+            # One backward may serve several optimizers, and a step function may have more to do.
+            is_shared = watched is not None and len(self._optimizers) > 1
+            observer.finish_step(keep_calls=is_shared or observer.running is not None)
+            if self.tape is not None:
+                self.tape.end_step(is_update=watched is not None)
+
+    def after_update(self, watched: WatchedOptimizer) -> None:
+        sampled = watched.wants_scan
+        damage, name = self._checks.after_update(watched, self._scaler_skips)
+        step, layout = self.step, self.layouts.find()
+        if not self._scaler_skips:
+            self.step += 1
+        if self._applies_a_fault:
+            return
+        # Replicas all see the same, but a shard is seen by one rank only.
+        ranks = layout.ranks if watched.splits_state or layout.splits_updates else None
+        if ranks is not None and self._concern is Concern.NONE:
+            self._unshared += damage
+            return
+        own = Concern.UPDATE_FAULT if damage else Concern.NONE
+        if (own if ranks is None else ranks.poll(own)) is Concern.UPDATE_FAULT:
+            self._handle_update_fault(step, watched, damage, name, sampled, ranks)
+
+    def follow(self, concern: Concern) -> None:
+        """On a rank that has run out of inputs: take part in what follows the others' poll."""
+        if (ranks := self.ranks()) is None:
+            return
+        if concern is Concern.SUSPICION and ranks.flag(False):
+            readings = Readings(StepRanges(self.step))
+            self._handle_fault(None, StepFault(self.step, [], readings, [], None), ranks)
+        elif concern is Concern.UPDATE_FAULT:
+            self._handle_update_fault(self.step, self._optimizers[0], [], None, False, ranks)
+
+    def _admit_blind_spots(self, watched: WatchedOptimizer, layout: Layout) -> None:
+        if layout.lacks_ranks:
+            self.notices.admit(UNKNOWN_RANKS)
+        if torch._C._current_graph_task_id() != -1 and watched.can_stop_update:
+            watched.can_stop_update = False
+            self.notices.admit(_STEPS_IN_BACKWARD)
+
+    def _conclude(
+        self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: Ranks | None
+    ) -> None:
+        self._scaler_skips, self._applies_a_fault = verdict.skipped, False
+        self._concern = verdict.concern
+        loss_line, self.loss_line = self.loss_line, NO_LINE
+        sample = self.history.add(self.step, verdict.readings.ranges, self._observer.saw_module)
+        if watched is not None:
+            self._has_stepped, self.has_seen_loss = True, bool(verdict.readings.of("loss"))
+            if not verdict.skipped:
+                self._note_progress(watched, verdict)
+        damage, self._unshared = [*self._unshared, *verdict.damage], []
+        if ranks is not None and verdict.concern is not Concern.SUSPICION:
+            is_fault, self._unshared = False, damage
+        else:
+            is_fault = bool(damage) if ranks is None else ranks.flag(bool(damage))
+        if not is_fault:
+            return self._follow_trends(watched, verdict, sample)
+        parameters = [] if watched is None else watched.parameters()
+        tape = None if self.tape is None else self.tape.cut()
+        fault = StepFault(self.step, damage, verdict.readings, parameters, tape, loss_line)
+        fault.notes, fault.is_alone = verdict.notes, ranks is None and self.ranks() is not None
+        fault.obstacle = None if watched is None else watched.replay_obstacle
+        self._handle_fault(watched, fault, ranks)
+
+    def _handle_fault(
+        self, watched: WatchedOptimizer | None, fault: StepFault, ranks: Ranks | None
+    ) -> None:
+        self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
+        if found := self.faults.in_step(fault, ranks):
+            buffers = self._observer.calls.first_buffers
+            self._applies_a_fault = self.response.to_fault_in_step(found, watched, buffers)
+
+    def _handle_update_fault(
+        self,
+        step: int,
+        watched: WatchedOptimizer,
+        damage: list[Damage],
+        name: str | None,
+        sampled: bool,
+        ranks: Ranks | None,
+    ) -> None:
+        self._sampler.request(self.step, STEPS_AFTER_TROUBLE)
+        if found := self.faults.in_update(step, watched, damage, name, sampled, ranks):
+            self.response.to_fault_in_update(found)
+
+    def _probe(self) -> None:
+        observer = self._observer
+        call, observer.probe = observer.probe, None
+        # A sharded model would gather its weights for it, and leave them so.
+        if call is not None and not self.layouts.find().shards_weights:
+            with observer.pause(), without_tape():
+                probe(self._anatomy, call, observer.scans)
+
+    def _follow_trends(
+        self, watched: WatchedOptimizer | None, verdict: Verdict, sample: StepRanges | None
+    ) -> None:
+        if verdict.skipped:
+            self._trends.follow_skipped(self.step, verdict.readings)
+            return
+        self._trends.follow_step(self.step, verdict.levels(), sample)
+        if watched is not None:
+            self.response.to_healthy_update()
+
+    def _note_progress(self, watched: WatchedOptimizer, verdict: Verdict) -> None:
+        scans = verdict.readings.of("loss")
+        # What backward starts from is multiplied by the scaler's scale.
+        loss = scans.get("") or (scans.get("backward") if self._checks.scaler is None else None)
+        loss = next((one for one in verdict.readings.losses() if not one.finite), loss)
+        rate, magnitude = rate_of(watched.inner), loss and loss.abs_max
+        levels = StepLevels(self.step, rate, magnitude, verdict.gradient_norm())
+        self._progress.add(levels, self._checks.baseline.latest_weights)

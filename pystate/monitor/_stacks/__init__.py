@@ -1,0 +1,1 @@
+"""What watch has to know of each way to train. Nothing outside this package names one."""

@@ -1,0 +1,56 @@
+"""How a model is spread over ranks. An optimizer's side of that is a `WatchedOptimizer`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from pystate._common.anatomy import Anatomy
+
+
+class StepReached(BaseException):
+    """Ends a replay at an optimizer's step. The user's `except Exception` must not catch it."""
+
+
+class Span(NamedTuple):
+    """Some ranks, and the groups that reach them all when each is used in turn."""
+
+    members: frozenset[int]
+    groups: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, group: Any) -> "Span":
+        group = group or dist.group.WORLD
+        return cls(frozenset(dist.get_process_group_ranks(group)), (group,))
+
+
+class WholeWeight(NamedTuple):
+    nbytes: int
+    is_trainable: bool
+    fetch: Callable[[], Tensor]
+    """If the weight is sharded, every rank has to call it."""
+
+
+class Stack:
+    name: str
+    shards_weights = False
+    """Its forward and backward cannot run on one rank alone."""
+
+    @property
+    def splits_updates(self) -> bool:
+        """Whether some ranks would not see a fault in an update for themselves."""
+        return self.shards_weights
+
+    def spans(self) -> list[Span]:
+        """The ranks that must agree."""
+        raise NotImplementedError
+
+    def replaying(self) -> AbstractContextManager[Any]:
+        """While it is open, a forward and a backward leave the stack's own state as it is."""
+        return nullcontext()
+
+    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+        """For those that it shards, by their names. None stands for a parameter of its own."""
+        return {}

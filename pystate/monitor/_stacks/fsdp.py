@@ -1,0 +1,74 @@
+"""FSDP in both its forms, and tensor parallelism."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from pystate._common.anatomy import Anatomy, qualified
+from pystate._common.distributed import is_dtensor
+from pystate.monitor._stacks.base import Span, Stack, WholeWeight
+
+
+class MeshStack(Stack):
+    """Parameters that are DTensors, as `fully_shard` and `parallelize_module` make them."""
+
+    name = "DTensor"
+    shards_weights = True
+
+    def __init__(self, shards: list[Any]) -> None:
+        self._meshes = list({id(one.device_mesh): one.device_mesh for one in shards}.values())
+
+    def spans(self) -> list[Span]:
+        return [
+            Span(frozenset(mesh.mesh.flatten().tolist()), tuple(mesh.get_all_groups()))
+            for mesh in self._meshes
+        ]
+
+    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+        shards = {name: one for name, one in anatomy.parameters().items() if is_dtensor(one)}
+        return {
+            name: WholeWeight(x.numel() * x.element_size(), x.requires_grad, partial(_gather, x))
+            for name, x in shards.items()
+        }
+
+
+class FlatStack(Stack):
+    """One FullyShardedDataParallel, which holds its modules' weights in one flat parameter."""
+
+    name = "FSDP1"
+    shards_weights = True
+
+    def __init__(self, unit: Any) -> None:
+        self._unit = unit
+
+    def spans(self) -> list[Span]:
+        across_nodes = getattr(self._unit, "_inter_node_pg", None)
+        return [Span.of(self._unit.process_group), *map(Span.of, filter(None, [across_nodes]))]
+
+    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+        if (flat := self._unit._flat_param) is None:
+            return {}
+        weights: dict[str, WholeWeight | None] = {
+            name: None for name, one in anatomy.parameters().items() if one is flat
+        }
+        originals = flat._params or [flat] * len(flat._shapes)
+        for (key, module, _), shape, original in zip(
+            flat._param_infos, flat._shapes, originals, strict=True
+        ):
+            weights[qualified(anatomy.names[module], key)] = WholeWeight(
+                shape.numel() * flat.element_size(),
+                original.requires_grad,
+                partial(self._summon, module, key),
+            )
+        return weights
+
+    def _summon(self, module: Any, key: str) -> Tensor:
+        with self._unit.summon_full_params(self._unit, recurse=False, writeback=False):
+            whole: Tensor = getattr(module, key).detach().to("cpu", copy=True)
+        return whole
+
+
+def _gather(shard: Any) -> Tensor:
+    whole: Tensor = shard.detach().full_tensor().cpu()
+    return whole

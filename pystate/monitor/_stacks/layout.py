@@ -1,0 +1,101 @@
+"""The stacks that one model runs under, and so the ranks that must agree."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from pystate._common.anatomy import Anatomy
+from pystate._common.distributed import carrier, has_group
+from pystate._common.wrappers import running_wrapper_of, spreads_over_devices
+from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._stacks.adapters import stacks_of
+from pystate.monitor._stacks.base import Span, Stack, WholeWeight
+
+
+@dataclass(frozen=True)
+class Layout:
+    stacks: list[Stack]
+    ranks: Ranks | None
+    """None if no other rank is known to train this model. They may be doing something else."""
+    is_given: bool = False
+    """The user has named the ranks."""
+
+    @property
+    def lacks_ranks(self) -> bool:
+        """There are other ranks, and nothing says whether they train this model."""
+        return not (self.stacks or self.is_given) and has_group() and dist.get_world_size() > 1
+
+    @property
+    def shards_weights(self) -> bool:
+        return any(one.shards_weights for one in self.stacks)
+
+    @property
+    def splits_updates(self) -> bool:
+        """Of a stack that we do not know, we have to assume it."""
+        return any(one.splits_updates for one in self.stacks) or (self.is_given and not self.stacks)
+
+    def is_called_by_all(self, module: nn.Module | None) -> bool:
+        """One rank may call the model inside a DDP by itself. None stands for a step function."""
+        if module is None or self.shards_weights or not self.stacks:
+            return True
+        return any(
+            map(spreads_over_devices, [running_wrapper_of(module) or module, *module.modules()])
+        )
+
+    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+        return {n: x for one in self.stacks for n, x in one.whole_weights(anatomy).items()}
+
+
+class LayoutFinder:
+    """The search looks at every parameter, so its result serves until a wrapper is added.
+
+    `group` is a process group, "world", "alone", or None to go by the stacks.
+    """
+
+    def __init__(self, anatomy: Anatomy, wrappers: Collection[nn.Module], group: Any) -> None:
+        self._anatomy, self._wrappers, self._group = anatomy, wrappers, group
+        self._layout = Layout([], None)
+        self._seen: tuple[int, Any] | None = None
+
+    def find(self, renew: bool = False) -> Layout:
+        now = len(self._wrappers), id(dist.group.WORLD) if has_group() else None
+        if renew or now != self._seen:
+            stacks = stacks_of(self._anatomy, self._wrappers)
+            self._layout = Layout(stacks, self._ranks_of(stacks), self._group is not None)
+            self._seen = now
+        return self._layout
+
+    def _ranks_of(self, stacks: list[Stack]) -> Ranks | None:
+        if not has_group() or self._group == "alone":
+            return None
+        if self._group is None:
+            spans = [span for one in stacks for span in one.spans()]
+        else:
+            spans = [Span.of(None if self._group == "world" else self._group)]
+        members = frozenset().union(*(one.members for one in spans))
+        if len(members) < 2:
+            return None
+        groups = _fewest_groups(spans, members)
+        parameters = list(self._anatomy.model.parameters())
+        device = carrier(parameters, any(not one.is_cpu for one in parameters), groups[0])
+        return Ranks(groups, tuple(sorted(members)), device)
+
+
+def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:
+    """A group of our own would need the ranks outside these to make it too."""
+    widest = [one for one in spans if one.members == members]
+    if widest and len(groups := min((one.groups for one in widest), key=len)) == 1:
+        return groups
+    if len(members) == dist.get_world_size():
+        return (dist.group.WORLD,)
+    groups = groups if widest else tuple(group for one in spans for group in one.groups)
+    by_members = {tuple(dist.get_process_group_ranks(one)): one for one in groups}
+    return tuple(by_members[ranks] for ranks in sorted(by_members, key=_stride) if len(ranks) > 1)
+
+
+def _stride(ranks: tuple[int, ...]) -> tuple[int, int]:
+    """Every rank of a mesh puts its own groups in the same order by this."""
+    return abs(ranks[-1] - ranks[0]), len(ranks)
