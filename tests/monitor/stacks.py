@@ -142,6 +142,7 @@ def import_deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled now.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch can, though slowly.
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     return deepspeed
 

@@ -250,7 +250,7 @@ def test_deepspeed_in_fp16_skips_an_overflow_until_its_scale_is_lowest(ranks_for
         return train(make, [3] * 12, "gradient" if is_hopeless else None, how)
 
     ranks = ranks_for("deepspeed")
-    for stage in (0, 2, 3):
+    for stage in (1, 2, 3):
         bare, watched = (ranks.run(in_fp16, stage, False, how) for how in ("bare", "plain"))
         assert [one.fingerprint for one in watched] == [one.fingerprint for one in bare]
         assert 0 < watched[0].steps == watched[1].steps < 12
@@ -297,3 +297,19 @@ def test_damage_that_no_poll_has_foreseen_raises_on_all_a_step_later(group):
 
     for error in group(2).attempt(spoil_a_mask):
         assert (error.incident.step, error.incident.damage[0]) == (3, ("buffer", "mask"))
+
+
+def test_a_climb_that_all_ranks_see_is_warned_of_by_one(group):
+    def climb():
+        PartialState()
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4)))
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with watch(model, optimizer, out=None, ranges_every=1):
+                for power in range(36):
+                    model(torch.full([4], 10.0**power)).tanh().sum().backward()
+                    optimizer.step()
+        return sum("has climbed" in str(one.message) for one in caught)
+
+    assert sorted(group(2).run(climb)) == [0, 1]

@@ -293,6 +293,18 @@ def test_a_module_can_be_scripted_and_a_default_device_entered():
         assert ModeCount()[0] == 1
 
 
+def test_torch_can_still_swap_tensors(request):
+    future = torch.__future__
+    future.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: future.set_swap_module_params_on_conversion(False))
+    model = nn.BatchNorm1d(4)
+    with watch(model, torch.optim.SGD(model.parameters()), out=None, tape=True):
+        first, second = torch.ones(2) * 2, torch.ones(3) * 3
+        torch.utils.swap_tensors(first, second)
+        model.double().load_state_dict({k: v + 1 for k, v in model.state_dict().items()})
+    assert (first.tolist(), model.bias.tolist()) == ([3] * 3, [1] * 4)
+
+
 def test_a_healthy_run_ends_with_the_same_bits():
     def train(is_watched):
         torch.manual_seed(0)

@@ -184,3 +184,14 @@ def test_accelerate_launch(tmp_path):
         [0, [0, 1], "bf16", False],
         [1, [2, 3], "bf16", False],
     ]
+
+
+def test_a_group_that_was_made_without_naming_a_backend():
+    def adopt():
+        dist.init_process_group()
+        state = PartialState()
+        state.wait_for_everyone()
+        return state.backend
+
+    with started(2) as ranks:
+        assert ranks.run(adopt) == ["gloo"] * 2

@@ -13,6 +13,7 @@ from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
 from torch.nn.utils import clip_grad
@@ -105,7 +106,18 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         native = super(_SingleLevelFunction, cls).apply
         return _as_one_entry(cls.apply, native, *args, **kwargs)
 
+    swap = torch.utils.swap_tensors
+
+    # Torch refuses to swap a tensor that has a weak reference, as `module.to()` may have to.
+    @wraps(swap)
+    def forget_and_swap(t1: Any, t2: Any) -> None:
+        if (recorder := this_thread.recorder) is not None:
+            recorder.forget([t1, t2])
+        with without_tape():
+            swap(t1, t2)
+
     undo.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(apply)))
+    undo.enter_context(replaced(torch.utils, "swap_tensors", forget_and_swap))
     for owner, name in _UNTAPED:
         undo.enter_context(replaced(owner, name, _untaped(getattr(owner, name))))
     intercept_all_modules(_as_one_entry)

@@ -90,6 +90,10 @@ class TapeRecorder(TorchFunctionMode):
         if entry is not None:
             self._noting(self._add_results, entry, result)
 
+    def forget(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self._noting(self.book.forget, tensor)
+
     def add_root(self, entry: Entry) -> None:
         self.roots.append(entry)
         # A loop may run backward for ever without an update. The budget has dropped those entries.
