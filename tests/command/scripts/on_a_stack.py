@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 
+import torch.distributed as dist
+
 from tests.integrations.stacked import TRAINERS, samples
 from tests.monitor.stacks import STACKS, train
 
@@ -15,3 +17,4 @@ if trainer == "loop":
 else:
     answer = TRAINERS[trainer](stack, "out", samples(numbers, fault))
 os.write(1, f"\nanswer {answer}\n".encode())
+dist.destroy_process_group()
