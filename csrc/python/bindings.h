@@ -13,6 +13,7 @@ void bind_attributes(py::module_& module);
 void bind_build_info(py::module_& module);
 void bind_copy(py::module_& module);
 void bind_norms(py::module_& module);
+void bind_checksums(py::module_& module);
 void bind_scan(py::module_& module);
 void bind_scan_log(py::module_& module);
 void bind_stats(py::module_& module);

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_native, module) {
   python::bind_build_info(module);
   python::bind_copy(module);
   python::bind_norms(module);
+  python::bind_checksums(module);
   python::bind_scan(module);
   python::bind_scan_log(module);
   python::bind_stats(module);

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pystate.kernels._checksum import checksums
 from pystate.kernels._copy_reference import RowOrder, reference_reorder
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
@@ -21,7 +22,7 @@ _DTYPES = (
 
 def find_fault(device: torch.device) -> str | None:
     """Describe the first wrong result, if there is one."""
-    checks = _fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms
+    checks = _fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms, _fault_in_checksums
     return next(filter(None, (check(device) for check in checks)), None)
 
 
@@ -82,6 +83,15 @@ def _fault_in_norms(device: torch.device) -> str | None:
             expected = [reference_norm(view).tolist() for view in _views(sample)]
             if repr(result) != repr(expected):
                 return f"the norms of {dtype} tensors were {result} instead of {expected}"
+    return None
+
+
+def _fault_in_checksums(device: torch.device) -> str | None:
+    for dtype in (torch.int8, *_DTYPES[:4]):
+        sample = _sample(dtype)
+        expected = checksums(_views(sample), lambda _: False)
+        if checksums(_views(sample.to(device)), lambda _: True) != expected:
+            return f"the checksums of {dtype} tensors came out wrong"
     return None
 
 

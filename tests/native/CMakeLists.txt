@@ -60,3 +60,6 @@ add_mutant(stats_missing_barrier stats "__syncthreads()" "")
 
 add_test_program(norms_test norms "${PYSTATE_CSRC}/cuda/norms.cu")
 add_mutant(norms_in_float32 norms "high < Real(0x1p50) && " "")
+
+add_test_program(checksum_test checksum "${PYSTATE_CSRC}/cuda/checksum.cu")
+add_mutant(checksum_of_half_a_warp checksum "distance = kWarpSize / 2" "distance = kWarpSize / 4")

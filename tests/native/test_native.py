@@ -35,6 +35,7 @@ def programs():
         *(("scan_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
         *(("stats_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
         *(("norms_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
+        *(("checksum_test", backend) for backend in [*build_info().cpu_isas, "cuda"]),
         *(("copy_test", backend) for backend in ["cpu", "cuda"]),
     ],
 )
@@ -52,6 +53,7 @@ def test_kernels_match_the_oracle_under_sanitizers(programs, program, backend):
         ("copy_dropped_stride", "FAILED: wrong copy"),
         ("stats_missing_barrier", "FAILED: wrong stats"),
         ("norms_in_float32", "FAILED: wrong norm"),
+        ("checksum_of_half_a_warp", "FAILED: wrong checksum"),
         ("copy_misaligned", "misaligned address"),
         ("copy_overrun", "heap-buffer-overflow"),
     ],

@@ -12,7 +12,7 @@ import pytest
 from pystate import build_info
 from pystate.kernels._extension import native
 
-KERNELS = ["scan_kernel", "copy_kernel", "stats_kernel", "norms_kernel"]
+KERNELS = ["scan_kernel", "copy_kernel", "stats_kernel", "norms_kernel", "checksum_kernel"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
 with_cuda = pytest.mark.skipif(
