@@ -30,6 +30,8 @@ class Site(NamedTuple):
     """What `run` has left in the tracer's `tag` for the forward operation."""
     own_line: Line = NO_LINE
     """The innermost line outside all libraries. Only a replay looks for it."""
+    is_custom: bool = False
+    """A custom backward or a hook has called `op` itself, so it is no derivative that failed."""
 
 
 def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -168,8 +170,8 @@ class Tracer(TorchDispatchMode):
             )
         # A user's own backward or hook, or the adding up of a parameter's gradient.
         module = forward.module if forward else self._owners.get(id(getattr(node, "variable", 0)))
-        line = line or self._find_line(False)[0] or self._caller
-        return Site(op, module, line, True, own_line=own)
+        is_custom, line = line is not None, line or self._find_line(False)[0] or self._caller
+        return Site(op, module, line, True, own_line=own, is_custom=is_custom)
 
     def _find_line(self, in_backward: bool) -> tuple[Line | None, bool]:
         """The user's innermost line, and whether a checkpoint is being recomputed."""

@@ -34,6 +34,9 @@ def run(arguments: Namespace) -> int:
         )
         print(f"pystate run: {problem}.", file=sys.stderr)
         return 2
+    if os.path.isfile(options["out"]):
+        print(f"pystate run: --out {options['out']} is a file. Name a folder.", file=sys.stderr)
+        return 2
     options["out"] = os.path.abspath(options["out"])  # The script may change its directory.
     session, process = _Session(options), os.getpid()
     _after_import("torch", session.follow_optimizers)

@@ -193,7 +193,7 @@ class Faults:
                 return second
         if isinstance(reason := finding.recordings[0].tape, str):
             note = f"Only the model's own calls could be saved, because the step {reason}."
-            return replace(finding, recordings=recordings, notes=[note])
+            return replace(finding, recordings=recordings, unsaved_step=note)
         return finding
 
     def _investigate(

@@ -107,6 +107,7 @@ def test_it_leaves_everything_as_python_would(target, ending, tmp_path):
         (["missing.py"], "missing.py does not exist"),
         (["--ranges-every", "0", __file__], "'0' is no whole number of 1 or more"),
         (["--max-weight-bytes", "1GB", __file__], "'1GB' is no whole number"),
+        (["--out", __file__, __file__], "is a file. Name a folder"),
         (["--on-fault", "ignore", __file__], "invalid choice"),
     ],
 )

@@ -506,3 +506,22 @@ def random_run(seed, is_watched):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_program_ends_with_the_same_bits(seed):
     same(random_run(seed, True), random_run(seed, False))
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+@pytest.mark.parametrize("tape", [False, True])
+def test_a_watched_model_can_be_scripted_and_its_pickle_needs_no_pystate(tape):
+    model, x, file = Scriptable(), torch.ones(4), io.BytesIO()
+    with watch(model, torch.optim.SGD(model.parameters()), out=None, tape=tape):
+        assert torch.equal(torch.jit.script(model)(x), model(x))
+        torch.save(model, file)
+    assert b"pystate" not in file.getvalue()
+    torch.load(io.BytesIO(file.getvalue()), weights_only=False).load_state_dict(model.state_dict())

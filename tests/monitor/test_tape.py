@@ -408,3 +408,55 @@ def test_a_step_that_the_scaler_skips_is_healthy():
 def test_it_needs_an_optimizer():
     with pytest.raises(ValueError, match=r"tape=True .* needs an optimizer"):
         watch(Policy(), tape=True)
+
+
+def test_a_saved_replay_keeps_a_frozen_encoder_on_its_fast_path(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+
+    def step(model, x):
+        with torch.no_grad():
+            y = encoder(x[None], src_key_padding_mask=torch.tensor([[False, False, True]]))[0]
+        model(y / y.norm(dim=1, keepdim=True)).sum().backward()  # culprit
+
+    incident = fault(step, out=tmp_path)
+    assert (incident.op, incident.line) == ("aten.div.Tensor", line_of(step, "# culprit"))
+
+
+def test_a_teachers_infinite_weight_is_no_mask(tmp_path):
+    teacher = Policy().requires_grad_(False)
+    teacher.body.weight[0] = torch.inf
+    incident = fault(lambda model, x: (model(x) * teacher(x)).sum().backward(), out=tmp_path)
+    for one in (incident, load_incident(incident.path).replay(Policy())):
+        assert "the weight of a Linear outside the model was not finite" in one.headline
+        assert "last wrote to that weight" in str(one)
+
+
+def test_a_twin_of_the_model_is_not_taken_for_it():
+    class Logarithm(Policy):
+        def forward(self, x):
+            return self.body(x) * x.log()
+
+    twin = Logarithm()
+    incident = fault(lambda _, x: twin(x).sum().backward(), Logarithm())
+    assert (incident.op, incident.module) == ("aten.log.default", None)
+
+
+def test_gradients_that_are_spoilt_after_backward_point_there():
+    def step(model, x):
+        model(x).sum().backward()
+        model.body.bias.grad /= 0
+
+    assert "Look first at code that changes them" in fault(step).explanation
+
+
+def test_a_division_in_a_hook_is_no_derivative_and_its_saved_replay_says_what_it_lacks(tmp_path):
+    def step(model, x):
+        y = model(x)
+        y.register_hook(lambda gradient: gradient / 0)
+        y.sum().backward()
+
+    incident = fault(step, out=tmp_path)
+    assert "aten.div.Tensor, during backward" in incident.headline
+    assert "Keep the divisor from 0" in str(incident)
+    again = load_incident(incident.path).replay(Policy())
+    assert "Only the model's own calls could be saved" in again.explanation

@@ -22,6 +22,8 @@ from pystate.monitor._blame.shadow import (
 )
 
 Parts = list[tuple[Origin, Tensor]]  # each origin, with a mask of its elements
+WEIGHT_ROLES = "weight", "other weight"
+_ADVICE_BY_ROLE = {"buffer": advice.BAD_BUFFER} | dict.fromkeys(WEIGHT_ROLES, advice.BAD_WEIGHT)
 
 
 class Ledger:
@@ -38,7 +40,8 @@ class Ledger:
     def introduce(self, role: str, tensors: Iterable[tuple[str, Any]]) -> None:
         """Name tensors that exist already.
 
-        `role` is "batch", "weight", "buffer", "constant", or a part's "input".
+        `role` is "batch", "weight", "buffer", "constant", a part's "input", or the "other weight"
+        of a module outside the model.
         """
         with plain_torch():
             for name, tensor in tensors:
@@ -83,7 +86,7 @@ class Ledger:
             Nature.FAULT, result=diagnosis.describe_tensor(values), **facts
         )
         role = self.source_of(values)[0]
-        origin.advice = {"weight": advice.BAD_WEIGHT, "buffer": advice.BAD_BUFFER}.get(role)
+        origin.advice = _ADVICE_BY_ROLE.get(role)
         if origin.advice:
             origin.rows = []
         elif role == "input":
@@ -111,7 +114,7 @@ class Ledger:
         ]
         if (new := bad & (numbers < 0)).any():
             role, name = self.source_of(place)
-            is_data = role in ("batch", "input", "weight")
+            is_data = role in ("batch", "input", *WEIGHT_ROLES)
             wrong = widened(values).isnan() | ((widened(values) == math.inf) & is_data)
             found = []
             if (mask := new & wrong).any():

@@ -13,7 +13,7 @@ from pystate._common.tracing import Site, Tracer, named_arguments
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.attribution import Attribution
-from pystate.monitor._blame.origins import Ledger
+from pystate.monitor._blame.origins import WEIGHT_ROLES, Ledger
 from pystate.monitor._blame.rerun import Experiment
 from pystate.monitor._blame.shadow import (
     Nature,
@@ -40,6 +40,8 @@ class Blame(Tracer):
         self._before_collective = before_collective
         self.saw_backward = False
         self.ledger = Ledger()
+        self.other_modules: list[nn.Module] = []
+        """Those that the replay has called, and that are not the model's."""
         self.last_number: Origin | None = None  # of the last non-finite .item()
         self._incoming: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that collectives fill
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -69,7 +71,7 @@ class Blame(Tracer):
             self.ledger.has_no_targets = bool(is_ignored.any() and is_ignored.all())
         experiment = Experiment(func, args, kwargs, self.ledger.buffers)
         for index in experiment.changed:
-            if self.ledger.source_of(experiment.arguments[index])[0] == "weight":
+            if self.ledger.source_of(experiment.arguments[index])[0] in WEIGHT_ROLES:
                 self._overwritten.append((experiment.arguments[index], experiment.before[index]))
         result = func(*args, **kwargs)
 

@@ -36,6 +36,11 @@ _SPECIAL_VERDICTS = {
     "arisen in one that was dropped. Raise max_replay_bytes.",
     ("clean", "was_alone"): "This rank's own calls replayed clean, so the fault may have come from "
     "another rank. After an exception, each rank looks into its own step.",
+    ("outside", "lacks_step"): "The calls that were saved did not make it. {lacks_step}",
+    ("clean", "lacks_step"): "The calls that were saved replayed clean. {lacks_step}",
+    ("clean", "spoilt_later"): "The replay was clean: its backward gave finite gradients. Look "
+    "first at code that changes them before the optimizer's step, such as clipping, as that is not "
+    "replayed. Else suspect state that is not replayed, a faulty kernel, or the hardware.",
     ("outside", "was_taped"): "The calls that were replayed did not make it. It arose where the "
     "tape cannot see: in TorchScript, under torch.func, in another thread, or outside torch.",
 }
@@ -114,6 +119,7 @@ class Incident:
         kept = self.details if is_input_unused else _OF_THE_RUN
         details = {key: self.details[key] for key in kept if key in self.details}
         details |= {"other_weights": other_weights} if other_weights else {}
+        details["lacks_step"] = self.details.get("unsaved_step")
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
         notes += describe_differences(self.details, provenance_of(model))
         again = with_finding(reduce(with_note, notes, blank), finding)
@@ -154,9 +160,10 @@ class Incident:
     @property
     def explanation(self) -> str:
         """The verdict in words, unless the culprit was found."""
+        facts = self.details | {"spoilt_later": {x for x, _ in self.damage} == {"gradient"}}
         for (verdict, key), words in _SPECIAL_VERDICTS.items():
-            if self.verdict == verdict and self.details.get(key):
-                return words
+            if self.verdict == verdict and facts.get(key):
+                return words.format_map(facts)
         return _VERDICTS.get(self.verdict, "").format(self.details.get("reason"))
 
     @property
@@ -170,6 +177,8 @@ class Incident:
             where = f"updating {self.details.get('parameter')}"
         if self.op is not None:
             subject = f"the backward of {self.op}" if self.phase == "backward" else self.op
+            if self.details.get("is_custom"):
+                subject = f"{self.op}, during backward"
             return f"{when}: {self.kind} in {subject}, {where}."
         if self.kind == diagnosis.BAD_INPUT:
             return f"{when}: {self.details.get('source')} was not finite before the update."
@@ -204,7 +213,8 @@ def advice_for(incident: Incident) -> str | None:
     if details.get("is_masked") and incident.phase == "forward":
         return advice.MASKED
     dtype = (details.get("result") or "").partition(" ")[0]
-    return advice.usual_fix(incident.kind, incident.phase, incident.op or "", dtype)
+    phase = "forward" if details.get("is_custom") else incident.phase
+    return advice.usual_fix(incident.kind, phase, incident.op or "", dtype)
 
 
 def as_batch(call: tuple[Any, Any] | None) -> Any:
@@ -238,6 +248,7 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
 
     site, (file, line) = origin.site, origin.site.line
     details |= {"inner_op": origin.inner_op, "code": source_line(file, line)}
+    details["is_custom"] = site.is_custom
     own_file, own_line = site.own_line
     if own_file not in (None, file):
         details["own_line"] = [f"{own_file}:{own_line}", source_line(own_file, own_line)[:160]]

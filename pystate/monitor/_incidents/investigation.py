@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +111,9 @@ class Investigator:
             incident = _conclude(incident, finding)
             evidence.recordings = finding.recordings or evidence.recordings
             evidence.batch = finding.batch or evidence.batch
-            incident = reduce(with_note, finding.notes, incident)
+            if finding.unsaved_step:
+                incident = with_note(incident, finding.unsaved_step)
+                incident.details["unsaved_step"] = finding.unsaved_step
         if (lockstep := evidence.lockstep) is not None:
             lockstep.finish()
         if ranks is not None:

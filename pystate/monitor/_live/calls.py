@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
+from torch.jit._recursive import ignored_attributes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate.kernels._attributes import swap_entries
@@ -25,6 +26,8 @@ Listener = Callable[..., Any]
 
 _SLOT = "_compiled_call_impl"
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+# `torch.jit.script` would fail on the annotation that nn.Module has for it.
+ignored_attributes.append(_SLOT)
 _SKIP, _DEFAULT = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
 
 

@@ -23,7 +23,8 @@ class Finding:
     """Those that were replayed, as they are to be saved."""
     batch: tuple[Any, Any] | None = None
     """The arguments of the call in which it arose, or else of the last."""
-    notes: Sequence[str] = ()
+    unsaved_step: str | None = None
+    """A sentence, if the tape has been replayed but cannot be saved."""
 
 
 def describe_failure(error: BaseException) -> str:

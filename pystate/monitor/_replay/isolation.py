@@ -67,13 +67,18 @@ def _sparing_other_modules(
         if module is None or id(module) in seen or not blame.is_active_here():
             return
         seen[id(module)] = module
+        blame.other_modules.append(module)
+        label = f"the {{}} of a {type(module).__name__} outside the model"
+        weights = dict(module._parameters.items()).items()
+        unknown = [(key, x) for key, x in weights if x is not None and x not in gradients]
+        blame.ledger.introduce("other weight", [(label.format(key), x) for key, x in unknown])
         with plain_torch():
             for key, buffer in list(module._buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
                     buffers.append((module, key, buffer))
                     module._buffers[key] = buffer.detach().clone()
-            for parameter in dict(module._parameters.items()).values():
-                if parameter is not None and parameter.is_leaf and parameter not in gradients:
+            for parameter in dict(unknown).values():
+                if parameter.is_leaf and parameter not in gradients:
                     gradients[parameter], parameter.grad = parameter.grad, None
         for child in module._modules.values():
             set_aside(child)

@@ -88,7 +88,9 @@ def replay_step(
     if finding.origin is None and failure is None and lacks_backward:
         finding.origin = blame.ledger.shadow.new_origin(Nature.OUTSIDE)
     if finding.origin is not None and (site := finding.origin.site) and site.module is None:
-        finding.origin.site = site._replace(module=module_at(site.line, anatomy))
+        finding.origin.site = site._replace(
+            module=module_at(site.line, anatomy, blame.other_modules)
+        )
     saved = [replace(one, tape=replay.transcripts.get(id(one))) for one in recordings]
     return replace(finding, readings=scans.peek(), recordings=saved, batch=replay.batch_of(finding))
 

@@ -90,8 +90,9 @@ class Transcriber(TapeRecorder):
         with torch._C.DisableTorchFunction():
             weights = list(callee.parameters())
             inputs = [*weights, *tensors_in(arguments)]
+            nbytes = sum(one.numel() * one.element_size() for one in weights)
             return (
-                sum(one.numel() * one.element_size() for one in weights) <= _LARGEST_OPENED_BYTES
+                (nbytes <= _LARGEST_OPENED_BYTES and not _may_take_the_fast_path(callee))
                 or (torch.is_grad_enabled() and any(one.requires_grad for one in inputs))
                 or not self._own.isdisjoint(map(id, callee.modules()))
             )
@@ -108,6 +109,11 @@ class Transcriber(TapeRecorder):
 
     def _position(self) -> dict[str, Any]:
         return dict(zip(("module", "line", "own_line"), self._blame.position(), strict=True))
+
+
+def _may_take_the_fast_path(module: nn.Module) -> bool:
+    """Under a function mode, torch's attention would leave it, and give other results."""
+    return any(isinstance(x, nn.MultiheadAttention) and not x.training for x in module.modules())
 
 
 def _runs_its_own_forward(module: nn.Module) -> bool:
