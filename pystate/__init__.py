@@ -22,7 +22,7 @@ _EXPORTS = {
     "kernels": ("Scan", "Stats", "build_info", "pad_concat", "scan", "scan_many", "stats"),
     "monitor": (
         *("DebugUnderflowOverflow", "Incident", "NonFiniteError", "Watch", "detect_overflow"),
-        *("Coverage", "get_abs_min_max", "load_incident", "watch"),
+        *("Alert", "Coverage", "SpikeError", "get_abs_min_max", "load_incident", "watch"),
     ),
     "state": (
         *("AcceleratorState", "DistributedType", "GradientAccumulationPlugin", "GradientState"),

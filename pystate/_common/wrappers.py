@@ -43,6 +43,11 @@ def spreads_over_devices(module: nn.Module) -> bool:
     return COMPILED_KEY not in module._modules and wrapped_by(module) is not None
 
 
+def is_redirection(forward: object) -> bool:
+    """To pass through DDP, Lightning makes the user's step the `forward` of one call."""
+    return getattr(forward, "__qualname__", "").startswith("_ForwardRedirection.")
+
+
 def running_wrapper_of(module: nn.Module) -> nn.Module | None:
     """The DDP whose forward is calling it now."""
     ddp = DistributedDataParallel._active_ddp_module

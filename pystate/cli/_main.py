@@ -57,9 +57,12 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
     flag("-m", dest="is_module", action="store_true", default=False, help="run a module")
     flag("--out", metavar="FOLDER", default="incidents", help="where incidents are saved")
     flag("--on-fault", choices=("raise", "skip", "warn"), help="what a fault does; it raises")
+    flag("--on-spike", choices=("warn", "skip", "raise", "ignore"), help="and a spike; it warns")
     flag("--group", choices=("world", "alone"), help="who must agree, if no wrapper shows it")
     for name, least, summary in (
         ("--max-incidents", 0, "how many incidents are saved"),
+        ("--max-alerts", 0, "how many alerts of each kind are given"),
+        ("--max-skips", 0, "how many updates in a row may be dropped"),
         ("--max-weight-bytes", 0, "the most weights that an incident holds"),
         ("--max-replay-bytes", 0, "the most that is held in order to replay a step"),
         ("--history", 0, "how many steps' module ranges are kept"),

@@ -43,6 +43,8 @@ def run(arguments: Namespace) -> int:
     try:
         run_as_main(target, rest, is_module, session.examine)
     finally:
+        if session.discovery is not None:
+            session.discovery.finish()
         is_first = os.getpid() == process and os.environ.get("RANK", "0") == "0"
         if is_first and not (session.discovery and session.discovery.has_found):
             print(_FOUND_NOTHING, file=sys.stderr)

@@ -21,6 +21,7 @@ from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
 from pystate.debugger._writer import Writer
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
+from pystate.monitor._live.levels import rate_in
 from pystate.state._environment import read_launch
 
 
@@ -58,7 +59,9 @@ class Recorder:
         self._anatomy, self._writer = anatomy, writer
         self._iterations, self._select = iterations, select
         self._iteration, self._depth = -1, 0
-        self._steps = self._steps_before = 0
+        self._steps = 0
+        self._facts: dict[str, Any] = {}
+        self._has_had_a_rate: dict[int, bool] = {}  # This has the id of each parameter stepped.
         self._numbers: dict[tuple[str, str], dict[Any, int]] = {}
         self._tracer: NodeTracer | None = None
         self._stopped = self._selected = False
@@ -99,7 +102,7 @@ class Recorder:
         if self._stopped or not (self._iterations is None or self._iteration in self._iterations):
             return
         self._anatomy.refresh()
-        self._steps_before = self._steps
+        self._facts = self._facts_so_far()
         tracer = self._tracer = NodeTracer(self._anatomy.names, self._numbers, self._save)
         for name, parameter in self._anatomy.parameters().items():
             trained = parameter.requires_grad
@@ -122,9 +125,22 @@ class Recorder:
         if self._depth == 0 and self._tracer is not None:
             self._tracer._modules.clear()
 
-    def _at_step(self, begins: bool, *_: Any) -> None:
+    def _facts_so_far(self) -> dict[str, Any]:
+        parameters = self._anatomy.parameters().items()
+        rates = {n: self._has_had_a_rate.get(id(x)) for n, x in parameters if x.requires_grad}
+        return {
+            "steps_before": self._steps,
+            "not_held": [name for name, has_had in rates.items() if has_had is None],
+            "at_rate_zero": [name for name, has_had in rates.items() if has_had is False],
+        }
+
+    def _at_step(self, begins: bool, optimizer: Any, *_: Any) -> None:
         if is_replaying():
             return
+        for group in optimizer.param_groups if begins else ():
+            has_rate = rate_in(group) != 0
+            for key in map(id, group["params"]):
+                self._has_had_a_rate[key] = has_rate or self._has_had_a_rate.get(key, False)
         self._steps += not begins
         if self._tracer is not None:
             self._tracer.paused = begins or self._stopped
@@ -153,7 +169,7 @@ class Recorder:
         tracer.stop()
         try:
             if not self._stopped:
-                facts = {"steps_before": self._steps_before, "loss_scale": tracer.loss_scale}
+                facts = self._facts | {"loss_scale": tracer.loss_scale}
                 self._writer.finish(self._iteration, tracer.graph(), facts)
         except OSError as error:
             self._stop(error)

@@ -48,6 +48,8 @@ class RecordedRank:
                     "files": [name + "" for name in facts["files"]],
                     "steps_before": facts["steps_before"] + 0,
                     "loss_scale": facts.get("loss_scale", 1) + 0,
+                    "not_held": set(facts["not_held"]) if "not_held" in facts else None,
+                    "at_rate_zero": set(facts.get("at_rate_zero", ())),
                 }
         return self._facts[iteration]
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 from pystate._common.text import describe_counts
 from pystate.debugger._analyzer import DumpAnalyzer
@@ -9,12 +10,14 @@ from pystate.debugger._checking import locate, measure, with_progress
 from pystate.debugger._graph import Frame, Vertex
 from pystate.debugger._nodes import DebuggerTensor, Node
 from pystate.debugger._recorded import RecordedRank
+from pystate.debugger._stalls import StallJudge, WeightCourse
 from pystate.debugger._stored import Stored
 from pystate.kernels import Stats
 from pystate.kernels._moments import Query
 
 VANISHING, EXPLODING = 1e-9, 1e4  # a gradient's largest magnitude
 _SPREADING = "not finite", "all zero"  # only the first node that shows these is reported
+_BY_DESIGN = "a weight of zeros"  # It excuses what follows from it, as with LoRA's second factor.
 
 
 @dataclass
@@ -30,29 +33,51 @@ class Finding:
 def survey(analyzer: DumpAnalyzer) -> list[Finding]:
     seen: dict[tuple[str, Node], dict[int, str]] = defaultdict(dict)
     times: dict[tuple[Node, int], int] = {}
-    moved: set[Node] = set()
+    courses: dict[Node, WeightCourse] = {}
+    zero_gradients: dict[tuple[int, str], dict[int, bool]] = defaultdict(dict)
     tensors = sorted(analyzer.select_tensors(""), key=lambda one: (one.iteration, one.rank))
     for tensor in with_progress(tensors):
         node, found = tensor.node, locate(tensor)
         if found is None or not found[0].dtype.is_floating_point:
             continue
-        before = _before_a_step(tensor, found[0])
-        (result,) = measure(found[0], before, [Query(rtol=0, atol=0)])
-        if before is not None and not result.close:
-            moved.add(node)
-        for name, detail in _judge(node._vertex, found[0], result, _loss_scale(tensor)).items():
+        vertex, (stored, times[node, tensor.iteration]) = node._vertex, found
+        before = _before_a_step(tensor, stored)
+        (result,) = measure(stored, before, [Query(rtol=0, atol=0)])
+        for name, detail in _judge(vertex, stored, result, _loss_scale(tensor)).items():
             seen[name, node][tensor.iteration] = detail
-            times[node, tensor.iteration] = found[1]
+        if vertex.op_type == "Gradient":
+            zero_gradients[node.rank, node.name][tensor.iteration] = (
+                result.zero_count == result.numel
+            )
+        elif before is not None and result.numel:
+            course = WeightCourse(vertex, stored.dtype, len(stored.shape) > 1)
+            course = courses.setdefault(node, course)
+            course.magnitude, course.moved[tensor.iteration] = result.abs_mean, not result.close
+            course.has_zero_gradient = zero_gradients[node.rank, f"Gradients/{node.name}"]
+    seen |= _stalls_among(courses)
 
     findings = []
     for (name, node), details in seen.items():
         inputs = node._beside(node._vertex.inputs) if name in _SPREADING else []
         own = [i for i in details if not any(i in seen.get((name, one), ()) for one in inputs)]
-        if own and not (name == "frozen" and node in moved):
+        if own and details[own[0]] != _BY_DESIGN:
             source = _source_of(node._vertex)
             finding = Finding(name, node.name, node.rank, own, details[own[0]], source)
             findings.append(((own[0], node.rank, times[node, own[0]]), finding))
     return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+
+
+def _stalls_among(courses: dict[Node, WeightCourse]) -> dict[tuple[str, Node], dict[int, str]]:
+    by_rank: dict[Any, dict[Node, WeightCourse]] = defaultdict(dict)
+    for node, course in courses.items():
+        by_rank[node._source][node] = course
+    found = {}
+    for rank, own in by_rank.items():
+        judge = StallJudge(rank, list(own.values()))
+        for node, course in own.items():
+            if (stall := judge.judge(course)) is not None:
+                found[stall[0], node] = dict.fromkeys(course.moved, stall[1])
+    return found
 
 
 def _loss_scale(tensor: DebuggerTensor) -> float:
@@ -86,22 +111,18 @@ def _judge(vertex: Vertex, stored: Stored, found: Stats, loss_scale: float) -> d
     infs = found.posinf_count * bool(is_learnt), found.neginf_count * is_gradient
     if counts := describe_counts(found.nan_count, *infs):
         return {"not finite": counts}
-    if found.close:
-        return {"frozen": "no optimizer step has changed it"}
     largest = max(-found.min, found.max) / (loss_scale or 1)  # of a gradient
     if is_gradient and largest > EXPLODING:
         return {"exploding gradient": f"its largest magnitude is {largest:.3g}"}
     # Not a bias, some of which have no effect by design.
-    if vertex.op_type == "Gradient" and len(stored.shape) > 1 and largest < VANISHING:
-        return {"vanishing gradient": f"its largest magnitude is {abs(largest):.3g}"}
-    is_activation = facts.get("from_input") and facts.get("from_weight")
-    if (
-        is_activation
-        and found.zero_count == found.numel > 1
-        and not vertex.name.startswith("Backward/")
-    ):
-        return {"all zero": f"all {found.numel} elements"}
-    return {}
+    if vertex.op_type == "Gradient" and len(stored.shape) > 1 and 0 < largest < VANISHING:
+        return {"vanishing gradient": f"its largest magnitude is {largest:.3g}"}
+    if found.zero_count < found.numel or not facts.get("from_weight"):
+        return {}
+    if not facts.get("from_input"):
+        return {"all zero": _BY_DESIGN}
+    is_activation = found.numel > 1 and not vertex.name.startswith("Backward/")
+    return {"all zero": f"all {found.numel} elements"} if is_activation else {}
 
 
 def _source_of(vertex: Vertex) -> Frame | None:

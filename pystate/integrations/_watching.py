@@ -23,6 +23,11 @@ class Watching:
         self.watch.step = step
         self.watch._monitor.reviewer.faults.saves_step_functions = True
 
+    def _logs(self) -> dict[str, float]:
+        """The prefix keeps them apart from the trainer's own loss and norm."""
+        levels = {} if self.watch is None else self.watch._levels_and_counts()
+        return {f"watch/{key}": value for key, value in levels.items()}
+
     def _finish(self) -> None:
         if self.watch is not None:
             self.watch.close()

@@ -46,6 +46,13 @@ class WatchCallback(Watching, Callback):
         if self.watch is not None:
             self.watch.check(loss)
 
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        # Lightning numbers and times its own metrics by these two.
+        loop = trainer.fit_loop
+        if trainer._logger_connector.should_update_logs and not loop._should_accumulate():
+            for logger in trainer.loggers:
+                logger.log_metrics(self._logs(), step=loop.epoch_loop._batches_that_stepped)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish()
 

@@ -1,11 +1,15 @@
 """`watch` in transformers' Trainer: `trainer.add_callback(WatchCallback(trainer))`."""
 
-from functools import wraps
+import sys
+import traceback
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
+from pystate._common.patching import replaced
 from pystate.integrations._watching import Watching
 
 __all__ = ["WatchCallback"]
@@ -36,6 +40,25 @@ class WatchCallback(Watching, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         out = Path(args.output_dir, "incidents")
         self._start(kwargs["model"], kwargs["optimizer"], None, out, state.global_step)
+        assert self.watch is not None
+        self.watch._monitor.add_up_step_losses()
+        if (handler := _calling_handler()) is not None:
+            on_log = partial(self._add_to_logs, handler.on_log)
+            self.watch._monitor.hooks.enter_context(replaced(handler, "on_log", on_log))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish()
+
+    def _add_to_logs(self, on_log: Any, args: Any, state: Any, control: Any, logs: Any) -> Any:
+        """Our own `on_log` would come too late, as the loggers' callbacks stand before a user's."""
+        if "loss" in logs:
+            logs.update(own := self._logs())
+            for entry in state.log_history[-1:]:
+                entry.update(own)
+        return on_log(args, state, control, logs)
+
+
+def _calling_handler() -> CallbackHandler | None:
+    """A callback is not told which handler calls it."""
+    selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((one for one in selves if isinstance(one, CallbackHandler)), None)

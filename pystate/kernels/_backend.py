@@ -6,8 +6,10 @@ import warnings
 
 import torch
 
+from pystate.kernels._checksum import checksums
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
+from pystate.kernels._norms import start_norms
 from pystate.kernels._selfcheck import find_fault
 from pystate.kernels._unwrap import plain_torch
 
@@ -18,6 +20,19 @@ _lock = threading.Lock()
 
 def new_log(*, shards: bool = False) -> ScanLog:
     return ScanLog(kernels_work, shards=shards)
+
+
+def start_norms_of(tensors: tuple[torch.Tensor | None, ...]) -> list[torch.Tensor]:
+    """The tables of `start_norms`, for tensors that are read within a later wait."""
+    return start_norms(tensors, _is_native)
+
+
+def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
+    return checksums(tensors, _is_native)
+
+
+def _is_native(device: torch.device) -> bool:
+    return device.type == "cpu" or kernels_work(device)
 
 
 def kernels_work(device: torch.device) -> bool:

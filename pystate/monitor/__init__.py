@@ -1,5 +1,6 @@
 """Live monitoring of a model for inf and NaN."""
 
+from pystate.monitor._alerts.alert import Alert, SpikeError
 from pystate.monitor._attach import watch
 from pystate.monitor._coverage import Coverage
 from pystate.monitor._incidents.incident import Incident, NonFiniteError
@@ -9,10 +10,12 @@ from pystate.monitor._underflow.underflow_overflow import DebugUnderflowOverflow
 from pystate.monitor._watch import Watch
 
 __all__ = [
+    "Alert",
     "Coverage",
     "DebugUnderflowOverflow",
     "Incident",
     "NonFiniteError",
+    "SpikeError",
     "Watch",
     "detect_overflow",
     "get_abs_min_max",

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.investigation import Investigator
-from pystate.monitor._incidents.response import OnFault
+from pystate.monitor._incidents.response import OnFault, OnSpike
 from pystate.monitor._options import Options
 from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
 from pystate.monitor._steps import StepMonitor
@@ -34,9 +34,13 @@ def watch(
     max_replay_bytes: float = DEFAULT_REPLAY_BYTES,
     tape: bool = False,
     group: Any = None,
+    on_spike: OnSpike = "warn",
+    max_skips: int | None = None,
+    max_alerts: int = 10,
 ) -> Watch:
     """Watch a model for NaN and inf, and name the operation and line behind a fault.
 
+    What goes wrong while all is finite, such as a spike of the loss, is listed in `alerts`.
     It stays attached, whether or not the caller keeps it, until `close()` or the end of a `with`.
 
     Args:
@@ -44,7 +48,7 @@ def watch(
         scaler: The GradScaler, if there is one. A step that it skips is healthy.
         out: The folder to save incidents in; None saves none.
         on_fault: "raise" raises NonFiniteError before the update. "skip" drops the update, restores
-            the poisoned buffers and warns. "warn" only warns.
+            the buffers and warns. "warn" only warns.
         max_incidents: How many are saved. Later faults are replayed only if they raise.
         max_weight_bytes: An incident holds the weights if they are no larger than this, or else
             the trainable ones if those are.
@@ -61,9 +65,14 @@ def watch(
             a loss outside the model, and a method other than `forward`. It needs an optimizer.
         group: The ranks that must raise or skip together, if no wrapper shows them: a process
             group, or "world". With "alone", this rank asks no other.
+        on_spike: For a leap of the loss or the gradient norm. "warn" explains and saves it, "skip"
+            also drops the update, "raise" raises SpikeError before it, and "ignore" does not look.
+        max_skips: So many updates in a row may be dropped, for faults or spikes. The next raises.
+        max_alerts: How many are given of each kind. With 0, none is looked for.
     """
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
+    one_of(on_spike, "watch: on_spike", ("warn", "skip", "raise", "ignore"))
     for name, limit in (
         ("max_weight_bytes", max_weight_bytes),
         ("max_replay_bytes", max_replay_bytes),
@@ -93,6 +102,15 @@ def watch(
     elif history:
         ranges_every = 1
     options = Options(
-        on_fault, steps, probe_every, ranges_every, max_replay_bytes, bool(tape), group
+        on_fault=on_fault,
+        history=steps,
+        probe_every=probe_every,
+        ranges_every=ranges_every,
+        max_replay_bytes=max_replay_bytes,
+        tape=bool(tape),
+        group=group,
+        on_spike=on_spike,
+        max_skips=None if max_skips is None else whole_number(max_skips, "watch: max_skips", 0),
+        max_alerts=whole_number(max_alerts, "watch: max_alerts", 0),
     )
     return Watch(StepMonitor(investigator, optimizers, scaler, options))

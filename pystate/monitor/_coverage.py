@@ -1,10 +1,11 @@
 """What a watch sees, and what it does not."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pystate._common.distributed import own_rank
 from pystate._common.text import listing
+from pystate.monitor._alerts.alert import KINDS
 from pystate.monitor._review import UNKNOWN_RANKS
 from pystate.monitor._steps import StepMonitor
 
@@ -29,6 +30,8 @@ class Coverage:
     stacks: list[str]
     blind_spots: list[str]
     """A sentence for each thing that cannot be seen, stopped or agreed on, with what to do."""
+    alerts: list[str] = field(default_factory=list)
+    """The kinds that are looked for."""
 
     def __str__(self) -> str:
         seen = {True: "watched", False: "not watched", None: "not known before the first step"}
@@ -40,6 +43,8 @@ class Coverage:
             "an update": "can be stopped" if self.can_stop_update else "cannot be stopped",
             "ranks": listing(self.ranks, 16) + "".join(f"; {name}" for name in self.stacks),
         }
+        if others := ", ".join(kind for kind in KINDS if kind not in self.alerts):
+            rows["alerts"] = f"all but {others}" if self.alerts else "none"
         notes = [textwrap.fill(f"- {one}", 100, subsequent_indent="  ") for one in self.blind_spots]
         return "\n".join([*(f"{label:<17}{text}" for label, text in rows.items()), *notes])
 
@@ -72,4 +77,5 @@ def coverage_of(monitor: StepMonitor) -> Coverage:
         ranks=[own_rank()] if ranks is None else list(ranks.members),
         stacks=list(dict.fromkeys(one.name for one in layout.stacks)),
         blind_spots=spots,
+        alerts=[] if monitor.is_closed else reviewer.alerter.watched_kinds(),
     )

@@ -65,6 +65,11 @@ class Discovery:
                 self._tape = LiveTape.join(self, budget)
                 self._tape.before_call = self._before_call
 
+    def finish(self) -> None:
+        """The script has ended, and no `close` has said what only the end of a run shows."""
+        for monitor in self._ours() if self._is_active() else ():
+            monitor.reviewer.finish()
+
     def before_backward(self, losses: list[Tensor]) -> None:
         pass
 

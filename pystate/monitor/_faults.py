@@ -20,6 +20,7 @@ from pystate.monitor._incidents.saving import Evidence
 from pystate.monitor._live.calls import is_compiled
 from pystate.monitor._live.checks import Checks
 from pystate.monitor._live.compiled import PROBED, UNPROBED
+from pystate.monitor._live.curves import Curves
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.history import History
 from pystate.monitor._live.observer import Observer
@@ -74,6 +75,7 @@ class Faults:
     checks: Checks
     history: History
     progress: Progress
+    curves: Curves
     layouts: LayoutFinder
     options: Options
     saves_step_functions: bool = False
@@ -214,7 +216,7 @@ class Faults:
                 trend["run_advice"] = self.checks.absurd_state or for_divergence(progress.rate)
         incident = replace(incident, details=incident.details | trend)
         self.investigator.compiled_note = self.compiled_note()
-        evidence.history = self.history.samples
+        evidence.history, evidence.curves = self.history.samples, self.curves
         with observer.pause(), without_tape():
             return self.investigator.investigate(incident, replay, evidence, ranks)
 

@@ -1,6 +1,6 @@
 from typing import Any, NamedTuple
 
-from pystate.monitor._incidents.response import OnFault
+from pystate.monitor._incidents.response import OnFault, OnSpike
 
 
 class Options(NamedTuple):
@@ -13,3 +13,6 @@ class Options(NamedTuple):
     max_replay_bytes: float
     tape: bool
     group: Any
+    on_spike: OnSpike
+    max_skips: int | None
+    max_alerts: int

@@ -3,18 +3,25 @@
 import torch
 from torch import nn
 
+from pystate._common.distributed import own_rank
 from pystate._common.lines import NO_LINE, Line
+from pystate.monitor._alerts.alert import AlertLog
+from pystate.monitor._alerts.alerter import Alerter
+from pystate.monitor._alerts.reruns import Reruns
+from pystate.monitor._alerts.snapshots import Snapshots
+from pystate.monitor._alerts.spikes import Spikes
 from pystate.monitor._faults import Faults, StepFault
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._incidents.response import Response
 from pystate.monitor._live.checks import Checks, StepFacts, Verdict
 from pystate.monitor._live.compiled import probe
 from pystate.monitor._live.damage import Damage
+from pystate.monitor._live.gauge import Gauge
 from pystate.monitor._live.history import History
 from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.observer import Observer
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.progress import Progress, StepLevels, rate_of
+from pystate.monitor._live.progress import Progress
 from pystate.monitor._live.ranks import Concern, Ranks
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Readings, StepRanges
@@ -41,28 +48,48 @@ class Reviewer:
         investigator: Investigator,
         observer: Observer,
         checks: Checks,
+        gauge: Gauge,
         optimizers: list[WatchedOptimizer],
         options: Options,
     ) -> None:
-        self.step = 0
+        self.step = self._updates = 0
         self.history, self.notices = History(options.history), Notices()
-        self.tape: LiveTape | None = None
         self.loss_line: Line = NO_LINE
         self.has_seen_loss: bool | None = None
         """In the latest update."""
         self.layouts = LayoutFinder(investigator.anatomy, observer.index.wrappers, options.group)
-        self.response = Response(options.on_fault, investigator)
+        self.response = Response(options.on_fault, options.max_skips, investigator)
         self._anatomy, self._observer, self._checks = investigator.anatomy, observer, checks
         self._optimizers, self._options = optimizers, options
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler, self.notices)
         self._progress = Progress(checks.baseline.latest_weights)
         self.faults = Faults(
-            investigator, observer, checks, self.history, self._progress, self.layouts, options
+            investigator,
+            observer,
+            checks,
+            self.history,
+            self._progress,
+            gauge.curves,
+            self.layouts,
+            options,
         )
+        self.gauge, self._reruns = gauge, Reruns(self._anatomy, observer, self.layouts)
+        self.snapshots = Snapshots(investigator, self._reruns, self.history, gauge.curves)
+        log = AlertLog(options.max_alerts, self.notices, gauge.curves)
+        spikes = Spikes(options.on_spike, log, self._reruns, self.snapshots, self.response)
+        self.alerter = Alerter(optimizers, log, spikes, self._reruns, self.history, self.notices)
         self._scaler_skips = self._applies_a_fault = self._has_stepped = False
         self._concern = Concern.NONE
         self._unshared: list[Damage] = []  # No poll has foreseen it, so it waits for the next.
+
+    @property
+    def tape(self) -> LiveTape | None:
+        return self._reruns.tape
+
+    @tape.setter
+    def tape(self, value: LiveTape | None) -> None:
+        self._reruns.tape = value
 
     @property
     def is_probed(self) -> bool:
@@ -75,12 +102,26 @@ class Reviewer:
     def ranks(self) -> Ranks | None:
         return self.layouts.find().ranks if self._optimizers else None
 
-    def after_load(self) -> None:
+    def after_load(self, loaded: object) -> None:
+        """It is the model, or an optimizer."""
         self._sampler.request(self.step)
         self._checks.absurd_state = None
         self._progress.restart(self._checks.baseline.latest_weights)
         for watched in self._optimizers:
             watched.proof.forget()
+        reloaded = [one for one in self._optimizers if any(x is loaded for x in one.parts())]
+        self.gauge.was_reloaded |= bool(reloaded)
+        self.alerter.after_load(self.step, reloaded, model=not reloaded)
+
+    def finish(self) -> None:
+        """Say what only the end of a run shows."""
+        self.alerter.finish(self.step)
+        if (dropped := self.response.dropped) and self.response.max_skips is None:
+            self.notices.warn(
+                "dropped",
+                f"watch has dropped {dropped} of {self._updates} updates. To end a "
+                "run that keeps dropping them, give it max_skips.",
+            )
 
     def before_call(self, module: nn.Module | None) -> None:
         """Judge a step that fired no hook, as the scaler skipped it or the user gave it up.
@@ -111,10 +152,12 @@ class Reviewer:
         skipped: bool = False,
         replays_last_step: bool = False,
         is_last: bool = False,
+        is_repeat: bool = False,
     ) -> None:
         """Judge all that has happened since the last review. All ranks come, unless it `is_last`.
 
         With `replays_last_step`, the calls from before that one serve if there have been no others.
+        It `is_repeat` if the optimizer has called its closure again within one update.
         """
         observer = self._observer
         self._probe()
@@ -122,7 +165,7 @@ class Reviewer:
         if watched is not None and not has_call:
             observer.index.search_for_wrappers()
         if not (observer.step_is_open or replays_last_step):
-            observer.calls.clear()
+            observer.clear_calls()
         is_sampled = self.is_sampled
         layout = self.layouts.find(renew=is_sampled and bool(self._optimizers))
         ranks = layout.ranks if self._optimizers and not is_last else None
@@ -137,10 +180,13 @@ class Reviewer:
             is_suspect=bool(self._unshared),
         )
         try:
+            if self._optimizers:
+                shares = 1.0 if watched is None else layout.gradient_shares(watched)
+                facts.contribution = self.gauge.contribution(watched, is_sampled, shares)
             if watched is not None:
                 self._admit_blind_spots(watched, layout)
             verdict = self._checks.before_update(watched, facts)
-            self._conclude(watched, verdict, ranks)
+            self._conclude(watched, verdict, ranks, is_repeat)
         finally:
             # One backward may serve several optimizers, and a step function may have more to do.
             is_shared = watched is not None and len(self._optimizers) > 1
@@ -171,9 +217,11 @@ class Reviewer:
             return
         if concern is Concern.SUSPICION and ranks.flag(False):
             readings = Readings(StepRanges(self.step))
-            self._handle_fault(None, StepFault(self.step, [], readings, [], None), ranks)
+            self._handle_fault(None, StepFault(self.step, [], readings, [], None), None, ranks)
         elif concern is Concern.UPDATE_FAULT:
             self._handle_update_fault(self.step, self._optimizers[0], [], None, False, ranks)
+        elif concern is Concern.FATAL_SPIKE:
+            self.alerter.spikes.raise_for_another_rank(self.step)
 
     def _admit_blind_spots(self, watched: WatchedOptimizer, layout: Layout) -> None:
         if layout.lacks_ranks:
@@ -183,35 +231,48 @@ class Reviewer:
             self.notices.admit(_STEPS_IN_BACKWARD)
 
     def _conclude(
-        self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: Ranks | None
+        self,
+        watched: WatchedOptimizer | None,
+        verdict: Verdict,
+        ranks: Ranks | None,
+        is_repeat: bool,
     ) -> None:
-        self._scaler_skips, self._applies_a_fault = verdict.skipped, False
+        self._scaler_skips, self._applies_a_fault = verdict.scaling.skips, False
         self._concern = verdict.concern
         loss_line, self.loss_line = self.loss_line, NO_LINE
         sample = self.history.add(self.step, verdict.readings.ranges, self._observer.saw_module)
         if watched is not None:
             self._has_stepped, self.has_seen_loss = True, bool(verdict.readings.of("loss"))
-            if not verdict.skipped:
-                self._note_progress(watched, verdict)
+        updating = None if self._scaler_skips or is_repeat else watched
+        self._measure(updating, verdict)
         damage, self._unshared = [*self._unshared, *verdict.damage], []
         if ranks is not None and verdict.concern is not Concern.SUSPICION:
             is_fault, self._unshared = False, damage
         else:
             is_fault = bool(damage) if ranks is None else ranks.flag(bool(damage))
         if not is_fault:
-            return self._follow_trends(watched, verdict, sample)
+            self._follow_trends(verdict, sample)
+            return self._look_for_alerts(updating, verdict, ranks)
         parameters = [] if watched is None else watched.parameters()
         tape = None if self.tape is None else self.tape.cut()
         fault = StepFault(self.step, damage, verdict.readings, parameters, tape, loss_line)
         fault.notes, fault.is_alone = verdict.notes, ranks is None and self.ranks() is not None
         fault.obstacle = None if watched is None else watched.replay_obstacle
-        self._handle_fault(watched, fault, ranks)
+        if watched is not None and not self.response.may_drop(watched):
+            fault.details = {"is_past_max_skips": True}
+        self._handle_fault(watched, fault, verdict, ranks)
 
     def _handle_fault(
-        self, watched: WatchedOptimizer | None, fault: StepFault, ranks: Ranks | None
+        self,
+        watched: WatchedOptimizer | None,
+        fault: StepFault,
+        verdict: Verdict | None,
+        ranks: Ranks | None,
     ) -> None:
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
         if found := self.faults.in_step(fault, ranks):
+            if watched and verdict and found.verdict == "clean" and found.rank == own_rank():
+                self.alerter.after_clean_replay(found, verdict, ranks is None)
             buffers = self._observer.calls.first_buffers
             self._applies_a_fault = self.response.to_fault_in_step(found, watched, buffers)
 
@@ -236,21 +297,24 @@ class Reviewer:
             with observer.pause(), without_tape():
                 probe(self._anatomy, call, observer.scans)
 
-    def _follow_trends(
-        self, watched: WatchedOptimizer | None, verdict: Verdict, sample: StepRanges | None
-    ) -> None:
-        if verdict.skipped:
+    def _follow_trends(self, verdict: Verdict, sample: StepRanges | None) -> None:
+        if verdict.scaling.skips:
             self._trends.follow_skipped(self.step, verdict.readings)
-            return
-        self._trends.follow_step(self.step, verdict.levels(), sample)
-        if watched is not None:
-            self.response.to_healthy_update()
+        else:
+            self._trends.follow_step(self.step, verdict.peaks(), sample)
 
-    def _note_progress(self, watched: WatchedOptimizer, verdict: Verdict) -> None:
-        scans = verdict.readings.of("loss")
-        # What backward starts from is multiplied by the scaler's scale.
-        loss = scans.get("") or (scans.get("backward") if self._checks.scaler is None else None)
-        loss = next((one for one in verdict.readings.losses() if not one.finite), loss)
-        rate, magnitude = rate_of(watched.inner), loss and loss.abs_max
-        levels = StepLevels(self.step, rate, magnitude, verdict.gradient_norm())
-        self._progress.add(levels, self._checks.baseline.latest_weights)
+    def _measure(self, watched: WatchedOptimizer | None, verdict: Verdict) -> None:
+        if watched is None:
+            self.gauge.read_late_loss(verdict)
+        else:
+            self._updates += 1
+            levels = self.gauge.read(self.step, watched, verdict)
+            self._progress.add(levels, self._checks.baseline.latest_weights)
+
+    def _look_for_alerts(
+        self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: Ranks | None
+    ) -> None:
+        if watched is not None:
+            track = self.gauge.curves.track_of(watched) if watched.has_gradient_norm else None
+            if not (track and self.alerter.before_update(track, verdict, ranks)):
+                self.response.to_healthy_update(watched)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import count
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +17,9 @@ from pystate.monitor._exits import add_examiner, remove_examiner
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.checks import Checks
+from pystate.monitor._live.clipping import GradientProbes
+from pystate.monitor._live.gauge import Gauge
+from pystate.monitor._live.losses import LossSource
 from pystate.monitor._live.observer import Observer, is_capturing
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import returned_losses
@@ -50,6 +54,7 @@ class StepMonitor:
         anatomy = self._anatomy = investigator.anatomy
         self.watched = adapt_optimizers(optimizers, anatomy)
         self.optimizer_count = len(self.watched)
+        probes = GradientProbes(self.watched)
         observer = self._observer = Observer(
             anatomy,
             bool(optimizers),
@@ -57,9 +62,13 @@ class StepMonitor:
             self._before_call,
             self._after_call,
             self._after_exception,
+            probes.during_backward,
         )
         self._checks = Checks(anatomy, observer.scans, self.watched, scaler)
-        self.reviewer = Reviewer(investigator, observer, self._checks, self.watched, options)
+        gauge = Gauge(observer, probes)
+        self.reviewer = Reviewer(investigator, observer, self._checks, gauge, self.watched, options)
+        # A warning may have been turned into an error, so this comes before any hook is set.
+        self.reviewer.alerter.after_load(0, self.watched, model=True)
         self._examiner = ExceptionExaminer(self.reviewer.faults, self.reviewer.response)
         self._has_been_called = self._has_updated = False
 
@@ -93,6 +102,10 @@ class StepMonitor:
             self.reviewer.tape = LiveTape.join(self, half)
             self.hooks.callback(self.reviewer.tape.leave, self)
 
+    def add_up_step_losses(self) -> None:
+        """For a trainer whose step function has divided its loss for accumulation."""
+        self._observer.losses.added_up.add(LossSource.STEP_FUNCTION)
+
     def use_scaler(self, scaler: Any) -> None:
         if self._checks.scaler is not scaler:
             self._checks.scaler = scaler
@@ -119,7 +132,8 @@ class StepMonitor:
         is_judged = has_stepped and any(one.sees_loss for one in self.watched)
         if self.investigator.faults == faults and not (observer.paused or is_judged):
             losses = returned_losses(result)
-            self._add_losses([x for x in losses if self.watched or _is_scalar(x)])
+            counted = [x for x in losses if self.watched or _is_scalar(x)]
+            self._add_losses(counted, LossSource.STEP_FUNCTION)
             if not losses:
                 scalars = [one for one in model_losses if self.watched or _is_scalar(one[1])]
                 observer.scans.add_each("loss", scalars)
@@ -133,7 +147,7 @@ class StepMonitor:
     def check(self, loss: Any) -> None:
         if self._is_idle():
             return
-        self._add_losses([loss])
+        self._add_losses([loss], LossSource.CHECKED)
         if self._observer.running is None:
             self.reviewer.loss_line = calling_line()
             if not self.watched:
@@ -143,6 +157,7 @@ class StepMonitor:
         try:
             if not self.is_closed:
                 self.reviewer.review(skipped=self._checks.scaler is not None, is_last=True)
+                self.reviewer.finish()
         finally:
             self.detach()
 
@@ -177,15 +192,18 @@ class StepMonitor:
         tape = self.reviewer.tape
         if tape is not None and len(tape.users) == 1 and not self._observer.paused:
             self._observer.scans.add_each("loss", [("backward", one) for one in losses])
+            for loss in filter(_is_scalar, losses):
+                self._observer.losses.add(LossSource.BACKWARD, loss)
 
     def before_own_backward(self, loss: Tensor) -> None:
         if not self._is_idle():
             self._observer.scans.add_each("loss", [("", loss)])
+            self._observer.losses.add(LossSource.ENGINE, loss)
             if self.reviewer.tape is not None:
                 self.reviewer.tape.note_backward(loss)
 
-    def after_load(self, *_: object) -> None:
-        self.reviewer.after_load()
+    def after_load(self, loaded: Any, *_: object) -> None:
+        self.reviewer.after_load(loaded)
 
     def before_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> Any:
         if is_capturing():
@@ -197,8 +215,10 @@ class StepMonitor:
         watched.update_is_proven, tape = False, self.reviewer.tape
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
+        reviews, is_shared = count(), len(self.watched) > 1
+
         def review() -> None:
-            self.reviewer.review(watched, replays_last_step=len(self.watched) > 1)
+            self.reviewer.review(watched, replays_last_step=is_shared, is_repeat=next(reviews) > 0)
             if tape is not None:
                 tape.pause()
 
@@ -247,11 +267,14 @@ class StepMonitor:
         self._hook_optimizers()
         return True
 
-    def _add_losses(self, losses: list[Any]) -> None:
-        for loss in losses:
+    def _add_losses(self, losses: list[Any], source: LossSource) -> None:
+        """The first is the one whose value is followed."""
+        for place, loss in enumerate(losses):
             if isinstance(loss, float):
                 loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
             self._observer.scans.add("loss", "", loss)
+            if self.watched and not place:
+                self._observer.losses.add(source, loss)
             if self.reviewer.tape is not None:
                 self.reviewer.tape.add_loss(loss)
 

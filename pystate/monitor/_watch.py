@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pystate._common.distributed import own_rank
 from pystate._common.files import write_text
+from pystate.monitor._alerts.alert import Alert
 from pystate.monitor._coverage import Coverage, coverage_of
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.report import render
@@ -53,6 +54,11 @@ class Watch:
         """Those of the first `max_incidents` faults."""
         return self._monitor.investigator.incidents
 
+    @property
+    def alerts(self) -> list[Alert]:
+        """What has gone wrong while all was finite; at most `max_alerts` of each kind."""
+        return self._monitor.reviewer.alerter.log.alerts
+
     def run(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `step(*args, **kwargs)`, which does forward, loss and backward and returns the loss.
 
@@ -67,6 +73,10 @@ class Watch:
         self._monitor.check(loss)
         return loss
 
+    def capture(self) -> Path:
+        """Save the current step like an incident, and return its folder. No other rank waits."""
+        return self._monitor.reviewer.snapshots.capture(self.step)
+
     def coverage(self) -> Coverage:
         """Print and return what is watched, and what is not. Only its first rank prints."""
         found = coverage_of(self._monitor)
@@ -79,15 +89,16 @@ class Watch:
         print(describe_ranges(self._monitor.samples()))
 
     def metrics(self) -> dict[str, float]:
-        """The latest sample's largest magnitudes and the number of faults, for any logger."""
-        latest = flat_metrics(self.history[-1]) if self.history else {}
-        return {"step": self.step, "faults": self.faults, **latest}
+        """The latest update's levels and the latest sample's largest magnitudes, for any logger."""
+        sample = flat_metrics(self.history[-1]) if self.history else {}
+        return {"step": self.step, **self._levels_and_counts(), **sample}
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the modules' ranges as one HTML page."""
+        """Write the run's curves, its alerts and the modules' ranges as one HTML page."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        note = self._monitor.reviewer.faults.compiled_note()
-        write_text(path, render(None, self._monitor.samples(), [note] if note else []))
+        reviewer = self._monitor.reviewer
+        note, curves = reviewer.faults.compiled_note(), reviewer.gauge.curves.as_data()
+        write_text(path, render(None, self._monitor.samples(), curves, [note] if note else []))
 
     def close(self) -> None:
         """Judge the weights and what has happened since the last step, and stop watching."""
@@ -100,6 +111,13 @@ class Watch:
         if kind is None:
             self.close()
         self._detach(error)
+
+    def _levels_and_counts(self) -> dict[str, float]:
+        """A level that was not seen is left out."""
+        last = self._monitor.reviewer.gauge.curves.latest
+        levels = last and {"loss": last.loss, "grad_norm": last.gradient_norm, "lr": last.rate}
+        seen = {key: value for key, value in (levels or {}).items() if value is not None}
+        return {"faults": self.faults, "alerts": len(self.alerts), **seen}
 
     def _detach(self, error: BaseException | None = None) -> None:
         try:

@@ -141,7 +141,7 @@ def test_operator_overflow_names_the_first_operation_and_check_its_line(tmp_path
     assert (hit["check"], "1e30" in hit["source"]["code_line"]) == ("not finite", True)
 
 
-def test_check_finds_dead_frozen_vanishing_and_exploding(tmp_path, capsys):
+def test_check_finds_dead_layers_and_exploding_gradients(tmp_path, capsys):
     model = Model()
     model.norm.bias.data.fill_(-99)
     with record(model, tmp_path / "dead"):
@@ -156,12 +156,11 @@ def test_check_finds_dead_frozen_vanishing_and_exploding(tmp_path, capsys):
     text = capsys.readouterr().out
     for part in (
         "all zero: (model)/relu_-0",
-        "frozen: first.weight",
-        "vanishing gradient: Gradients/first.weight",
+        "zero gradient: first.weight",
         "exploding gradient: ",
     ):
         assert part in text
-    assert "frozen: last.bias" not in text
+    assert ": last.bias" not in text
 
 
 def test_a_healthy_gpt2_is_unchanged_by_recording_and_has_no_hits(tmp_path, capsys):

@@ -203,7 +203,7 @@ def test_the_capture_of_a_step_in_a_cuda_graph_is_said_once(monkeypatch):
 def test_a_fused_optimizer_skips_only_if_found_inf_is_one(found_inf, is_fault):
     model = Model()
     optimizer = adam(model, fused=True)
-    with watch(model, optimizer, out=None, on_fault="skip") as watching:
+    with watch(model, optimizer, out=None, on_fault="skip", max_skips=1) as watching:
         optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0), torch.tensor(found_inf)
         with pytest.warns(RuntimeWarning) if is_fault else nullcontext():
             train(model, optimizer, "gradient")

@@ -244,7 +244,7 @@ def test_the_replay_of_many_parts_takes_linear_work():
 
 
 def steps_until_fault(model, optimizer, step, most=200, **options):
-    with watch(model, optimizer, out=None, **options):
+    with watch(model, optimizer, out=None, max_alerts=0, **options):
         for number in range(most):
             optimizer.zero_grad()
             step(number)
@@ -398,7 +398,7 @@ def test_a_fault_that_does_not_repeat_says_what_was_not_seen_and_is_followed_by_
     factors = [1, 1, 1, torch.nan]
     model = Net(Block(lambda self, x: self.fc(x) * (factors.pop(0) if factors else 1)))
     optimizer = torch.optim.SGD(model.parameters())
-    watching = watch(model, optimizer, out=None, ranges_every=1000, on_fault="skip")
+    watching = watch(model, optimizer, out=None, ranges_every=1000, on_fault="skip", max_alerts=0)
     with pytest.warns(RuntimeWarning, match="(?s)replay was clean.*this step was not sampled"):  # noqa: PT031
         for _ in range(20):
             model(torch.ones(4)).backward()
@@ -453,7 +453,7 @@ def test_a_steady_climb_is_warned_of_before_it_overflows(begins, rate, hidden):
 
     model = Net(Block(forward, probe=nn.Identity())).half()
     optimizer = torch.optim.SGD(model.parameters(), 0)
-    watching = watch(model, optimizer, out=None)
+    watching = watch(model, optimizer, out=None, max_alerts=0)
     with pytest.warns(RuntimeWarning, match=r"output of block\S* .*has climbed"):  # noqa: PT031
         for step in range(begins + int(math.log(65504, rate))):
             model(half(rate ** max(0, step - begins))).backward()

@@ -116,5 +116,6 @@ def test_a_warning_counts_the_updates_that_were_dropped_in_a_row(recwarn):
     values = [torch.nan, 1.0, torch.nan, torch.nan]
     train(Net(nn.Linear(4, 4)), [torch.full((1, 4), x) for x in values], on_fault="skip")
     starts = [str(one.message).partition(".")[0] for one in recwarn]
-    assert starts == ["The update was dropped"] * 2 + ["The update was dropped, 2 in a row now"]
+    assert starts[:3] == ["The update was dropped"] * 2 + ["The update was dropped, 2 in a row now"]
+    assert starts[3:] == ["watch has dropped 3 of 4 updates"]
     assert {one.filename for one in recwarn} == {__file__}

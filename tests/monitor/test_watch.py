@@ -94,8 +94,10 @@ def test_a_healthy_run_is_silent_and_bit_identical(how, precision, tmp_path):
 
 @pytest.mark.parametrize("how", ["run", "unchanged"])
 def test_skip_equals_not_taking_that_step(how):
-    with pytest.warns(RuntimeWarning, match="The update was dropped. Step 3: overflow"):
+    with pytest.warns(RuntimeWarning) as caught:
         result, watching = train(how, poisoned=[(3, 1)], on_fault="skip")
+    assert str(caught[0].message).startswith("The update was dropped. Step 3: overflow")
+    assert str(caught[1].message).startswith("watch has dropped 1 of 12 updates")
     same(result, train(None, poisoned=[(3, 1)], dropped=[3])[0])
     assert [incident.step for incident in watching.incidents] == [3]
 

@@ -16,10 +16,12 @@ from pystate._common.text import listing
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import Nature
 from pystate.monitor._incidents.provenance import describe_differences, provenance_of
-from pystate.monitor._incidents.saved_step import read_step, replay_saved
+from pystate.monitor._incidents.saved_step import read_step, replay_saved, rerun_saved
 from pystate.monitor._live.damage import Damage, describe_damage
 from pystate.monitor._replay.finding import Finding
+from pystate.monitor._replay.rows import find_carriers
 
+SPIKE, CAPTURE = "spike", "capture"
 _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "
     "calls that are watched, state that is not replayed, a faulty kernel, or the hardware.",
@@ -54,7 +56,7 @@ _SOURCES = "code", "own_line"
 
 @dataclass(frozen=True)
 class Incident:
-    """A fault, and its culprit. `str()` gives the report."""
+    """A fault and its culprit, or a saved spike or capture. `str()` gives the report."""
 
     step: int
     """The optimizer steps that were completed before it; in inference, the calls."""
@@ -97,6 +99,11 @@ class Incident:
         """Of Python and the libraries, in the run where it arose."""
         return dict(self.details.get("versions", {}))
 
+    @property
+    def is_finite(self) -> bool:
+        """It is no fault: its `kind` is "spike" or "capture"."""
+        return self.kind in (SPIKE, CAPTURE)
+
     def __getstate__(self) -> dict[str, Any]:
         """A batch may be large, and need not be fit for pickle."""
         return {name: value for name, value in vars(self).items() if name != "batch"}
@@ -111,9 +118,12 @@ class Incident:
 
         `step` is needed if the fault arose under your own call of `run`, without the tape.
         `optimizer` is needed if it arose in the optimizer's step.
+        Of a spike or a capture, the gradient norm and the rows that carry it are measured.
         """
         if self.path is None:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
+        if self.is_finite:
+            return _measured_again(self, self.path, model)
         finding, notes, other_weights = replay_saved(self.path, self.damage, model, step, optimizer)
         is_input_unused = finding.origin is None and self.phase == "input"
         kept = self.details if is_input_unused else _OF_THE_RUN
@@ -135,6 +145,7 @@ class Incident:
         table = {
             "at": place and "\n".join(filter(None, [place, details.get("code", "")[:160]])),
             "called at": "\n".join(filter(None, details.get("own_line", ()))),
+            "alert": _wrap(details.get("message", "")),
             "derivative": details.get("inner_op") and f"failed in {details['inner_op']}",
             "operands": "\n".join(details.get("operands", ())),
             "result" if self.op else "values": details.get("result"),
@@ -160,6 +171,8 @@ class Incident:
     @property
     def explanation(self) -> str:
         """The verdict in words, unless the culprit was found."""
+        if self.is_finite:
+            return str(self.details.get("measured", ""))
         facts = self.details | {"spoilt_later": {x for x, _ in self.damage} == {"gradient"}}
         for (verdict, key), words in _SPECIAL_VERDICTS.items():
             if self.verdict == verdict and facts.get(key):
@@ -169,6 +182,8 @@ class Incident:
     @property
     def headline(self) -> str:
         when = f"Step {self.step}" + (f", rank {self.rank}" if self.details.get("ranks") else "")
+        if self.is_finite:
+            return f"{when}: {'a spike' if self.kind == SPIKE else 'captured on demand'}."
         place = f"module {self.module}" if self.module and self.module[0].isdigit() else self.module
         where = "outside the model" if place is None else f"in {place or 'the model'}"
         if self.phase == "input":
@@ -203,6 +218,8 @@ class NonFiniteError(RuntimeError):
 def advice_for(incident: Incident) -> str | None:
     """What was measured at the culprit comes first, and what is usual for its kind comes last."""
     details = incident.details
+    if incident.is_finite:
+        return None
     if details.get("advice"):
         return str(details["advice"])
     if details.get("run_advice") and incident.kind != diagnosis.BAD_INPUT:
@@ -257,6 +274,21 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
     if finding.target == "update":
         return found
     return replace(found, phase="backward" if site.backward else "forward", module=site.module)
+
+
+def _measured_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
+    again, other_weights = rerun_saved(folder, model)
+    carriers = find_carriers(again.batches, incident.details.get("healthy_row"))
+    measured = f"The gradient norm is {again.norm_of(again.norms):.3g}, with any loss scale in it."
+    if again.failure is not None:
+        measured = f"It failed: {again.failure}"
+    elif not again.norms:
+        measured = "Forward ran, but the step holds no backward."
+    details = incident.details | {"measured": measured, "other_weights": other_weights}
+    rows = None if carriers is None else carriers.rows or None
+    verdict = "found" if again.failure is None else "failed"
+    notes = describe_differences(incident.details, provenance_of(model))
+    return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))
 
 
 def with_note(incident: Incident, note: str) -> Incident:

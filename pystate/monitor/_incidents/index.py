@@ -22,7 +22,7 @@ def read_index(folder: Path) -> dict[str, Any]:
     file = folder / INDEX
     if not file.is_file():
         raise FileNotFoundError(
-            f"{folder} is no incident: it has no {INDEX}. Name one step-* folder."
+            f"{folder} is no incident: it has no {INDEX}. Name one step-* or spike-* folder."
         )
     with parsing(file):
         index = read_versioned(file, FORMAT_VERSION)

@@ -27,6 +27,7 @@ from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.ranks import Ranks
 from pystate.monitor._live.step_scans import Readings, StepRanges
 from pystate.monitor._replay.finding import Finding, describe_failure
+from pystate.monitor._replay.lockstep import CUT_SHORT
 
 _PHASES = "input", "forward", "backward", "optimizer"
 _NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in every step"
@@ -132,7 +133,7 @@ class Investigator:
         incident = replace(incident, details=incident.details | provenance_of(self.anatomy.model))
         self.faults += 1
         if within_cap:
-            incident = self._save(incident, evidence, self.out, ranks) if self.out else incident
+            incident = self.save(incident, evidence, ranks) if self.out else incident
             self.incidents.append(incident)
         is_seen = within_cap or self.always_replays
         if incident.path is None and incident.rank == own_rank() and is_seen:
@@ -150,18 +151,20 @@ class Investigator:
             text = f"{action}{incident.headline} That makes {self.faults} faults."
             warn_user(text)
 
-    def _save(
-        self, incident: Incident, evidence: Evidence, out: Path, ranks: Ranks | None
-    ) -> Incident:
+    def save(self, incident: Incident, evidence: Evidence, ranks: Ranks | None) -> Incident:
+        """With `ranks` they all call this. If it fails, the incident gets a note and no path."""
+        assert self.out is not None
+        # After a replay that broke off, the ranks' wrappers would make different collectives.
+        may_gather = ranks is not None and not incident.details.get("cannot_go_on")
         try:
             if incident.phase != "optimizer":
                 weights = choose_weights(
-                    self.anatomy, evidence.layout, self.max_weight_bytes, ranks is not None
+                    self.anatomy, evidence.layout, self.max_weight_bytes, may_gather
                 )
                 incident = with_note(incident, weights.note) if weights.note else incident
                 evidence.weights = weights
             if incident.rank == own_rank():
-                incident = save_incident(incident, evidence, self.anatomy, out)
+                incident = save_incident(incident, evidence, self.anatomy, self.out)
         except Exception as error:
             incident = with_note(incident, f"It could not be saved: {describe_failure(error)}")
         if ranks is None:
@@ -197,8 +200,11 @@ def _conclude(incident: Incident, finding: Finding) -> Incident:
 def _choose(incidents: Sequence[Incident]) -> Incident:
     """The rank that has the best explanation, or failing that the earliest sign of it."""
 
-    def order(one: Incident) -> tuple[bool, bool, int, bool]:
-        return not one.damage, one.verdict != "found", _PHASES.index(one.phase), one.module is None
+    def order(one: Incident) -> tuple[int, ...]:
+        # A replay that fails by itself, while the others are only cut short, marks the odd rank.
+        has_failed = one.verdict == "failed" and CUT_SHORT not in one.details["reason"]
+        signs = not has_failed, _PHASES.index(one.phase), one.module is None
+        return not one.damage, one.verdict != "found", *signs
 
     best = min(incidents, key=order)
     damage = list(dict.fromkeys(entry for one in (best, *incidents) for entry in one.damage))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pystate._common.text import dtype_name
+from pystate.monitor._incidents.charts import charts_of
 from pystate.monitor._incidents.incident import Incident, advice_for
 from pystate.monitor._incidents.summary import overall
 from pystate.monitor._live.damage import describe_damage
@@ -21,7 +22,10 @@ _WIDTH, _HEIGHT = 720, 200
 
 
 def render(
-    incident: Incident | None, history: Sequence[StepRanges], notes: Sequence[str] = ()
+    incident: Incident | None,
+    history: Sequence[StepRanges],
+    curves: dict[str, Any] | None = None,
+    notes: Sequence[str] = (),
 ) -> str:
     steps = list(history)[:: -max(1, math.ceil(len(history) / _MOST_STEPS))][::-1]
     ranges = overall(one.outputs for one in steps)
@@ -44,6 +48,7 @@ def render(
     details = incident.details if incident else {}
     page: str = _template().render(
         incident=incident,
+        charts=curves and charts_of(curves, incident.step if incident else None),
         damage=incident and describe_damage(incident.damage),
         advice=incident and advice_for(incident),
         notes=[*details.get("divergence", ()), *details.get("notes", ()), *notes],

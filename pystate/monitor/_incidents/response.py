@@ -1,40 +1,60 @@
-"""What `on_fault` does about an incident."""
+"""What `on_fault` does about an incident, and how an update is dropped."""
 
+from collections import Counter
 from typing import Literal
 
 from pystate._common.anatomy import Anatomy
-from pystate.monitor._incidents.incident import Incident, NonFiniteError
+from pystate.monitor._incidents.incident import Incident, NonFiniteError, with_note
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.recording import restore_buffers
+from pystate.monitor._live.recording import restore_buffers, rewind_buffers
 
 OnFault = Literal["raise", "skip", "warn"]
+OnSpike = Literal["warn", "skip", "raise", "ignore"]
 
 
 class Response:
-    def __init__(self, on_fault: OnFault, investigator: Investigator) -> None:
+    def __init__(
+        self, on_fault: OnFault, max_skips: int | None, investigator: Investigator
+    ) -> None:
+        self.max_skips, self.dropped = max_skips, 0
         self._on_fault, self._investigator = on_fault, investigator
         self._anatomy: Anatomy = investigator.anatomy
-        self._dropped_in_a_row = 0
+        self._dropped_in_a_row: Counter[WatchedOptimizer] = Counter()
 
-    def to_healthy_update(self) -> None:
-        self._dropped_in_a_row = 0
+    def to_healthy_update(self, watched: WatchedOptimizer) -> None:
+        self._dropped_in_a_row[watched] = 0
+
+    def may_drop(self, watched: WatchedOptimizer) -> bool:
+        return self.max_skips is None or self._dropped_in_a_row[watched] < self.max_skips
+
+    def describe_limit(self) -> str:
+        return f"No more updates may be dropped in a row, as max_skips is {self.max_skips}."
+
+    def drop_step(self, watched: WatchedOptimizer, buffers: SavedBuffers | None) -> None:
+        watched.drop_update()
+        if buffers is not None:
+            rewind_buffers(self._anatomy, buffers.by_name)
+        self.dropped += 1
+        self._dropped_in_a_row[watched] += 1
 
     def to_fault_in_step(
         self, incident: Incident, watched: WatchedOptimizer | None, buffers: SavedBuffers | None
     ) -> bool:
         """Raise, skip or warn. Returns whether an update is about to apply the fault."""
         poisoned = [name for target, name in incident.damage if target == "buffer"]
-        cannot_undo = any(target == "weight" for target, _ in incident.damage) or (
+        cannot_skip = any(target == "weight" for target, _ in incident.damage) or (
             buffers is not None and not set(poisoned).isdisjoint(buffers.left_out)
         )
-        cannot_undo |= watched is not None and not watched.can_stop_update
+        cannot_skip |= watched is not None and not watched.can_stop_update
+        # The incident carries this, because a rank that has joined counts no updates.
+        if self._on_fault == "skip" and incident.details.get("is_past_max_skips"):
+            incident, cannot_skip = with_note(incident, self.describe_limit()), True
         must_stop = self._on_fault == "raise" or incident.details.get("cannot_go_on")
-        if must_stop or (self._on_fault == "skip" and cannot_undo):
-            # Raising skips GradScaler's cleanup, so remove its attributes here.
-            for name in ("grad_scale", "found_inf") if watched else ():
-                vars(watched and watched.optimizer).pop(name, None)
+        if must_stop or (self._on_fault == "skip" and cannot_skip):
+            if watched is not None:
+                watched.abandon_step()
             raise NonFiniteError(incident)
         if self._on_fault == "warn":
             self._investigator.warn(incident)
@@ -44,12 +64,9 @@ class Response:
             restore_buffers(self._anatomy, buffers.by_name, poisoned)
         action = ""
         if watched is not None:
-            watched.drop_update()
-            self._dropped_in_a_row += 1
-            streak = (
-                f", {self._dropped_in_a_row} in a row now" if self._dropped_in_a_row > 1 else ""
-            )
-            action = f"The update was dropped{streak}. "
+            self.drop_step(watched, buffers)
+            streak = self._dropped_in_a_row[watched]
+            action = f"The update was dropped{f', {streak} in a row now' if streak > 1 else ''}. "
         self._investigator.warn(incident, action)
         return False
 

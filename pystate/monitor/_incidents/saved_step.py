@@ -19,8 +19,11 @@ from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._replay.finding import Finding
 from pystate.monitor._replay.optimizer import Update, replay_update
+from pystate.monitor._replay.rerun import Rerun, rerun
 from pystate.monitor._replay.step import replay_step
 from pystate.monitor._tape.portable import from_data
+
+_NO_CALL = "the incident holds no call of the model."
 
 
 class SavedReplay(NamedTuple):
@@ -46,32 +49,53 @@ def replay_saved(
     optimizer: Optimizer | None,
 ) -> SavedReplay:
     saved, anatomy = read_step(folder), Anatomy(model, hides_parallel=True)
-    device = min(anatomy.devices(), key=str, default=torch.device("cpu"))
-
     if saved["update"] is not None:
         if optimizer is None:
             raise ValueError(
                 "This fault arose in the optimizer. Pass one of its class: optimizer=."
             )
-        update = Update(**copy_batch(saved["update"], device))
+        update = Update(**copy_batch(saved["update"], _device_of(anatomy)))
         return SavedReplay(replay_update(anatomy, optimizer, update), [])
 
-    names = [*anatomy.names.values(), *anatomy.buffers()]
-    own_name = {anatomy.plain_name(name): name for name in reversed(names)}
-    recordings = [
-        _revive(renamed(Recording(**one), lambda n: own_name.get(n, n)), anatomy, step, device)
-        for one in saved["recordings"]
-    ]
+    own_name, recordings = _own_names(anatomy), _recordings_in(saved, anatomy, step)
     notes = []
     if step is not None and all(one.function is not step for one in recordings):
         notes.append("step was not used: the incident holds no call of a step function.")
     if not recordings:
-        return SavedReplay(Finding(failure="the incident holds no call of the model."), notes)
+        return SavedReplay(Finding(failure=_NO_CALL), notes)
     damage = [one for one in damage if one.target != "buffer"]
     damage += [Damage("buffer", own_name.get(name, name)) for name in saved["poisoned"]]
     extra = [p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]]
     with with_saved_weights(anatomy, folder, read_index(folder)["checksums"]) as other_weights:
         return SavedReplay(replay_step(anatomy, recordings, damage, extra), notes, other_weights)
+
+
+def rerun_saved(folder: Path, model: nn.Module) -> tuple[Rerun, str | None]:
+    """For a step in which all is finite. The sentence is that of `SavedReplay.other_weights`."""
+    anatomy = Anatomy(model, hides_parallel=True)
+    recordings = _recordings_in(read_step(folder), anatomy, None)
+    with with_saved_weights(anatomy, folder, read_index(folder)["checksums"]) as other_weights:
+        return rerun(anatomy, recordings) if recordings else Rerun(_NO_CALL), other_weights
+
+
+def _device_of(anatomy: Anatomy) -> torch.device:
+    return min(anatomy.devices(), key=str, default=torch.device("cpu"))
+
+
+def _own_names(anatomy: Anatomy) -> dict[str, str]:
+    """By the names without any wrapper's, which are those that an incident holds."""
+    names = [*anatomy.names.values(), *anatomy.buffers()]
+    return {anatomy.plain_name(name): name for name in reversed(names)}
+
+
+def _recordings_in(
+    saved: dict[str, Any], anatomy: Anatomy, step: Callable[..., Any] | None
+) -> list[Recording]:
+    own_name, device = _own_names(anatomy), _device_of(anatomy)
+    return [
+        _revive(renamed(Recording(**one), lambda n: own_name.get(n, n)), anatomy, step, device)
+        for one in saved["recordings"]
+    ]
 
 
 def _revive(

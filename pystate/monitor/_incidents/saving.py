@@ -18,6 +18,7 @@ from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.index import FIELD_TYPES, FORMAT_VERSION, INDEX, read_index
 from pystate.monitor._incidents.report import REPORT, render
 from pystate.monitor._incidents.weights import Weights, write_weights
+from pystate.monitor._live.curves import Curves
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._live.step_scans import Range, StepRanges
@@ -33,13 +34,14 @@ class Evidence:
     update: Update | None = None
     weights: Weights | None = None
     history: Iterable[StepRanges] = ()
+    curves: Curves = field(default_factory=Curves)
     was_sampled: bool = True
     layout: Layout = field(default_factory=lambda: Layout([], None))
     lockstep: Lockstep | None = None
 
 
 def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out: Path) -> Incident:
-    plain = anatomy.plain_name
+    plain, curves = anatomy.plain_name, evidence.curves.as_data()
     content = {
         "step": {
             "recordings": [
@@ -53,8 +55,10 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
             {"step": one.step, "outputs": _rows(one.outputs), "gradients": _rows(one.gradients)}
             for one in evidence.history
         ],
+        "curves": curves,
     }
-    with new_folder(out, f"step-{incident.step:06d}-rank-{incident.rank}") as folder:
+    prefix = incident.kind if incident.is_finite else "step"
+    with new_folder(out, f"{prefix}-{incident.step:06d}-rank-{incident.rank}") as folder:
         checksums: dict[str, int] = {}
         frozen_digest = None
         if evidence.weights is not None:
@@ -69,18 +73,22 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
             "frozen_digest": frozen_digest,
         }
         (folder.path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
-        (folder.path / REPORT).write_text(render(incident, list(evidence.history)), "utf-8")
+        page = render(incident, list(evidence.history), curves)
+        (folder.path / REPORT).write_text(page, "utf-8")
     return replace(incident, path=folder.path)
 
 
 def rebuild_report(path: str | os.PathLike[str]) -> Path:
     incident = load_incident(path)
     assert incident.path is not None
+    checksums = read_index(incident.path)["checksums"]
     history = [
         StepRanges(one["step"], _ranges(one["outputs"]), _ranges(one["gradients"]))
-        for one in read_archive(incident.path, "history", read_index(incident.path)["checksums"])
+        for one in read_archive(incident.path, "history", checksums)
     ]
-    write_text(incident.path / REPORT, render(incident, history))
+    has_curves = "curves.json" in checksums  # Format 1 has none.
+    curves = read_archive(incident.path, "curves", checksums) if has_curves else None
+    write_text(incident.path / REPORT, render(incident, history, curves))
     return incident.path / REPORT
 
 

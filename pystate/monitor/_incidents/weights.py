@@ -148,7 +148,7 @@ def _fingerprints(weights: Mapping[str, Any]) -> dict[str, str | None]:
 
 def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
     """Share the files of an incident beside this one. Some file systems have no hard links."""
-    for other in sorted(folder.parent.glob("step-*"), reverse=True):
+    for other in sorted(folder.parent.glob("*-rank-*"), reverse=True):
         try:
             if (index := read_index(other)).get("frozen_digest") == digest:
                 checksums = {name: index["checksums"][name] for name in _FROZEN_FILES}

@@ -17,12 +17,14 @@ from pystate.monitor._blame import advice
 from pystate.monitor._live.bounds import Bounds
 from pystate.monitor._live.buffer_check import BufferCheck
 from pystate.monitor._live.buffers import SavedBuffers
+from pystate.monitor._live.clipping import PROBE_COUNT
 from pystate.monitor._live.damage import Baseline, Damage, Survey, damaged_results, survey
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Concern, QueuedPoll, Ranks
+from pystate.monitor._live.ranks import Concern, Ranks
 from pystate.monitor._live.scaling import Scaling, scaling_by_optimizer, scaling_by_scaler
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
+from pystate.monitor._live.totals import Contribution, QueuedTotals, Totals
 
 
 @dataclass
@@ -39,6 +41,8 @@ class StepFacts:
     ranks: Ranks | None = None
     """They are all bound to come here, and are polled."""
     is_suspect: bool = False
+    contribution: Contribution | None = None
+    """There is one for each update, and for each poll."""
 
 
 @dataclass
@@ -47,25 +51,22 @@ class Verdict:
     readings: Readings
     gradients: Norms
     """Of the optimizer's parameters, in the order of its groups."""
-    gradient_scale: float
-    """A fused optimizer gets gradients that are still multiplied by the GradScaler's scale."""
-    skipped: bool
-    concern: Concern
-    """That of all ranks, if they were polled."""
+    scaling: Scaling
+    totals: Totals | None
     notes: Sequence[str]
 
-    def levels(self) -> dict[str, float]:
+    @property
+    def concern(self) -> Concern:
+        """That of all ranks, if they were polled."""
+        return Concern.NONE if self.totals is None else self.totals.concern
+
+    def peaks(self) -> dict[str, float]:
         """The largest magnitudes that every step measures."""
         results = (*self.readings.of("loss").values(), *self.readings.of("output").values())
         return {
             "result": max((one.max_finite for one in results), default=0),
             "gradient": self.gradients.overall_largest,
         }
-
-    def gradient_norm(self) -> float | None:
-        if not (len(squares := self.gradients.sum_squares) and self.gradient_scale > 0):
-            return None
-        return math.sqrt(squares.sum()) / self.gradient_scale
 
 
 class Checks:
@@ -118,17 +119,14 @@ class Checks:
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
             self._queue_scaler(watched)
-            losses, poll = self._scans.take_losses(), None
-            if facts.ranks is not None:
-                is_suspect = losses is None or bool(spoilt) or facts.is_suspect
-                least = _least_concern(watched, gradients, is_suspect)
-                poll = QueuedPoll(facts.ranks, least, len(gradients))
-            tensors = (*gradients, *buffers, *weights, *((poll and losses) or ()))
-            readings, norms = self._scans.take(tensors, poll and poll.queue)
-            counts = len(gradients), len(buffers), len(weights)
-            gradient_norms, buffer_norms, weight_norms, _ = norms.split(*counts)
+            readings, totals, norms = self._read(
+                watched, facts, gradients, spoilt, buffers + weights
+            )
+            gradient_norms, _, buffer_norms, weight_norms, _ = norms.split(
+                len(gradients), PROBE_COUNT if totals else 0, len(buffers), len(weights)
+            )
 
-            concern = Concern.NONE if poll is None else poll.result()
+            concern = Concern.NONE if totals is None else totals.concern
             places = gradient_norms.nonfinite()
             scaling = _scaling_of(watched, readings, facts, concern, bool(places))
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
@@ -141,9 +139,8 @@ class Checks:
                 watched.try_to_prove_update(gradients, largest)
                 if self._largest_gradient < largest < math.inf:
                     self._largest_gradient = largest
-                is_spent = (
-                    bool(spoilt) and watched.replay_obstacle is not None
-                )  # They have hit the weights.
+                # Gradients that were applied in backward have hit the weights already.
+                is_spent = bool(spoilt) and watched.replay_obstacle is not None
                 if weights and not is_spent:
                     damage += self._damaged_weights(watched, weights, weight_norms)
                 elif (damage or results) and not is_spent:  # A bad weight may be the cause.
@@ -161,9 +158,7 @@ class Checks:
             if exhausted
             else scaling.notes
         )
-        return Verdict(
-            damage, readings, gradient_norms, scaling.divisor, scaling.skips, concern, notes
-        )
+        return Verdict(damage, readings, gradient_norms, scaling, totals, notes)
 
     def look(self, scope: Scope, buffers_at_start: SavedBuffers | None) -> list[Damage]:
         """The damage so far, in a step that has been interrupted. Nothing is used up."""
@@ -207,6 +202,26 @@ class Checks:
         names = [name for _, name in damage] + [name for name, _ in entries]
         damage += [Damage("optimizer state", f"{key} of {name}") for name, key in entries]
         return damage, names[0] if names else None
+
+    def _read(
+        self,
+        watched: WatchedOptimizer | None,
+        facts: StepFacts,
+        gradients: list[Tensor | None],
+        spoilt: list[str],
+        others: list[Any],
+    ) -> tuple[Readings, Totals | None, Norms]:
+        """The step's one wait. The norms are of the gradients, any probes, and the others."""
+        losses, own, least = self._scans.take_losses(), facts.contribution, Concern.NONE
+        if own is None:
+            readings, norms = self._scans.take((*gradients, *others))
+            return readings, None, norms
+        if facts.ranks is not None:
+            is_suspect = losses is None or bool(spoilt) or facts.is_suspect
+            least, others = _least_concern(watched, gradients, is_suspect), others + (losses or [])
+        queued = QueuedTotals(own, len(gradients), facts.ranks, least)
+        readings, norms = self._scans.take((*gradients, *own.probes, *others), queued.queue)
+        return readings, queued.result(), norms
 
     def _current_scaler_round(self) -> object:
         """An object that each `update()` replaces."""

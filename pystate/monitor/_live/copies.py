@@ -87,9 +87,10 @@ class Borrowed:
 class Copier:
     """Makes the copies of one step within a budget. Call its methods under `unobserved`."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, beside: "Copier | None" = None) -> None:
         self.budget = budget
-        self._large: weakref.WeakValueDictionary[Any, Copy] = weakref.WeakValueDictionary()
+        self._large: weakref.WeakValueDictionary[Any, Copy]
+        self._large = weakref.WeakValueDictionary() if beside is None else beside._large
 
     def forget(self) -> None:
         """No copy serves a later step, since a write through `.data` would leave no sign."""

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -65,12 +65,17 @@ class KeptCall:
     seeds: dict[int, _Seed | float] = field(default_factory=dict)
     saw_backward: bool = False
     loss_got_gradient: bool = False
+    has_whole_backward: bool = True
+    """Its seeds stand for all that backward did, which is not so after a gradient penalty."""
+    glimpse: Tensor | None = None
 
 
 class KeptCalls:
-    def __init__(self, max_bytes: float) -> None:
+    """It shares the copies of large tensors with those `beside` it."""
+
+    def __init__(self, max_bytes: float, beside: "KeptCalls | None" = None) -> None:
         self.budget = Budget(max_bytes, self._drop_oldest)
-        self._copier = Copier(self.budget)
+        self._copier: Copier = Copier(self.budget, None if beside is None else beside._copier)
         self.first_buffers: SavedBuffers | None = None
         """As they were when the step began. A skipped step goes back to them."""
         self.saw_backward = False
@@ -86,9 +91,21 @@ class KeptCalls:
     def __contains__(self, call: KeptCall) -> bool:
         return call in self._calls
 
+    def __iter__(self) -> Iterator[KeptCall]:
+        return iter(list(self._calls))
+
+    @property
+    def is_whole(self) -> bool:
+        """No call that may have had a backward has been dropped."""
+        return not self._dropped
+
+    def smallest_batch(self) -> int:
+        """A batch has as many rows as its first tensor. Call it under `unobserved`."""
+        return min(filter(None, map(_rows_of, self._calls)), default=0)
+
     def begin_step(self, scope: Scope) -> None:
+        """Call it after `clear`."""
         with self._lock, unobserved():
-            self.clear()
             self.first_buffers = save_buffers(scope, self._copier)
 
     def keep(
@@ -152,7 +169,7 @@ class KeptCalls:
     def discard(self, call: KeptCall) -> None:
         with self._lock:
             self._calls.pop(call, None)
-            call.inputs, call.seeds = None, {}
+            call.inputs, call.seeds, call.glimpse = None, {}, None
 
     def clear(self) -> None:
         with self._lock:
@@ -216,6 +233,11 @@ class KeptCalls:
             if call in self._calls and not call.saw_backward:
                 self.discard(call)
                 self._dropped_without_backward += 1
+
+
+def _rows_of(call: KeptCall) -> int:
+    leaves = () if call.inputs is None else call.inputs.batch.leaves.values()
+    return next((len(x.values) for x in leaves if type(x) is Copy and x.values.ndim), 0)
 
 
 def _without_graph(gradient: Tensor) -> Tensor:
@@ -292,4 +314,5 @@ def to_recording(
             n: x.gradient.detach() if isinstance(x, _Seed) else x for n, x in call.seeds.items()
         },
         saw_backward=call.saw_backward,
+        glimpse=call.glimpse,
     )

@@ -9,19 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch._C._dynamo import eval_frame
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.tracing import is_replaying
+from pystate._common.wrappers import is_redirection, unwrapped
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.calls import never_compiled, passes_to_the_compiler
+from pystate.monitor._live.calls import Bypass, never_compiled, passes_to_the_compiler
 from pystate.monitor._live.evaluations import RecentEvaluations
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
+from pystate.monitor._live.losses import LossSource, LossValues
+from pystate.monitor._live.model_calls import ModelCalls
 from pystate.monitor._live.model_index import ModelIndex
 from pystate.monitor._live.outputs import (
     GradientHook,
     ReturnedLoss,
     add_gradient_hook,
     float_outputs,
+    glimpse_of_output,
     gradient_anchor,
     outputs_and_losses,
 )
@@ -31,18 +36,20 @@ from pystate.monitor._live.seeds import Losses, Seeds
 from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, StepScans
 
 _call_numbers = count(1)
+_NO_BYPASS = Bypass(())
 
 
 class _Thread(threading.local):
     is_inside = False  # It is inside an outermost call.
     scans_modules = False
+    inner: KeptCall | None = None  # This is the model's call inside a step function.
 
 
 class Observer:
     """`before` and `after` are called around each outermost call that counts.
 
     `before` gets the module, or None for a step function, and returns whether the step is sampled.
-    `raised` gets an exception that leaves a call.
+    `raised` gets an exception that leaves a call. `in_backward` is called as one reaches a result.
     """
 
     def __init__(
@@ -53,11 +60,14 @@ class Observer:
         before: Callable[[nn.Module | None], bool],
         after: Callable[[], None],
         raised: Callable[[BaseException], None],
+        in_backward: Callable[[], None],
     ) -> None:
         self.scans, self.calls = StepScans(), KeptCalls(max_replay_bytes)
+        self.model_calls, self.losses = ModelCalls(self.calls), LossValues()
         self.index = ModelIndex(anatomy, self._observe)
         self.paused = self._is_detached = False
         self.step_is_open = self.saw_module = self.is_sampled = False
+        self.saw_compiled_caller = False
         self.running: KeptCall | None = None  # This is the step function's, while it runs.
         self.model_losses: Losses = []  # These are from the calls inside it.
         self.evaluations = RecentEvaluations()
@@ -68,7 +78,8 @@ class Observer:
         self._anatomy, self._training = anatomy, training
         self._before, self._after, self._raised = before, after, raised
         self._thread = _Thread()
-        self._seeds = Seeds(self.calls, self.scans)
+        self._seeds = Seeds(self.calls, self.scans, in_backward)
+        self._inner_seeds = Seeds(self.model_calls.inner, self.scans, in_backward)
         self._step_root = anatomy.model
         self._calling_threads: set[int] = set()
 
@@ -82,8 +93,16 @@ class Observer:
 
     def detach(self) -> None:
         self.paused = self._is_detached = True
+        self.model_calls.keeps_previous = False
+        self.model_calls.end_step()
         self.index.detach()
         self.evaluations.clear()
+        self.clear_calls()
+
+    def clear_calls(self) -> None:
+        if self.calls:
+            self.model_calls.end_step()
+        self.model_calls.inner.clear()
         self.calls.clear()
 
     def step_scope(self) -> Scope:
@@ -106,7 +125,7 @@ class Observer:
         self.step_is_open = self.saw_module = False
         self.evaluations.clear()
         if not keep_calls:
-            self.calls.clear()
+            self.clear_calls()
 
     @passes_to_the_compiler
     def _observe(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,6 +138,8 @@ class Observer:
 
         # Ctrl-C may come between any two calls, so the flags are reset by plain statements.
         kept = taken_off = None
+        if eval_frame.get_eval_frame_callback():
+            self.saw_compiled_caller = True
         try:
             thread.is_inside = True
             kept, name, bypass = self._enter(module, args, kwargs)
@@ -130,6 +151,8 @@ class Observer:
             # Its replay would raise too, and hide the later calls.
             if kept is not None and kept is not self.running:
                 self.calls.discard(kept)
+            if thread.inner is not None:
+                self.model_calls.inner.discard(thread.inner)
             raise
         finally:
             thread.is_inside = thread.scans_modules = False
@@ -142,7 +165,10 @@ class Observer:
     @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Returns the kept call (None if it is passed over), the module's name and its bypass."""
-        name, kept = self.index.identify(module), self.running
+        name, kept, self._thread.inner = self.index.identify(module), self.running, None
+        if is_redirection(vars(unwrapped(module)).get("forward")):
+            self._thread.is_inside = False  # The calls that the user's step makes are outermost.
+            return None, name, _NO_BYPASS
         evaluating = self._training and not (torch.is_grad_enabled() or module.training)
         if name is None or not _is_real_call():
             return None, name, self.index.scope_of(module).bypass
@@ -156,6 +182,9 @@ class Observer:
         scope = self.index.scope_of(module)
         if kept is None:
             kept = self._keep(module, name, scope, args, kwargs)
+        elif not evaluating:
+            call = module, name, (args, kwargs), scope, self.index.devices()
+            self._thread.inner = self.model_calls.keep_inner(kept, *call)
         if self.wants_probe:
             self._keep_probe(module, name, scope, args, kwargs)
         self.saw_module, self._thread.scans_modules = True, self.is_sampled
@@ -179,11 +208,14 @@ class Observer:
             # In inference each call is a step, which must not pay for the rest of the model.
             self._step_root = self._anatomy.model if self._training and name else scope.root
             is_own = self._step_root is scope.root
+            self.clear_calls()
             self.calls.begin_step(scope if is_own else self.index.scope_of(self._step_root))
             self.step_is_open, buffers = True, self.calls.first_buffers
         devices = self.index.devices()
         kept = self.calls.keep(function, name, (args, kwargs), scope, devices, buffers)
         self.calls.add(kept)
+        if self.model_calls.inner:
+            self.model_calls.fit_budget()
         return kept
 
     def _keep_probe(
@@ -203,6 +235,8 @@ class Observer:
                 self._scan_module(name, output)
             if not self._training:
                 self.scans.add_each("output", [("", one) for one in tensors])
+            else:
+                self._note_result(kept, tensors, losses)
             if kept is self.running:
                 self.model_losses += [(key, loss.detach().clone()) for key, loss in losses]
                 self._seeds.await_backward(kept, tensors, losses)
@@ -211,6 +245,15 @@ class Observer:
                 self.scans.add_each("loss", losses)
                 self._seeds.await_gradients(kept, tensors, losses, self.is_sampled)
         self._after()
+
+    def _note_result(self, kept: KeptCall, tensors: list[Tensor], losses: Losses) -> None:
+        call = self._thread.inner if kept is self.running else kept
+        if losses:
+            self.losses.add(LossSource.MODEL, losses[0][1], losses[0][0])
+        if call is not None:
+            call.glimpse = glimpse_of_output(tensors, [loss for _, loss in losses])
+        if call is not None and call is not kept:
+            self._inner_seeds.await_gradients(call, tensors, losses, self.is_sampled)
 
     @never_compiled
     def _scan_module(self, name: str | None, output: Any) -> None:

@@ -29,7 +29,7 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 class StepListener(Protocol):
     def before_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> Any: ...
     def after_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> None: ...
-    def after_load(self, *_: object) -> None: ...
+    def after_load(self, loaded: Any, *_: object) -> None: ...
     def before_own_backward(self, loss: Tensor) -> None: ...
 
 
@@ -43,6 +43,8 @@ class LossScale(NamedTuple):
 class WatchedOptimizer:
     splits_state = False
     """Each rank updates only a part, so no other sees a fault there."""
+    splits_gradients = False
+    """Its gradients are flat partitions, of which each rank holds others."""
     sees_loss = False
     """It runs backward itself, and tells the listener of each loss."""
     can_stop_update = shows_gradients = shows_state = True
@@ -68,6 +70,15 @@ class WatchedOptimizer:
         """The torch optimizer that holds the state and does the arithmetic."""
         return self.optimizer
 
+    @property
+    def has_gradient_norm(self) -> bool:
+        """Whether all of a step's gradients are still there when it updates."""
+        return self.shows_gradients and self.can_stop_update
+
+    @property
+    def has_gradients_by_parameter(self) -> bool:
+        return self.has_gradient_norm and not self.splits_gradients
+
     def parts(self) -> list[Any]:
         """Every optimizer that it covers."""
         return [self.optimizer, self.inner]
@@ -92,6 +103,11 @@ class WatchedOptimizer:
         """Have the step that is under way change nothing."""
         for parameter in self.parameters():
             parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+
+    def abandon_step(self) -> None:
+        """Call it before raising. That skips a GradScaler's cleanup of these attributes."""
+        for name in ("grad_scale", "found_inf"):
+            vars(self.optimizer).pop(name, None)
 
     def loss_scale(self) -> LossScale | None:
         return None
@@ -147,17 +163,25 @@ class WatchedOptimizer:
 
     def state_of(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors in the state of these parameters, and apart from them the step counters."""
-        states = self._states(parameters)
+        states = self.states_of(parameters)
         values = list(chain.from_iterable(map(methodcaller("values"), states)))
         is_counter = list(map(eq, chain.from_iterable(states), repeat("step")))
         moments, counters = compress(values, map(not_, is_counter)), compress(values, is_counter)
         return _tensors_among(list(moments)), _tensors_among(list(counters))
 
+    def states_of(self, parameters: list[Tensor]) -> list[Any]:
+        # By id, because hashing a tensor runs Python.
+        state = self.inner.state
+        by_id = dict(zip(map(id, state), state.values(), strict=True))
+        return list(map(by_id.get, map(id, parameters), repeat({})))
+
     def state_names(self, parameters: list[Tensor]) -> dict[int, tuple[str, Any]]:
         """For the id of each tensor in their state, its parameter's name and its key."""
         return {
             id(tensor): (name, key)
-            for name, state in zip(self.names_of(parameters), self._states(parameters), strict=True)
+            for name, state in zip(
+                self.names_of(parameters), self.states_of(parameters), strict=True
+            )
             for key, value in state.items()
             for tensor in _tensors_among([value])
         }
@@ -176,12 +200,6 @@ class WatchedOptimizer:
         last_before = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
         first_after = next(iter(self.optimizer._optimizer_step_post_hooks), None)
         return (last_before, first_after) == self._hook_ids
-
-    def _states(self, parameters: list[Tensor]) -> list[Any]:
-        # By id, because hashing a tensor runs Python.
-        state = self.inner.state
-        by_id = dict(zip(map(id, state), state.values(), strict=True))
-        return list(map(by_id.get, map(id, parameters), repeat({})))
 
     def _outermost(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         """A subclass that calls `super().step()` fires the hooks a second time."""

@@ -8,7 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from pystate._common.nested import Children, walk
+from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.containers import stored_children
+
+_GLIMPSED = 1024
 
 
 def float_outputs(output: Any) -> list[Tensor]:
@@ -47,6 +50,18 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
             elif value.ndim == 0 and value.requires_grad:
                 losses.append(value)
     return tensors, losses
+
+
+def glimpse_of(tensor: Tensor) -> Tensor | None:
+    """A copy of some elements from all over it. Call it under `unobserved`."""
+    if not (has_memory(tensor) and tensor.is_contiguous()):
+        return None
+    return tensor.detach().view(-1)[:: tensor.numel() // _GLIMPSED | 1].clone()
+
+
+def glimpse_of_output(tensors: list[Tensor], losses: list[Tensor]) -> Tensor | None:
+    """Of the loss if there is one, or else of the first tensor."""
+    return glimpse_of((losses or tensors)[0]) if tensors else None
 
 
 class ReturnedLoss:

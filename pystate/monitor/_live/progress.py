@@ -3,26 +3,15 @@
 import math
 from collections import deque
 from statistics import median
-from typing import NamedTuple
-
-from torch import Tensor
-from torch.optim import Optimizer
 
 from pystate._common.text import table
 from pystate.monitor._live.damage import Survey
+from pystate.monitor._live.levels import StepLevels
 
 _STEPS_KEPT, _STEPS_SHOWN = 64, 6
 _CLIMB = 20  # A level has climbed once it is this many times what it used to be.
 # The weights of a run that has diverged grow so many times: within the kept steps, and in all.
 _QUICK_GROWTH, _GROWTH = 5, 100
-
-
-class StepLevels(NamedTuple):
-    step: int
-    rate: float | None
-    loss: float | None
-    """Its magnitude. A loss that lies outside the model is not always seen."""
-    gradient_norm: float | None
 
 
 class Progress:
@@ -48,10 +37,10 @@ class Progress:
 
     def table(self) -> str:
         rows = [
-            (str(one.step), *("" if x is None else f"{x:.3g}" for x in one[1:]))
+            (str(one.step), *("" if x is None else f"{x:.3g}" for x in one[1:4]))
             for one in list(self._steps)[-_STEPS_SHOWN:]
         ]
-        return table([("step", "rate", "|loss|", "gradient norm"), *rows], right=range(4))
+        return table([("step", "rate", "loss", "gradient norm"), *rows], right=range(4))
 
     @property
     def rate(self) -> float | None:
@@ -61,7 +50,7 @@ class Progress:
         """A sentence, if the loss or the gradient norm was climbing before the last step."""
         climbs = []
         for label, field in (("loss", "loss"), ("gradient norm", "gradient_norm")):
-            levels = [getattr(one, field) for one in self._steps]
+            levels = [(x := getattr(one, field)) and abs(x) for one in self._steps]
             finite = [x for x in levels if x is not None and math.isfinite(x)]
             # One leap in the faulty step itself is no climb: a bad batch does that.
             before = [x for x in levels[:-1] if x is not None and math.isfinite(x)]
@@ -85,10 +74,3 @@ class Progress:
                     f"{weights.names()[weights.place_of_largest]}."
                 )
         return None
-
-
-def rate_of(optimizer: Optimizer) -> float | None:
-    """The largest of its groups. Reading one that lies on a GPU would wait for it."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    known = [x for x in rates if isinstance(x, (int, float)) or (type(x) is Tensor and x.is_cpu)]
-    return max(map(float, known), default=None)

@@ -1,7 +1,5 @@
 """Brings the ranks that train one model to the same verdict."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -11,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pystate._common.distributed import own_rank, reduce_number, share_objects
-from pystate.monitor._live.bounds import ORDINARY_GRADIENT
 
 T = TypeVar("T")
 _MOST_RANKS = 1e6
@@ -26,6 +23,10 @@ class Concern(IntEnum):
     SUSPICION = 2
     """It may have a fault, which the next collective settles."""
     UPDATE_FAULT = 3
+    SPIKE = 4
+    """Under `Join`, each rank judges its own step, and tells the others in a poll."""
+    FATAL_SPIKE = 5
+    """It raises, so a rank that has joined must raise too."""
 
     @property
     def ballot(self) -> float:
@@ -43,6 +44,8 @@ class Ranks:
     """As a rule there is one. A mesh that is a part of the world has one for each dimension."""
     members: tuple[int, ...]
     device: torch.device
+    may_join: bool = False
+    """Under `Join`, some may have run out of inputs, and then they only answer polls."""
 
     @property
     def is_first(self) -> bool:
@@ -72,30 +75,3 @@ class Ranks:
             parts = share_objects(values, self.device, group)
             values = {rank: one for part in parts for rank, one in part.items()}
         return [values[rank] for rank in sorted(values)]
-
-
-class QueuedPoll:
-    """An ordinary step's one collective. The device fills in the ballot, so it needs no wait."""
-
-    def __init__(self, ranks: Ranks, least: Concern, gradient_count: int) -> None:
-        self._ranks, self._least, self._gradient_count = ranks, least, gradient_count
-
-    def queue(self, tables: Sequence[Tensor]) -> None:
-        """These are the norms' tables, gradients first, on which the step is about to wait."""
-        device = self._ranks.device
-        with torch.inference_mode(False):
-            ballot = torch.full([1], self._least.ballot, dtype=torch.float32, device=device)
-            for table in tables:
-                largest = table[:, 0]
-                is_usual = (largest[: self._gradient_count] <= ORDINARY_GRADIENT).all()
-                is_usual &= (largest < math.inf).all()
-                if table.device == device:
-                    ballot = ballot.where(is_usual, Concern.SUSPICION.ballot)
-                elif not is_usual:
-                    ballot.fill_(Concern.SUSPICION.ballot)
-            is_awaited = device.type == "cuda" and any(one.device == device for one in tables)
-            self._total = self._ranks.reduce(ballot).to("cpu", non_blocking=is_awaited)
-
-    def result(self) -> Concern:
-        """Call it after the wait."""
-        return Concern.of_total(self._total.item())

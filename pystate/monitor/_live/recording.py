@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from pystate._common.anatomy import Anatomy, keeping_modes, owner_of
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.randomness import get_random_state, set_random_state
+from pystate.kernels._unwrap import has_memory, unobserved
+
+_LIKENESS = "shape", "dtype", "device"
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Recording:
     """It is the live tape, and so no call that a user's function could stand in for."""
     tape: dict[str, Any] | str | None = None
     """In a saved one: the function's calls as plain data, or why they could not be saved."""
+    glimpse: Tensor | None = None
+    """Some of what the live call returned, to hold a replay against."""
 
 
 def recording_of_now(anatomy: Anatomy, function: Any) -> Recording:
@@ -113,10 +118,26 @@ def restore_buffers(anatomy: Anatomy, before: Mapping[str, Tensor], poisoned: li
     owners = set(map(owner_of, poisoned))
     for name, module, key, buffer in anatomy.buffer_slots():
         if owner_of(name) in owners and (saved := before.get(name)) is not None:
-            if saved.shape == buffer.shape and buffer.is_leaf and not buffer.is_inference():
-                buffer.data.copy_(saved)
-            else:
-                module._buffers[key] = saved.clone()
+            _restore(module, key, buffer, saved)
+
+
+def rewind_buffers(anatomy: Anatomy, before: Mapping[str, Tensor]) -> None:
+    """Undo what a step has done to them. A cache stays, as Python attributes may describe it."""
+    with unobserved():
+        for name, module, key, buffer in anatomy.buffer_slots():
+            saved = before.get(name)
+            if saved is None or key in module._non_persistent_buffers_set or not has_memory(buffer):
+                continue
+            is_alike = all(getattr(saved, x) == getattr(buffer, x) for x in _LIKENESS)
+            if is_alike and not torch.equal(saved, buffer):
+                _restore(module, key, buffer, saved)
+
+
+def _restore(module: nn.Module, key: str, buffer: Tensor, saved: Tensor) -> None:
+    if saved.shape == buffer.shape and buffer.is_leaf and not buffer.is_inference():
+        buffer.data.copy_(saved)
+    else:
+        module._buffers[key] = saved.clone()
 
 
 def current_autocast() -> dict[str, torch.dtype]:

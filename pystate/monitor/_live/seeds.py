@@ -1,6 +1,6 @@
 """Keeps the gradients that a call's outputs get, since a replay cannot run a loss outside it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ Losses = list[tuple[ReturnedLoss, Tensor]]
 
 
 class Seeds:
-    def __init__(self, calls: KeptCalls, scans: StepScans) -> None:
-        self._calls, self._scans = calls, scans
+    def __init__(self, calls: KeptCalls, scans: StepScans, in_backward: Callable[[], None]) -> None:
+        self._calls, self._scans, self._in_backward = calls, scans, in_backward
 
     def await_backward(self, call: KeptCall, outputs: list[Tensor], losses: Losses) -> None:
         """For a step function, whose replay runs its own backward. Only note that there was one."""
@@ -51,6 +51,7 @@ class Seeds:
             return
         for loss in losses:
             loss.got_gradient = True
+        self._in_backward()
         call.saw_backward = True
         self._calls.saw_backward |= call in self._calls
 
@@ -68,6 +69,7 @@ class Seeds:
         if call not in self._calls:
             return
         call.loss_got_gradient |= bool(losses)
+        call.has_whole_backward &= index not in call.seeds and not torch.is_grad_enabled()
         if self._calls.keep_seed(call, index, gradient):
             return
         call.seeds[index] = 0.0  # `fill_in_magnitudes` replaces this once the scan has been read.

@@ -35,13 +35,13 @@ class Trends:
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
-    def follow_step(self, step: int, levels: dict[str, float], sample: StepRanges | None) -> None:
+    def follow_step(self, step: int, peaks: dict[str, float], sample: StepRanges | None) -> None:
         """Have the next step sampled if the loss or the largest gradient has leapt since the last.
 
         These are all that an ordinary step knows of a climb that begins between two samples.
         """
         self._spoilt_forwards = 0
-        for name, level in levels.items():
+        for name, level in peaks.items():
             self._peaks[name] = max(level, self._peaks.get(name, 0) * _FORGETTING)
             if sample is None and level > self._alarms.get(name, math.inf) > 0:
                 self._sampler.request(step + 1)

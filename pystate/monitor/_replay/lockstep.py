@@ -8,6 +8,7 @@ import torch.distributed as dist
 from pystate.monitor._blame.tracer import CollectiveReached
 from pystate.monitor._live.ranks import Ranks
 
+CUT_SHORT = "another rank's replay ended before a collective."
 _ENDED, _FAILED = -1, -2
 
 
@@ -27,7 +28,7 @@ class Lockstep:
             raise CollectiveReached("it needs a collective, and the other ranks are elsewhere.")
         if self._is_over or not self._all_say(zlib.crc32(name.encode())):
             self._is_over = self.has_failed = True
-            raise CollectiveReached("another rank's replay ended before a collective.")
+            raise CollectiveReached(CUT_SHORT)
 
     def finish(self) -> None:
         """Every rank calls it, also one that has replayed nothing."""

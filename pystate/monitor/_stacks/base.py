@@ -26,6 +26,17 @@ class Span(NamedTuple):
         return cls(frozenset(dist.get_process_group_ranks(group)), (group,))
 
 
+class Piece(NamedTuple):
+    """The part of a weight that this rank holds. Ranks with the same piece are replicas."""
+
+    number: int = 0
+    out_of: int = 1
+
+    @classmethod
+    def in_group(cls, group: Any = None) -> "Piece":
+        return cls(dist.get_rank(group), dist.get_world_size(group))
+
+
 class WholeWeight(NamedTuple):
     nbytes: int
     is_trainable: bool
@@ -37,6 +48,7 @@ class Stack:
     name: str
     shards_weights = False
     """Its forward and backward cannot run on one rank alone."""
+    may_join = False
 
     @property
     def splits_updates(self) -> bool:
@@ -45,6 +57,10 @@ class Stack:
 
     def spans(self) -> list[Span]:
         """The ranks that must agree."""
+        raise NotImplementedError
+
+    def pieces(self) -> dict[int, Piece]:
+        """By the ids of the parameters that it holds."""
         raise NotImplementedError
 
     def replaying(self) -> AbstractContextManager[Any]:

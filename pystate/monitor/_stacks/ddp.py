@@ -16,22 +16,28 @@ from pystate._common.patching import replaced
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import Concern
-from pystate.monitor._stacks.base import Span, Stack
+from pystate.monitor._stacks.base import Piece, Span, Stack
 
 
 class DataParallelStack(Stack):
     name = "DDP"
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self._wrapper = wrapper
+        self._wrapper, self.may_join = wrapper, bool(wrapper._join_config.enable)
 
     @property
     def splits_updates(self) -> bool:
         """A rank that has joined makes no update at all."""
-        return bool(self._wrapper._join_config.enable)
+        return self.may_join
 
     def spans(self) -> list[Span]:
         return [Span.of(self._wrapper.process_group)]
+
+    def pieces(self) -> dict[int, Piece]:
+        """Those that it is told to ignore, such as experts, are each rank's own."""
+        reduced = set(map(id, self._wrapper._module_parameters))
+        own = Piece.in_group(self._wrapper.process_group)
+        return {id(x): Piece() if id(x) in reduced else own for x in self._wrapper.parameters()}
 
     def replaying(self) -> AbstractContextManager[Any]:
         """The reducer would spread the fault to every rank, and must not be left in mid-step."""

@@ -18,7 +18,7 @@ from pystate._common.wrappers import loaded_class
 from pystate.kernels import scan
 from pystate.monitor._live.bounds import Groups
 from pystate.monitor._live.optimizers import LossScale, StepListener, WatchedOptimizer
-from pystate.monitor._stacks.base import Span, Stack, StepReached, WholeWeight
+from pystate.monitor._stacks.base import Piece, Span, Stack, StepReached, WholeWeight
 from pystate.monitor._tape.boundaries import without_tape
 
 # A replay under stage 3 keeps so many whole gradients, as all of them would not fit.
@@ -58,6 +58,14 @@ class EngineStack(Stack):
 
     def spans(self) -> list[Span]:
         return [Span.of(None)]  # Without pipeline stages, one engine spans all ranks.
+
+    def pieces(self) -> dict[int, Piece]:
+        """It marks the parameters of experts as not being reduced."""
+        own = Piece.in_group()
+        return {
+            id(one): own if self.shards_weights or not getattr(one, "allreduce", True) else Piece()
+            for one in self._engine.module.parameters()
+        }
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -184,8 +192,9 @@ class WatchedHalfPrecision(WatchedEngine):
             return result
 
         def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-            listener.after_load()
-            return load(*args, **kwargs)
+            result = load(*args, **kwargs)
+            listener.after_load(self.optimizer)
+            return result
 
         return [replaced(self.optimizer, one.__name__, one) for one in (step, load_state_dict)]
 
@@ -201,7 +210,7 @@ class WatchedHalfPrecision(WatchedEngine):
 class WatchedPartitions(WatchedHalfPrecision):
     """ZeRO 1 in bf16, with gradients in fp32. Each rank has a flat partition of each group."""
 
-    splits_state = True
+    splits_state = splits_gradients = True
 
     def gradients(self) -> list[Tensor | None]:
         return list(chain.from_iterable(self._gradients_by_group()))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pystate._common.anatomy import Anatomy, qualified
 from pystate._common.distributed import is_dtensor
-from pystate.monitor._stacks.base import Span, Stack, WholeWeight
+from pystate.monitor._stacks.base import Piece, Span, Stack, WholeWeight
 
 
 class MeshStack(Stack):
@@ -17,6 +17,7 @@ class MeshStack(Stack):
     shards_weights = True
 
     def __init__(self, shards: list[Any]) -> None:
+        self._shards = shards
         self._meshes = list({id(one.device_mesh): one.device_mesh for one in shards}.values())
 
     def spans(self) -> list[Span]:
@@ -24,6 +25,9 @@ class MeshStack(Stack):
             Span(frozenset(mesh.mesh.flatten().tolist()), tuple(mesh.get_all_groups()))
             for mesh in self._meshes
         ]
+
+    def pieces(self) -> dict[int, Piece]:
+        return {id(one): _piece_of(one) for one in self._shards}
 
     def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
         shards = {name: one for name, one in anatomy.parameters().items() if is_dtensor(one)}
@@ -46,6 +50,13 @@ class FlatStack(Stack):
         across_nodes = getattr(self._unit, "_inter_node_pg", None)
         return [Span.of(self._unit.process_group), *map(Span.of, filter(None, [across_nodes]))]
 
+    def pieces(self) -> dict[int, Piece]:
+        if (flat := self._unit._flat_param) is None:
+            return {}
+        is_sharded = self._unit._handle.uses_sharded_strategy
+        piece = Piece.in_group(self._unit.process_group) if is_sharded else Piece()
+        return {id(one): piece for one in (flat, *(flat._params or ()))}
+
     def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
         if (flat := self._unit._flat_param) is None:
             return {}
@@ -67,6 +78,16 @@ class FlatStack(Stack):
         with self._unit.summon_full_params(self._unit, recurse=False, writeback=False):
             whole: Tensor = getattr(module, key).detach().to("cpu", copy=True)
         return whole
+
+
+def _piece_of(shard: Any) -> Piece:
+    mesh, number, out_of = shard.device_mesh, 0, 1
+    for placement, place, size in zip(
+        shard.placements, mesh.get_coordinate() or (), mesh.shape, strict=False
+    ):
+        if not placement.is_replicate():
+            number, out_of = number * size + place, out_of * size
+    return Piece(number, out_of)
 
 
 def _gather(shard: Any) -> Tensor:

@@ -56,7 +56,7 @@ class WatchedLayers(WatchedOptimizer):
     def has_any_gradient(self) -> bool:
         return True  # They are cleared in every backward, so that shows no abandoned step.
 
-    def _states(self, parameters: list[Tensor]) -> list[Any]:
+    def states_of(self, parameters: list[Tensor]) -> list[Any]:
         return [self._layers[one].state.get(one, {}) for one in parameters]
 
     def _scan_gradient(self, place: int, parameter: Tensor, *_: object) -> None:

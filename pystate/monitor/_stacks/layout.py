@@ -1,18 +1,22 @@
 """The stacks that one model runs under, and so the ranks that must agree."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import carrier, has_group
 from pystate._common.wrappers import running_wrapper_of, spreads_over_devices
+from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.totals import Shares
 from pystate.monitor._stacks.adapters import stacks_of
-from pystate.monitor._stacks.base import Span, Stack, WholeWeight
+from pystate.monitor._stacks.base import Piece, Span, Stack, WholeWeight
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Layout:
     """None if no other rank is known to train this model. They may be doing something else."""
     is_given: bool = False
     """The user has named the ranks."""
+    _shares: dict[Any, Shares] = field(default_factory=dict)
 
     @property
     def lacks_ranks(self) -> bool:
@@ -44,6 +49,23 @@ class Layout:
         return any(
             map(spreads_over_devices, [running_wrapper_of(module) or module, *module.modules()])
         )
+
+    @cached_property
+    def pieces(self) -> dict[int, Piece]:
+        """By the ids of the parameters that some stack holds. One may shard what another copies."""
+        pairs = (pair for one in self.stacks for pair in one.pieces().items())
+        return dict(sorted(pairs, key=lambda pair: pair[1].out_of))
+
+    def gradient_shares(self, watched: WatchedOptimizer) -> Shares:
+        if self.ranks is None or self.ranks.may_join or watched.splits_gradients:
+            return 1.0
+        parameters, size = watched.parameters(), len(self.ranks.members)
+        if (key := (watched, len(parameters))) not in self._shares:
+            shares = [self.pieces.get(id(one), Piece()).out_of / size for one in parameters]
+            self._shares[key] = next(iter(shares), 1.0)
+            if len(set(shares)) > 1:
+                self._shares[key] = torch.tensor(shares, device=self.ranks.device)
+        return self._shares[key]
 
     def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
         return {n: x for one in self.stacks for n, x in one.whole_weights(anatomy).items()}
@@ -81,7 +103,7 @@ class LayoutFinder:
         groups = _fewest_groups(spans, members)
         parameters = list(self._anatomy.model.parameters())
         device = carrier(parameters, any(not one.is_cpu for one in parameters), groups[0])
-        return Ranks(groups, tuple(sorted(members)), device)
+        return Ranks(groups, tuple(sorted(members)), device, any(x.may_join for x in stacks))
 
 
 def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:

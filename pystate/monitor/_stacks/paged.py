@@ -17,8 +17,8 @@ class WatchedPages(WatchedOptimizer):
             "not paged to have it scanned."
         ]
 
-    def _states(self, parameters: list[Tensor]) -> list[Any]:
+    def states_of(self, parameters: list[Tensor]) -> list[Any]:
         return [
             {key: one for key, one in state.items() if not getattr(one, "is_paged", False)}
-            for state in super()._states(parameters)
+            for state in super().states_of(parameters)
         ]

@@ -1,0 +1,1 @@
+"""What goes wrong without a NaN: spikes, stalls, bad state, and replicas that drift."""

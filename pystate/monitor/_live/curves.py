@@ -1,0 +1,93 @@
+"""What a report's curves and its map of gradients are drawn from."""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pystate._common.anatomy import owner_of
+from pystate.monitor._live.levels import StepLevels
+from pystate.monitor._live.optimizers import WatchedOptimizer
+
+_STEPS_OF_A_CURVE, _STEPS_IN_DETAIL = 2000, 128
+_CURVES = "steps", "rate", "loss", "gradient_norm"  # These are the first of a step's levels.
+
+
+class Track:
+    """One optimizer's latest updates."""
+
+    def __init__(self, watched: WatchedOptimizer) -> None:
+        self.watched = watched
+        self.levels: deque[StepLevels] = deque(maxlen=_STEPS_IN_DETAIL)
+        self.squares: deque[NDArray[np.float64]] = deque(maxlen=_STEPS_IN_DETAIL)
+        """Each gradient's sum of squares, as the optimizer got it, for the last of the levels."""
+        self._ring, self._count = np.zeros((_STEPS_OF_A_CURVE, len(_CURVES))), 0
+
+    def add(self, levels: StepLevels, squares: NDArray[np.float64]) -> None:
+        if self.squares and len(self.squares[-1]) != len(squares):
+            self.squares.clear()  # The optimizer has been given more parameters.
+        self.levels.append(levels)
+        self.squares.append(squares)
+        self._count += 1
+        self.replace_latest(levels)
+
+    def replace_latest(self, levels: StepLevels) -> None:
+        self.levels[-1] = levels
+        self._ring[(self._count - 1) % len(self._ring)] = levels[: len(_CURVES)]
+
+    def curves(self) -> dict[str, NDArray[np.float64]]:
+        rows = np.roll(self._ring[: self._count], -self._count, axis=0)
+        return dict(zip(_CURVES, rows.T, strict=True))
+
+    def by_layer(self) -> dict[str, NDArray[np.float64]]:
+        """The squared norm of each module's own gradients, in the steps of `squares`."""
+        if not (self.squares and self.watched.has_gradients_by_parameter):
+            return {}
+        names = self.watched.names_of(self.watched.parameters())
+        multipliers = np.array([one.multiplier for one in self.levels][-len(self.squares) :])
+        layers: dict[str, Any] = defaultdict(float)
+        with np.errstate(all="ignore"):
+            for name, squares in zip(names, np.stack(self.squares, 1), strict=False):
+                layers[owner_of(name) or name] += squares * multipliers**2
+        return dict(layers)
+
+
+class Curves:
+    def __init__(self) -> None:
+        self.marks: list[tuple[str, int, str]] = []
+        """The kind, the step and the message of each alert."""
+        self._tracks: dict[WatchedOptimizer, Track] = {}
+        self._last: Track | None = None
+
+    @property
+    def latest(self) -> StepLevels | None:
+        return None if self._last is None else self._last.levels[-1]
+
+    def track_of(self, watched: WatchedOptimizer) -> Track | None:
+        return self._tracks.get(watched)
+
+    def add(self, watched: WatchedOptimizer, levels: StepLevels, squares: Any) -> None:
+        if watched not in self._tracks:
+            self._tracks[watched] = Track(watched)
+        self._last = self._tracks[watched]
+        self._last.add(levels, squares)
+
+    def fill_in_loss(self, loss: float | None) -> None:
+        if self._last is not None and (latest := self._last.levels[-1]).loss is None:
+            self._last.replace_latest(latest._replace(loss=loss))
+
+    def as_data(self) -> dict[str, Any]:
+        """As plain data, which is how an incident holds them. NaN stands for what was not seen."""
+        tracks = [_as_data(one) for one in self._tracks.values()]
+        return {"optimizers": tracks, "alerts": list(map(list, self.marks))}
+
+
+def _as_data(track: Track) -> dict[str, Any]:
+    layers = track.by_layer()
+    return {
+        "name": type(track.watched.optimizer).__name__,
+        **track.curves(),
+        "layers": list(layers),
+        "layer_norms": np.sqrt(np.array(list(layers.values()))),
+    }
