@@ -271,7 +271,8 @@ class Reviewer:
     ) -> None:
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
         if found := self.faults.in_step(fault, ranks):
-            if watched and verdict and found.verdict == "clean" and found.rank == own_rank():
+            did_not_repeat = found.verdict in ("clean", "outside") and found.rank == own_rank()
+            if watched and verdict and did_not_repeat:
                 self.alerter.after_clean_replay(found, verdict, ranks is None)
             buffers = self._observer.calls.first_buffers
             self._applies_a_fault = self.response.to_fault_in_step(found, watched, buffers)

@@ -1,0 +1,284 @@
+"""Spikes: what is said of them, what is done, and that a replay leaves no trace."""
+
+import math
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from pystate import NonFiniteError, SpikeError, load_incident, watch
+from pystate.cli import main
+from tests.monitor import healthy
+
+pytestmark = pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning")
+WAYS = pytest.mark.parametrize("how", ["plain", "run", "tape"])
+
+
+def regressor():
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)
+    return nn.Sequential(*layers)
+
+
+def batch(number, bad_rows=(), size=16):
+    generator = torch.Generator().manual_seed(number)
+    x = torch.randn(size, 8, generator=generator)
+    y = x[:, :1] + 0.3 * torch.randn(size, 1, generator=generator)
+    y[list(bad_rows)] += 60
+    return x, y
+
+
+def train(how, bad=None, steps=70, model=None, between=None, clip=None, without=(), **options):
+    """`bad` has the rows whose labels are wrong, by step. With `how` None, nothing is watched."""
+    model, calls = model or regressor(), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    watching = how and watch(model, optimizer, tape=how == "tape", **{"out": None} | options)
+
+    def step(x, y):
+        calls.append(None)
+        loss = functional.mse_loss(model(x), y)
+        (watching.check(loss) if how == "plain" else loss).backward()
+        return loss
+
+    with watching or nullcontext():
+        for number in (one for one in range(steps) if one not in without):
+            if between is not None:
+                between(number, model, optimizer)
+            inputs = batch(number, (bad or {}).get(number, ()))
+            watching.run(step, *inputs) if how == "run" else step(*inputs)
+            if clip is not None:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(calls) == steps - len(without)
+    return watching, [model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()]
+
+
+def same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@WAYS
+@pytest.mark.parametrize("clip", [None, 0.1])
+@pytest.mark.parametrize("rows", [[5], [0, 3, 15]])
+def test_a_bad_label_is_traced_to_its_rows_and_the_run_stays_bit_identical(how, clip, rows):
+    with pytest.warns(RuntimeWarning, match="Step 50, spike: The loss has leapt") as caught:
+        watching, state = train(how, {50: rows}, clip=clip)
+    (alert,) = watching.alerts
+    assert (alert.kind, alert.step, alert.rows, alert.path) == ("spike", 50, rows, None)
+    assert set(alert.names) <= {"0", "3"}
+    assert (len(caught), caught[0].filename) == (1, __file__)
+    assert (watching.faults, watching.incidents) == (0, [])
+    same(state, train(None, {50: rows}, clip=clip)[1])
+    assert train(how, clip=clip)[0].alerts == []
+
+
+def test_a_garbage_row_of_a_language_model_is_found():
+    model = healthy.llama()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with watch(model, optimizer, out=None) as watching:
+        for number in range(130):
+            ids = (torch.randint(16, (8, 1)) + torch.arange(24)) % 16
+            if number == 120:
+                ids[6] = torch.randint(128, (24,))
+            model(input_ids=ids, labels=ids).loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [(one.kind, one.step, one.rows) for one in watching.alerts] == [("spike", 120, [6])]
+
+
+@WAYS
+def test_after_a_change_of_rate_the_batch_is_innocent(how):
+    def raise_the_rate(number, model, optimizer):
+        optimizer.param_groups[0]["lr"] = 2.0 if number == 50 else 1e-2
+
+    alert = train(how, between=raise_the_rate)[0].alerts[0]
+    assert (alert.kind, alert.step, alert.rows) == ("spike", 51, None)
+    assert "The batch is innocent" in alert.message
+    assert "The rate went from 0.01 to 2 in step 50." in alert.message
+
+
+def test_weights_that_were_written_to_are_blamed():
+    def spoil(number, model, optimizer):
+        model[3].weight.data *= 20 if number == 50 else 1
+
+    alert = train("plain", between=spoil)[0].alerts[0]
+    assert (alert.step, alert.rows) == (50, None)
+    assert "The last update did it" in alert.message
+
+
+@WAYS
+def test_skip_equals_a_run_without_that_batch(how):
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))
+
+    with pytest.warns(RuntimeWarning, match="watch has dropped 1 of 70 updates"):
+        watching, state = train(how, {50: [5]}, model=model(), on_spike="skip")
+    assert watching.alerts[0].message.endswith("The update was dropped.")
+    same(state, train(None, model=model(), without=[50])[1])
+
+
+def test_raise_comes_before_the_update_and_ignore_says_nothing():
+    model = regressor()
+    with pytest.raises(SpikeError, match="Step 50, spike") as caught:
+        train("run", {50: [5]}, model=model, on_spike="raise")
+    assert caught.value.alert.rows == [5]
+    same(model.state_dict(), train(None, steps=50)[1][0])
+    assert train("run", {50: [5]}, on_spike="ignore")[0].alerts == []
+
+
+def test_max_skips_counts_updates_that_are_dropped_in_a_row():
+    options = {"on_spike": "skip", "max_skips": 3}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "watch has dropped")
+        train("plain", dict.fromkeys([50, 51, 52, 54, 55, 56], (5,)), **options)
+    with pytest.raises(SpikeError, match=r"(?s)Step 53, spike.*max_skips\s+is\s+3"):
+        train("plain", dict.fromkeys(range(50, 60), (5,)), **options)
+
+
+def test_max_skips_holds_for_faults_too():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    watching = watch(model, optimizer, out=None, on_fault="skip", max_skips=2)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.tensor([1, math.nan])).backward()
+        optimizer.step()
+
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        step(), step()
+    with pytest.raises(NonFiniteError, match=r"max_skips\s+is\s+2"):
+        step()
+    assert watching.faults == 3
+
+
+def test_alerts_have_a_cap_of_their_own(tmp_path):
+    bad = dict.fromkeys([40, 70, 100], (5,))
+    options = {"out": tmp_path, "max_incidents": 0, "max_alerts": 2, "on_spike": "skip"}
+    with pytest.warns(RuntimeWarning, match="dropped 3 of 110"):
+        watching, _ = train("plain", bad, 110, **options)
+    assert [one.path for one in watching.alerts] == sorted(tmp_path.iterdir())
+    assert [one.path.name for one in watching.alerts] == [f"spike-0000{n}-rank-0" for n in (40, 70)]
+
+
+@WAYS
+def test_a_spike_is_saved_like_an_incident(how, tmp_path):
+    (alert,) = train(how, {50: [5]}, out=tmp_path)[0].alerts
+    saved = load_incident(alert.path)
+    assert (saved.kind, saved.step, saved.rows, saved.headline) == (
+        *("spike", 50, [5]),
+        "Step 50: a spike.",
+    )
+    assert torch.equal(saved.batch, batch(50)[0])
+    again = saved.replay(regressor())
+    assert (again.verdict, again.rows) == ("found", [5])
+    page = (alert.path / "report.html").read_text()
+    assert "Row 5 of the batch carries it" in page
+    assert (main(["report", str(alert.path)]), (alert.path / "report.html").read_text()) == (0, page)
+
+
+def test_capture_saves_the_step_before_or_after_its_update(tmp_path):
+    model = regressor()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, out=tmp_path) as watching:
+        model(batch(0)[0]).sum().backward()
+        before = load_incident(watching.capture())
+        optimizer.step()
+        after = load_incident(watching.capture())
+    assert [(one.kind, one.step) for one in (before, after)] == [("capture", 0)] * 2
+    assert ["after the update" in str(one) for one in (before, after)] == [False, True]
+    assert all(torch.equal(one.batch, batch(0)[0]) for one in (before, after))
+    norm = nn.utils.get_total_norm([one.grad for one in model.parameters()])
+    assert f"The gradient norm is {norm:.3g}" in str(before.replay(regressor()))
+    assert (watching.faults, watching.incidents, watching.alerts) == (0, [], [])
+    with pytest.raises(ValueError, match="out=None"):
+        watch(model, out=None).capture()
+
+
+class Glitch(nn.Module):
+    """Stands for a faulty device: one call gives another result than its replays."""
+
+    calls = 0  # A replay restores the attributes of a module, but not those of its class.
+
+    def __init__(self, factor, backward):
+        super().__init__()
+        Glitch.calls, self.factor, self.backward = 0, factor, backward
+
+    def forward(self, x):
+        Glitch.calls += 1
+        if Glitch.calls == 51 and self.backward:
+            x.register_hook(lambda gradient: gradient * self.factor)
+        return x * self.factor if Glitch.calls == 51 and not self.backward else x
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("factor", [300, math.nan])
+def test_a_step_that_does_not_repeat_is_not_reproducible(factor, backward):
+    model = regressor().insert(2, Glitch(factor, backward))
+    options = {"on_fault": "skip", "on_spike": "skip", "max_skips": 1}
+    with pytest.warns(RuntimeWarning):
+        watching, _ = train("plain", model=model, **options)
+    kinds = ["spike"] * math.isfinite(factor) + ["not reproducible"]
+    assert [(one.kind, one.step) for one in watching.alerts] == [(kind, 50) for kind in kinds]
+    assert "Suspect a kernel or the device" in watching.alerts[-1].message
+
+
+def test_a_compiled_step_is_never_called_not_reproducible():
+    model = regressor().insert(2, Glitch(300, backward=False))
+    model[0].compile(backend="eager")
+    assert [one.kind for one in train("plain", model=model)[0].alerts] == ["spike"]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("scale", [None, 1024.0])
+@pytest.mark.parametrize("clipping", [None, "norm", "value"])
+def test_metrics_have_the_loss_the_rate_and_the_norm_before_clipping(clipping, scale, fused):
+    model, scaler = regressor(), torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02, fused=fused)
+
+    def norm():
+        return nn.utils.get_total_norm([one.grad for one in model.parameters()]).item()
+
+    with watch(model, optimizer, scaler, out=None, tape=True) as watching:
+        assert not watching.metrics().keys() & {"loss", "grad_norm", "lr"}
+        for number in range(3):
+            optimizer.zero_grad()
+            losses = [functional.mse_loss(model(x), y) / 2 for x, y in map(batch, (number, 9))]
+            for loss in losses:
+                scaler.scale(loss).backward()
+            expected = norm() / (scale or 1)
+            if clipping is not None:
+                scaler.unscale_(optimizer)
+                getattr(nn.utils, f"clip_grad_{clipping}_")(model.parameters(), 0.01)
+                expected = norm() if clipping == "value" else expected
+            scaler.step(optimizer)
+            scaler.update()
+            found = [watching.metrics()[key] for key in ("loss", "grad_norm", "lr")]
+            assert found == pytest.approx([sum(losses).item(), expected, 0.02], rel=1e-4)
+
+
+def test_a_step_function_that_updates_still_has_its_loss_in_the_metrics():
+    model = regressor()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x, y):
+        (loss := functional.mse_loss(model(x), y)).backward()
+        optimizer.step()
+        return loss
+
+    with watch(model, optimizer, out=None) as watching:
+        assert watching.run(step, *batch(0)).item() == watching.metrics()["loss"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"on_spike": "drop"}, {"max_skips": -1}, {"max_skips": 1.5}, {"max_alerts": "3"}]
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        watch(regressor(), **options)
