@@ -101,6 +101,8 @@ class Faults:
         tape = fault.tape if fault.tape is not None and fault.tape.entries else None
         is_incomplete = tape is None or tape.has_gaps
         layout, obstacle = self.layouts.find(), fault.obstacle
+        for reason in filter(None, (one.skip_obstacle() for one in layout.stacks)):
+            details["cannot_skip"] = reason
         # A sharded model has to be called in the same way on all ranks, or on none.
         if ranks is not None and layout.shards_weights:
             if self.options.tape and ranks.flag(is_incomplete):

@@ -40,6 +40,10 @@ _STEPS_IN_BACKWARD = (
     "An optimizer steps inside backward, so other updates of a step have been applied before a "
     'fault is found. It then raises, also with on_fault="skip".'
 )
+_ALREADY_APPLIED = (
+    "The step function had made its update by the time it returned this loss. To have the update "
+    "stopped, pass the loss to check() before it."
+)
 
 
 class Reviewer:
@@ -79,7 +83,7 @@ class Reviewer:
         log = AlertLog(options.max_alerts, self.notices, gauge.curves)
         spikes = Spikes(options.on_spike, log, self._reruns, self.snapshots, self.response)
         self.alerter = Alerter(optimizers, log, spikes, self._reruns, self.history, self.notices)
-        self._scaler_skips = self._applies_a_fault = self._has_stepped = False
+        self._scaler_skips = self._applies_a_fault = self._has_stepped = self._all_scan = False
         self._concern = Concern.NONE
         self._unshared: list[Damage] = []  # No poll has foreseen it, so it waits for the next.
 
@@ -116,7 +120,9 @@ class Reviewer:
     def finish(self) -> None:
         """Say what only the end of a run shows."""
         self.alerter.finish(self.step)
-        if (dropped := self.response.dropped) and self.response.max_skips is None:
+        ranks, dropped = self.ranks(), self.response.dropped
+        has_the_count = ranks is None or ranks.may_join or ranks.is_first
+        if dropped and has_the_count and self.response.max_skips is None:
             self.notices.warn(
                 "dropped",
                 f"watch has dropped {dropped} of {self._updates} updates. To end a "
@@ -186,7 +192,8 @@ class Reviewer:
             if watched is not None:
                 self._admit_blind_spots(watched, layout)
             verdict = self._checks.before_update(watched, facts)
-            self._conclude(watched, verdict, ranks, is_repeat)
+            is_late = watched is None and replays_last_step
+            self._conclude(watched, verdict, ranks, is_repeat, is_late)
         finally:
             # One backward may serve several optimizers, and a step function may have more to do.
             is_shared = watched is not None and len(self._optimizers) > 1
@@ -202,8 +209,9 @@ class Reviewer:
             self.step += 1
         if self._applies_a_fault:
             return
-        # Replicas all see the same, but a shard is seen by one rank only.
-        ranks = layout.ranks if watched.splits_state or layout.splits_updates else None
+        # A shard is seen by one rank only. Replicas see the same, unless one has loaded bad state.
+        may_differ = watched.splits_state or layout.splits_updates or self._all_scan
+        ranks = layout.ranks if may_differ else None
         if ranks is not None and self._concern is Concern.NONE:
             self._unshared += damage
             return
@@ -236,9 +244,13 @@ class Reviewer:
         verdict: Verdict,
         ranks: Ranks | None,
         is_repeat: bool,
+        is_late: bool,
     ) -> None:
+        """It `is_late` if a step function has made the update before it returned its loss."""
         self._scaler_skips, self._applies_a_fault = verdict.scaling.skips, False
         self._concern = verdict.concern
+        counts = verdict.totals and verdict.totals.counts
+        self._all_scan = bool(counts and counts.sampling and counts.updating == counts.ranks)
         loss_line, self.loss_line = self.loss_line, NO_LINE
         sample = self.history.add(self.step, verdict.readings.ranges, self._observer.saw_module)
         if watched is not None:
@@ -259,7 +271,9 @@ class Reviewer:
         fault.notes, fault.is_alone = verdict.notes, ranks is None and self.ranks() is not None
         fault.obstacle = None if watched is None else watched.replay_obstacle
         if watched is not None and not self.response.may_drop(watched):
-            fault.details = {"is_past_max_skips": True}
+            fault.details = {"cannot_skip": self.response.describe_limit()}
+        if is_late and self.step:
+            fault.step, fault.notes = self.step - 1, [*fault.notes, _ALREADY_APPLIED]
         self._handle_fault(watched, fault, verdict, ranks)
 
     def _handle_fault(

@@ -14,7 +14,7 @@ from tests.monitor.test_blame import line_of
 from tests.ranks import started
 
 STRATEGIES = {
-    **{"ddp": "DDP", "ddp in fp16": "DDP", "fsdp1": "FSDP1", "fsdp2": "DTensor"},
+    **{"ddp": "DDP", "ddp in fp16": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSDP2 or tensor parallel"},
     **{f"deepspeed {stage}": f"DeepSpeed ZeRO {stage}" for stage in (1, 2, 3)},
 }
 

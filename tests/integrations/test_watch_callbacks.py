@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 
@@ -218,3 +219,66 @@ def test_lightning_logs_nothing_twice_and_an_exception_is_explained(tmp_path):
     assert fit(SAMPLES) == [(CASE.line, True)]
     assert fit(SAMPLES, on_before_optimizer_step=lambda *_: None) == [(CASE.line, False)]
     assert counts == [len(SAMPLES)]
+
+
+@pytest.mark.parametrize("is_given_the_trainer", [False, True])
+def test_transformers_loggers_get_the_levels(tmp_path, is_given_the_trainer):
+    transformers = pytest.importorskip("transformers")
+    from pystate.integrations.transformers import WatchCallback
+
+    logged = []
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.append(dict(logs))
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return {"loss": (super().forward(x) - 9).square().mean()}
+
+    arguments = transformers.TrainingArguments(
+        *(tmp_path, 1, 1),
+        **{"use_cpu": True, "gradient_accumulation_steps": 2, "logging_steps": 1},
+        **{"save_strategy": "no", "disable_tqdm": True},
+    )
+    samples = [{"x": torch.randn(4)} for _ in range(8)]
+    trainer = transformers.Trainer(Model(4, 1), arguments, None, samples, callbacks=[Logger()])
+    trainer.add_callback(WatchCallback(trainer if is_given_the_trainer else None))
+    trainer.train()
+    assert len(logged) == 5
+    for logs, entry in zip(logged[:4], trainer.state.log_history, strict=False):
+        theirs = [logs[key] for key in ("loss", "grad_norm", "learning_rate")]
+        ours = [logs[f"watch/{key}"] for key in ("loss", "grad_norm", "lr")]
+        assert (ours, entry["watch/loss"]) == (pytest.approx(theirs, rel=1e-3), ours[0])
+    assert "on_log" not in vars(trainer.callback_handler)
+
+
+def test_lightnings_loggers_get_the_levels_in_the_steps_of_its_own(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from pystate.integrations.lightning import WatchCallback
+
+    logged = defaultdict(dict)
+
+    class Logger(lightning.pytorch.loggers.CSVLogger):
+        def log_metrics(self, metrics, step):
+            logged[step].update(metrics)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("own", loss := (self.net(batch) - 9).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    model = Module()
+    model.net = nn.Linear(4, 1)
+    lightning.Trainer(
+        **{"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": False},
+        **{"logger": Logger(tmp_path), "log_every_n_steps": 2, "accumulate_grad_batches": 2},
+        **{"callbacks": [WatchCallback()], "gradient_clip_val": 0.1, "default_root_dir": tmp_path},
+    ).fit(model, DataLoader(torch.ones(12, 4)))
+    assert list(logged) == [1, 3, 5]
+    for logs in logged.values():
+        assert (logs["watch/loss"], logs["watch/lr"]) == (pytest.approx(logs["own"]), 0.01)
+        assert logs["watch/grad_norm"] == pytest.approx(2 * (5 * logs["own"]) ** 0.5, rel=1e-4)

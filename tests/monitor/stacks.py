@@ -117,6 +117,15 @@ def fsdp1(use_orig_params, watches_wrapper):
     return Setup(wrapper if watches_wrapper else model, adam(wrapper), wrapper)
 
 
+def fsdp1_hybrid():
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+    options = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh}
+    wrapper = FullyShardedDataParallel(Model(), device_id=torch.device("cpu"), **options)
+    return Setup(wrapper, adam(wrapper), wrapper)
+
+
 def fsdp2(mesh=None, model=None):
     from torch.distributed.fsdp import fully_shard
 

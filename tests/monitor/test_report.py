@@ -1,5 +1,6 @@
 """Early warnings, summaries and the HTML page."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -80,11 +81,16 @@ def test_an_incident_has_a_page_that_can_be_rebuilt(page, tmp_path):
     assert main(["report", str(tmp_path)]) == 2
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser_names_stay_text(page, tmp_path):
+def dom_of(page):
     flags = "--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"
-    command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    files = "--allow-file-access-from-files", f"--user-data-dir={page.parent / 'profile'}"
+    command = ["chromium", *flags, *files, page.as_uri()]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser_names_stay_text(page):
+    dom = dom_of(page)
     assert "<h1>Step 2: overflow in aten.mm.default, in block.&lt;img" in dom
     assert dom.count("<circle") == 3
 
@@ -119,3 +125,49 @@ def test_a_warning_counts_the_updates_that_were_dropped_in_a_row(recwarn):
     assert starts[:3] == ["The update was dropped"] * 2 + ["The update was dropped, 2 in a row now"]
     assert starts[3:] == ["watch has dropped 3 of 4 updates"]
     assert {one.filename for one in recwarn} == {__file__}
+
+
+@pytest.fixture
+def deep_page(tmp_path):
+    """Of 400 layers in 100 blocks, with a spike in step 40."""
+    blocks = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))) for _ in range(100))
+    model = nn.ModuleDict({HOSTILE: nn.Linear(4, 4), "blocks": nn.ModuleList(blocks)})
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    with pytest.warns(RuntimeWarning, match="spike"), watch(model, optimizer, out=None) as watching:  # noqa: PT031
+        for step in range(50):
+            x = model[HOSTILE](torch.randn(8, 4)) * (300 if step == 40 else 1)
+            watching.check(sum(one(x).square().mean() for one in model.blocks)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    watching.report(tmp_path / "run.html")
+    return tmp_path / "run.html"
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser_400_layers_begin_with_curves_and_a_map_that_fit_a_screen(deep_page, tmp_path):
+    probe = """<iframe src="run.html" width="1200" height="1000"></iframe><script>
+    onload = () => {
+      const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+      const rows = all("body > .layer"), box = one => one.getBoundingClientRect();
+      const mark = box(all(".mark")[0]), hot = rows[1].querySelector(".g6");
+      const [width, left] = [box(all("#curves rect")[0]).width, box(all("#curves rect")[0]).left];
+      document.body.textContent = JSON.stringify({
+        curves: all(".curve").filter(one => box(one).width > 600).length,
+        marked: Math.round(49 * (mark.left + mark.width / 2 - left) / width),
+        hot: [...hot.parentNode.querySelectorAll("i")].indexOf(hot),
+        rows: rows.length, folded: all("details .layer").length, images: all("img").length,
+        fits: box(rows.at(-1)).bottom < 1100 && page.documentElement.scrollWidth <= 1200,
+      });
+    };</script>"""
+    (tmp_path / "probe.html").write_text(probe)
+    found = json.loads(re.search(r"<body>(.*)</body>", dom_of(tmp_path / "probe.html"))[1])
+    assert found == {
+        **{"curves": 3, "marked": 40, "hot": 40, "fits": True},
+        **{"rows": 34, "folded": 401, "images": 0},
+    }
+
+
+def test_an_incidents_page_has_the_curves_before_the_ranges(page):
+    text = page.read_text()
+    places = [text.index(x) for x in ('id="curves"', "Gradient norm by layer", "Largest magnitude")]
+    assert places == sorted(places)

@@ -180,7 +180,10 @@ def test_a_spike_is_saved_like_an_incident(how, tmp_path):
     assert (again.verdict, again.rows) == ("found", [5])
     page = (alert.path / "report.html").read_text()
     assert "Row 5 of the batch carries it" in page
-    assert (main(["report", str(alert.path)]), (alert.path / "report.html").read_text()) == (0, page)
+    assert (main(["report", str(alert.path)]), (alert.path / "report.html").read_text()) == (
+        0,
+        page,
+    )
 
 
 def test_capture_saves_the_step_before_or_after_its_update(tmp_path):

@@ -77,7 +77,8 @@ def test_skip_equals_a_run_without_that_batch_and_one_rank_warns(ranks_for, name
     skipped = ranks.run(partial(train, on_fault="skip"), STACKS[name], NUMBERS, fault, how)
     assert [one.fingerprint for one in skipped] == [one.fingerprint for one in without]
     assert [len(one.incidents) for one in skipped] == [1] * ranks.size
-    assert [len(one.warnings) for one in skipped] == [1] + [0] * (ranks.size - 1)
+    assert [len(one.warnings) for one in skipped] == [2] + [0] * (ranks.size - 1)
+    assert skipped[0].warnings[1].startswith("watch has dropped 1 of 6 updates")
 
 
 @EACH_STACK
@@ -114,7 +115,7 @@ def test_an_ordinary_step_adds_one_collective_and_coverage_names_all_ranks(ranks
 
 
 @pytest.mark.parametrize(
-    "name", ["zero redundancy", "fsdp1", "deepspeed zero 2", "deepspeed zero 3"]
+    "name", ["ddp", "zero redundancy", "fsdp1", "deepspeed zero 2", "deepspeed zero 3"]
 )
 def test_a_fault_in_one_ranks_part_of_the_state_raises_on_all(ranks_for, name):
     def spoil():
@@ -193,8 +194,8 @@ def test_a_scaler_that_skips_for_ever_raises_on_all(group):
         assert (error.incident.rank, error.incident.op) == (1, "aten.sqrt.default")
 
 
-@pytest.mark.parametrize("name", ["own all-reduce", "fsdp2"])
-def test_a_replay_that_raises_on_one_rank_amid_collectives(name):
+@pytest.mark.parametrize("name", ["own all-reduce", "fsdp1", "fsdp2"])
+def test_a_replay_that_raises_on_one_rank_amid_collectives(name, tmp_path):
     def flaky():
         PartialState()
         warnings.simplefilter("ignore")
@@ -202,19 +203,49 @@ def test_a_replay_that_raises_on_one_rank_amid_collectives(name):
 
         def fail_the_second_time(*_):
             calls.append(None)
-            assert len(calls) < 2 or dist.get_rank() == 0
+            assert len(calls) < 2 or dist.get_rank() == 0, "flaky"
 
         setup.model.up.register_forward_hook(fail_the_second_time)
-        on_fault = "skip" if name == "fsdp2" else "raise"
-        with watch(setup.model, setup.optimizer, out=None, on_fault=on_fault, **setup.options) as w:
+        options = {"on_fault": "skip" if "fsdp" in name else "raise", **setup.options}
+        with watch(setup.model, setup.optimizer, out=tmp_path, **options) as w:
             w.run(setup.step, batch(0, "gradient" if dist.get_rank() else None))
             setup.finish()
 
     with started(2) as ranks:
         for error in ranks.attempt(flaky, seconds=40):
             assert isinstance(error, NonFiniteError)
-            assert error.incident.verdict == "failed"
-            assert ("cannot go on" in str(error)) == (name == "fsdp2")
+            assert (error.incident.verdict, error.incident.rank) == ("failed", 1)
+            assert "flaky" in error.incident.explanation
+            assert ("cannot go on" in str(error)) == ("fsdp" in name)
+            assert load_incident(error.incident.path).rank == 1
+
+
+def test_skip_raises_once_a_fault_has_reached_the_state_of_a_communication_hook():
+    def with_power_sgd():
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+        setup = stacks.ddp()
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+        setup.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return setup
+
+    run = partial(train, with_power_sgd, NUMBERS, "gradient", on_fault="skip")
+    with started(2) as ranks:
+        for outcome in ranks.run(run, seconds=60):
+            assert (outcome.raised_at, "PowerSGDState" in str(outcome.incidents[0])) == (3, True)
+
+
+def test_hybrid_sharding_has_the_whole_grid_of_ranks(group):
+    def look():
+        PartialState()
+        setup = stacks.fsdp1_hybrid()
+        with watch(setup.model, setup.optimizer, out=None) as watching:
+            setup.step(batch(0))
+            norm = setup.model.clip_grad_norm_(1e9).item()
+            setup.finish()
+            return watching.coverage().ranks, watching.metrics()["grad_norm"] / norm
+
+    assert group(4).run(look) == [([0, 1, 2, 3], pytest.approx(1))] * 4
 
 
 @pytest.mark.parametrize(("given", "count"), [(None, 1), ("alone", 0)])

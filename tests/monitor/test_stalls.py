@@ -90,7 +90,9 @@ def test_gradients_that_are_cleared_before_the_step():
 
 
 def test_a_short_run_is_told_at_its_end():
-    assert [(one.kind, one.step) for one in train("never called", steps=30)] == [("no gradient", 30)]
+    assert [(one.kind, one.step) for one in train("never called", steps=30)] == [
+        ("no gradient", 30)
+    ]
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

@@ -362,3 +362,34 @@ def test_one_backward_serves_several_optimizers():
     first.step()
     with pytest.raises(NonFiniteError, match=r"backward of aten\.log2"):
         second.step()
+
+
+def test_skip_also_takes_back_running_statistics_that_stayed_finite():
+    def statistics(factors):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with watch(model, optimizer, out=None, on_fault="skip"):
+            for factor in factors:
+                optimizer.zero_grad()
+                (model(torch.eye(4)).square() * factor).sum().backward()
+                optimizer.step()
+        return model.state_dict()
+
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        same(statistics([1, torch.nan, 1]), statistics([1, 1]))
+
+
+def test_a_loss_that_is_returned_after_its_own_update_has_that_updates_step():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(offset):
+        (loss := model(torch.ones(4)).sum() + offset).backward()
+        optimizer.step()
+        return loss
+
+    watching = watch(model, optimizer, out=None)
+    watching.run(step, 0.0)
+    with pytest.raises(NonFiniteError, match=r"(?s)Step 1: .*had made its update"):
+        watching.run(step, torch.nan)

@@ -48,9 +48,9 @@ class Response:
             buffers is not None and not set(poisoned).isdisjoint(buffers.left_out)
         )
         cannot_skip |= watched is not None and not watched.can_stop_update
-        # The incident carries this, because a rank that has joined counts no updates.
-        if self._on_fault == "skip" and incident.details.get("is_past_max_skips"):
-            incident, cannot_skip = with_note(incident, self.describe_limit()), True
+        # The incident carries the reason, so that a rank that has joined learns of it too.
+        if self._on_fault == "skip" and (reason := incident.details.get("cannot_skip")):
+            incident, cannot_skip = with_note(incident, reason), True
         must_stop = self._on_fault == "raise" or incident.details.get("cannot_go_on")
         if must_stop or (self._on_fault == "skip" and cannot_skip):
             if watched is not None:

@@ -67,6 +67,10 @@ class Stack:
         """While it is open, a forward and a backward leave the stack's own state as it is."""
         return nullcontext()
 
+    def skip_obstacle(self) -> str | None:
+        """A sentence, if a fault has reached state of its own that dropping the update leaves."""
+        return None
+
     def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
         """For those that it shards, by their names. None stands for a parameter of its own."""
         return {}

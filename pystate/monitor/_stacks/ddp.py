@@ -12,7 +12,9 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.nested import tensors_in
 from pystate._common.patching import replaced
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import Concern
@@ -38,6 +40,18 @@ class DataParallelStack(Stack):
         reduced = set(map(id, self._wrapper._module_parameters))
         own = Piece.in_group(self._wrapper.process_group)
         return {id(x): Piece() if id(x) in reduced else own for x in self._wrapper.parameters()}
+
+    def skip_obstacle(self) -> str | None:
+        for _, state in self._wrapper._comm_hooks:
+            with unobserved():
+                names = *getattr(state, "__dict__", ()), *getattr(state, "__slots__", ())
+                kept = tensors_in([state, *(getattr(state, name, None) for name in names)])
+                if not all(one.isfinite().all() for one in kept):
+                    return (
+                        f"It has reached the {type(state).__name__} of DDP's communication hook, "
+                        "which would spoil every later step. So the update cannot be skipped."
+                    )
+        return None
 
     def replaying(self) -> AbstractContextManager[Any]:
         """The reducer would spread the fault to every rank, and must not be left in mid-step."""

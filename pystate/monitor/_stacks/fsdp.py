@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from pystate._common.anatomy import Anatomy, qualified
-from pystate._common.distributed import is_dtensor
+from pystate._common.distributed import is_dtensor, own_rank
 from pystate.monitor._stacks.base import Piece, Span, Stack, WholeWeight
 
 
 class MeshStack(Stack):
     """Parameters that are DTensors, as `fully_shard` and `parallelize_module` make them."""
 
-    name = "DTensor"
+    name = "FSDP2 or tensor parallel"
     shards_weights = True
 
     def __init__(self, shards: list[Any]) -> None:
@@ -47,8 +47,15 @@ class FlatStack(Stack):
         self._unit = unit
 
     def spans(self) -> list[Span]:
-        across_nodes = getattr(self._unit, "_inter_node_pg", None)
-        return [Span.of(self._unit.process_group), *map(Span.of, filter(None, [across_nodes]))]
+        shards = Span.of(self._unit.process_group)
+        if (across_nodes := getattr(self._unit, "_inter_node_pg", None)) is None:
+            return [shards]
+        # Hybrid sharding has a grid of ranks, of which this one knows its row and its column.
+        replicas, own = Span.of(across_nodes), own_rank()
+        grid = frozenset(
+            row + column - own for row in replicas.members for column in shards.members
+        )
+        return [Span(grid, (*shards.groups, *replicas.groups))]
 
     def pieces(self) -> dict[int, Piece]:
         if (flat := self._unit._flat_param) is None:

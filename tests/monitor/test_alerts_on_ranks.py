@@ -1,0 +1,132 @@
+"""Alerts on real ranks: all act together, and replicas are compared."""
+
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from pystate import PartialState, SpikeError, load_incident, watch
+from tests.monitor import stacks
+from tests.monitor.test_spikes import batch, regressor
+
+
+def wrapped(how):
+    PartialState()
+    model = regressor()
+    if how == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(model)
+    return DistributedDataParallel(model)
+
+
+def train(how, bad_steps=(40,), without=(), is_watched=True, **options):
+    """The last rank has the bad rows. Under Join, the first runs out of inputs before that."""
+    model, rank = wrapped(how), dist.get_rank()
+    optimizer, is_last = (
+        torch.optim.AdamW(model.parameters(), 0.01),
+        rank == dist.get_world_size() - 1,
+    )
+    watching = is_watched and watch(model, optimizer, **{"out": None, "tape": True} | options)
+    steps = 30 if (how, rank) == ("join", 0) else 50
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with watching or nullcontext(), Join([model]) if how == "join" else nullcontext():
+            for number in (one for one in range(steps) if one not in without):
+                torch.manual_seed(number)
+                x, y = batch(100 * rank + number, [5] if is_last and number in bad_steps else ())
+                optimizer.zero_grad()
+                functional.mse_loss(model(x), y).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+    with torch.no_grad():
+        answer = model.eval()(batch(0)[0]).tolist()
+    return answer, watching and watching.alerts, sum("spike:" in str(x.message) for x in caught)
+
+
+def test_every_rank_gets_the_spike_of_the_one_whose_batch_it_is(group, tmp_path):
+    answers, alerts, warned = zip(*group(3).run(partial(train, "ddp", out=tmp_path)), strict=True)
+    (alert,) = alerts[0]
+    assert (alerts, sum(warned)) == (([alert],) * 3, 1)
+    assert (alert.kind, alert.step, alert.rank, alert.rows) == ("spike", 40, 2, [5])
+    assert list(tmp_path.iterdir()) == [alert.path]
+    assert load_incident(alert.path).replay(regressor()).rows == [5]
+    assert answers[0] == group(3).run(partial(train, "ddp", is_watched=False))[0][0]
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp", "join"])
+def test_all_ranks_skip_or_raise_together(group, how):
+    skipped = group(2).run(partial(train, how, on_spike="skip"))
+    without = group(2).run(partial(train, how, without=[40], is_watched=False))
+    assert [one[0] for one in skipped] == [one[0] for one in without]
+    assert [(one.step, one.rank) for one in skipped[1][1]] == [(40, 0 if how == "fsdp" else 1)]
+    for options in ({"on_spike": "raise"}, {"on_spike": "skip", "max_skips": 2}):
+        errors = group(2).attempt(partial(train, how, range(40, 50), **options))
+        assert [type(one) for one in errors] == [SpikeError] * 2
+        assert errors[1].alert.step == 40 + options.get("max_skips", 0)
+
+
+@pytest.mark.parametrize("name", [x for x in stacks.STACKS if "deepspeed" not in x])
+def test_the_gradient_norm_is_that_of_the_whole_model(group, name):
+    def measure():
+        PartialState()
+        warnings.simplefilter("ignore", UserWarning)
+        setup = stacks.STACKS[name]()
+        with watch(setup.model, setup.optimizer, out=None, **setup.options) as w, setup.context():
+            setup.step(stacks.batch(0, rank=0))
+            setup.finish()
+            return w.metrics()["loss"], w.metrics()["grad_norm"]
+
+    model = stacks.Model()
+    (loss := model(*stacks.batch(0, rank=0))).backward()
+    norm = nn.utils.get_total_norm([one.grad for one in model.parameters()]).item()
+    expected = loss.item(), norm
+    for found in group(4 if "tensor parallel" in name else 2).run(measure):
+        assert found == pytest.approx(expected, rel=1e-4)
+
+
+def drift(cause):
+    model, rank = wrapped("ddp"), dist.get_rank()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with warnings.catch_warnings(), watch(model, optimizer, out=None) as watching:
+        warnings.simplefilter("ignore")
+        for number in range(20):
+            if (number, rank, cause) == (10, 1, "a bit flips"):
+                model.module[3].weight.data.view(torch.int32)[0, 0] ^= 1
+            if (number, rank, cause) == (10, 1, "another rate"):
+                optimizer.param_groups[0]["lr"] /= 2
+            x, y = batch(100 * rank + number)
+            optimizer.zero_grad()
+            functional.mse_loss((model.module if cause == "bypassed" else model)(x), y).backward()
+            optimizer.step()
+    return watching.alerts
+
+
+@pytest.mark.parametrize(
+    ("cause", "step", "first", "words"),
+    [
+        (
+            "a bit flips",
+            16,
+            "3.weight",
+            "on rank 1 from that of the other 2. They last agreed in step 8.",
+        ),
+        ("another rate", 16, "0.weight", "The ranks' rates differ too."),
+        ("bypassed", 1, "0.weight", "Call the wrapper and not its .module"),
+    ],
+)
+def test_replicas_that_differ(group, cause, step, first, words):
+    for (alert,) in group(3).run(drift, cause):
+        assert (alert.kind, alert.step, alert.names[0]) == ("replicas differ", step, first)
+        assert (alert.rank, words in alert.message) == (1, True)
+
+
+def test_replicas_that_agree(group):
+    assert group(3).run(drift, None) == [[]] * 3
