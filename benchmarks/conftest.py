@@ -39,6 +39,17 @@ def report_memory(benchmark):
     return report
 
 
+@pytest.fixture
+def report_count(benchmark):
+    benchmark.pedantic(lambda: None)
+
+    def report(work, count, steps, at_most=None, peer="", theirs=None):
+        if not benchmark.disabled:
+            RESULTS.rows.append(Row(work, "count", count, at_most, peer, theirs, rounds=steps))
+
+    return report
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
     if not RESULTS.rows:

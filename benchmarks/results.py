@@ -14,8 +14,8 @@ _RATIOS = {"faster": "{}x faster", "takes": "{}x its time", "adds": "{}x its ove
 @dataclass(frozen=True)
 class Row:
     work: str
-    kind: str  # a key of _RATIOS; or "memory", which has no peer
-    ours: float  # seconds, or bytes of memory
+    kind: str  # a key of _RATIOS; "memory", which has no peer; or "count", in `rounds` steps
+    ours: float  # seconds, bytes of memory, or a count
     target: float | None
     peer: str = ""
     theirs: float | None = None
@@ -28,7 +28,7 @@ class Row:
     def missed(self):
         if self.target is None:
             return False
-        value = self.ours if self.kind == "memory" else self.ratio
+        value = self.ours if self.kind in ("memory", "count") else self.ratio
         return value < self.target if self.kind == "faster" else value > self.target
 
     def cells(self):
@@ -36,6 +36,10 @@ class Row:
         if self.kind == "memory":
             target = f"<= {self.target / 1e6:.0f} MB{verdict}"
             return self.work, f"{self.ours / 1e6:.0f} MB", "", "", "", target, ""
+        if self.kind == "count":
+            ours, theirs = (f"{x} in {self.rounds:,} steps" for x in (self.ours, self.theirs))
+            target = "" if self.target is None else f"<= {self.target:g}{verdict}"
+            return self.work, ours, self.peer, theirs if self.peer else "", "", target, ""
         sign = "+" * (self.kind == "adds")
         spread = " to ".join(map(_figure, self.interval)) if self.interval else "one round"
         relation = ">=" if self.kind == "faster" else "<="

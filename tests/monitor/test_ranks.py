@@ -95,16 +95,17 @@ def test_an_optimizer_fault_in_one_shard_reaches_every_rank(group):
         assert (error.incident.rank, error.incident.op) == (1, "aten.addcdiv_.default")
 
 
-@pytest.mark.parametrize(("how", "extra"), [("ddp", 1), ("fsdp", 2), (None, 0)])
-def test_the_collectives_that_a_healthy_step_adds(group, how, extra):
+@pytest.mark.parametrize(("how", "extra"), [("ddp", 1), ("fsdp", 1), (None, 0)])
+def test_the_collectives_that_an_ordinary_step_adds(group, how, extra):
     def count():
         model = Net(nn.Linear(4, 4))
         model = wrap(model, how)[0] if how else model
         optimizer = torch.optim.Adam(model.parameters())
         with watch(model, optimizer, out=None):
-            model(torch.ones(2, 4)).backward()
-            with torch.profiler.profile(acc_events=True) as profile:
-                optimizer.step()
+            for _ in range(4):
+                model(torch.ones(2, 4)).backward()
+                with torch.profiler.profile(acc_events=True) as profile:
+                    optimizer.step()
         return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
     assert group(2).run(count) == [["c10d::allreduce_"] * extra] * 2

@@ -7,9 +7,8 @@ that a heavy tail does. docs/alerts.md states the rule, and the benchmarks count
 import math
 from collections import deque
 from itertools import islice
+from statistics import median
 from typing import NamedTuple
-
-import numpy as np
 
 from pystate.monitor._live.levels import StepLevels
 
@@ -48,7 +47,10 @@ class Series:
     def leap_to(self, value: float, leniency: float) -> Leap | None:
         if self._first_level is None or len(self._values) < FEWEST_STEPS or value <= self._top():
             return None
-        usual, limit = self._range(self._first_level)
+        usual = median(islice(reversed(self._values), _RECENT))
+        if value - usual <= (self._limits.least_ratio - 1) * abs(usual):
+            return None  # Most new highs end here, and so cost little.
+        limit = self._limit(usual, self._first_level)
         limit = usual + (limit - usual) * leniency
         return Leap(self.label, value, usual, limit) if value > limit else None
 
@@ -56,7 +58,7 @@ class Series:
         """A short batch is noisier than the others, and must not widen their range."""
         self._values.append(min(value, self._top()) if is_short and self._values else value)
         if self._first_level is None and len(self._values) >= FEWEST_STEPS:
-            self._first_level = float(np.median(np.abs(self._values))) or None
+            self._first_level = median(map(abs, self._values)) or None
 
     def clear(self) -> None:
         self._values.clear()
@@ -64,20 +66,18 @@ class Series:
     def _top(self) -> float:
         return max(islice(reversed(self._values), _BLOCK))
 
-    def _range(self, first_level: float) -> tuple[float, float]:
-        """The usual value, and the highest that is no spike."""
-        values, limits = np.array(self._values), self._limits
-        recent, blocks = values[-_RECENT:], values[len(values) % _BLOCK :].reshape(-1, _BLOCK)
-        usual = float(np.median(recent))
-        tops = np.append(blocks.max(1), recent.max())
-        medians = np.append(np.median(blocks, 1), usual)
+    def _limit(self, usual: float, first_level: float) -> float:
+        """The highest value that is no spike."""
+        values, limits = list(self._values), self._limits
+        ends = range(len(values), _BLOCK - 1, -_BLOCK)
+        blocks = [values[-_RECENT:], *(values[end - _BLOCK : end] for end in ends)]
+        ranges = [(median(block), max(block)) for block in blocks]
         grave = limits.grave * first_level
-        if values.min() <= 0:  # Ratios mean nothing for a loss that changes its sign.
-            spread = _SPREADS * (tops - medians).max()
-            return usual, usual + max(spread, (limits.least_ratio - 1) * abs(usual), grave)
-        ratio = min(float((tops / medians).max()), 1e30)
+        if min(values) <= 0:  # Ratios mean nothing for a loss that changes its sign.
+            return usual + max(_SPREADS * max(top - middle for middle, top in ranges), grave)
+        ratio = min(max(top / middle for middle, top in ranges), 1e30)
         by_range = min(usual * ratio**_POWER, max(_TIMES_THE_TOP * usual * ratio, grave))
-        return usual, max(by_range, limits.least_ratio * usual, limits.negligible * first_level)
+        return max(by_range, limits.least_ratio * usual, limits.negligible * first_level)
 
 
 class SpikeDetector:

@@ -24,7 +24,7 @@ from pystate.monitor._live.ranks import Concern, Ranks
 from pystate.monitor._live.scaling import Scaling, scaling_by_optimizer, scaling_by_scaler
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
-from pystate.monitor._live.totals import Contribution, QueuedTotals, Totals
+from pystate.monitor._live.totals import Contribution, OwnTotals, PolledTotals, Totals
 
 
 @dataclass
@@ -212,16 +212,17 @@ class Checks:
         others: list[Any],
     ) -> tuple[Readings, Totals | None, Norms]:
         """The step's one wait. The norms are of the gradients, any probes, and the others."""
-        losses, own, least = self._scans.take_losses(), facts.contribution, Concern.NONE
+        losses, own = self._scans.take_losses(), facts.contribution
         if own is None:
             readings, norms = self._scans.take((*gradients, *others))
             return readings, None, norms
+        totals: OwnTotals | PolledTotals = OwnTotals(own, len(gradients))
         if facts.ranks is not None:
             is_suspect = losses is None or bool(spoilt) or facts.is_suspect
             least, others = _least_concern(watched, gradients, is_suspect), others + (losses or [])
-        queued = QueuedTotals(own, len(gradients), facts.ranks, least)
-        readings, norms = self._scans.take((*gradients, *own.probes, *others), queued.queue)
-        return readings, queued.result(), norms
+            totals = PolledTotals(own, len(gradients), facts.ranks, least)
+        readings, norms = self._scans.take((*gradients, *own.probes, *others), totals.queue)
+        return readings, totals.result(norms), norms
 
     def _current_scaler_round(self) -> object:
         """An object that each `update()` replaces."""

@@ -4,7 +4,6 @@ Inside a step function they are kept beside its own call, in what that leaves of
 calls of the previous step are kept too if they are small, to tell a bad batch from a bad update.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -102,7 +101,7 @@ def _without_spare_seeds(call: KeptCall) -> KeptCall:
             call.seeds = {
                 n: x if isinstance(x, float) or not x.gradient.ndim else 0.0 for n, x in seeds
             }
-    return replace(call)
+    return KeptCall(**vars(call))
 
 
 def _is_copied(call: KeptCall) -> bool:

@@ -56,6 +56,8 @@ def glimpse_of(tensor: Tensor) -> Tensor | None:
     """A copy of some elements from all over it. Call it under `unobserved`."""
     if not (has_memory(tensor) and tensor.is_contiguous()):
         return None
+    if not tensor.ndim:
+        return tensor.detach().clone()
     return tensor.detach().view(-1)[:: tensor.numel() // _GLIMPSED | 1].clone()
 
 
