@@ -115,6 +115,8 @@ class Reviewer:
             watched.proof.forget()
         reloaded = [one for one in self._optimizers if any(x is loaded for x in one.parts())]
         self.gauge.was_reloaded |= bool(reloaded)
+        if not reloaded:
+            self.gauge.curves.note_load(self.step)
         self.alerter.after_load(self.step, reloaded, model=not reloaded)
 
     def finish(self) -> None:

@@ -66,7 +66,7 @@ def test_all_ranks_skip_or_raise_together(group, how):
     skipped = group(2).run(partial(train, how, on_spike="skip"))
     without = group(2).run(partial(train, how, without=[40], is_watched=False))
     assert [one[0] for one in skipped] == [one[0] for one in without]
-    assert [(one.step, one.rank) for one in skipped[1][1]] == [(40, 0 if how == "fsdp" else 1)]
+    assert [(one.step, one.rank) for one in skipped[1][1]] == [(40, 1)]
     for options in ({"on_spike": "raise"}, {"on_spike": "skip", "max_skips": 2}):
         errors = group(2).attempt(partial(train, how, range(40, 50), **options))
         assert [type(one) for one in errors] == [SpikeError] * 2
@@ -90,6 +90,15 @@ def test_the_gradient_norm_is_that_of_the_whole_model(group, name):
     expected = loss.item(), norm
     for found in group(4 if "tensor parallel" in name else 2).run(measure):
         assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_under_join_an_innocent_rank_points_to_the_other(group):
+    first, second = group(2).run(partial(train, "join", bad_steps=[25]))
+    assert [(one.kind, one.rows) for one in first[1] + second[1]] == [
+        ("spike", None),
+        ("spike", [5]),
+    ]
+    assert "on another rank" in first[1][0].message
 
 
 def drift(cause):

@@ -285,3 +285,94 @@ def test_a_step_function_that_updates_still_has_its_loss_in_the_metrics():
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         watch(regressor(), **options)
+
+
+class Normaliser:
+    def __init__(self):
+        self.mean = torch.zeros(8)
+
+    def __call__(self, x):
+        self.mean = 0.99 * self.mean + 0.01 * x.mean(0)
+        return x - self.mean
+
+
+PENALTIES = []
+
+
+class Stateful(nn.Module):
+    """Its forward changes a helper, a weight's `.data`, and a list outside the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.normaliser = regressor(), Normaliser()
+        self.average = nn.Parameter(torch.zeros(32, 8), requires_grad=False)
+
+    def forward(self, x):
+        self.average.data = 0.9 * self.average.data + 0.1 * self.net[0].weight.data
+        PENALTIES.append(self.net[3].weight.square().mean())
+        return self.net(self.normaliser(x)) + (x @ self.average.T).mean()
+
+
+@pytest.mark.parametrize("tape", [False, True])
+def test_a_replay_puts_back_the_python_state_that_forward_and_hooks_change(tape):
+    def run(on_spike):
+        model, sizes = Stateful(), []
+        model.net[1].register_forward_hook(lambda _, __, output: sizes.append(output.mean()))
+        optimizer = torch.optim.AdamW(model.net.parameters(), 1e-2)
+        with watch(model, optimizer, out=None, on_spike=on_spike, tape=tape) as watching:
+            for number in range(60):
+                x, y = batch(number, [5] if number == 50 else ())
+                (functional.mse_loss(model(x), y) + sum(sizes + PENALTIES) / 100).backward()
+                sizes.clear(), PENALTIES.clear()
+                optimizer.step()
+                optimizer.zero_grad()
+        return [(one.kind, one.rows) for one in watching.alerts], model.state_dict()
+
+    alerts, weights = run("warn")
+    assert alerts == [("spike", [5])]
+    same(weights, run("ignore")[1])
+
+
+def test_an_outlier_among_the_first_steps_hides_no_later_spike():
+    assert [one.step for one in train("plain", {10: [5], 50: [5]})[0].alerts] == [50]
+
+
+def test_spikes_that_keep_being_dropped_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="8 in 66 updates.*never learns what is dropped"):
+        train("plain", dict.fromkeys(range(30, 70, 5), (5,)), on_spike="skip", max_skips=2)
+
+
+def test_a_load_is_named_as_the_cause():
+    def load(number, model, optimizer):
+        if number == 50:
+            model.load_state_dict({name: 9 * one for name, one in model.state_dict().items()})
+
+    assert "weights were loaded" in train("plain", between=load)[0].alerts[0].message
+
+
+def test_a_penalty_outside_the_model_casts_no_doubt_on_the_device():
+    model = regressor()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with watch(model, optimizer, out=None) as watching:
+        for number in range(51):
+            x, y = batch(number)
+            penalty = (100 if number == 50 else 0) * model[0].weight.square().sum()
+            watching.check(functional.mse_loss(model(x), y) + penalty).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (alert,) = watching.alerts
+    assert (alert.kind, alert.rows, "Look at penalties" in alert.message) == ("spike", None, True)
+
+
+def test_the_rows_of_a_batch_that_has_time_first():
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with watch(model, optimizer, out=None) as watching:
+        for number in range(51):
+            x = torch.randn(12, 6, 8)
+            y = x[..., :1].clone()
+            y[:, 4] += 60 if number == 50 else 0
+            watching.check(functional.mse_loss(model(x), y)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [one.rows for one in watching.alerts] == [[4]]

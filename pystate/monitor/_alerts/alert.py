@@ -64,7 +64,7 @@ class AlertLog:
 
     def __init__(self, most: int, notices: Notices, curves: Curves) -> None:
         self.alerts: list[Alert] = []
-        self.most, self._notices, self._curves = most, notices, curves
+        self.most, self.notices, self._curves = most, notices, curves
         self._counts: Counter[str] = Counter()
 
     def has_room(self, kind: str) -> bool:
@@ -78,4 +78,4 @@ class AlertLog:
         self._curves.marks.append((alert.kind, alert.step, alert.message))
         if warns:
             last = "" if self.has_room(alert.kind) else "\n  That makes max_alerts of this kind."
-            self._notices.warn(f"{alert.kind}/{alert.step}/{alert.names[:1]}", f"{alert}{last}")
+            self.notices.warn(f"{alert.kind}/{alert.step}/{alert.names[:1]}", f"{alert}{last}")

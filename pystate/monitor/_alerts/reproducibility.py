@@ -14,8 +14,8 @@ _TIMES_THE_REPLAYS_GAP = 10
 # A replay may take another kernel than the live call, so rounding alone gives such differences.
 _TOLERANCE, _TOLERANCE_IN_HALF = 0.01, 0.1
 _ADVICE = (
-    "Suspect a kernel or the device: run the saved step elsewhere, and test this one. State that a "
-    "replay cannot restore does the same, such as a Python attribute that has since changed."
+    "Suspect a kernel or the device, unless your code has changed the weights or the model's "
+    "attributes since that call. Run the saved step elsewhere, and test this device."
 )
 
 
@@ -59,7 +59,7 @@ def describe_other_gradient(live: float, replayed: float) -> str:
 
 def _is_comparable(reruns: Reruns, first: Rerun) -> bool:
     """Once a step is closed, another optimizer has changed the weights that its calls used."""
-    is_repeatable = not (first.failure or first.has_own_generator or reruns.is_compiled)
+    is_repeatable = not (first.failure or first.has_own_state or reruns.is_compiled)
     return is_repeatable and reruns.observer.step_is_open
 
 

@@ -31,6 +31,8 @@ class RankFinding:
 
     rank: int = field(default_factory=own_rank)
     obstacle: str | None = None
+    loss: float = -math.inf
+    """This rank's own, in the live step."""
     norm: float = 0.0
     """Of this rank's own gradient, without the loss scale."""
     repeatable_norm: float = math.inf
@@ -46,9 +48,14 @@ class RankFinding:
 
 
 def look_into_spike(
-    reruns: Reruns, calls: StepCalls, leaps: list[Leap], names: list[str], scale: float
+    reruns: Reruns,
+    calls: StepCalls,
+    previous: list[Recording],
+    leaps: list[Leap],
+    names: list[str],
+    scale: float,
 ) -> tuple[RankFinding, Any]:
-    """Returns the batch too. `names` are those of the optimizer's parameters."""
+    """Returns the batch too. `previous` is a healthy step, and `names` are of the parameters."""
     now = reruns.run(calls.recordings)
     if now.failure is not None:
         return RankFinding(obstacle=now.failure), None
@@ -56,9 +63,8 @@ def look_into_spike(
     found.other_result = describe_other_result(reruns, calls, now)
     if any(one.label != "loss" and found.norm < one.value / 2 for one in leaps):
         found.repeatable_norm = repeatable_norm(reruns, calls, now, names) / scale
-    previous = reruns.previous_calls()
     if previous and (then := reruns.run(previous)).failure is None:
-        is_repeatable = not (reruns.is_compiled or then.has_own_generator)
+        is_repeatable = not (reruns.is_compiled or then.has_own_state)
         found.innocence = _innocence(previous, then, leaps, names, scale, is_repeatable)
         found.healthy_row = max(
             (x.norms.max() for x in then.batches if x.norms.any()), default=None
@@ -78,13 +84,17 @@ def look_into_spike(
 def describe_cause(found: RankFinding, track: Track, has_ranks: bool) -> tuple[str, bool]:
     """Some sentences, and whether the rows are to blame."""
     jump = _describe_rate_jump(track)
+    if track.levels[-1].step == track.loaded_at:
+        return "The model's weights were loaded just before this step. Look at those.", False
     if found.innocence is not None:
         cause = jump or "The last update did it, or something else that wrote to the weights."
         return f"The batch is innocent: {found.innocence} {cause} Lower the rate, or clip.", False
     if jump is not None and not found.stand_out:
         return f"{jump} Raise it gradually, or less far.", False
     if found.obstacle is not None:
-        return f"Its rows are not known: {found.obstacle}", False
+        is_known = has_ranks and found.loss > -math.inf
+        where = f"The loss is highest on rank {found.rank}. " if is_known else ""
+        return f"{where}Its rows are not known: {found.obstacle}", False
     place = found.place + (f" of rank {found.rank}" if has_ranks else "")
     if not found.rows:
         return f"No row of {place} stands out. Look at the batch, and at the last updates.", False

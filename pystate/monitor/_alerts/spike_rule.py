@@ -14,6 +14,7 @@ from pystate.monitor._live.levels import StepLevels
 
 _WINDOW, _BLOCK, _RECENT, FEWEST_STEPS = 128, 16, 32, 20
 _POWER, _TIMES_THE_TOP, _SPREADS = 3, 4, 5
+_NEAR, _OUTLIER = 4, 4  # An outlier is so many times as high as all that are so near.
 _SHORT = 0.75  # A batch is short if it has less than this share of the usual rows.
 _NEW_NORMAL = 16  # After so many spikes in a row, the run has moved to another level.
 _CALM_STEPS = 8  # Spikes with fewer steps between them are one episode.
@@ -57,11 +58,21 @@ class Series:
     def add(self, value: float, is_short: bool) -> None:
         """A short batch is noisier than the others, and must not widen their range."""
         self._values.append(min(value, self._top()) if is_short and self._values else value)
+        if len(self._values) == FEWEST_STEPS:
+            self._remove_outliers()
         if self._first_level is None and len(self._values) >= FEWEST_STEPS:
             self._first_level = median(map(abs, self._values)) or None
 
     def clear(self) -> None:
         self._values.clear()
+
+    def _remove_outliers(self) -> None:
+        """The first values were not judged, and a spike among them would hide all later ones."""
+        values = list(self._values)
+        for place, value in enumerate(values):
+            around = values[max(0, place - _NEAR) : place] + values[place + 1 : place + 1 + _NEAR]
+            if value > _OUTLIER * max(around) > 0:
+                self._values[place] = max(around)
 
     def _top(self) -> float:
         return max(islice(reversed(self._values), _BLOCK))
@@ -90,7 +101,7 @@ class SpikeDetector:
         self._loss, self._norm = Series("loss", LOSS), Series("gradient norm", NORM)
         self._clipped_norm = Series("gradient norm, as the optimizer got it,", NORM)
         self._rows: deque[float] = deque(maxlen=_BLOCK)
-        self._in_a_row, self._calm_steps = 0, _CALM_STEPS
+        self.in_a_row, self._calm_steps = 0, _CALM_STEPS
 
     def restart(self) -> None:
         for series in (self._loss, self._norm, self._clipped_norm):
@@ -106,12 +117,12 @@ class SpikeDetector:
         leniency = usual_rows / levels.rows if is_short else 1
         leaps = [leap for series, x in known if (leap := series.leap_to(x, leniency))]
         if not leaps:
-            self._in_a_row, self._calm_steps = 0, self._calm_steps + 1
+            self.in_a_row, self._calm_steps = 0, self._calm_steps + 1
             for series, value in known:
                 series.add(value, is_short)
             return leaps
         self.begins_episode = self._calm_steps >= _CALM_STEPS
-        self._in_a_row, self._calm_steps = self._in_a_row + 1, 0
-        if self._in_a_row >= _NEW_NORMAL and self._accepts_new_levels:
+        self.in_a_row, self._calm_steps = self.in_a_row + 1, 0
+        if self.in_a_row >= _NEW_NORMAL and self._accepts_new_levels:
             self.restart()
         return leaps

@@ -20,6 +20,15 @@ from pystate.monitor._live.ranks import Concern, Ranks
 from pystate.monitor._replay.finding import describe_failure
 
 _ON_ANOTHER_RANK = "It has arisen on another rank, which says more."
+_OUTSIDE = (
+    "The model's own calls give a gradient norm of only {:.3g}, so a term of the loss that does "
+    "not come from them has made it. Look at penalties, and at their weights."
+)
+_RECURRING = (
+    "Spikes keep coming: {} in {} updates. If they are of rare but sound data, or of a periodic "
+    'event, the run may be healthy{}. Then pass on_spike="ignore".'
+)
+_RECURRING_AT = 8
 
 
 @dataclass
@@ -30,7 +39,9 @@ class Spikes:
     snapshots: Snapshots
     response: Response
     _detectors: dict[WatchedOptimizer, SpikeDetector] = field(default_factory=dict)
+    _count: int = 0
     _explained: int = 0
+    _has_warned: bool = False
 
     @property
     def stops_updates(self) -> bool:
@@ -65,13 +76,18 @@ class Spikes:
         # The ranks explain it together, so they must not go by a log that one has filled alone.
         if leaps and (raises or (detector.begins_episode and self._explained < self.log.most)):
             self._explained += 1
-            alert, doubt = self._explain(alert, track, leaps, scale, ranks)
+            alert, doubt = self._explain(alert, track, detector, leaps, scale, ranks)
             if self.on_spike == "skip":
                 action = "The update was dropped." if may_drop else self.response.describe_limit()
                 alert = replace(alert, message=f"{alert.message} {action}")
             self.log.add(alert, warns=not raises)
             if doubt is not None:
                 self.log.add(doubt)
+        self._count += 1 if detector.begins_episode or may_drop else 0
+        if self._count >= _RECURRING_AT and not (self._has_warned or raises):
+            self._has_warned = True
+            harm = ", and the model never learns what is dropped" if may_drop else ""
+            self.log.notices.warn("spikes", _RECURRING.format(self._count, track.count, harm))
         if raises:
             watched.abandon_step()
             raise SpikeError(alert)
@@ -83,21 +99,41 @@ class Spikes:
         raise SpikeError(Alert(SPIKE, step, [], _ON_ANOTHER_RANK))
 
     def _explain(
-        self, alert: Alert, track: Track, leaps: list[Leap], scale: float, ranks: Ranks | None
+        self,
+        alert: Alert,
+        track: Track,
+        detector: SpikeDetector,
+        leaps: list[Leap],
+        scale: float,
+        ranks: Ranks | None,
     ) -> tuple[Alert, Alert | None]:
         """All ranks come here. The second alert says that the spike does not repeat."""
         watched, saved, batch, layers = track.watched, [], None, []
         try:
             layers, calls = layers_of_the_rise(track), self.reruns.calls()
             names, saved = watched.names_of(watched.parameters()), calls.of_model
-            own, batch = look_into_spike(self.reruns, calls, leaps, names, scale)
+            previous = [] if detector.in_a_row > 1 else self.reruns.previous_calls()
+            own, batch = look_into_spike(self.reruns, calls, previous, leaps, names, scale)
         except Exception as error:  # The other ranks are waiting, and the run may be healthy.
             own = RankFinding(obstacle=describe_failure(error))
+        if (loss := self.reruns.observer.losses.last_taken) is not None:
+            own.loss = float(loss)
         findings = [own] if ranks is None else ranks.share(own)
-        worst = max(findings, key=lambda one: (one.other_result is not None, one.norm))
+        worst = max(findings, key=lambda one: (one.other_result is not None, one.norm, one.loss))
         names = [name for name, _ in layers]
-        doubt = _find_doubt(findings, worst, leaps, alert.step, names, ranks is not None)
         cause, are_rows_to_blame = describe_cause(worst, track, ranks is not None)
+        doubt = _doubt_of_forward(worst, alert.step, names, ranks is not None)
+        # The mean of the ranks' gradients is no larger than the largest of them.
+        replayed, leap = max(one.repeatable_norm for one in findings), leaps[-1]
+        if doubt is None and leap.label != "loss" and replayed <= leap.limit:
+            are_rows_to_blame = False
+            if ranks is None and self.reruns.layouts.find().ranks is not None:
+                cause = _ON_ANOTHER_RANK
+            elif leaps[1:]:  # A faulty backward would have left the loss as it was.
+                cause = _OUTSIDE.format(replayed)
+            else:
+                message = describe_other_gradient(leap.value, replayed)
+                doubt = Alert(NOT_REPRODUCIBLE, alert.step, names, message)
         if doubt is not None:
             cause, are_rows_to_blame = "A replay does not give the same result.", False
         shares = ", ".join(f"{name} ({share:.0%})" for name, share in layers[:3])
@@ -118,22 +154,11 @@ def _describe_leaps(leaps: list[Leap]) -> str:
     return f"The {', and the '.join(parts)}."
 
 
-def _find_doubt(
-    findings: list[RankFinding],
-    worst: RankFinding,
-    leaps: list[Leap],
-    step: int,
-    layers: list[str],
-    has_ranks: bool,
+def _doubt_of_forward(
+    worst: RankFinding, step: int, layers: list[str], has_ranks: bool
 ) -> Alert | None:
-    if worst.other_result is not None:
-        module, message = worst.other_result
-        message = f"On rank {worst.rank}: {message}" if has_ranks else message
-        return Alert(
-            NOT_REPRODUCIBLE, step, [module] if module else layers, message, rank=worst.rank
-        )
-    # The mean of the ranks' gradients is no larger than the largest of them.
-    replayed, leap = max(one.repeatable_norm for one in findings), leaps[-1]
-    if leap.label != "loss" and replayed <= leap.limit:
-        return Alert(NOT_REPRODUCIBLE, step, layers, describe_other_gradient(leap.value, replayed))
-    return None
+    if worst.other_result is None:
+        return None
+    module, message = worst.other_result
+    message = f"On rank {worst.rank}: {message}" if has_ranks else message
+    return Alert(NOT_REPRODUCIBLE, step, [module] if module else layers, message, rank=worst.rank)

@@ -201,7 +201,7 @@ def _describe_end(end: FlowEnd) -> str:
     if end.ending is Ending.CUT:
         return words.cut_off(f"by {end.function}{line}")
     if end.ending is Ending.NO_GRAD:
-        return words.cut_off(f"by no_grad, as{line}")
+        return words.cut_off(f"by no_grad{line}, or by a reentrant checkpoint around that")
     if end.ending is Ending.CHECKPOINT:
         return (
             f"It runs{line} in a reentrant checkpoint whose inputs need no gradient. Pass "
@@ -209,4 +209,4 @@ def _describe_end(end: FlowEnd) -> str:
         )
     if end.ending is Ending.RETURNED:
         return words.cut_off(f"after {end.module or 'the model'} has returned it{line}")
-    return words.cut_off(f"after {end.function}{line}, as nothing uses that")
+    return words.cut_off(f"after {end.function}{line}, as nothing differentiable uses that")

@@ -1,5 +1,6 @@
 """Finds the parameters that get gradients and still do not move."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class LostUpdates:
 
     def look(self, step: int) -> Iterator[Alert]:
         watched = self._watched
-        package = type(watched.inner).__module__.partition(".")[0]
+        package = inspect.unwrap(type(watched.inner).step).__module__.partition(".")[0]
         if package not in _PLAINLY_ROUNDING or watched.inner is not watched.optimizer:
             return
         before, self._glimpses, lost = self._glimpses, {}, list[_Loss]()

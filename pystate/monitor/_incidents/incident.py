@@ -285,7 +285,8 @@ def _measured_again(incident: Incident, folder: Path, model: nn.Module) -> Incid
     elif not again.norms:
         measured = "Forward ran, but the step holds no backward."
     details = incident.details | {"measured": measured, "other_weights": other_weights}
-    rows = None if carriers is None else carriers.rows or None
+    is_telling = carriers is not None and (incident.kind == SPIKE or carriers.stand_out)
+    rows = carriers.rows or None if carriers is not None and is_telling else None
     verdict = "found" if again.failure is None else "failed"
     notes = describe_differences(incident.details, provenance_of(model))
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))

@@ -22,22 +22,24 @@ class Track:
         self.levels: deque[StepLevels] = deque(maxlen=_STEPS_IN_DETAIL)
         self.squares: deque[NDArray[np.float64]] = deque(maxlen=_STEPS_IN_DETAIL)
         """Each gradient's sum of squares, as the optimizer got it, for the last of the levels."""
-        self._ring, self._count = np.zeros((_STEPS_OF_A_CURVE, len(_CURVES))), 0
+        self.loaded_at: int | None = None
+        """The step before which the model's weights were last loaded."""
+        self._ring, self.count = np.zeros((_STEPS_OF_A_CURVE, len(_CURVES))), 0
 
     def add(self, levels: StepLevels, squares: NDArray[np.float64]) -> None:
         if self.squares and len(self.squares[-1]) != len(squares):
             self.squares.clear()  # The optimizer has been given more parameters.
         self.levels.append(levels)
         self.squares.append(squares)
-        self._count += 1
+        self.count += 1
         self.replace_latest(levels)
 
     def replace_latest(self, levels: StepLevels) -> None:
         self.levels[-1] = levels
-        self._ring[(self._count - 1) % len(self._ring)] = levels[: len(_CURVES)]
+        self._ring[(self.count - 1) % len(self._ring)] = levels[: len(_CURVES)]
 
     def curves(self) -> dict[str, NDArray[np.float64]]:
-        rows = np.roll(self._ring[: self._count], -self._count, axis=0)
+        rows = np.roll(self._ring[: self.count], -self.count, axis=0)
         return dict(zip(_CURVES, rows.T, strict=True))
 
     def by_layer(self) -> dict[str, NDArray[np.float64]]:
@@ -72,6 +74,10 @@ class Curves:
             self._tracks[watched] = Track(watched)
         self._last = self._tracks[watched]
         self._last.add(levels, squares)
+
+    def note_load(self, step: int) -> None:
+        for track in self._tracks.values():
+            track.loaded_at = step
 
     def fill_in_loss(self, loss: float | None) -> None:
         if self._last is not None and (latest := self._last.levels[-1]).loss is None:

@@ -27,6 +27,7 @@ class LossValues:
     def __init__(self) -> None:
         self.added_up = {LossSource.BACKWARD}
         """These sources give parts of the step's loss. Of the others the mean is taken."""
+        self.last_taken: Tensor | float | None = None
         self._values: dict[LossSource, list[tuple[Tensor | float, ReturnedLoss | None]]]
         self._values = defaultdict(list)
 
@@ -40,12 +41,13 @@ class LossValues:
 
     def take(self) -> tuple[Tensor | float | None, LossSource | None]:
         """It is a tensor where reading it would wait. Call it under `unobserved`."""
-        by_source, self._values = self._values, defaultdict(list)
+        by_source, self._values, self.last_taken = self._values, defaultdict(list), None
         for source in sorted(by_source):
             values = [
                 x for x, returned in by_source[source] if not returned or returned.got_gradient
             ]
             if values and len({getattr(one, "device", None) for one in values}) == 1:
                 total = sum(values[1:], values[0])
-                return (total if source in self.added_up else total / len(values)), source
+                self.last_taken = total if source in self.added_up else total / len(values)
+                return self.last_taken, source
         return None, None

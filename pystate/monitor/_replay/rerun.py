@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.python_state import PythonState
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.tracer import CollectiveReached
 from pystate.monitor._live.copies import copy_batch, copy_object
@@ -37,7 +38,8 @@ class Rerun:
     """Of the parameters that got a gradient, with any loss scale in them."""
     batches: list[BatchRows] = field(default_factory=list)
     flow_ends: dict[str, FlowEnd] = field(default_factory=dict)
-    has_own_generator: bool = False
+    has_own_state: bool = False
+    """The step changes state whose earlier value is not known, so a replay gives another result."""
 
     def norm_of(self, names: Iterable[str]) -> float:
         return math.hypot(*(self.norms.get(name, 0) for name in names))
@@ -46,19 +48,23 @@ class Rerun:
 def rerun(
     anatomy: Anatomy,
     recordings: Sequence[Recording],
-    wrappers: Iterable[nn.Module] = (),
+    wrappers: Collection[nn.Module] = (),
     followed: Collection[str] = (),
+    *,
+    is_time_first: bool = False,
 ) -> Rerun:
     """It raises no error. The flow from the parameters that are named in `followed` is traced."""
     result, tracer = Rerun(), TracelessTracer(anatomy.names)
+    state, run = PythonState(anatomy.names), None
     try:
         with ExitStack() as stack:
             real = anatomy.parameters()
             for own in stacks_of(anatomy, wrappers):
                 stack.enter_context(own.replaying())
-            stack.enter_context(tracer.keeping_attributes(anatomy.names))
+            stack.enter_context(state)
             stack.enter_context(with_stand_in_weights(anatomy.names))
             run = _Run(anatomy, tracer, real, followed)
+            run.rows.is_time_first = is_time_first
             stack.enter_context(isolated(tracer, anatomy, run.parameters))
             stack.enter_context(run.model.restored_afterwards())
             stack.enter_context(register_module_forward_hook(run.after_module))
@@ -69,7 +75,9 @@ def rerun(
         result.failure = str(reason)
     except (Exception, SystemExit) as error:
         result.failure = describe_failure(error)
-    result.has_own_generator = tracer.has_own_generator
+    result.has_own_state = tracer.has_own_generator or state.had_drawn or state.had_new_tensors
+    if run is not None and run.rows.saw_time_first and not is_time_first:
+        return rerun(anatomy, recordings, wrappers, followed, is_time_first=True)
     return result
 
 

@@ -1,16 +1,11 @@
 """Keeps a replay of a healthy run from leaving any trace, so that the run stays bit-identical."""
 
-import copy
-import random
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from operator import is_not
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,8 +13,6 @@ from pystate._common.nested import tensors_in
 from pystate._common.tracing import Site, written_arguments
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._blame.tracer import Blame, CollectiveReached
-
-_TORCHS_OWN = vars(nn.Module()).keys()
 
 
 class TracelessTracer(Blame):
@@ -52,28 +45,6 @@ class TracelessTracer(Blame):
         self._made |= _storages_in(result) - _storages_in((args, kwargs))
         return result
 
-    @contextmanager
-    def keeping_attributes(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        """A forward may count its calls, fill a cache, or draw from a generator that it holds."""
-        with ExitStack() as stack:
-            for own in map(vars, modules):
-                stack.callback(_refill, own, dict(own))
-                for value in (own[name] for name in own.keys() - _TORCHS_OWN):
-                    if type(value) in (list, dict, set, deque):
-                        stack.callback(_refill, value, copy.copy(value))
-                    elif (state := _state_of(value)) is not None:
-                        stack.callback(self._rewind, value, state)
-            yield
-
-    def _rewind(self, generator: Any, state: Any) -> None:
-        self.has_own_generator |= repr(_state_of(generator)) != repr(state)
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
-        elif isinstance(generator, np.random.RandomState):
-            generator.set_state(state)
-        else:
-            generator.setstate(state)
-
 
 @contextmanager
 def with_stand_in_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -92,21 +63,3 @@ def with_stand_in_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 def _storages_in(value: Any) -> set[Any]:
     return {one.untyped_storage() for one in tensors_in(value) if has_memory(one)}
-
-
-def _refill(container: Any, content: Any) -> None:
-    if isinstance(container, dict):  # Another thread must never find it empty.
-        for key in container.keys() - content.keys():
-            del container[key]
-        container.update(content)
-    elif len(container) != len(content) or any(map(is_not, container, content)):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(content)
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return value.get_state()
-    return value.getstate() if type(value) is random.Random else None
