@@ -130,6 +130,8 @@ class Discovery:
         self._say("the script has a watch of its own, whose options count for what it covers.")
 
     def _attach_new(self, called: nn.Module | None) -> None:
+        if self._is_attaching:  # The tape has heard a call that the new watch itself has made.
+            return
         if not self._is_a_rank and has_group() and dist.get_world_size() > 1:
             self._give_up()
         new, tape = [one for one in self._new if one not in self._seen], self._tape

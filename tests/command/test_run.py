@@ -1,6 +1,7 @@
 """`pystate run` watches a script that nobody has edited."""
 
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -30,6 +31,11 @@ def own_lines(result):
     return [line for line in result.stderr.splitlines() if line.startswith("pystate")]
 
 
+def without_times(text):
+    """PEFT imports DeepSpeed if it is installed, which logs a line with the time."""
+    return re.sub(r"\d\d:\d\d:\d\d,\d+", "", text)
+
+
 def incidents_in(folder):
     return [load_incident(one) for one in sorted(folder.glob("step-*"))]
 
@@ -54,7 +60,7 @@ def test_a_planted_fault_is_named_and_the_healthy_twin_is_unchanged(
     pytest.importorskip(library)
     script = SCRIPTS / f"{name}.py"
     bare, healthy = (run(*x, script, cwd=tmp_path) for x in ([sys.executable], PYSTATE_RUN))
-    assert healthy.stdout == bare.stdout != ""
+    assert without_times(healthy.stdout) == without_times(bare.stdout) != ""
     out = tmp_path / "incidents"
     assert own_lines(healthy) == [f"pystate: watching {watched}. Incidents go to {out}."]
     assert len(healthy.stderr.splitlines()) == len(bare.stderr.splitlines()) + 1

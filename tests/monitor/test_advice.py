@@ -58,7 +58,7 @@ def test_a_divergence_shows_the_last_steps_and_the_rate(kind, dtype):
     with pytest.raises(NonFiniteError) as caught:
         train()
     text = words(caught.value)
-    assert "step rate |loss| gradient norm" in text
+    assert "step rate loss gradient norm" in text
     assert f" {len(losses) - 2} 10 {losses[-2]:.3g} " in text
     assert "learning rate. It was 10: lower it" in text
     assert "bf16" not in text

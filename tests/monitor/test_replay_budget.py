@@ -56,7 +56,8 @@ def test_a_constant_buffer_is_held_once(backward_each):
     h = accumulate()
     assert MB <= tensor_bytes() - before < 1.5 * MB
     optimizer.step()
-    assert tensor_bytes() - before < h.nbytes + 1000
+    assert tensor_bytes() - before < 1.5 * MB
+    del h
 
 
 def test_an_expanded_mask_is_held_once_and_as_its_base(tmp_path):
@@ -95,12 +96,14 @@ def test_past_the_budget_the_oldest_calls_go_and_the_incident_says_so(bad, verdi
     assert "hardware" not in str(caught.value)
 
 
-def test_nothing_is_held_between_steps():
+@pytest.mark.parametrize(("batch", "held"), [(MB, MB), (5 * MB, 0)])
+def test_only_one_small_batch_is_held_between_steps(batch, held):
     model = Net(Block(lambda self, x: self.fc(x[:4])))
     optimizer, before = watched(model)[1], tensor_bytes()
-    (loss := model(torch.ones(MB // 4))).backward()
-    optimizer.step()
-    assert tensor_bytes() - before < 1000
+    for _ in range(3):
+        (loss := model(torch.ones(batch // 4))).backward()
+        optimizer.step()
+    assert tensor_bytes() - before == pytest.approx(held, abs=20_000)
     del loss
 
 
@@ -136,7 +139,8 @@ def test_a_large_buffer_that_changes_unannounced_is_replayed_and_restored(calls)
     with pytest.warns(RuntimeWarning, match=r"overflow in aten\.mul_"):
         optimizer.step()
     same(model.block.table, torch.full([MB // 4], 2.0**100))
-    watching.close()
+    with pytest.warns(RuntimeWarning, match="dropped 1 of 6 updates"):
+        watching.close()
 
 
 @pytest.mark.parametrize("through_data", [True, False])

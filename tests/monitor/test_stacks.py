@@ -77,8 +77,10 @@ def test_skip_equals_a_run_without_that_batch_and_one_rank_warns(ranks_for, name
     skipped = ranks.run(partial(train, on_fault="skip"), STACKS[name], NUMBERS, fault, how)
     assert [one.fingerprint for one in skipped] == [one.fingerprint for one in without]
     assert [len(one.incidents) for one in skipped] == [1] * ranks.size
-    assert [len(one.warnings) for one in skipped] == [2] + [0] * (ranks.size - 1)
-    assert skipped[0].warnings[1].startswith("watch has dropped 1 of 6 updates")
+    # Under Join, a rank may have missed updates, so the total comes from whichever ends first.
+    fault, total = (text for one in skipped for text in one.warnings)
+    assert fault == skipped[0].warnings[0]
+    assert total.startswith("watch has dropped 1 of 6 updates")
 
 
 @EACH_STACK
