@@ -32,7 +32,8 @@ def race_in_pairs(benchmark):
 @pytest.fixture
 def report_memory(benchmark):
     def report(work, peak, at_most):
-        benchmark.pedantic(lambda: None)  # or pytest-benchmark warns that it went unused
+        if not benchmark._mode:  # Otherwise pytest-benchmark warns that it went unused.
+            benchmark.pedantic(lambda: None)
         if not benchmark.disabled:
             RESULTS.rows.append(Row(work, "memory", peak, at_most))
 

@@ -11,6 +11,7 @@ _EXPORTS = {
         *("CallbackHandler", "EvalPrediction", "EvaluationStrategy", "IntervalStrategy"),
         *("TrainerCallback", "TrainerControl", "TrainerState"),
     ),
+    "comparison": ("Comparison", "Divergence", "compare"),
     "gathering": (
         *("DistributedOperationException", "DistributedTensorGatherer", "EvalLoopContainer"),
         *("SequentialDistributedSampler", "broadcast", "distributed_concat", "gather"),
@@ -36,6 +37,7 @@ _HOMES = {name: package for package, names in _EXPORTS.items() for name in names
 if TYPE_CHECKING:
     from pystate.arguments import *  # noqa: F403
     from pystate.callbacks import *  # noqa: F403
+    from pystate.comparison import *  # noqa: F403
     from pystate.gathering import *  # noqa: F403
     from pystate.integrations import *  # noqa: F403
     from pystate.kernels import *  # noqa: F403

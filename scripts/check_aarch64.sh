@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 out=build/aarch64
 mkdir -p $out
 # The CUDA shim is linked but never runs here, so its two calls into ASan need only resolve.
-for test in scan:baseline copy:cpu stats:baseline norms:baseline checksum:baseline; do
+for test in scan:baseline copy:cpu stats:baseline norms:baseline checksum:baseline \
+  difference:baseline sketch:baseline; do
   kernel=${test%:*}
   aarch64-linux-gnu-g++ -std=c++17 -O2 -fopenmp -fno-strict-aliasing -Wno-psabi -Icsrc -Itests/native/shim \
     -DPYSTATE_ISA=baseline -DPYSTATE_VECTOR_BYTES=16 -o "$out/$kernel" "tests/native/${kernel}_test.cpp" \

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pystate
+from pystate.cli import main
 from tests.helpers import ROOT, run_example
 from tests.ranks import started
 
@@ -100,15 +101,20 @@ def test_trainer():
 
 
 def test_debugger(capsys):
-    parts = classifier()
+    play("debugger.md")
+    shape, _, *hits = capsys.readouterr().out.splitlines()
+    assert (shape, hits) == ("(5, 8)", ["encoder.weight has not changed"])
 
-    def train():
-        for batch in parts["loader"]:
-            parts["step"](batch)
-            parts["optimizer"].step()
 
-    play("debugger.md", train=train, **parts)
-    assert "node_name: encoder.0.weight" in capsys.readouterr().out
+def test_compare(capsys):
+    def without_figures(text):
+        return re.sub(r"differs by .*| at .*compare.md.*\n.*", "", text).strip()
+
+    play("compare.md")
+    (shown,), (command,) = blocks("compare.md", "text"), blocks("compare.md", "sh")
+    assert without_figures(capsys.readouterr().out) == without_figures(shown)
+    assert main(command.split()[1:]) == 1
+    assert "Iteration 0, rank 0, output: the output of 1 " in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

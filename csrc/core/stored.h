@@ -55,6 +55,12 @@ struct Stored<DType::Float32> : StoredAsIs<float> {};
 template <>
 struct Stored<DType::Float64> : StoredAsIs<double> {};
 
+// A magnitude from here on is a mask or an overflow. It would drown all others in a norm.
+PYSTATE_INLINE double extreme_of(DType dtype) {
+  if (dtype == DType::Float16) return 0x1p15;
+  return dtype == DType::Float64 ? 0x1p511 : 0x1p127;  // The square of either fits a double.
+}
+
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif

@@ -5,14 +5,14 @@
 
 #include "core/stored.h"
 
-// Loads floats of any width as a vector of doubles. Only for the `*_simd.cpp` files.
+// Loads floats of any width as a whole vector. Only for the `*_simd.cpp` files.
 namespace pystate::cpu::PYSTATE_ISA {
 
 constexpr int kLanes = PYSTATE_VECTOR_BYTES / sizeof(double);
 
-template <class T>
+template <class T, int kCount = kLanes>
 struct Lanes {
-  typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));
+  typedef T Vector __attribute__((vector_size(kCount * sizeof(T))));
 };
 using Doubles = Lanes<double>::Vector;
 
@@ -23,26 +23,33 @@ PYSTATE_INLINE T load(const std::byte* at) {
   return value;
 }
 
+template <class S>
+PYSTATE_INLINE double value_at(const std::byte* data, int64_t index) {
+  return S::value(load<typename S::Element>(data + index * sizeof(typename S::Element)));
+}
+
 // Lane by lane, as GCC makes one instruction of this but several of __builtin_convertvector.
 template <class To, class From>
 PYSTATE_INLINE To widen(From narrow) {
   To wide;
-#pragma GCC unroll 8
-  for (int lane = 0; lane < kLanes; ++lane) wide[lane] = narrow[lane];
+#pragma GCC unroll 16
+  for (size_t lane = 0; lane < sizeof wide / sizeof wide[0]; ++lane) wide[lane] = narrow[lane];
   return wide;
 }
 
-template <class S>
-PYSTATE_INLINE Doubles load_lanes(const std::byte* data, int64_t index) {
+template <class S, class Real = double>
+PYSTATE_INLINE auto load_lanes(const std::byte* data, int64_t index) {
+  constexpr int kCount = PYSTATE_VECTOR_BYTES / sizeof(Real);
   using Element = typename S::Element;
-  const auto raw = load<typename Lanes<Element>::Vector>(data + index * sizeof(Element));
+  using Reals = typename Lanes<Real, kCount>::Vector;
+  const auto raw = load<typename Lanes<Element, kCount>::Vector>(data + index * sizeof(Element));
   if constexpr (sizeof(Element) == 2) {
-    using Floats = Lanes<float>::Vector;
-    const auto bits = widen<Lanes<uint32_t>::Vector>(raw);
+    using Floats = typename Lanes<float, kCount>::Vector;
+    const auto bits = widen<typename Lanes<uint32_t, kCount>::Vector>(raw);
     constexpr bool kHalf = std::is_same_v<S, Stored<DType::Float16>>;
-    return widen<Doubles>(kHalf ? from_float16<Floats>(bits) : from_bfloat16<Floats>(bits));
+    return widen<Reals>(kHalf ? from_float16<Floats>(bits) : from_bfloat16<Floats>(bits));
   } else {
-    return widen<Doubles>(raw);
+    return widen<Reals>(raw);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -30,6 +31,23 @@ void launch(void (*kernel)(Argument), unsigned blocks, unsigned threads, Argumen
   check(cudaLaunchKernel<void(Argument)>(kernel, dim3(blocks), dim3(threads), arguments, 0,
                                          static_cast<cudaStream_t>(stream)),
         "cudaLaunchKernel");
+}
+
+// Every thread of the block calls it. Thread 0 gets the whole, added up in a fixed order.
+template <int Threads, class Result>
+__device__ __forceinline__ Result merge_in_block(Result own) {
+  __shared__ double shared[Threads][sizeof own / sizeof(double)];  // It cannot have initialisers.
+  for (unsigned half = Threads / 2; half > 0; half /= 2) {
+    const unsigned thread = threadIdx.x;
+    if (half <= thread && thread < 2 * half) memcpy(shared[thread], &own, sizeof own);
+    __syncthreads();
+    if (thread < half) {
+      Result other;
+      memcpy(static_cast<void*>(&other), shared[thread + half], sizeof other);
+      merge(own, other);
+    }
+  }
+  return own;
 }
 
 // The last i < count with tasks[i].first_block <= blockIdx.x.

@@ -52,17 +52,7 @@ __device__ __forceinline__ Moments of_this_thread(const StatsJob& job) {
 __global__ void __launch_bounds__(kThreads, 2) stats_kernel(const __grid_constant__ Work work) {
   Moments seen =
       visit_stored(work.job.dtype, [&](auto s) { return of_this_thread<decltype(s)>(work.job); });
-  __shared__ double shared[kThreads][kMomentCount];  // which cannot have initialisers
-  for (unsigned half = kThreads / 2; half > 0; half /= 2) {
-    const unsigned thread = threadIdx.x;
-    if (half <= thread && thread < 2 * half) memcpy(shared[thread], &seen, sizeof seen);
-    __syncthreads();
-    if (thread < half) {
-      Moments other;
-      memcpy(static_cast<void*>(&other), shared[thread + half], sizeof other);
-      merge(seen, other);
-    }
-  }
+  seen = merge_in_block<kThreads>(seen);
   if (threadIdx.x == 0) work.partials[blockIdx.x] = seen;
 }
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -88,6 +88,17 @@ def tensor_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else [leaf for _, leaf in tensor_leaves(tree)]
+
+
+def tensors_with_fields(tree: Any) -> Iterator[tuple[Path, Tensor]]:
+    """As `tensor_leaves`, but a dataclass is opened too."""
+
+    def children_of(value: Any) -> Children | None:
+        if (items := items_of(value)) is not None or not is_dataclass(type(value)):
+            return items
+        return [(one.name, getattr(value, one.name, None)) for one in fields(value)]
+
+    return ((path, x) for path, x, _ in walk(tree, children_of) if isinstance(x, Tensor))
 
 
 def batch_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:

@@ -9,7 +9,7 @@ import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from operator import is_not
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -37,6 +37,7 @@ class PythonState:
         """A tensor among it had been replaced, as the hidden state of a recurrent net is."""
         self._undoers: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
+        self._classes: dict[type, bool] = {}
         self._waiting: deque[Any] = deque(modules)
 
     def __enter__(self) -> "PythonState":
@@ -71,10 +72,17 @@ class PythonState:
             self._waiting += value.func, value.args, value.keywords
         elif (state := _state_of(value)) is not None:
             self._undoers.append(partial(self._rewind, value, state))
-        elif (methods := _own_methods(kind)) or kind is SimpleNamespace:
+        elif self._note_class(kind) or kind is SimpleNamespace:
             own = getattr(value, "__dict__", {})
             if _THREADING.isdisjoint(type(one).__module__ for one in own.values()):
-                self._waiting += own, *methods
+                self._waiting.append(own)
+
+    def _note_class(self, kind: type) -> bool:
+        """Returns whether it is the user's own."""
+        if kind not in self._classes:
+            self._waiting += (methods := _own_methods(kind))
+            self._classes[kind] = bool(methods)
+        return self._classes[kind]
 
     def _note_content(self, container: Any) -> list[Any]:
         content = copy.copy(container)
@@ -87,9 +95,7 @@ class PythonState:
         self._note_content(own)
         self._waiting += [own[name] for name in own.keys() - _TORCHS_OWN]
         self._waiting += module._parameters.values()
-        if id(kind := type(module)) not in self._seen:
-            self._seen[id(kind)] = kind
-            self._waiting += _own_methods(kind)
+        self._note_class(type(module))
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._waiting.append(hook)
             if type(hook) is FunctionType and not is_pystates(hook.__code__.co_filename):
@@ -142,7 +148,6 @@ class PythonState:
             generator.setstate(state)
 
 
-@lru_cache(1024)
 def _own_methods(kind: type) -> list[FunctionType]:
     """Those that the user has written, in the class or its bases."""
     members = (one for base in kind.__mro__ for one in vars(base).values())

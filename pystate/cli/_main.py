@@ -21,6 +21,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     check = add("check", "look for common faults in a dump; exit 1 on hits, 2 if it cannot be read")
     check.add_argument("dump", help="the folder that was given to pystate.debugger.record")
     check.add_argument("--json", action="store_true", help="print the hits as JSON")
+    diff = add("diff", "compare two dumps or checkpoints; exit 1 if they differ, 2 on an error")
+    diff.add_argument(
+        "first", metavar="A", help="a dump's folder, or a checkpoint's file or folder"
+    )
+    diff.add_argument("second", metavar="B", help="another of the same kind")
+    diff.add_argument("--exact", action="store_true", help="count a difference in any bit")
+    diff.add_argument("--json", action="store_true", help="print the result as JSON")
+    diff.add_argument("--html", metavar="FILE", help="write a page with the error against depth")
+    diff.add_argument(
+        "--names",
+        metavar="OLD=NEW",
+        action="append",
+        default=[],
+        help="a prefix of names in A, and that in B",
+    )
     report = add("report", "write an incident's HTML page again")
     report.add_argument("path", help="an incident's folder, such as incidents/step-000058-rank-0")
     _add_run_flags(add("run", "watch a training script as it is, and blame its whole step"))

@@ -22,6 +22,7 @@ from pystate.debugger._errors import (
 )
 from pystate.debugger._nodes import DebuggerTensor, Node
 from pystate.debugger._record import record
+from pystate.debugger._summary import Summary
 from pystate.debugger._watchpoints import Watchpoint, WatchpointHit
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Node",
     "OperatorOverflowCondition",
     "RankDirNotFound",
+    "Summary",
     "TensorAllZeroCondition",
     "TensorChangeAboveThresholdCondition",
     "TensorChangeBelowThresholdCondition",

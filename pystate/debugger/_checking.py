@@ -15,8 +15,9 @@ from pystate.debugger._conditions import (
     OperatorOverflowCondition,
     TensorOverflowCondition,
 )
-from pystate.debugger._errors import of_type
+from pystate.debugger._errors import DumpError, of_type
 from pystate.debugger._nodes import DebuggerTensor, Node
+from pystate.debugger._recorded import RecordedRank
 from pystate.debugger._stored import Stored
 from pystate.debugger._watchpoints import Watchpoint, WatchpointHit
 from pystate.kernels import Stats
@@ -41,6 +42,8 @@ def locate(tensor: DebuggerTensor, iteration: int | None = None) -> tuple[Stored
     node, when = tensor.node, tensor.iteration if iteration is None else iteration
     if node._vertex.kind == "constant":  # as in MindInsight, no watchpoint looks at these
         return None
+    if isinstance(node._source, RecordedRank) and not node._source.keeps_values:
+        raise DumpError('This dump holds only summaries. To check it, record with values="full".')
     found = node._source.find(node._graph, node._vertex, tensor.slot, when)
     return found if found and found[0].numel else None
 

@@ -35,6 +35,9 @@ class Frame(Mapping[str, Any]):
         return f"# {mark} {self.file_path}:{self.line_no}  {self.code_line}"
 
 
+MODULE_OUTPUT = "Output"
+"""The type of a node that only gives another name to what a module has returned."""
+
 Output = tuple[str | None, tuple[int, ...] | None]  # its dtype and shape
 
 
@@ -66,7 +69,7 @@ class Graph:
         order = {"constant": 0, "parameter": 1, "operator": 2}
         self.vertices.sort(key=lambda vertex: order[vertex.kind])
         for vertex in self.vertices:
-            for producer in vertex.inputs:
+            for producer in vertex.inputs if vertex.op_type != MODULE_OUTPUT else ():
                 producer.consumers.append(vertex)
 
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from pystate.debugger._errors import integers
 from pystate.debugger._graph import Frame, Graph, Source, Vertex
+from pystate.debugger._recorded import RecordedRank
+from pystate.debugger._summary import Summary
 from pystate.gathering import nested_numpify
 
 
@@ -100,10 +103,17 @@ class DebuggerTensor:
             found = node._source.find(node._graph, node._vertex, self.slot, self.iteration)
             if found is None or found[0].numel == 0:
                 return None
-            stored = found[0]
-            array = nested_numpify(stored.piece(0, stored.numel).view(stored.shape).clone())
+            array = nested_numpify(found[0].whole().clone(memory_format=torch.contiguous_format))
         array.flags.writeable = False
         return array
+
+    def summary(self) -> Summary | None:
+        """Its norm, largest magnitude and checksum, also in a dump of summaries."""
+        node, source = self.node, self.node._source
+        if isinstance(source, RecordedRank) and not source.keeps_values:
+            return source.summary(node._vertex, self.slot, self.iteration)
+        found = source.find(node._graph, node._vertex, self.slot, self.iteration)
+        return None if found is None else Summary._of(found[0].whole())
 
     def __str__(self) -> str:
         return f"{self.node}\nslot: {self.slot}\niteration: {self.iteration}"

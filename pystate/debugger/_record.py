@@ -1,25 +1,28 @@
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Container, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.checks import one_of
 from pystate._common.distributed import has_group
 from pystate._common.hooks import UncopiedHook
 from pystate._common.lines import warn_user
 from pystate._common.nested import batch_tensors
+from pystate._common.randomness import get_random_state
 from pystate._common.tracing import is_replaying
 from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
-from pystate.debugger._writer import Writer
+from pystate.debugger._writer import SummaryWriter, Writer
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
 from pystate.monitor._live.levels import rate_in
 from pystate.state._environment import read_launch
@@ -32,6 +35,7 @@ def record(
     select: str | re.Pattern[str] | None = None,
     *,
     max_bytes: float = 32e9,
+    values: Literal["full", "summary"] = "full",
 ) -> "Recorder":
     """Record the operations of a model, forward and backward, for as long as a `with` block runs.
 
@@ -39,12 +43,16 @@ def record(
         iterations: Which to record. One starts at each call of the model, from 0.
         select: A regular expression. Only the nodes whose names it finds keep their values.
         max_bytes: At this size for one rank, or on a full disk, recording stops with a warning.
+        values: With "summary", each tensor leaves only a checksum, statistics and a sketch of 32
+            numbers. That is enough for `pystate diff`, but not for watchpoints.
     """
+    one_of(values, "record: values", ("full", "summary"))
     of_type("model", model, nn.Module)
     chosen = iterations if isinstance(iterations, range) else integers("iterations", iterations)
     rank = torch.distributed.get_rank() if has_group() else read_launch(os.environ).rank
     pattern = re.compile("" if select is None else select)
-    writer = Writer(Path(dump_dir).absolute() / f"rank_{rank}", type(model).__name__, max_bytes)
+    kind = Writer if values == "full" else SummaryWriter
+    writer = kind(Path(dump_dir).absolute() / f"rank_{rank}", type(model).__name__, max_bytes)
     return Recorder(Anatomy(model), writer, chosen, pattern)
 
 
@@ -59,7 +67,7 @@ class Recorder:
         self._anatomy, self._writer = anatomy, writer
         self._iterations, self._select = iterations, select
         self._iteration, self._depth = -1, 0
-        self._steps = 0
+        self._steps = self._random = 0
         self._facts: dict[str, Any] = {}
         self._has_had_a_rate: dict[int, bool] = {}  # This has the id of each parameter stepped.
         self._numbers: dict[tuple[str, str], dict[Any, int]] = {}
@@ -103,7 +111,10 @@ class Recorder:
             return
         self._anatomy.refresh()
         self._facts = self._facts_so_far()
-        tracer = self._tracer = NodeTracer(self._anatomy.names, self._numbers, self._save)
+        self._random = self._random_checksum()
+        self._writer.begin(self._iteration)
+        names, saves_views = self._anatomy.names, self._writer.keeps_values
+        tracer = self._tracer = NodeTracer(names, self._numbers, self._save, saves_views)
         for name, parameter in self._anatomy.parameters().items():
             trained = parameter.requires_grad
             tracer.add_value(name, "Parameter", parameter, from_weight=True, trained=trained)
@@ -124,6 +135,13 @@ class Recorder:
         self._depth = max(0, self._depth - 1)
         if self._depth == 0 and self._tracer is not None:
             self._tracer._modules.clear()
+            if self._random_checksum() != self._random:  # It matters only if the model draws.
+                self._facts["random"] = self._random
+
+    def _random_checksum(self) -> int:
+        with plain_torch():
+            state = get_random_state(self._anatomy.devices())
+            return zlib.crc32(torch.cat([state["torch"], *state["devices"]]).numpy().tobytes())
 
     def _facts_so_far(self) -> dict[str, Any]:
         parameters = self._anatomy.parameters().items()
@@ -170,7 +188,8 @@ class Recorder:
         try:
             if not self._stopped:
                 facts = self._facts | {"loss_scale": tracer.loss_scale}
-                self._writer.finish(self._iteration, tracer.graph(), facts)
+                with plain_torch():
+                    self._writer.finish(tracer.graph(), facts)
         except OSError as error:
             self._stop(error)
 

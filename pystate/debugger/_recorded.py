@@ -3,17 +3,28 @@
 import json
 import re
 from bisect import bisect_left
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pystate._common.formats import read_versioned
+from pystate._common.text import dtype_name
 from pystate.debugger._graph import Frame, Graph, Vertex
 from pystate.debugger._stored import Stored, index_safetensors, inside, reading
+from pystate.debugger._summary import Summary
+from pystate.kernels._sketch import WIDTH
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "dump.json"
 FACTS = "iteration.json"
+SKETCHES = "sketches"
+_DTYPES = {dtype_name(one): one for one in vars(torch).values() if type(one) is torch.dtype}
+
+
+def folder_name(iteration: int) -> str:
+    return f"iteration-{iteration:06d}"
 
 
 class RecordedRank:
@@ -22,11 +33,13 @@ class RecordedRank:
     def __init__(self, root: Path, folder: Path, rank: int) -> None:
         self.rank, self._root, self._folder = rank, root, folder
         with reading(folder / HEADER):
-            name = read_versioned(inside(root, folder / HEADER), FORMAT_VERSION)["graph_name"] + ""
+            header = read_versioned(inside(root, folder / HEADER), FORMAT_VERSION)
+            name, self.keeps_values = header["graph_name"] + "", header.get("values") != "summary"
         self._known: list[int] = []
         self._times: dict[str, dict[str, int]] = {}
         self._facts: dict[int, dict[str, Any]] = {}
         self._index = lru_cache(4)(self._read_index)
+        self._summaries = lru_cache(4)(self._read_summaries)
         vertices: dict[str, Vertex] = {}
         for file in dict.fromkeys(self.facts(one)["graph"] for one in self.iterations()):
             with reading(folder / file):
@@ -49,6 +62,9 @@ class RecordedRank:
                     "steps_before": facts["steps_before"] + 0,
                     "loss_scale": facts.get("loss_scale", 1) + 0,
                     "not_held": set(facts["not_held"]) if "not_held" in facts else None,
+                    "views": dict(facts.get("views", {})),
+                    "summaries": dict(facts.get("summaries", {})),
+                    "random": facts.get("random"),
                     "at_rate_zero": set(facts.get("at_rate_zero", ())),
                 }
         return self._facts[iteration]
@@ -60,21 +76,48 @@ class RecordedRank:
             return None
         return stored, self._times.get(self.facts(iteration)["graph"], {}).get(vertex.name, 0)
 
+    def summary(self, vertex: Vertex, slot: int, iteration: int) -> Summary | None:
+        return self._summaries(iteration).get(f"{vertex.name}:{slot}")
+
+    def vertices_in(self, iteration: int) -> list[Vertex]:
+        """In the order in which they ran."""
+        times = self._times.get(self.facts(iteration)["graph"], {})
+        own = (one for one in self.graphs[0].vertices if one.name in times)
+        return sorted(own, key=lambda one: times[one.name])
+
     def previous(self, graph: Graph, iteration: int) -> int | None:
         place = bisect_left(self._known, iteration)
         return self._known[place - 1] if place else None
 
     def _folder_of(self, iteration: int) -> Path:
-        return self._folder / f"iteration-{iteration:06d}"
+        return self._folder / folder_name(iteration)
 
     def _json(self, file: Path) -> Any:
         return json.loads(inside(self._root, file).read_bytes())
 
     def _read_index(self, iteration: int) -> dict[str, Stored]:
         folder, found = self._folder_of(iteration), {}
-        for name in self.facts(iteration)["files"] if folder.exists() else ():
-            found.update(index_safetensors(inside(self._root, folder / name)))
+        if not folder.exists():
+            return {}
+        read = cache(lambda file: index_safetensors(inside(self._root, file)))
+        for name in self.facts(iteration)["files"]:
+            found.update(read(folder / name))
+        with reading(folder / FACTS):
+            for key, (file, name, *view) in self.facts(iteration)["views"].items():
+                found[key] = read(self._folder / file)[name].view(*view)
         return found
+
+    def _read_summaries(self, iteration: int) -> dict[str, Summary]:
+        if not (kinds := self.facts(iteration)["summaries"]):
+            return {}
+        with reading(self._folder_of(iteration) / FACTS):
+            rows = self._index(iteration)[SKETCHES].whole().clone()
+            if (rows.dtype, rows.shape) != (torch.float64, (len(kinds), WIDTH)):
+                raise ValueError("its sketches do not fit it")
+            return {
+                key: Summary(_DTYPES[dtype], tuple(shape), row)
+                for (key, (dtype, shape)), row in zip(kinds.items(), rows, strict=True)
+            }
 
     def _merge(self, file: str, vertices: dict[str, Vertex]) -> None:
         graph = self._json(self._folder / file)

@@ -34,14 +34,47 @@ class Stored(NamedTuple):
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    """Of a view that is not contiguous."""
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def extent(self) -> int:
+        """The elements in the file, from its first to its last."""
+        if self.strides is None or not self.numel:
+            return self.numel
+        return 1 + sum((size - 1) * x for size, x in zip(self.shape, self.strides, strict=True))
+
+    def whole(self) -> Tensor:
+        """Read-only. A large one is mapped, not read."""
+        flat = self._read(0, self.extent)
+        return flat.as_strided(self.shape, self.strides) if self.strides else flat.view(self.shape)
+
     def piece(self, start: int, count: int) -> Tensor:
         """Flat and read-only. Its memory goes with it."""
         count = min(count, self.numel - start)
+        if not self.strides:
+            return self._read(start, count)
+        width = self.numel // self.shape[0]
+        first, skipped = divmod(start, width)
+        rows = self.whole()[first : math.ceil((start + count) / width)]
+        return rows.contiguous().view(-1)[skipped : skipped + count]
+
+    def view(self, start: int, shape: list[int], strides: list[int] | None) -> "Stored":
+        """Of this tensor's elements, from `start` on."""
+        offset = self.offset + start * self.dtype.itemsize
+        view = Stored(
+            self.file, offset, self.dtype, tuple(shape), tuple(strides) if strides else None
+        )
+        numbers = start, *shape, *(strides or ())
+        if not all(type(x) is int and x >= 0 for x in numbers) or start + view.extent > self.numel:
+            raise ValueError("a view does not lie inside its tensor")
+        return view
+
+    def _read(self, start: int, count: int) -> Tensor:
         offset, size = self.offset + start * self.dtype.itemsize, count * self.dtype.itemsize
         if size == 0:
             return torch.empty(0, dtype=self.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 from pystate._common.text import describe_counts
 from pystate.debugger._analyzer import DumpAnalyzer
 from pystate.debugger._checking import locate, measure, with_progress
-from pystate.debugger._graph import Frame, Vertex
+from pystate.debugger._graph import MODULE_OUTPUT, Frame, Vertex
 from pystate.debugger._nodes import DebuggerTensor, Node
 from pystate.debugger._recorded import RecordedRank
 from pystate.debugger._stalls import StallJudge, WeightCourse
@@ -39,6 +39,8 @@ def survey(analyzer: DumpAnalyzer) -> list[Finding]:
     for tensor in with_progress(tensors):
         node, found = tensor.node, locate(tensor)
         if found is None or not found[0].dtype.is_floating_point:
+            continue
+        if node._vertex.op_type == MODULE_OUTPUT:
             continue
         vertex, (stored, times[node, tensor.iteration]) = node._vertex, found
         before = _before_a_step(tensor, stored)

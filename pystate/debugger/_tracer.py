@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from pystate._common.distributed import local
 from pystate._common.lines import user_frames
-from pystate._common.nested import tensors_in
+from pystate._common.nested import tensors_in, tensors_with_fields
 from pystate._common.text import dtype_name
 from pystate._common.tracing import Site, Tracer
+from pystate.debugger._graph import MODULE_OUTPUT
 from pystate.kernels._unwrap import has_memory
 
 Stack = tuple[tuple[str, int], ...]
@@ -50,12 +51,13 @@ class NodeTracer(Tracer):
         names: Mapping[nn.Module, str],
         numbers: dict[tuple[str, str], dict[Any, int]],
         save: Callable[[str, int, Tensor], None],
+        saves_views: bool,
     ) -> None:
         super().__init__(names)
         self.entries: dict[str, Entry] = {}
         self.paused = False
         self.loss_scale = 1.0
-        self._numbers, self._save = numbers, save
+        self._numbers, self._save, self._saves_views = numbers, save, saves_views
         self._calls: Counter[Any] = Counter()
         self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
 
@@ -118,8 +120,31 @@ class NodeTracer(Tracer):
         }
         name = self._name(scope, op, stack[:1])
         self.tag = entry = Entry(name, "operator", str(func), [], inputs, stack, attributes)
-        self._add(entry, outputs, written, keep="empty" not in op)
+        self._add(
+            entry,
+            outputs,
+            written,
+            keep="empty" not in op and (self._saves_views or not func.is_view),
+        )
         return result
+
+    def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        name, is_forward = self._names.get(id(module)), torch._C._current_autograd_node() is None
+        if name is not None and is_forward and not self.paused and self.is_active_here():
+            self.paused = True
+            try:
+                self._add_outputs(name, output)
+            finally:
+                self.paused = False
+        super()._leave_module(module, args, output)
+
+    def _add_outputs(self, module: str, output: Any) -> None:
+        self._calls[module] += 1
+        again = f"#{self._calls[module]}" if self._calls[module] > 1 else ""
+        if tensors := [local(one) for _, one in tensors_with_fields(output)]:
+            inputs = [found for one in tensors if (found := self._producer(one))]
+            name = f"Outputs/{module or '(model)'}{again}"
+            self._add(Entry(name, "operator", MODULE_OUTPUT, [], inputs), tensors, [])
 
     def _name(self, scope: str, op: str, line: Stack) -> str:
         """Numbered by the line that calls it, so that a branch not taken renames no other node."""
@@ -137,7 +162,7 @@ class NodeTracer(Tracer):
         for slot, output in enumerate(outputs):
             shape = [] if output.is_nested else list(output.shape)
             entry.outputs.append((dtype_name(output.dtype), shape))
-            if _is_plain(output) and entry.op != "Gradient":
+            if _is_plain(output) and entry.op not in ("Gradient", MODULE_OUTPUT):
                 storage = output.untyped_storage()
                 if storage not in self._memory or any(output is one for one in written):
                     self._memory[storage] = _Memory((entry, slot))

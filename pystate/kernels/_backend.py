@@ -7,10 +7,12 @@ import warnings
 import torch
 
 from pystate.kernels._checksum import checksums
+from pystate.kernels._difference import Difference, difference
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
 from pystate.kernels._norms import start_norms
 from pystate.kernels._selfcheck import find_fault
+from pystate.kernels._sketch import sketch
 from pystate.kernels._unwrap import plain_torch
 
 _obstacles: dict[torch.device, str | None] = {}
@@ -31,8 +33,16 @@ def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
     return checksums(tensors, _is_native)
 
 
+def difference_of(reference: torch.Tensor, candidate: torch.Tensor) -> Difference:
+    return difference(reference, candidate, _is_native)
+
+
+def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
+    return sketch(tensor, _is_native)
+
+
 def _is_native(device: torch.device) -> bool:
-    return device.type == "cpu" or kernels_work(device)
+    return device.type == "cpu" or (device.type == "cuda" and kernels_work(device))
 
 
 def kernels_work(device: torch.device) -> bool:

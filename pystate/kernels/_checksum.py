@@ -12,8 +12,8 @@ from torch import Tensor
 from pystate.kernels._extension import native
 from pystate.kernels._unwrap import unobserved
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LOW_HALF = 0xFFFFFFFF
+SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+LOW_HALF = 0xFFFFFFFF
 _PIECE = 1 << 22
 
 
@@ -41,15 +41,15 @@ def reference_checksum(tensor: Tensor) -> Tensor:
     size = values.element_size()
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     for piece in values.reshape(-1).split(_PIECE):
-        bits = piece.view(_INTEGERS[size]).long()
-        total += _scramble(bits & min(_LOW_HALF, (1 << 8 * size) - 1)).sum()
+        bits = piece.view(SAME_SIZE_INTEGERS[size]).long()
+        total += scramble(bits & min(LOW_HALF, (1 << 8 * size) - 1)).sum()
         if size == 8:
-            total += (_scramble(bits >> 32 & _LOW_HALF) << 32).sum()
+            total += (scramble(bits >> 32 & LOW_HALF) << 32).sum()
     return total
 
 
-def _scramble(bits: Tensor) -> Tensor:
+def scramble(bits: Tensor) -> Tensor:
     for factor in (0x2C1B3C6D, 0x297A2D39):
-        bits = bits * factor & _LOW_HALF
+        bits = bits * factor & LOW_HALF
         bits = bits ^ bits >> 15
     return bits

@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pystate.kernels._extension import native
-
-_ELEMENTS_PER_BLOCK, _MOST_BLOCKS = 16384, 2048
+from pystate.kernels._flat import new_partials
 
 
 class Query(NamedTuple):
@@ -41,10 +39,9 @@ def merged(parts: Iterable[Sequence[float]]) -> Moments:
 
 
 def native_moments(x: Tensor, previous: Tensor | None, query: Query) -> Moments:
-    count = 1 if x.is_cpu else min(1 + len(x) // _ELEMENTS_PER_BLOCK, _MOST_BLOCKS)
-    partials = torch.empty(count * len(Moments._fields), dtype=torch.float64, device=x.device)
+    partials = new_partials(x, width := len(Moments._fields))
     native.stats(x, previous, partials, *query)
-    return Moments(*partials.tolist()) if count == 1 else merged(partials.view(count, -1).tolist())
+    return Moments(*partials.tolist()) if x.is_cpu else merged(partials.view(-1, width).tolist())
 
 
 def reference_moments(x: Tensor, previous: Tensor | None, query: Query) -> Moments:

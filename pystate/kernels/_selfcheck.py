@@ -8,11 +8,13 @@ from torch import Tensor
 
 from pystate.kernels._checksum import checksums
 from pystate.kernels._copy_reference import RowOrder, reference_reorder
+from pystate.kernels._difference import native_difference, reference_difference
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
 from pystate.kernels._moments import Query, native_moments, reference_moments
 from pystate.kernels._norms import reference_norm
 from pystate.kernels._reference import reference_scan
+from pystate.kernels._sketch import native_sketch, reference_sketch
 
 _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -22,7 +24,10 @@ _DTYPES = (
 
 def find_fault(device: torch.device) -> str | None:
     """Describe the first wrong result, if there is one."""
-    checks = _fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms, _fault_in_checksums
+    checks = (
+        *(_fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms, _fault_in_checksums),
+        _fault_in_comparing,
+    )
     return next(filter(None, (check(device) for check in checks)), None)
 
 
@@ -92,6 +97,22 @@ def _fault_in_checksums(device: torch.device) -> str | None:
         expected = checksums(_views(sample), lambda _: False)
         if checksums(_views(sample.to(device)), lambda _: True) != expected:
             return f"the checksums of {dtype} tensors came out wrong"
+    return None
+
+
+def _fault_in_comparing(device: torch.device) -> str | None:
+    for dtype, other in zip(_DTYPES[:4], (*_DTYPES[1:4], _DTYPES[0]), strict=True):
+        ours, theirs = _sample(dtype).round(), _sample(other).div(2).round()
+        for part in (slice(70001), slice(1, 900)):
+            pair, moved = (
+                (ours[part], theirs[part]),
+                (ours.to(device)[part], theirs.to(device)[part]),
+            )
+            if native_difference(*moved) != reference_difference(*pair):
+                return f"the difference of a {dtype} and a {other} tensor came out wrong"
+            result, expected = native_sketch(moved[0]).cpu(), reference_sketch(pair[0])
+            if not torch.equal(result.view(torch.int64), expected.view(torch.int64)):
+                return f"the sketch of a {dtype} tensor came out wrong"
     return None
 
 

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from pystate.kernels._backend import kernels_work
+from pystate.kernels._flat import NATIVE_DTYPES, PIECE_ELEMENTS
 from pystate.kernels._moments import Moments, Query, merged, native_moments, reference_moments
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
-
-_NATIVE = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_PIECE_ELEMENTS = 1 << 22  # of a tensor that must be converted or made contiguous first
 
 
 class Stats(NamedTuple):
@@ -62,7 +60,7 @@ def stats(
 def moments_of(x: Tensor, previous: Tensor | None, query: Query) -> Moments:
     """Of plain, real tensors of one shape."""
     dtypes = {x.dtype, x.dtype if previous is None else previous.dtype}
-    dtype = x.dtype if len(dtypes) == 1 and x.dtype in _NATIVE else torch.float64
+    dtype = x.dtype if len(dtypes) == 1 and x.dtype in NATIVE_DTYPES else torch.float64
     if not (x.is_cpu or (x.is_cuda and kernels_work(x.device))):
         return merged(reference_moments(*pair, query) for pair in _pieces(x, previous, None))
     if dtypes == {dtype} and x.is_contiguous() and (previous is None or previous.is_contiguous()):
@@ -88,7 +86,7 @@ def _pieces(
     def flat(piece: Tensor) -> Tensor:
         return piece.to(dtype or piece.dtype).contiguous().view(-1)
 
-    if x.numel() <= _PIECE_ELEMENTS:
+    if x.numel() <= PIECE_ELEMENTS:
         yield flat(x), None if previous is None else flat(previous)
         return
     longest = max(range(x.ndim), key=x.size)

@@ -245,7 +245,7 @@ def test_each_rank_has_its_folder(group, tmp_path):
         ("*/*0/*.safetensors", lambda data: b"PK" * 50, "no safetensors header"),
         ("*/*0/*.json", lambda data: data.replace(b"tensors-0", b"../../../x"), "leads outside"),
         ("*/graph-*", lambda data: data[:99], r"graph-\w+\.json is damaged"),
-        ("*/dump.json", lambda data: data.replace(b": 1", b": 2"), "Upgrade pystate"),
+        ("*/dump.json", lambda data: data.replace(b": 2", b": 3"), "Upgrade pystate"),
     ],
 )
 def test_a_bad_file_is_named(dump, tmp_path, pattern, edit, message):

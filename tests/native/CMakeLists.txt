@@ -56,7 +56,13 @@ add_mutant(copy_misaligned copy "bits |= dims[d].from_stride | " "bits |= ")
 add_mutant(copy_overrun copy "if (column < stop)" "if (column <= stop)")
 
 add_test_program(stats_test stats "${PYSTATE_CSRC}/cuda/stats.cu")
-add_mutant(stats_missing_barrier stats "__syncthreads()" "")
+add_mutant(stats_not_merged stats "seen = merge_in_block<kThreads>(seen);" "")
+
+add_test_program(difference_test difference "${PYSTATE_CSRC}/cuda/difference.cu")
+add_mutant(difference_misaligned difference " && is_aligned(job.candidate)" "")
+
+add_test_program(sketch_test sketch "${PYSTATE_CSRC}/cuda/sketch.cu")
+add_mutant(sketch_with_wrong_signs sketch " >> group % kGroupsInARow * kGroupSize" "")
 
 add_test_program(norms_test norms "${PYSTATE_CSRC}/cuda/norms.cu")
 add_mutant(norms_in_float32 norms "high < Real(0x1p50) && " "")

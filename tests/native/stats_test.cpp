@@ -7,25 +7,10 @@
 #include "cpu/isa.h"
 #include "cuda/stats.h"
 #include "harness.h"
+#include "values.h"
 
 namespace pystate::test {
 namespace {
-
-struct Value {
-  double number;
-  uint16_t half;
-};
-constexpr Value kValues[] = {{0, 0},      {1, 0x3c00},         {-2, 0xc000},         {3, 0x4200},
-                             {8, 0x4800}, {kInfinity, 0x7c00}, {-kInfinity, 0xfc00}, {NAN, 0x7e00}};
-
-void store(std::byte* at, DType dtype, const Value& value) {
-  const float single = float(value.number);
-  const uint16_t brain = uint16_t(reinterpret<uint32_t>(single) >> 16);
-  if (dtype == DType::Float64) memcpy(at, &value.number, 8);
-  if (dtype == DType::Float32) memcpy(at, &single, 4);
-  if (dtype == DType::Float16) memcpy(at, &value.half, 2);
-  if (dtype == DType::BFloat16) memcpy(at, &brain, 2);
-}
 
 void check(bool on_cuda, DType dtype, int64_t count) {
   const int size = itemsize(dtype);
@@ -67,7 +52,7 @@ int main(int, char** argv) {
   using namespace pystate;
   const bool on_cuda = argv[1] == std::string("cuda");
   if (!on_cuda) cpu::select_isa(argv[1]);
-  for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
+  for (const DType dtype : test::kFloats) {
     for (int round = 0; round < 40; ++round) {
       test::check(on_cuda, dtype, round < 20 ? round + 1 : test::between(100, 40'000));
     }

@@ -13,6 +13,7 @@ from pystate import build_info
 from pystate.kernels._extension import native
 
 KERNELS = ["scan_kernel", "copy_kernel", "stats_kernel", "norms_kernel", "checksum_kernel"]
+KERNELS += ["difference_kernel", "sketch_kernel"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
 with_cuda = pytest.mark.skipif(
@@ -56,7 +57,7 @@ def loop_bodies(listing):
 @with_cuda
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_the_inner_loop_has_128_bit_loads_and_no_other(kernel):
-    count = 2 if kernel == "stats_kernel" else 4
+    count = 2 if kernel in ("stats_kernel", "difference_kernel", "sketch_kernel") else 4
     for architecture in machine_architectures():
         listing = output_of("cuobjdump", "--dump-sass", "--gpu-architecture", architecture)
         functions = [part for part in listing.split("Function : ") if kernel in part.split("\n")[0]]

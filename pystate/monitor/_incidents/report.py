@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pystate._common.pages import render_page
 from pystate._common.text import dtype_name
 from pystate.monitor._incidents.charts import charts_of
 from pystate.monitor._incidents.incident import Incident, advice_for
@@ -46,7 +46,8 @@ def render(
     backward = incident is not None and incident.phase == "backward"
     tables = [(one.step, one.gradients if backward else one.outputs) for one in steps]
     details = incident.details if incident else {}
-    page: str = _template().render(
+    return render_page(
+        Path(__file__).with_name("report.html"),
         incident=incident,
         charts=curves and charts_of(curves, incident.step if incident else None),
         damage=incident and describe_damage(incident.damage),
@@ -60,17 +61,6 @@ def render(
         subject=subject,
         charted="gradient" if backward else "output",
         chart=_chart([(step, table[subject]) for step, table in tables if subject in table]),
-    )
-    return page.encode("utf-8", "replace").decode()
-
-
-@cache
-def _template() -> Any:
-    import jinja2  # which torch brings, and only a report needs
-
-    text = Path(__file__).with_name("report.html").read_text("utf-8")
-    return jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
-        text
     )
 
 

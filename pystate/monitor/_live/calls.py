@@ -165,7 +165,19 @@ class Bypass:
         interceptors.clear()
 
 
-def is_compiled(module: nn.Module) -> bool:
+def compiled_call_of(module: nn.Module) -> Callable[..., Any] | None:
+    """What `module.compile()` has made."""
     own = vars(module).get(_SLOT)
-    own = own.inner if type(own) is _Interceptor else own
-    return own is not None or "_orig_mod" in module._modules
+    return own.inner if type(own) is _Interceptor else own
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return compiled_call_of(module) is not None or "_orig_mod" in module._modules
+
+
+def uncompile(module: nn.Module) -> None:
+    """Only the module's own attributes are changed, and the caller has to put them back."""
+    if (inner := module._modules.get("_orig_mod")) is not None:
+        vars(module)["forward"] = inner.__call__
+    else:
+        vars(module)[_SLOT] = module._call_impl

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/sketch.h"
+
+namespace pystate::cpu {
+
+// The result does not depend on the number of threads.
+Sketch sketch(const SketchJob& job, int threads);
+
+// Of the elements [begin, end), with each instruction set.
+using SketchRun = Sketch(const SketchJob& job, int64_t begin, int64_t end);
+namespace baseline {
+SketchRun sketch_run;
+}
+namespace avx2 {
+SketchRun sketch_run;
+}
+namespace avx512 {
+SketchRun sketch_run;
+}
+
+}  // namespace pystate::cpu

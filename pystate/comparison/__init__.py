@@ -1,0 +1,6 @@
+"""Where two models, or two recorded runs, part."""
+
+from pystate.comparison._compare import compare
+from pystate.comparison._result import Comparison, Divergence
+
+__all__ = ["Comparison", "Divergence", "compare"]

@@ -1,0 +1,1 @@
+"""Runs two models on one batch, and hands the candidate the values of the reference."""

@@ -1,0 +1,46 @@
+"""The tensors among a call's arguments or results, and which of two calls' belong together."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pystate._common.nested import Path, tensors_with_fields
+from pystate.kernels._unwrap import has_memory
+from pystate.monitor._live.outputs import is_inexact
+
+T = TypeVar("T")
+
+
+def leaves_of(value: Any) -> dict[Path, Tensor]:
+    """The dense ones that hold values. A cache of keys and values is not opened."""
+    return {
+        path: one
+        for path, one in tensors_with_fields(value)
+        if one.layout is torch.strided and not (one.is_nested or one.is_meta or one.is_quantized)
+        if has_memory(one) or (type(one) is Tensor and one.device.type not in ("cpu", "cuda"))
+    }
+
+
+def pair_up(
+    ours: Mapping[Path, T], theirs: Mapping[Path, Tensor], tensor_of: Callable[[T], Tensor]
+) -> dict[Path, Tensor]:
+    """By the paths of `ours`. What has no partner at its path gets the next free one that fits.
+
+    So a tuple can stand for a ModelOutput, and a keyword for a position.
+    """
+    free = dict(theirs)
+    pairs = {p: free.pop(p) for p, x in ours.items() if p in free and fits(tensor_of(x), free[p])}
+    for path, one in ours.items():
+        if path not in pairs and path not in theirs:
+            others = (p for p, x in free.items() if p not in ours and fits(tensor_of(one), x))
+            if (other := next(others, None)) is not None:
+                pairs[path] = free.pop(other)
+    return {path: pairs[path] for path in ours if path in pairs}
+
+
+def fits(one: Tensor, other: Tensor) -> bool:
+    """A mask of bools and one of floats say the same thing in ways that cannot be compared."""
+    kinds = [(is_inexact(x), x.is_complex()) for x in (one, other)]
+    return one.shape == other.shape and kinds[0] == kinds[1]

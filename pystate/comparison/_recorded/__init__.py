@@ -1,0 +1,1 @@
+"""Compares two dumps, or two checkpoints, for `pystate diff`."""

@@ -1,0 +1,74 @@
+"""Compares two checkpoints, tensor by tensor."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pystate._common.nested import leaves
+from pystate.comparison._naming import Names, renamer
+from pystate.comparison._plot import Point
+from pystate.comparison._recorded.gaps import gap_between, have_same_bits
+from pystate.comparison._recorded.result import Diff, Parting
+from pystate.debugger._checkpoints import files_in, is_safetensors, load_pickled
+from pystate.debugger._stored import Stored, index_safetensors
+from pystate.kernels._unwrap import dense_values
+
+_ABSENT = object()
+
+
+def diff_checkpoints(first: Path, second: Path, names: Names, is_exact: bool) -> Diff:
+    ours, theirs, diff = _entries_of(first), _entries_of(second), Diff()
+    rename: Callable[[str], str] = renamer(names, ours, theirs)
+    if not any(rename(name) in theirs for name in ours):
+        starts = " and ".join(next(iter(one), "nothing") for one in (ours, theirs))
+        raise ValueError(
+            f"{first} and {second} have no name in common: they begin with {starts}. Map their "
+            "prefixes with --names OLD=NEW."
+        )
+    for name, one in ours.items():
+        if (other := theirs.pop(rename(name), _ABSENT)) is _ABSENT:
+            diff.partings.append(Parting("weight", name, f"{name} is only in {first}."))
+        elif all(isinstance(x, (Stored, Tensor)) for x in (one, other)):
+            gap = gap_between(one, other)
+            differs = not have_same_bits(one, other) if is_exact else gap.is_beyond_a_cast
+            diff.compared += 1
+            diff.points.append(Point(name, "weight", gap.relative() / gap.eps, differs))
+            diff.partings += [Parting.of("weight", name, name, gap)] if differs else []
+        elif (texts := (repr(one), repr(other)))[0] != texts[1]:
+            message = "{} is {:.60} in the one, and {:.60} in the other.".format(name, *texts)
+            diff.partings.append(Parting("weight", name, message))
+    diff.partings += [Parting("weight", name, f"{name} is only in {second}.") for name in theirs]
+    return diff
+
+
+def _entries_of(path: Path) -> dict[str, Any]:
+    """In a folder, a name begins with its file's, unless that is a model's weights or a shard."""
+    entries: dict[str, Any] = {}
+    files = list(dict.fromkeys(files_in(path)))
+    for file in files:
+        try:
+            own = dict(_entries_in(file))
+        except Exception as error:  # torch.load raises whatever its unpickler meets.
+            raise ValueError(
+                f"{file} cannot be read: {' '.join(str(error).split())[:500]}"
+            ) from None
+        is_model = "model" in file.stem or "-of-" in file.stem
+        is_plain = len(files) == 1 or (is_model and entries.keys().isdisjoint(own))
+        prefix = "" if is_plain else f"{file.relative_to(file.parent if path.is_file() else path)}/"
+        entries |= {f"{prefix}{name}": one for name, one in own.items()}
+    return entries
+
+
+def _entries_in(file: Path) -> Iterator[tuple[str, Any]]:
+    if is_safetensors(file):
+        yield from index_safetensors(file).items()
+        return
+    for path, leaf in leaves(load_pickled(file)):
+        if isinstance(leaf, np.ndarray):
+            leaf = torch.tensor(leaf)
+        name = ".".join(map(str, path)) or "(the tensor)"
+        yield name, dense_values(leaf) if isinstance(leaf, Tensor) else leaf

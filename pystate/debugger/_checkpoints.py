@@ -1,0 +1,54 @@
+"""Finds and opens the files of a checkpoint, without running any code from them."""
+
+import json
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+_SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt"
+
+
+def files_in(path: Path) -> list[Path]:
+    if path.name.endswith(".index.json"):
+        return [path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()]
+    if not path.is_dir():
+        return [path]
+    found = _direct_files(path)
+    if not found:  # a folder of checkpoints
+        found = [file for one in sorted(path.glob("[!.]*/")) for file in _direct_files(one)]
+    if not found:
+        raise ValueError(f"it holds no file that ends in {', '.join(_SUFFIXES)}")
+    return found
+
+
+def _direct_files(folder: Path) -> list[Path]:
+    # transformers keeps a pickled object, and no tensor, under this name.
+    found = [f for f in folder.glob("*") if f.suffix in _SUFFIXES and f.name != "training_args.bin"]
+    return sorted(found) + [one for index in folder.glob("*.index.json") for one in files_in(index)]
+
+
+def load_pickled(file: Path) -> Any:
+    """NumPy's arrays and numbers are admitted too: a metric or a random state is often one."""
+    numbers = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    builders = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
+    admitted: list[Any] = [np.ndarray, np.dtype, *builders, *map(type, numbers)]
+    try:
+        with torch.serialization.safe_globals(admitted):
+            return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        if name := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise ValueError(
+                f"it holds a pickled {name[1]}, and loading that could run code. "
+                "Save the state_dict by itself."
+            ) from None
+        raise ValueError("it is no checkpoint that can be loaded without running code.") from None
+
+
+def is_safetensors(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return file.suffix == ".safetensors" or stream.read(9)[8:] == b"{"
