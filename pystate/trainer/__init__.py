@@ -1,26 +1,15 @@
 """A training loop that is a tree of small handlers. The names are torch_lib's."""
 
 from pystate._common.version import __version__ as __version__
-from pystate.trainer._base import (
-    NOTHING,
-    Base,
-    BaseList,
-    Count,
-    MultiConst,
-    Nothing,
-    SingleConst,
-    check_nothing,
-    is_nothing,
-)
-from pystate.trainer._callbacks import (
-    EarlyStopping,
+from pystate.trainer._callbacks.checkpoint import Checkpoint
+from pystate.trainer._callbacks.checkpoint_state import load_weights
+from pystate.trainer._callbacks.stopping import EarlyStopping, TimeLimit
+from pystate.trainer._callbacks.writers import (
     SaveCheckpoint,
     SaveMetrics,
     TensorBoard,
-    TimeLimit,
 )
-from pystate.trainer._checkpoint import Checkpoint
-from pystate.trainer._context import (
+from pystate.trainer._core.context import (
     Context,
     CustomContext,
     EpochContext,
@@ -30,19 +19,28 @@ from pystate.trainer._context import (
     StepContext,
     TempContext,
 )
-from pystate.trainer._display import DisplayHandler
-from pystate.trainer._folders import (
-    get_checkpoint_path,
-    get_log_path,
-    get_metric_path,
-    get_namespace_path,
-    join_path,
-    safe_makedirs,
-    set_base_path,
-    set_namespace,
+from pystate.trainer._core.handler import C_SEQ, EmptyHandler, Handler, HandlerContainer, TorchGrad
+from pystate.trainer._core.parsers import DataParser, IndexParser
+from pystate.trainer._core.protocols import (
+    M_SEQ,
+    Callback,
+    CallbackContainer,
+    ConstantProvider,
+    DataProvider,
+    DatasetMetric,
+    Metric,
+    MetricContainer,
 )
-from pystate.trainer._handler import C_SEQ, EmptyHandler, Handler, HandlerContainer, TorchGrad
-from pystate.trainer._loops import (
+from pystate.trainer._core.status import (
+    EvalStatus,
+    PredictStatus,
+    Status,
+    TrainStatus,
+    ValStatus,
+    proxy_status,
+)
+from pystate.trainer._handlers.display import DisplayHandler
+from pystate.trainer._handlers.loops import (
     BeginHandler,
     DatasetHandler,
     EndHandler,
@@ -54,31 +52,8 @@ from pystate.trainer._loops import (
     StepBeginHandler,
     StepEndHandler,
 )
-from pystate.trainer._protocols import (
-    M_SEQ,
-    Callback,
-    CallbackContainer,
-    ConstantProvider,
-    DataParser,
-    DataProvider,
-    DatasetMetric,
-    IndexParser,
-    Metric,
-    MetricContainer,
-)
-from pystate.trainer._proxy import DATASET, Proxy
-from pystate.trainer._registry import Registry, load_json, registry_mapper
-from pystate.trainer._results import AverageHandler, MetricsHandler
-from pystate.trainer._snapshot import load_weights
-from pystate.trainer._status import (
-    EvalStatus,
-    PredictStatus,
-    Status,
-    TrainStatus,
-    ValStatus,
-    proxy_status,
-)
-from pystate.trainer._steps import (
+from pystate.trainer._handlers.results import AverageHandler, MetricsHandler
+from pystate.trainer._handlers.steps import (
     AutocastHandler,
     BackwardHandler,
     ClipHandler,
@@ -88,7 +63,30 @@ from pystate.trainer._steps import (
     OptimizerHandler,
     StepLRDecayHandler,
 )
-from pystate.trainer._util import (
+from pystate.trainer._proxy import DATASET, Proxy
+from pystate.trainer._torch_lib.base import (
+    NOTHING,
+    Base,
+    BaseList,
+    Count,
+    MultiConst,
+    Nothing,
+    SingleConst,
+    check_nothing,
+    is_nothing,
+)
+from pystate.trainer._torch_lib.folders import (
+    get_checkpoint_path,
+    get_log_path,
+    get_metric_path,
+    get_namespace_path,
+    join_path,
+    safe_makedirs,
+    set_base_path,
+    set_namespace,
+)
+from pystate.trainer._torch_lib.registry import Registry, load_json, registry_mapper
+from pystate.trainer._torch_lib.util import (
     NUMBER,
     NUMBER_T,
     T_M,

@@ -11,19 +11,20 @@ from torch.utils.data import Dataset, IterableDataset
 
 from pystate._common.checks import one_of, whole_number
 from pystate.state import PartialState
-from pystate.trainer import _pipelines, _util
-from pystate.trainer._base import NOTHING
+from pystate.trainer import _pipelines
 from pystate.trainer._by_name import DEFAULT_LR, construct, optimizer_class, schedule_class
-from pystate.trainer._context import Context
-from pystate.trainer._monitoring import choose_mode
-from pystate.trainer._pipelines import fit_build_options
-from pystate.trainer._protocols import (
+from pystate.trainer._core.best_metric import choose_mode
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.parsers import IndexParser
+from pystate.trainer._core.protocols import (
     CallbackContainer,
     ConstantProvider,
     DataProvider,
-    IndexParser,
     MetricContainer,
 )
+from pystate.trainer._pipelines import fit_build_options
+from pystate.trainer._torch_lib import util
+from pystate.trainer._torch_lib.base import NOTHING
 
 P = TypeVar("P", bound="Builder")
 Options = Mapping[str, Any] | None
@@ -79,7 +80,7 @@ class Builder(Context):
         return self
 
     def build_train(self: P) -> P:
-        """Assemble `run.train` from the classes in `handler`. So for the other two."""
+        """Assemble `run.train` from the classes in `handler`."""
         self.run.train = _pipelines.training(self.handler)
         fit_build_options(self)
         return self
@@ -183,7 +184,7 @@ class Builder(Context):
                     f"The {mode} data is a {type(dataset).__name__}. Pass a DataLoader, another "
                     "iterable of batches, or a DataProvider."
                 )
-            if _util.length_of(dataset) == 0 and PartialState().num_processes == 1:
+            if util.length_of(dataset) == 0 and PartialState().num_processes == 1:
                 raise ValueError(f"The {mode} loader is empty: it has no batch to give.")
             dataset = ConstantProvider(dataset)
         self.run[f"{mode}_provider"] = dataset

@@ -5,7 +5,7 @@ from typing import Any
 from torch import optim
 from torch.optim import lr_scheduler
 
-from pystate.trainer._registry import unknown_name
+from pystate.trainer._torch_lib.registry import unknown_name
 
 DEFAULT_LR = 1e-4
 _SHORT = {"ada": "adagrad", "lambda": "lambdalr", "step": "steplr", "cyclic": "cycliclr"}

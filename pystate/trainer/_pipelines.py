@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pystate.trainer import _loops, _results, _steps
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._display import DisplayHandler
-from pystate.trainer._handler import Handler, HandlerContainer
+from pystate.trainer._core.context import STOCK_HANDLERS, Context
+from pystate.trainer._core.handler import Handler, HandlerContainer
+from pystate.trainer._handlers import loops, results, steps
+from pystate.trainer._handlers.display import DisplayHandler
+from pystate.trainer._torch_lib.base import NOTHING
 
-STOCK_HANDLERS: dict[str, type[Handler]] = {
+STOCK_HANDLERS |= {
     "Handler": Handler,
     "Container": HandlerContainer,
     **{
         kind.__name__.removesuffix("Handler"): kind
         for kind in (
-            *(_loops.EpochIterationHandler, _loops.IterationHandler),
-            *(_loops.DatasetHandler, _loops.StatusHandler, _loops.BeginHandler, _loops.EndHandler),
-            *(_loops.StepBeginHandler, _loops.StepEndHandler),
-            *(_loops.EpochBeginHandler, _loops.EpochEndHandler),
-            *(_steps.ForwardHandler, _steps.LossHandler, _steps.BackwardHandler),
-            *(_steps.OptimizerHandler, _steps.LRDecayHandler),
-            *(_results.MetricsHandler, _results.AverageHandler, DisplayHandler),
+            *(loops.EpochIterationHandler, loops.IterationHandler),
+            *(loops.DatasetHandler, loops.StatusHandler, loops.BeginHandler, loops.EndHandler),
+            *(loops.StepBeginHandler, loops.StepEndHandler),
+            *(loops.EpochBeginHandler, loops.EpochEndHandler),
+            *(steps.ForwardHandler, steps.LossHandler, steps.BackwardHandler),
+            *(steps.OptimizerHandler, steps.LRDecayHandler),
+            *(results.MetricsHandler, results.AverageHandler, DisplayHandler),
         )
     },
 }
@@ -57,22 +57,22 @@ def fit_build_options(ctx: Context) -> None:
     """Make the pipelines match `precision`, `max_grad_norm` and `lr_decay_interval`."""
     run = ctx.run
     for pipeline in filter(None, (run.train, run.eval, run.predict)):
-        for kind in (_steps.ClipHandler, _steps.StepLRDecayHandler, _steps.AutocastHandler):
+        for kind in (steps.ClipHandler, steps.StepLRDecayHandler, steps.AutocastHandler):
             for parent, index in reversed(list(pipeline.places(kind))):
                 if getattr(parent[index], "_fitted", False):
                     parent[index : index + 1] = (
-                        parent[index] if kind is _steps.AutocastHandler else []
+                        parent[index] if kind is steps.AutocastHandler else []
                     )
         for parent, start in list(places_of(ctx, pipeline, "Forward")) if run.precision else ():
             stop = max([start, *(i for one, i in places_of(ctx, parent, "Loss") if one is parent)])
-            autocast = _fitted(_steps.AutocastHandler(parent[start : stop + 1]))
+            autocast = _fitted(steps.AutocastHandler(parent[start : stop + 1]))
             autocast.precision, parent[start : stop + 1] = run.precision, [autocast]
     if run.max_grad_norm is not NOTHING:
         parent, index = place_of(ctx, run.train, "Backward", "max_grad_norm")
-        parent.insert(index + 1, _fitted(_steps.ClipHandler(run.max_grad_norm)))
+        parent.insert(index + 1, _fitted(steps.ClipHandler(run.max_grad_norm)))
     if run.lr_decay_interval == "step":
         parent, index = place_of(ctx, run.train, "Optimizer", "lr_decay_interval")
-        parent.insert(index + 1, _fitted(_steps.StepLRDecayHandler()))
+        parent.insert(index + 1, _fitted(steps.StepLRDecayHandler()))
 
 
 @contextmanager

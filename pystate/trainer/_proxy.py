@@ -11,19 +11,19 @@ from pystate._common.anatomy import keeping_modes
 from pystate._common.checks import check_model, whole_number
 from pystate._common.randomness import keeping_random_state
 from pystate.state import PartialState
-from pystate.trainer import _util
-from pystate.trainer._base import NOTHING, logger
-from pystate.trainer._batches import keyword_filter, to_device
 from pystate.trainer._building import Builder
-from pystate.trainer._handler import Handler
-from pystate.trainer._pipelines import inserted, place_of
-from pystate.trainer._protocols import (
+from pystate.trainer._core.handler import Handler
+from pystate.trainer._core.protocols import (
     DataProvider,
 )
-from pystate.trainer._results import INNER_KEY, AverageHandler, CollectHandler
-from pystate.trainer._running import new_flow, run_pipeline, run_training
-from pystate.trainer._status import named_results, proxy_status
+from pystate.trainer._core.status import named_results, proxy_status
+from pystate.trainer._data.batches import keyword_filter, to_device
+from pystate.trainer._handlers.results import INNER_KEY, AverageHandler, CollectHandler
+from pystate.trainer._pipelines import inserted, place_of
+from pystate.trainer._running import new_run_state, run_pipeline, run_training
 from pystate.trainer._summary import describe_model
+from pystate.trainer._torch_lib import util
+from pystate.trainer._torch_lib.base import NOTHING, logger
 
 DATASET = DataLoader[Any] | DataProvider
 Split = bool | Literal["already"]
@@ -39,7 +39,7 @@ class Proxy(Builder):
         super().__init__()
         check_model(model, "Proxy")
         state = PartialState()
-        own = _util.get_device(model) or torch.device("cpu")
+        own = util.get_device(model) or torch.device("cpu")
         chosen = own if device is None else torch.device(device)
         unspecific = chosen.type == state.device.type if device is not None else own.type == "cpu"
         if state.num_processes > 1 and unspecific and chosen.index is None:
@@ -87,7 +87,7 @@ class Proxy(Builder):
         self.build_dataset(train_dataset, "train").build_dataset(eval_dataset, "eval")
         if self.run.train_provider is NOTHING:
             raise ValueError("There is no training data. Pass a DataLoader to train().")
-        self._flow = new_flow(self.model, split_data, max_steps)
+        self._run_state = new_run_state(self.model, split_data, max_steps)
         run_training(self, eval_every, resume_from, watch)
         return self.history
 
@@ -124,7 +124,7 @@ class Proxy(Builder):
     def count_params(
         self, format: str | None = None, decimal: int = 2, log: bool = True
     ) -> int | str:
-        count = _util.count_params(self.model, format, decimal)
+        count = util.count_params(self.model, format, decimal)
         if log:
             logger.info("The model has %s parameters.", count)
         return count
@@ -143,7 +143,7 @@ class Proxy(Builder):
     @contextmanager
     def _aside_from_training(self) -> Iterator[None]:
         """A callback may evaluate or predict. The training around it does not notice."""
-        if not self._flow.training:
+        if not self._run_state.training:
             yield
             return
         with ExitStack() as stack:
@@ -155,11 +155,11 @@ class Proxy(Builder):
                 (self.run, ("callbacks", "eval_provider")),
                 (self.epoch, ("eval_loss", "eval_metrics")),
                 (self.inner, ("ended", "training_modes")),
-                (self._flow, ("training",)),
+                (self._run_state, ("training",)),
             ):
                 for name in names:
                     stack.callback(setattr, owner, name, getattr(owner, name))
-            self._flow.training = False
+            self._run_state.training = False
             yield
 
     def _evaluate(
@@ -169,8 +169,8 @@ class Proxy(Builder):
         if self.run.eval_provider is NOTHING:
             raise ValueError("There is no data. Pass a DataLoader.")
         with ExitStack() as stack:
-            stack.callback(setattr, self._flow, "team", self._flow.team)
-            self._flow.team = new_flow(self.model, split).team
+            stack.callback(setattr, self._run_state, "ranks", self._run_state.ranks)
+            self._run_state.ranks = new_run_state(self.model, split).ranks
             parent, index = place_of(self, pipeline, "Iteration", "Evaluation")
             batch = parent[index]
             if extra is not None and not batch.find_all(type(extra)):

@@ -10,10 +10,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pystate import monitor
 from pystate._common.checks import one_of
 from pystate.state import GradientState, PartialState
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._display import DisplayHandler
-from pystate.trainer._extras import (
+from pystate.trainer._callbacks.checkpoint_state import resume
+from pystate.trainer._core.best_metric import check_monitor
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.ranks import TrainerRanks
+from pystate.trainer._core.run_state import RunState
+from pystate.trainer._handlers.ddp import data_parallel
+from pystate.trainer._handlers.display import DisplayHandler
+from pystate.trainer._handlers.per_run import (
     CountHandler,
     EvalEveryHandler,
     ExchangeHandler,
@@ -21,22 +25,18 @@ from pystate.trainer._extras import (
     SyncHandler,
     WatchHandler,
 )
-from pystate.trainer._flow import Flow
-from pystate.trainer._monitoring import check_monitor
-from pystate.trainer._parallel import data_parallel
+from pystate.trainer._handlers.steps import OptimizerHandler
 from pystate.trainer._pipelines import around_the_gradient, inserted, place_of, places_of
-from pystate.trainer._snapshot import resume
-from pystate.trainer._steps import OptimizerHandler
-from pystate.trainer._team import Team
+from pystate.trainer._torch_lib.base import NOTHING
 
 
-def new_flow(model: Any, split_data: bool | str, max_steps: int | None = None) -> Flow:
+def new_run_state(model: Any, split_data: bool | str, max_steps: int | None = None) -> RunState:
     one_of(split_data, "split_data", (True, False, "already"))
     if getattr(model.forward, "takes_whole_batch", False):  # it cuts the batch itself
         split_data = False
     state = PartialState()
-    team = Team(state.process_index, state.num_processes, split_data)
-    return Flow(team, math.inf if max_steps is None else max_steps)
+    ranks = TrainerRanks(state.process_index, state.num_processes, split_data)
+    return RunState(ranks, math.inf if max_steps is None else max_steps)
 
 
 def run_pipeline(ctx: Context, pipeline: Any) -> None:
@@ -102,8 +102,8 @@ def run_training(ctx: Context, eval_every: int | None, resume_from: Any, watch: 
             stack.enter_context(around_the_gradient(ctx, WatchHandler))
             options = watch if isinstance(watch, Mapping) else {}
             run.watch = stack.enter_context(_watch(ctx, model, options))
-        ctx._flow.training = True
-        stack.callback(setattr, ctx._flow, "training", False)
+        ctx._run_state.training = True
+        stack.callback(setattr, ctx._run_state, "training", False)
         run_pipeline(ctx, run.train)
 
 

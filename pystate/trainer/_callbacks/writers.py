@@ -1,12 +1,10 @@
-"""Stock callbacks that stop a run or write its results. Only the main process writes."""
+"""Callbacks that write a run's results. Only the main process writes."""
 
 import json
 import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Collection
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,80 +14,13 @@ from pystate._common.checks import whole_number
 from pystate._common.distributed import has_dtensors, is_dtensor
 from pystate._common.files import replacing, write_text
 from pystate._common.nested import map_leaves
-from pystate.trainer._context import Context
-from pystate.trainer._folders import get_checkpoint_path, get_metric_path
-from pystate.trainer._monitoring import check_monitor, choose_mode, improves, monitored
-from pystate.trainer._protocols import Callback
-from pystate.trainer._registry import load_json
-from pystate.trainer._status import epoch_results
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.protocols import Callback
+from pystate.trainer._core.status import epoch_results
+from pystate.trainer._torch_lib.folders import get_checkpoint_path, get_metric_path
+from pystate.trainer._torch_lib.registry import load_json
 
 Period = int | Collection[int]
-
-
-class EarlyStopping(Callback):
-    """Stops when `patience` validations in a row have not beaten the best by over `min_delta`."""
-
-    def __init__(
-        self,
-        monitor: str = "val_loss",
-        patience: int = 3,
-        min_delta: float = 0.0,
-        mode: str | None = None,
-    ) -> None:
-        self.monitor, self.mode = monitor, choose_mode(mode, monitor, "EarlyStopping")
-        self.patience = whole_number(patience, "EarlyStopping: patience", 0)
-        self.min_delta = min_delta
-        self.best: float | None = None
-        self.waited = 0
-        self._judged_step: int | None = None
-
-    def begin(self, ctx: Context) -> None:
-        if ctx._flow.training:
-            check_monitor(ctx, self.monitor, "EarlyStopping")
-            if ctx.global_step == 0:
-                self.best, self.waited, self._judged_step = None, 0, None
-            self._stop_if_due(ctx)
-
-    def validation_end(self, ctx: Context) -> None:
-        if ctx.global_step != self._judged_step:
-            value, self._judged_step = (
-                monitored(ctx, self.monitor, "EarlyStopping"),
-                ctx.global_step,
-            )
-            better = improves(value, self.best, self.mode, self.min_delta)
-            self.best, self.waited = (value, 0) if better else (self.best, self.waited + 1)
-            self._stop_if_due(ctx)
-
-    epoch_end = validation_end
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("best", "waited", "_judged_step")}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    def _stop_if_due(self, ctx: Context) -> None:
-        if self.waited >= max(self.patience, 1):
-            ctx.stop()
-
-
-class TimeLimit(Callback):
-    """Stops after the optimizer step in which the time runs out, counted from `train`'s start."""
-
-    def __init__(self, seconds: float | timedelta) -> None:
-        self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not self.seconds >= 0:
-            raise ValueError(f"TimeLimit: seconds is {seconds!r}, but must be 0 or more.")
-        self._deadline = math.inf
-
-    def begin(self, ctx: Context) -> None:
-        self._deadline = time.monotonic() + self.seconds
-
-    def step_end(self, ctx: Context) -> None:
-        if time.monotonic() >= self._deadline:
-            ctx.stop()
-
-    epoch_end = step_end
 
 
 class SaveCheckpoint(Callback):
@@ -138,7 +69,7 @@ class SaveCheckpoint(Callback):
             with replacing(path) as draft:
                 torch.save(items if len(items) > 1 else next(iter(items.values())), draft)
 
-        ctx._flow.team.on_main(write)
+        ctx._run_state.ranks.on_main(write)
 
 
 class SaveMetrics(Callback):
@@ -159,7 +90,7 @@ class SaveMetrics(Callback):
 
     def begin(self, ctx: Context) -> None:
         # Rows after the checkpoint's are of epochs that will run again.
-        self._rows, self._resumed = ctx._flow.team.on_main(self._read)[: self._resumed], None
+        self._rows, self._resumed = ctx._run_state.ranks.on_main(self._read)[: self._resumed], None
 
     def epoch_end(self, ctx: Context) -> None:
         if _is_due(ctx, self.save_per):
@@ -168,7 +99,7 @@ class SaveMetrics(Callback):
             self._rows.append(
                 {name: x if math.isfinite(x) else None for name, x in results.items()}
             )
-            ctx._flow.team.on_main(
+            ctx._run_state.ranks.on_main(
                 lambda: write_text(self._file(), json.dumps(self._rows, indent=1))
             )
 
@@ -199,7 +130,7 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def begin(self, ctx: Context) -> None:
-        if ctx._flow.team.rank > 0 or not ctx._flow.training:
+        if ctx._run_state.ranks.rank > 0 or not ctx._run_state.training:
             return
         try:
             from torch.utils.tensorboard.writer import SummaryWriter

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from pystate._common.nested import tensor_leaves
 from pystate._common.wrappers import unwrapped
-from pystate.trainer._base import NOTHING
-from pystate.trainer._batches import IGNORED, predictions_in, sample_count
+from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
+from pystate.trainer._torch_lib.base import NOTHING
 
 _LOSS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pystate._common.nested import builder_like, leaves
 from pystate._common.wrappers import unwrapped
-from pystate.trainer._base import NOTHING
+from pystate.trainer._torch_lib.base import NOTHING
 
 IGNORED = -100
 _TARGET_KEYS = "labels", "label", "targets", "target", "y"

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from pystate.trainer import _batches
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._handler import Handler, HandlerContainer
-from pystate.trainer._weighting import empty_loss, loss_and_divisor, loss_weight
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import Handler, HandlerContainer
+from pystate.trainer._data import batches
+from pystate.trainer._data.weighting import empty_loss, loss_and_divisor, loss_weight
+from pystate.trainer._torch_lib.base import NOTHING
 
 
 def ends_group(ctx: Context) -> bool:
@@ -38,14 +38,14 @@ class ForwardHandler(Handler):
     def handle(self, ctx: Context) -> None:
         step, device = ctx.step, ctx.device
         step.x, y_true, step.extra = ctx.run.data_parser(ctx)
-        x = _batches.to_device(step.x, device)
+        x = batches.to_device(step.x, device)
         if type(x) is Tensor or not isinstance(x, Mapping):
-            step.y_true, step.y_pred = _batches.to_device(y_true, device), ctx.model(x)
+            step.y_true, step.y_pred = batches.to_device(y_true, device), ctx.model(x)
             return
         known = y_true is not NOTHING
-        step.y_true = _batches.to_device(y_true, device) if known else _batches.targets_in(x)
+        step.y_true = batches.to_device(y_true, device) if known else batches.targets_in(x)
         if self._keys[0] != set(x):
-            self._keys = set(x), _batches.keyword_filter(ctx.model, x)
+            self._keys = set(x), batches.keyword_filter(ctx.model, x)
         passed = self._keys[1]
         step.y_pred = (
             ctx.model(x) if passed is None else ctx.model(**{key: x[key] for key in passed})
@@ -61,7 +61,7 @@ class LossHandler(Handler):
         step, function = ctx.step, ctx.run.loss
         output, self._divisor = step.y_pred, None
         if function is NOTHING:
-            loss = _batches.own_loss(output)
+            loss = batches.own_loss(output)
         elif isinstance(function, nn.modules.loss._Loss):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
@@ -98,18 +98,18 @@ class BackwardHandler(Handler):
     """
 
     def handle(self, ctx: Context) -> None:
-        run, step, flow = ctx.run, ctx.step, ctx._flow
-        group, team, loss, weight = flow.group, flow.team, step.loss, step.weight
+        run, step, run_state = ctx.run, ctx.step, ctx._run_state
+        group, ranks, loss, weight = run_state.accumulation, run_state.ranks, step.loss, step.weight
         if weight is NOTHING:  # after a loss handler of the user's own
-            weight = 0 if step.filler else _batches.sample_count(step.y_true, step.x)
-        if run.grad_acc == 1 and team.shares == 1:
+            weight = 0 if step.filler else batches.sample_count(step.y_true, step.x)
+        if run.grad_acc == 1 and ranks.shares == 1:
             (loss if run.scaler is NOTHING else run.scaler.scale(loss)).backward()
-            if weight == 0 and not flow.replaying:
+            if weight == 0 and not run_state.replaying:
                 run.optimizer.zero_grad()
             return
 
-        if not group.unit and (weight or team.shares > 1):
-            group.unit = (team.largest(weight) if team.shares > 1 else weight) or 1
+        if not group.unit and (weight or ranks.shares > 1):
+            group.unit = (ranks.largest(weight) if ranks.shares > 1 else weight) or 1
         summed = getattr(run.loss, "reduction", None) == "sum"
         planned = self._planned_batches(ctx)
         if weight == 0:
@@ -117,31 +117,31 @@ class BackwardHandler(Handler):
         elif not summed:
             loss = loss / (planned * group.unit / weight)
         (loss if run.scaler is NOTHING else run.scaler.scale(loss)).backward()
-        if not flow.replaying:
+        if not run_state.replaying:
             group.weight, group.batches = group.weight + weight, group.batches + 1
             if ends_group(ctx):
                 self._correct(ctx, planned, summed)
 
     def _planned_batches(self, ctx: Context) -> int:
-        group = ctx._flow.group
-        if group.batches == 0 and not ctx._flow.replaying:
+        group = ctx._run_state.accumulation
+        if group.batches == 0 and not ctx._run_state.replaying:
             left = NOTHING if ctx.step.total is NOTHING else ctx.step.total - ctx.step.current
             group.planned = min(ctx.run.grad_acc, left or ctx.run.grad_acc)
         return group.planned
 
     def _correct(self, ctx: Context, planned: int, summed: bool) -> None:
-        group, team = ctx._flow.group, ctx._flow.team
-        total = team.total(group.weight) if team.shares > 1 else group.weight
+        group, ranks = ctx._run_state.accumulation, ctx._run_state.ranks
+        total = ranks.total(group.weight) if ranks.shares > 1 else group.weight
         if total == 0:
             ctx.run.optimizer.zero_grad()  # so that momentum and decay move nothing either
         else:
             # The ranks' gradients have been averaged, not added.
-            factor = team.shares if summed else team.shares * planned * group.unit / total
+            factor = ranks.shares if summed else ranks.shares * planned * group.unit / total
             for gradient in gradients_of(ctx.run.optimizer) if factor != 1 else ():
                 gradient.mul_(factor)
         # Ranks must use the same unit, and this one they all know already.
-        shared = total / (team.shares * group.batches) or group.unit
-        group.unit, group.weight, group.batches = shared if team.shares > 1 else 0, 0, 0
+        shared = total / (ranks.shares * group.batches) or group.unit
+        group.unit, group.weight, group.batches = shared if ranks.shares > 1 else 0, 0, 0
 
 
 class OptimizerHandler(HandlerContainer):
@@ -161,7 +161,7 @@ class OptimizerHandler(HandlerContainer):
             scaler.update()
         optimizer.zero_grad()
         ctx.step.updated = True
-        ctx._flow.steps += 1
+        ctx._run_state.steps += 1
 
 
 class LRDecayHandler(Handler):
@@ -173,7 +173,7 @@ class LRDecayHandler(Handler):
         schedule = ctx.run.lr_decay
         if schedule is NOTHING or isinstance(schedule, ReduceLROnPlateau):
             return
-        due = ctx.step.updated if self.interval == "step" else ctx._flow.epoch_is_whole
+        due = ctx.step.updated if self.interval == "step" else ctx._run_state.epoch_is_whole
         if due and self.interval == (ctx.run.lr_decay_interval or "epoch"):
             ctx.run.optimizer._opt_called = True  # or torch warns of a step that the scaler skipped
             schedule.step()

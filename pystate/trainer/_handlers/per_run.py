@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.randomness import keeping_random_state
 from pystate.state import GradientState
-from pystate.trainer._context import Context
-from pystate.trainer._handler import C_SEQ, Handler, HandlerContainer
-from pystate.trainer._monitoring import monitored
-from pystate.trainer._steps import ends_group
+from pystate.trainer._core.best_metric import monitored
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import C_SEQ, Handler, HandlerContainer
+from pystate.trainer._handlers.steps import ends_group
 
 
 class SyncHandler(Handler):
@@ -61,7 +61,7 @@ class CountHandler(Handler):
     def handle(self, ctx: Context) -> None:
         if ctx.global_step == self._steps:  # it has not called the stock one
             ctx.step.updated = ends_group(ctx)
-            ctx._flow.steps += ctx.step.updated
+            ctx._run_state.steps += ctx.step.updated
         self._steps = ctx.global_step
 
 
@@ -72,14 +72,17 @@ class ExchangeHandler(Handler):
         self._known = {one for one in model.parameters() if one.requires_grad}
 
     def handle(self, ctx: Context) -> None:
-        groups, team = ctx.run.optimizer.param_groups if ends_group(ctx) else (), ctx._flow.team
+        groups, ranks = (
+            ctx.run.optimizer.param_groups if ends_group(ctx) else (),
+            ctx._run_state.ranks,
+        )
         rest = [p for g in groups for p in g["params"] if p.requires_grad and p not in self._known]
-        used = team.each([one.grad is not None for one in rest]) if rest else ()
+        used = ranks.each([one.grad is not None for one in rest]) if rest else ()
         for parameter, *by_rank in zip(rest, *used, strict=True):
             if any(by_rank):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                dist.all_reduce(parameter.grad.div_(team.size))
+                dist.all_reduce(parameter.grad.div_(ranks.size))
 
 
 class WatchHandler(HandlerContainer):
@@ -94,12 +97,12 @@ class WatchHandler(HandlerContainer):
                 live.clear()
                 return self._run(ctx)
             fields = dict(vars(ctx.step))
-            ctx.step.batch, ctx.step.filler, ctx._flow.replaying = batch, filler, True
+            ctx.step.batch, ctx.step.filler, ctx._run_state.replaying = batch, filler, True
             try:
                 return self._run(ctx)
             finally:
                 vars(ctx.step).update(fields)
-                ctx._flow.replaying = False
+                ctx._run_state.replaying = False
 
         ctx.run.watch.run(step, ctx.step.batch)
 
@@ -116,8 +119,8 @@ class EvalEveryHandler(Handler):
         self._validation = HandlerContainer(validation)
 
     def handle(self, ctx: Context) -> None:
-        step, flow = ctx.step, ctx._flow
-        if not step.updated or flow.steps % self.steps or step.current + 1 == step.total:
+        step, run_state = ctx.step, ctx._run_state
+        if not step.updated or run_state.steps % self.steps or step.current + 1 == step.total:
             return  # the epoch's own validation follows its last batch
         fields, status, dataset = dict(vars(step)), ctx.status, ctx.dataset
         with keeping_random_state([ctx.device]):

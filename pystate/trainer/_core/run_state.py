@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from pystate.trainer._team import Team
+from pystate.trainer._core.ranks import TrainerRanks
 
 STOP, TERMINATE = 1, 2
 
 
 @dataclass
-class Group:
+class Accumulation:
     """The batches whose gradients are being added up."""
 
     unit: float = 0  # the weight that counts as one batch in the backward passes; 0 until chosen
@@ -20,13 +20,13 @@ class Group:
 
 
 @dataclass
-class Flow:
-    team: Team = field(default_factory=Team)
+class RunState:
+    ranks: TrainerRanks = field(default_factory=TrainerRanks)
     max_steps: float = math.inf
     training: bool = False
     steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
-    group: Group = field(default_factory=Group)
+    accumulation: Accumulation = field(default_factory=Accumulation)
 
     first_epoch: int = 0
     batches_done: int = 0  # in this epoch
@@ -48,5 +48,5 @@ class Flow:
         moment = self.steps, len(self.history)
         if self._agreed[0] != moment:
             level = max(self.requested, self._agreed[1], self.steps >= self.max_steps)
-            self._agreed = moment, int(self.team.largest(level)) if self.team.size > 1 else level
+            self._agreed = moment, int(self.ranks.largest(level)) if self.ranks.size > 1 else level
         return self._agreed[1]

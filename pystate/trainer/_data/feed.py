@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
 from pystate.gathering import SequentialDistributedSampler
-from pystate.trainer._base import NOTHING
-from pystate.trainer._team import Team
-from pystate.trainer._util import length_of
+from pystate.trainer._core.ranks import TrainerRanks
+from pystate.trainer._torch_lib.base import NOTHING
+from pystate.trainer._torch_lib.util import length_of
 
 Item = tuple[Any, bool]  # a batch, and whether it is a filler
 _END: Any = object()
@@ -31,9 +31,11 @@ _LOADER_OPTIONS = (
 class Feed:
     """Iterate over it once. `total` is exact when the last batch has been handed out."""
 
-    def __init__(self, loader: Any, team: Team, phase: str, epoch: int, skip: int = 0) -> None:
-        self._team, self._epoch, self._skip = team, epoch, skip
-        split_already = team.split_already
+    def __init__(
+        self, loader: Any, ranks: TrainerRanks, phase: str, epoch: int, skip: int = 0
+    ) -> None:
+        self._ranks, self._epoch, self._skip = ranks, epoch, skip
+        split_already = ranks.split_already
         if phase == "TRAIN":
             for part in (loader, *_samplers(loader), getattr(loader, "dataset", None)):
                 if callable(getattr(part, "set_epoch", None)):
@@ -44,13 +46,13 @@ class Feed:
         self.total = length_of(loader)
         indexed = _is_indexed(loader) and self.total is not NOTHING
 
-        if team.shares > 1 and (split_already or _is_split(loader)):
+        if ranks.shares > 1 and (split_already or _is_split(loader)):
             self._items = self._evened(loader if indexed else self._stream(loader, False))
-        elif indexed and team.size == 1:
+        elif indexed and ranks.size == 1:
             self._items = self._whole(loader)
         elif indexed and type(loader) is DataLoader:
             self._items = self._own_indices(loader)
-        elif type(loader) in (list, tuple) and team.size == 1:
+        elif type(loader) in (list, tuple) and ranks.size == 1:
             self._items = ((batch, False) for batch in loader[skip:])
         else:
             self._items = self._own_turns(self._stream(loader, True))
@@ -67,12 +69,12 @@ class Feed:
         return ((batch, False) for batch in batches)
 
     def _own_indices(self, loader: DataLoader[Any]) -> Iterator[Item]:
-        team = self._team
+        ranks = self._ranks
         real, self.total = (
-            len(range(team.share, self.total, team.shares)),
-            -(-self.total // team.shares),
+            len(range(ranks.share, self.total, ranks.shares)),
+            -(-self.total // ranks.shares),
         )
-        own = _OwnIndices(loader, team, self.total)
+        own = _OwnIndices(loader, ranks, self.total)
         single = loader.batch_sampler is None
         sampling: Any = {"sampler": own, "batch_size": None} if single else {"batch_sampler": own}
         batches = self._whole(_rebuilt(loader, **sampling))
@@ -80,10 +82,10 @@ class Feed:
 
     def _own_turns(self, stream: Iterator[Any]) -> Iterator[Item]:
         """Every rank reads the whole stream, and keeps its turns."""
-        team = self._team
-        self.total = self.total and -(-self.total // team.shares)
-        rounds = iter(lambda: list(islice(stream, team.shares)), [])
-        items = ((r[team.share], False) if team.share < len(r) else (r[0], True) for r in rounds)
+        ranks = self._ranks
+        self.total = self.total and -(-self.total // ranks.shares)
+        rounds = iter(lambda: list(islice(stream, ranks.shares)), [])
+        items = ((r[ranks.share], False) if ranks.share < len(r) else (r[0], True) for r in rounds)
         return self._looking_ahead(items)
 
     def _evened(self, own: Any) -> Iterator[Item]:
@@ -91,16 +93,16 @@ class Feed:
             batches, spare = iter(own), _END
             while True:
                 batch = next(batches, _END)
-                having = self._team.total(batch is not _END)
+                having = self._ranks.total(batch is not _END)
                 if not having:
                     return
-                if spare is _END and having < self._team.size:  # a rank may have had none at all
-                    offered = self._team.each(None if batch is _END else [batch])
+                if spare is _END and having < self._ranks.size:  # a rank may have had none at all
+                    offered = self._ranks.each(None if batch is _END else [batch])
                     spare = next(filter(None, offered))[0]
                 spare = spare if batch is _END else batch
                 yield spare, batch is _END
 
-        if _is_indexed(own) and len(set(self._team.each(self.total))) == 1:
+        if _is_indexed(own) and len(set(self._ranks.each(self.total))) == 1:
             return self._whole(own) if self.total is not NOTHING else self._looking_ahead(items())
         return self._looking_ahead(items())
 
@@ -126,7 +128,7 @@ class Feed:
     def _stream(self, loader: Any, same_on_all_ranks: bool) -> Iterator[Any]:
         """With random generators of its own, so that it is the same whatever the model draws."""
         seed = zlib.crc32(torch.get_rng_state().numpy().tobytes(), self._epoch)
-        seed = self._team.of_main(seed) if same_on_all_ranks else seed
+        seed = self._ranks.of_main(seed) if same_on_all_ranks else seed
         with keeping_random_state(()):
             random.seed(seed)
             np.random.seed(seed)
@@ -146,16 +148,16 @@ class Feed:
 class _OwnIndices:
     """This rank's turns at a loader's batches, in the order that the main rank draws."""
 
-    def __init__(self, loader: DataLoader[Any], team: Team, count: int) -> None:
-        self._loader, self._team, self._count = loader, team, count
+    def __init__(self, loader: DataLoader[Any], ranks: TrainerRanks, count: int) -> None:
+        self._loader, self._ranks, self._count = loader, ranks, count
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Any]:
-        loader, team = self._loader, self._team
+        loader, ranks = self._loader, self._ranks
         own_state = get_random_state(())
-        state, generators = team.of_main((own_state, generator_states(loader)))
+        state, generators = ranks.of_main((own_state, generator_states(loader)))
         set_random_state(state, ())
         set_generator_states(loader, generators)
         chosen: list[Any] = []
@@ -163,9 +165,9 @@ class _OwnIndices:
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         for number, indices in enumerate(sampler):
             first = first or [indices]
-            if number % team.shares == team.share:
+            if number % ranks.shares == ranks.share:
                 chosen.append(indices)
-        if team.rank > 0 and team.shares > 1:
+        if ranks.rank > 0 and ranks.shares > 1:
             set_random_state(own_state, ())
         yield from chosen + first * (self._count - len(chosen))
 

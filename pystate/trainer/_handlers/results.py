@@ -17,10 +17,10 @@ from pystate.gathering import (
     gather,
     nested_truncate,
 )
-from pystate.trainer._base import NOTHING
-from pystate.trainer._batches import IGNORED, predictions_in, sample_count
-from pystate.trainer._context import Context
-from pystate.trainer._handler import Handler
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import Handler
+from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
+from pystate.trainer._torch_lib.base import NOTHING
 
 INNER_KEY = "means"
 
@@ -102,11 +102,11 @@ class AverageHandler(Handler):
         _publish(ctx, sums)
 
     def end_pass(self, ctx: Context) -> None:
-        sums, self._sums, team = self._sums, None, ctx._flow.team
+        sums, self._sums, ranks = self._sums, None, ctx._run_state.ranks
         if self.type == "clear":
             return
-        if team.shares > 1:
-            parts, sums = team.each(sums), {**sums, "count": {}, "metrics": {}}
+        if ranks.shares > 1:
+            parts, sums = ranks.each(sums), {**sums, "count": {}, "metrics": {}}
             sums["loss"] = sum(part["loss"] for part in parts)
             for key in ("count", "metrics"):
                 for name, value in (item for part in parts for item in part[key].items()):
@@ -158,7 +158,7 @@ def _dataset_metrics(ctx: Context) -> Any:
 
 
 def _of_all_ranks(ctx: Context, data: Any, padding: Any = IGNORED) -> Any:
-    if ctx._flow.team.shares == 1:
+    if ctx._run_state.ranks.shares == 1:
         return data
     return gather(nested_truncate(data, 0) if ctx.step.filler else data, padding)
 

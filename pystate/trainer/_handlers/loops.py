@@ -5,26 +5,26 @@ import time
 from typing import Any
 
 from pystate._common.randomness import get_random_state, set_random_state
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._feed import Feed, generator_states, set_generator_states
-from pystate.trainer._flow import TERMINATE
-from pystate.trainer._handler import Handler, HandlerContainer, TorchGrad
-from pystate.trainer._parallel import reshard
-from pystate.trainer._status import epoch_results, proxy_status, restore_training_modes
-from pystate.trainer._workers import sparing_workers
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import Handler, HandlerContainer, TorchGrad
+from pystate.trainer._core.run_state import TERMINATE
+from pystate.trainer._core.status import epoch_results, proxy_status, restore_training_modes
+from pystate.trainer._data.feed import Feed, generator_states, set_generator_states
+from pystate.trainer._data.workers import sparing_workers
+from pystate.trainer._handlers.ddp import reshard
+from pystate.trainer._torch_lib.base import NOTHING
 
 EXIT_ON_SIGTERM = 143
 
 
 class EpochIterationHandler(HandlerContainer):
     def handle(self, ctx: Context) -> None:
-        flow, total = ctx._flow, ctx.epoch.total
-        first = flow.first_epoch
+        run_state, total = ctx._run_state, ctx.epoch.total
+        first = run_state.first_epoch
         for ctx.epoch.current in (
             itertools.count(first) if total is NOTHING else range(first, total)
         ):
-            if not (flow.resume and flow.resume["batches_done"]) and _stops(ctx):
+            if not (run_state.resume and run_state.resume["batches_done"]) and _stops(ctx):
                 break
             super().handle(ctx)
         _stops(ctx)
@@ -37,12 +37,12 @@ class IterationHandler(HandlerContainer):
     def handle(self, ctx: Context) -> None:
         if ctx.dataset is NOTHING:
             return
-        flow, step, phase = ctx._flow, ctx.step, str(ctx.status)
+        run_state, step, phase = ctx._run_state, ctx.step, str(ctx.status)
         training, handlers = phase == "TRAIN", self.find_all(Handler)
         step.initialize()
-        with sparing_workers(ctx.dataset if flow.catches_sigterm else None):
-            feed = _training_feed(ctx) if training else Feed(ctx.dataset, flow.team, phase, 0)
-        done, step.total = flow.batches_done if training else 0, feed.total
+        with sparing_workers(ctx.dataset if run_state.catches_sigterm else None):
+            feed = _training_feed(ctx) if training else Feed(ctx.dataset, run_state.ranks, phase, 0)
+        done, step.total = run_state.batches_done if training else 0, feed.total
         for handler in handlers:
             handler.start_pass(ctx)
 
@@ -52,7 +52,7 @@ class IterationHandler(HandlerContainer):
             step.time, step.updated, step.weight = time.time(), False, NOTHING
             done += 1
             if training:
-                flow.batches_done = done
+                run_state.batches_done = done
             for handler in self:
                 handler(ctx)
             # At the last batch the loop ends by itself, so that a sampler ends as it always does.
@@ -65,7 +65,7 @@ class IterationHandler(HandlerContainer):
                 "empty or shorter than a batch with drop_last, and is no used-up generator."
             )
         if training:
-            flow.epoch_is_whole = not stopped
+            run_state.epoch_is_whole = not stopped
         else:
             reshard(ctx.model)
         for handler in handlers:
@@ -125,7 +125,7 @@ class StepEndHandler(Handler):
 
 
 def _stops(ctx: Context) -> bool:
-    level = ctx._flow.stopping()
+    level = ctx._run_state.stopping()
     if level == TERMINATE:
         raise SystemExit(EXIT_ON_SIGTERM)
     return bool(level)
@@ -133,9 +133,9 @@ def _stops(ctx: Context) -> bool:
 
 def _training_feed(ctx: Context) -> Feed:
     """To resume, start the epoch as it started then, and pass over the batches that are done."""
-    flow, loader, devices = ctx._flow, ctx.dataset, [ctx.device]
-    resume: Any = flow.resume
-    flow.resume, flow.data_loader, flow.batches_done = None, loader, 0
+    run_state, loader, devices = ctx._run_state, ctx.dataset, [ctx.device]
+    resume: Any = run_state.resume
+    run_state.resume, run_state.data_loader, run_state.batches_done = None, loader, 0
     if resume is not None:
         if getattr(loader, "persistent_workers", False) and ctx.epoch.current > 0:
             state = get_random_state(devices)
@@ -143,11 +143,11 @@ def _training_feed(ctx: Context) -> Feed:
             set_random_state(state, devices)
         set_generator_states(loader, resume["generators"])
         if resume["batches_done"]:
-            flow.batches_done = resume["batches_done"]
+            run_state.batches_done = resume["batches_done"]
             set_random_state(resume["start"], devices)
-    flow.data_start = get_random_state(devices), generator_states(loader)
-    feed = Feed(loader, flow.team, "TRAIN", ctx.epoch.current or 0, flow.batches_done)
-    if flow.batches_done:
+    run_state.data_start = get_random_state(devices), generator_states(loader)
+    feed = Feed(loader, run_state.ranks, "TRAIN", ctx.epoch.current or 0, run_state.batches_done)
+    if run_state.batches_done:
         set_random_state(resume["random"], devices)
         ctx.inner.means = resume["means"]
     return feed

@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._handler import Handler
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import Handler
+from pystate.trainer._torch_lib.base import NOTHING
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 60.0
 
@@ -20,12 +20,12 @@ class DisplayHandler(Handler):
 
     def start_pass(self, ctx: Context) -> None:
         self.close()
-        if ctx._flow.team.rank > 0:
+        if ctx._run_state.ranks.rank > 0:
             return
         self._started = time.time()
         self._next = self._started + _LINE_SECONDS
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
-            done = ctx._flow.batches_done if str(ctx.status) == "TRAIN" else 0
+            done = ctx._run_state.batches_done if str(ctx.status) == "TRAIN" else 0
             total = ctx.step.total or None
             self._bar, self._next = (
                 tqdm(desc=_title(ctx), total=total, initial=done, leave=False),
@@ -46,7 +46,7 @@ class DisplayHandler(Handler):
 
     def end_pass(self, ctx: Context) -> None:
         self.close()
-        if ctx._flow.team.rank == 0:
+        if ctx._run_state.ranks.rank == 0:
             self._write_line(ctx)
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class DisplayHandler(Handler):
 
     def _write_line(self, ctx: Context) -> None:
         step = ctx.step
-        done = ctx._flow.batches_done if step.current is NOTHING else step.current + 1
+        done = ctx._run_state.batches_done if step.current is NOTHING else step.current + 1
         count = f"{done}" if step.total is NOTHING else f"{done}/{step.total}"
         spent = tqdm.format_interval(time.time() - self._started)
         tqdm.write(f"{_title(ctx)}  {count} batches  {spent}  {_means(ctx)}".rstrip(), sys.stderr)

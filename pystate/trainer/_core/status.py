@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._registry import Registry
+from pystate.trainer._core.context import Context
+from pystate.trainer._torch_lib.base import NOTHING
+from pystate.trainer._torch_lib.registry import Registry
 
 proxy_status = Registry("proxy_status")
 

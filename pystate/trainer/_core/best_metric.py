@@ -3,9 +3,9 @@
 import math
 
 from pystate._common.checks import one_of
-from pystate.trainer._context import Context
-from pystate.trainer._registry import unknown_name
-from pystate.trainer._status import epoch_results
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.status import epoch_results
+from pystate.trainer._torch_lib.registry import unknown_name
 
 _LOWER_IS_BETTER = "loss", "err", "perplexity", "ppl", "mse", "mae", "wer", "cer"
 

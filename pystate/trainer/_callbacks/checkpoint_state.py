@@ -16,30 +16,35 @@ from pystate._common.files import new_folder
 from pystate._common.nested import map_leaves
 from pystate._common.randomness import get_random_state, set_random_state
 from pystate._common.wrappers import unwrapped
-from pystate.trainer._base import NOTHING
-from pystate.trainer._context import Context
-from pystate.trainer._feed import generator_states
-from pystate.trainer._shelf import newest_whole, next_name, read_index, write_index
-from pystate.trainer._util import length_of
-from pystate.trainer._workers import sparing_workers
+from pystate.trainer._callbacks.checkpoint_folder import (
+    newest_whole,
+    next_name,
+    read_index,
+    write_index,
+)
+from pystate.trainer._core.context import Context
+from pystate.trainer._data.feed import generator_states
+from pystate.trainer._data.workers import sparing_workers
+from pystate.trainer._torch_lib.base import NOTHING
+from pystate.trainer._torch_lib.util import length_of
 
 
 def save(ctx: Context, directory: Path, at_epoch_end: bool, score: dict[str, Any] | None) -> Path:
     """Every rank calls this. The folder gets its name only when all have written their files."""
-    flow, team = ctx._flow, ctx._flow.team
+    run_state, ranks = ctx._run_state, ctx._run_state.ranks
     sharded = has_dtensors(ctx.model)
     with ExitStack() as stack:
         drafts = []
 
         def begin() -> Path:
-            name = next_name(directory, flow.steps)
+            name = next_name(directory, run_state.steps)
             drafts.append(stack.enter_context(new_folder(directory, name)))
             return drafts[0].path
 
         def write() -> dict[str, int]:
-            parts = {f"rank-{team.rank}": _rank_state(ctx, at_epoch_end)}
-            if sharded or team.rank == 0:
-                suffix = f"-{team.rank}" * sharded
+            parts = {f"rank-{ranks.rank}": _rank_state(ctx, at_epoch_end)}
+            if sharded or ranks.rank == 0:
+                suffix = f"-{ranks.rank}" * sharded
                 parts |= {name + suffix: state for name, state in _trained_state(ctx).items()}
             checksums: dict[str, int] = {}
             for name, state in parts.items():
@@ -47,16 +52,16 @@ def save(ctx: Context, directory: Path, at_epoch_end: bool, score: dict[str, Any
             return checksums
 
         def finish() -> Path:
-            index = {"step": flow.steps, "ranks": team.size}
+            index = {"step": run_state.steps, "ranks": ranks.size}
             sums = {name: value for own in written for name, value in own.items()}
             more = {"sharded": sharded, "score": score, "checksums": sums}
             write_index(folder, index | more)
             stack.close()
             return drafts[0].path
 
-        folder = team.on_main(begin)
-        written = team.together(write)
-        return team.on_main(finish)
+        folder = ranks.on_main(begin)
+        written = ranks.together(write)
+        return ranks.on_main(finish)
 
 
 def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], rank: int = 0) -> None:
@@ -68,10 +73,10 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], rank: int
 
 
 def resume(ctx: Context, source: str | os.PathLike[str]) -> None:
-    team = ctx._flow.team
-    folder = team.on_main(lambda: newest_whole(Path(source).absolute()))
+    ranks = ctx._run_state.ranks
+    folder = ranks.on_main(lambda: newest_whole(Path(source).absolute()))
     if folder is not None:
-        team.together(lambda: _load(ctx, folder))
+        ranks.together(lambda: _load(ctx, folder))
 
 
 def _trained_state(ctx: Context) -> dict[str, Any]:
@@ -100,18 +105,18 @@ def _stateful_parts(ctx: Context) -> dict[str, Any]:
 
 
 def _rank_state(ctx: Context, at_epoch_end: bool) -> dict[str, Any]:
-    flow = ctx._flow
-    start, generators = flow.data_start or (None, [])
+    run_state = ctx._run_state
+    start, generators = run_state.data_start or (None, [])
     return {
         "epoch": ctx.epoch.current + at_epoch_end,
-        "steps": flow.steps,
-        "history": flow.history,
-        "unit": flow.group.unit,
+        "steps": run_state.steps,
+        "history": run_state.history,
+        "unit": run_state.accumulation.unit,
         "grad_acc": ctx.run.grad_acc,
-        "batches": length_of(flow.data_loader) or None,
-        "batches_done": 0 if at_epoch_end else flow.batches_done,
+        "batches": length_of(run_state.data_loader) or None,
+        "batches_done": 0 if at_epoch_end else run_state.batches_done,
         "start": start,
-        "generators": generator_states(flow.data_loader) if at_epoch_end else generators,
+        "generators": generator_states(run_state.data_loader) if at_epoch_end else generators,
         "random": get_random_state([ctx.device]),
         "means": ctx.inner.means or {},
         "callbacks": {name: one.state_dict() for name, one in _stateful_callbacks(ctx).items()},
@@ -129,9 +134,9 @@ def _stateful_callbacks(ctx: Context) -> dict[str, Any]:
 
 
 def _load(ctx: Context, folder: Path) -> None:
-    flow, team, index = ctx._flow, ctx._flow.team, read_index(folder)
-    own = read_archive(folder, f"rank-{team.rank % index['ranks']}", index["checksums"])
-    changes = {"ranks": (index["ranks"], team.size)}
+    run_state, ranks, index = ctx._run_state, ctx._run_state.ranks, read_index(folder)
+    own = read_archive(folder, f"rank-{ranks.rank % index['ranks']}", index["checksums"])
+    changes = {"ranks": (index["ranks"], ranks.size)}
     if own["batches_done"]:
         loader = getattr(ctx.run.train_provider, "dataset", NOTHING)
         changes["grad_acc"] = own["grad_acc"], ctx.run.grad_acc
@@ -143,9 +148,9 @@ def _load(ctx: Context, folder: Path) -> None:
                 "only at the end of an epoch, and for a sharded model the ranks never."
             )
 
-    _load_model(ctx.model, folder, index, team.rank)
+    _load_model(ctx.model, folder, index, ranks.rank)
     saved = read_archive(
-        folder, "training" + f"-{team.rank}" * index["sharded"], index["checksums"]
+        folder, "training" + f"-{ranks.rank}" * index["sharded"], index["checksums"]
     )
     for name, part in _stateful_parts(ctx).items():
         if saved.get(name) is None:
@@ -162,8 +167,12 @@ def _load(ctx: Context, folder: Path) -> None:
     for name, callback in _stateful_callbacks(ctx).items():
         if name in own["callbacks"]:
             callback.load_state_dict(own["callbacks"][name])
-    flow.first_epoch, flow.steps, flow.history = own["epoch"], own["steps"], own["history"]
-    flow.group.unit, flow.resume = own["unit"] if team.shares > 1 else 0, own
+    run_state.first_epoch, run_state.steps, run_state.history = (
+        own["epoch"],
+        own["steps"],
+        own["history"],
+    )
+    run_state.accumulation.unit, run_state.resume = own["unit"] if ranks.shares > 1 else 0, own
 
     validation = getattr(ctx.run.eval_provider, "dataset", None)
     if getattr(validation, "persistent_workers", False) is True and own["epoch"] > 0:

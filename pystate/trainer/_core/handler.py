@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pystate.trainer._base import BaseList
-from pystate.trainer._context import Context
+from pystate.trainer._core.context import Context
+from pystate.trainer._torch_lib.base import BaseList
 
 H = TypeVar("H")
 

@@ -11,7 +11,7 @@ from pystate.gathering import gather_object
 T = TypeVar("T")
 
 
-class Team:
+class TrainerRanks:
     """`shares` is how many parts the data is cut into: 1 if every rank has all of it."""
 
     def __init__(self, rank: int = 0, size: int = 1, split: bool | str = True) -> None:

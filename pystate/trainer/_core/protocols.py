@@ -1,38 +1,35 @@
-"""What users subclass: callbacks, metrics, data providers and parsers."""
+"""What users subclass: callbacks, metrics and data providers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pystate.callbacks import EvalPrediction
-from pystate.trainer._base import BaseList, Count
-from pystate.trainer._util import list_take
-
-if TYPE_CHECKING:
-    from pystate.trainer._context import Context
+from pystate.trainer._core.context import Context
+from pystate.trainer._torch_lib.base import BaseList, Count
 
 
 class Callback:
     """Override the hooks of interest. Under several ranks, each runs on every rank."""
 
-    def begin(self, ctx: "Context") -> None:
+    def begin(self, ctx: Context) -> None:
         pass
 
-    def end(self, ctx: "Context") -> None:
+    def end(self, ctx: Context) -> None:
         """Runs after an exception too."""
 
-    def epoch_begin(self, ctx: "Context") -> None:
+    def epoch_begin(self, ctx: Context) -> None:
         pass
 
-    def epoch_end(self, ctx: "Context") -> None:
+    def epoch_end(self, ctx: Context) -> None:
         """Follows the epoch's validation."""
 
-    def step_begin(self, ctx: "Context") -> None:
+    def step_begin(self, ctx: Context) -> None:
         pass
 
-    def step_end(self, ctx: "Context") -> None:
+    def step_end(self, ctx: Context) -> None:
         pass
 
-    def validation_end(self, ctx: "Context") -> None:
+    def validation_end(self, ctx: Context) -> None:
         """Follows a validation within an epoch, as `eval_every` makes."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -48,7 +45,7 @@ class LastCallback(Callback):
 
 
 def _for_each(hook: str) -> Any:
-    def call(self: "CallbackContainer", ctx: "Context") -> None:
+    def call(self: "CallbackContainer", ctx: Context) -> None:
         for callback in self.flattened() if self else ():
             if (method := getattr(callback, hook, None)) is not None:
                 method(ctx)
@@ -87,10 +84,10 @@ class Metric:
     def __init__(self, name: str | None = None) -> None:
         self.name = f"metric_{self._number}" if name is None else name
 
-    def get(self, ctx: "Context") -> Any:
+    def get(self, ctx: Context) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must implement get(ctx).")
 
-    def __call__(self, ctx: "Context") -> dict[str, float]:
+    def __call__(self, ctx: Context) -> dict[str, float]:
         return self._named(self.get(ctx))
 
     def _named(self, result: Any) -> dict[str, float]:
@@ -115,7 +112,7 @@ class DatasetMetric(Metric):
         super().__init__(name or (own if own.isidentifier() else None))
         self._function = function
 
-    def get(self, ctx: "Context") -> None:
+    def get(self, ctx: Context) -> None:
         return None
 
     def compute(self, prediction: EvalPrediction) -> Any:
@@ -134,10 +131,10 @@ class MetricContainer(BaseList[Metric], Metric):
                 raise TypeError(f"metrics holds {metric!r}, not a Metric or a function.")
             self[index] = metric if isinstance(metric, Metric) else DatasetMetric(metric)
 
-    def get(self, ctx: "Context") -> dict[str, float]:
+    def get(self, ctx: Context) -> dict[str, float]:
         return {name: value for metric in self for name, value in metric(ctx).items()}
 
-    def __call__(self, ctx: "Context") -> dict[str, float]:
+    def __call__(self, ctx: Context) -> dict[str, float]:
         return self.get(ctx)
 
     def over_datasets(self) -> list[DatasetMetric]:
@@ -150,10 +147,10 @@ class MetricContainer(BaseList[Metric], Metric):
 class DataProvider:
     """Implement `get`, which gives a loader. It is asked for each epoch and phase."""
 
-    def get(self, ctx: "Context") -> Any:
+    def get(self, ctx: Context) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must implement get(ctx).")
 
-    def __call__(self, ctx: "Context") -> Any:
+    def __call__(self, ctx: Context) -> Any:
         return self.get(ctx)
 
 
@@ -161,37 +158,8 @@ class ConstantProvider(DataProvider):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def get(self, ctx: "Context") -> Any:
+    def get(self, ctx: Context) -> Any:
         return self.dataset
-
-
-class DataParser:
-    """Implement `get`, which turns `ctx.step.batch` into `(x, y_true, extra)`."""
-
-    def get(self, ctx: "Context") -> Any:
-        raise NotImplementedError(f"{type(self).__name__} must implement get(ctx).")
-
-    def __call__(self, ctx: "Context") -> Any:
-        parts = self.get(ctx)
-        if type(parts) not in (tuple, list) or len(parts) != 3:
-            raise ValueError(f"{type(self).__name__}.get must return (x, y_true, extra).")
-        return parts
-
-
-class IndexParser(DataParser):
-    """Each argument picks an item of the batch, or with a sequence a tuple of items."""
-
-    def __init__(
-        self,
-        x: int | Sequence[int] | None = 0,
-        y: int | Sequence[int] | None = 1,
-        extra: int | Sequence[int] | None = None,
-    ) -> None:
-        self.x, self.y, self.extra = x, y, extra
-
-    def get(self, ctx: "Context") -> tuple[Any, Any, Any]:
-        batch = ctx.step.batch
-        return list_take(batch, self.x), list_take(batch, self.y), list_take(batch, self.extra)
 
 
 M_SEQ = Metric | Sequence[Metric]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pystate._common.checks import one_of
 from pystate._common.nested import builder_like
-from pystate.trainer._base import NOTHING, logger
+from pystate.trainer._torch_lib.base import NOTHING, logger
 
 NUMBER = int | float
 NUMBER_T = int, float

@@ -4,9 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pystate.trainer._base import NOTHING, Base, MultiConst, logger
-from pystate.trainer._flow import Flow
-from pystate.trainer._protocols import IndexParser
+from pystate.trainer._core.parsers import IndexParser
+from pystate.trainer._core.run_state import RunState
+from pystate.trainer._torch_lib.base import NOTHING, Base, MultiConst, logger
+
+STOCK_HANDLERS: dict[str, type] = {}
+"""By their short names. The pipelines fill it, since every handler takes a Context."""
 
 
 class TempContext(Base):
@@ -91,8 +94,6 @@ class HandlerContext(TempContext):
     """The classes that the pipelines are assembled from, by their short names."""
 
     def initialize(self) -> None:
-        from pystate.trainer._pipelines import STOCK_HANDLERS  # whose handlers take a Context
-
         super().initialize()
         self.from_dict(STOCK_HANDLERS)
 
@@ -127,21 +128,21 @@ class Context(Base):
         self.dataset: Any = NOTHING
         self.run, self.epoch, self.step = RunContext(), EpochContext(), StepContext()
         self.handler, self.custom, self.inner = HandlerContext(), CustomContext(), InnerContext()
-        self._flow = Flow()
+        self._run_state = RunState()
 
     @property
     def global_step(self) -> int:
         """The optimizer steps of this training so far."""
-        return self._flow.steps
+        return self._run_state.steps
 
     @property
     def history(self) -> list[dict[str, float]]:
         """The results of each epoch so far."""
-        return self._flow.history
+        return self._run_state.history
 
     def stop(self) -> None:
         """End training after this optimizer step. One rank's call is enough."""
-        self._flow.request_stop()
+        self._run_state.request_stop()
 
     def ctx_check(self, items: str | Sequence[str], silent: bool = True) -> bool:
         """Whether each dotted path is set. One that is not is logged."""

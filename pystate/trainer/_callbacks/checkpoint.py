@@ -6,11 +6,11 @@ from typing import Any
 
 from pystate._common.checks import whole_number
 from pystate._common.formats import NewerFormat
-from pystate.trainer import _shelf, _snapshot
-from pystate.trainer._context import Context
-from pystate.trainer._flow import TERMINATE
-from pystate.trainer._monitoring import check_monitor, choose_mode, improves, monitored
-from pystate.trainer._protocols import LastCallback
+from pystate.trainer._callbacks import checkpoint_folder, checkpoint_state
+from pystate.trainer._core.best_metric import check_monitor, choose_mode, improves, monitored
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.protocols import LastCallback
+from pystate.trainer._core.run_state import TERMINATE
 
 
 class Checkpoint(LastCallback):
@@ -44,49 +44,49 @@ class Checkpoint(LastCallback):
 
     @property
     def latest(self) -> Path | None:
-        return next(reversed(_shelf.list_checkpoints(self.directory)), None)
+        return next(reversed(checkpoint_folder.list_checkpoints(self.directory)), None)
 
     @property
     def best(self) -> Path | None:
         return self._find_best()[0]
 
     def begin(self, ctx: Context) -> None:
-        if not ctx._flow.training:
+        if not ctx._run_state.training:
             return
         check_monitor(ctx, self.monitor, "Checkpoint")
-        ctx._flow.team.on_main(lambda: self.directory.mkdir(parents=True, exist_ok=True))
+        ctx._run_state.ranks.on_main(lambda: self.directory.mkdir(parents=True, exist_ok=True))
         if threading.current_thread() is threading.main_thread():
-            flow = ctx._flow
-            earlier = signal.signal(signal.SIGTERM, lambda *_: flow.request_stop(TERMINATE))
+            run_state = ctx._run_state
+            earlier = signal.signal(signal.SIGTERM, lambda *_: run_state.request_stop(TERMINATE))
             self._earlier_handler = signal.SIG_DFL if earlier is None else earlier
-            flow.catches_sigterm = True
+            run_state.catches_sigterm = True
 
     def end(self, ctx: Context) -> None:
-        if self._earlier_handler is not None and ctx._flow.training:
+        if self._earlier_handler is not None and ctx._run_state.training:
             signal.signal(signal.SIGTERM, self._earlier_handler)
-            self._earlier_handler, ctx._flow.catches_sigterm = None, False
+            self._earlier_handler, ctx._run_state.catches_sigterm = None, False
 
     def validation_end(self, ctx: Context) -> None:
         self._score = self._current_score(ctx)
 
     def step_end(self, ctx: Context) -> None:
-        step, flow = ctx.step, ctx._flow
+        step, run_state = ctx.step, ctx._run_state
         if not step.updated:
             return
-        stopping, score, self._score = flow.stopping(), self._score, None
+        stopping, score, self._score = run_state.stopping(), self._score, None
         if step.current + 1 == step.total and stopping != TERMINATE:
             return  # the end of the epoch follows
-        due = stopping or (self.every_steps and flow.steps % self.every_steps == 0)
-        if due or (score and flow.team.on_main(lambda: self._is_best(score))):
+        due = stopping or (self.every_steps and run_state.steps % self.every_steps == 0)
+        if due or (score and run_state.ranks.on_main(lambda: self._is_best(score))):
             self._save(ctx, False, score)
 
     def epoch_end(self, ctx: Context) -> None:
-        flow, score = ctx._flow, self._current_score(ctx)
-        flow.stopping()  # settled now, so that a later SIGTERM waits for the next save
-        if flow.epoch_is_whole:
+        run_state, score = ctx._run_state, self._current_score(ctx)
+        run_state.stopping()  # settled now, so that a later SIGTERM waits for the next save
+        if run_state.epoch_is_whole:
             self._save(ctx, True, score)
         elif score:  # the weights are those of the save at the stop
-            flow.team.on_main(lambda: self._rescore(score))
+            run_state.ranks.on_main(lambda: self._rescore(score))
 
     def _current_score(self, ctx: Context) -> dict[str, Any] | None:
         if self.monitor is None:
@@ -95,16 +95,16 @@ class Checkpoint(LastCallback):
 
     def _rescore(self, score: dict[str, Any]) -> None:
         if latest := self.latest:
-            _shelf.set_score(latest, score)
+            checkpoint_folder.set_score(latest, score)
 
     def _is_best(self, score: dict[str, Any]) -> bool:
         return improves(float(score["value"]), self._find_best()[1], self.mode)
 
     def _find_best(self) -> tuple[Path | None, float | None]:
         best: tuple[Path | None, float | None] = None, None
-        for folder in _shelf.list_checkpoints(self.directory):
+        for folder in checkpoint_folder.list_checkpoints(self.directory):
             try:
-                score = _shelf.read_index(folder)["score"]
+                score = checkpoint_folder.read_index(folder)["score"]
                 if score and score["name"] == self.monitor:
                     value = float(score["value"])
                     best = (folder, value) if improves(value, best[1], self.mode) else best
@@ -115,12 +115,12 @@ class Checkpoint(LastCallback):
         return best
 
     def _save(self, ctx: Context, at_epoch_end: bool, score: dict[str, Any] | None) -> None:
-        _snapshot.save(ctx, self.directory, at_epoch_end, score)
+        checkpoint_state.save(ctx, self.directory, at_epoch_end, score)
         if self.keep_last:
-            ctx._flow.team.on_main(self._prune)
+            ctx._run_state.ranks.on_main(self._prune)
 
     def _prune(self) -> None:
         best = self.best
-        for folder in _shelf.list_checkpoints(self.directory)[: -(self.keep_last or 1)]:
+        for folder in checkpoint_folder.list_checkpoints(self.directory)[: -(self.keep_last or 1)]:
             if folder != best:
-                _shelf.remove(folder)
+                checkpoint_folder.remove(folder)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.distributed import has_dtensors
-from pystate.trainer._context import Context
+from pystate.trainer._core.context import Context
 
 
 class _Transparent(DistributedDataParallel):
@@ -35,7 +35,7 @@ class _Transparent(DistributedDataParallel):
 def data_parallel(ctx: Context) -> Iterator[DistributedDataParallel | None]:
     """Gives the wrapper, if one is needed."""
     model = ctx.model
-    if ctx._flow.team.shares == 1 or _is_parallel(model):
+    if ctx._run_state.ranks.shares == 1 or _is_parallel(model):
         yield None
         return
     # This also keeps DDP from reordering its buckets after the first step, which would change the

@@ -1,0 +1,1 @@
+"""The stock callbacks, and the checkpoints that one of them writes."""

@@ -1,0 +1,1 @@
+"""The context, and the classes that users subclass."""

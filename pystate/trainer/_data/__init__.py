@@ -1,0 +1,1 @@
+"""From a loader to the model: which batches a rank gets, and what each weighs."""

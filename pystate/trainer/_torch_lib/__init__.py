@@ -1,0 +1,1 @@
+"""torch_lib's small helpers, which know nothing of training."""
