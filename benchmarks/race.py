@@ -83,6 +83,13 @@ class Race:
             ratios = [added / statistics.median(theirs) for added in ours]
             self._report(work, share_of, "adds", ratios, at_most, (ours, theirs), **traffic)
 
+    def predicted(self, work, name, seconds):
+        """Report a modelled time over the contender's measured one."""
+        measured = self.seconds.get(name, [])
+        ratios = [seconds / one for one in measured]
+        if ratios:
+            self._report(work, "the clock", "takes", ratios, None, ([seconds], measured))
+
     def fastest(self, *names):
         """Of these peers."""
         return min(names, key=lambda name: statistics.median(self.seconds.get(name, [0])))

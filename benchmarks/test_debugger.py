@@ -33,7 +33,9 @@ def test_four_watchpoints(race, benchmark, tmp_path):
     with record(model, tmp_path, select="weights"):
         for _ in range(8):
             model(None)
-            model.weights[0].data *= 1.5
+            # All change a little, since a dump stores an unchanged tensor only once.
+            for number, weight in enumerate(model.weights):
+                weight.data *= 1.001 if number else 1.5
     dump = DumpAnalyzer(tmp_path)
     conditions = (
         *(debugger.TensorOverflowCondition(), debugger.TensorTooLargeCondition(abs_mean_gt=5)),

@@ -80,6 +80,6 @@ def test_small_steps(race):
         seconds=30,
     )
     work = f"trainer, {STEPS:,} steps of a small Linear"
-    result.takes(work, "bare loop", at_most=1.25)
+    result.takes(work, "bare loop", at_most=1.2)
     result.adds(work, "bare loop", result.fastest("Ignite", "Lightning"))
     result.draw(f"{STEPS:,} steps of a tiny model")

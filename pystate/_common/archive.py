@@ -78,7 +78,7 @@ def write_archive(
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     files[0].write_text(json.dumps(encoder.encode(value, name), allow_nan=False))
     save_tensors(encoder.tensors, files[1])
-    return {file.name: _checksum(file) for file in files}
+    return {file.name: checksum_of(file) for file in files}
 
 
 def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
@@ -104,17 +104,22 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 def verify(folder: Path, checksums: Mapping[str, int]) -> None:
     for name, checksum in checksums.items():
-        _verify(folder / Path(name).name, checksum)
+        _verify(file_in(folder, name), checksum)
+
+
+def file_in(folder: Path, name: str) -> Path:
+    """The name comes from an index, and must not lead out of the folder."""
+    return folder.joinpath(*(part for part in name.split("/") if part != ".."))
 
 
 def _verify(file: Path, checksum: int | None) -> None:
     if not file.is_file():
         raise ValueError(f"{file} is missing. Copy the whole folder.")
-    if _checksum(file) != checksum:
+    if checksum_of(file) != checksum:
         raise ValueError(f"{file} is damaged: it has been cut short or changed since it was saved.")
 
 
-def _checksum(file: Path) -> int:
+def checksum_of(file: Path) -> int:
     value = 0
     with file.open("rb") as stream:
         while block := stream.read(1 << 20):

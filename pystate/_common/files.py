@@ -44,7 +44,7 @@ def new_folder(parent: Path, name: str) -> Iterator["FolderDraft"]:
     unfinished = draft.path
     try:
         yield draft
-        for path in (*unfinished.iterdir(), unfinished):
+        for path in (*unfinished.rglob("*"), unfinished):
             _flush(path)
         for number in itertools.count(1):
             target = parent / (name if number == 1 else f"{name}-{number}")

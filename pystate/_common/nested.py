@@ -90,15 +90,15 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else [leaf for _, leaf in tensor_leaves(tree)]
 
 
+def items_or_fields_of(value: Any) -> Children | None:
+    """As `items_of`, but a dataclass is opened too."""
+    if (items := items_of(value)) is not None or not is_dataclass(type(value)):
+        return items
+    return [(one.name, getattr(value, one.name, None)) for one in fields(value)]
+
+
 def tensors_with_fields(tree: Any) -> Iterator[tuple[Path, Tensor]]:
-    """As `tensor_leaves`, but a dataclass is opened too."""
-
-    def children_of(value: Any) -> Children | None:
-        if (items := items_of(value)) is not None or not is_dataclass(type(value)):
-            return items
-        return [(one.name, getattr(value, one.name, None)) for one in fields(value)]
-
-    return ((path, x) for path, x, _ in walk(tree, children_of) if isinstance(x, Tensor))
+    return ((path, x) for path, x, _ in walk(tree, items_or_fields_of) if isinstance(x, Tensor))
 
 
 def batch_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:

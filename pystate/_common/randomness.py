@@ -28,6 +28,17 @@ def set_random_state(state: dict[str, Any], devices: Iterable[torch.device]) -> 
         torch.get_device_module(device).set_rng_state(own, device)
 
 
+def seeded_random_state(seed: int, devices: Iterable[torch.device] = ()) -> dict[str, Any]:
+    """The state that this seed would give. The generators stay as they are."""
+    with keeping_random_state(()):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        state = get_random_state(())
+    seeded = [torch.Generator(device).manual_seed(seed) for device in _drawing(devices)]
+    return state | {"devices": [generator.get_state() for generator in seeded]}
+
+
 @contextmanager
 def keeping_random_state(devices: Iterable[torch.device]) -> Iterator[None]:
     devices = list(devices)

@@ -130,7 +130,10 @@ class CallbackHandler(TrainerCallback):
     def add_callback(self, callback: Any) -> None:
         instance = callback() if isinstance(callback, type) else callback
         if not any(name.startswith("on_") for name in dir(instance)):
-            raise TypeError(f"{callback!r} handles no event. Derive it from TrainerCallback.")
+            raise TypeError(
+                f"{callback!r} handles no event. Derive it from TrainerCallback. "
+                "A pystate.trainer.Callback is for Proxy.train alone."
+            )
         if type(instance) in map(type, self.callbacks):
             logger.warning("There is a %s already; now both will run.", type(instance).__name__)
         self.callbacks.append(instance)

@@ -29,6 +29,7 @@ def files_in(path: Path) -> list[Path]:
 def _direct_files(folder: Path) -> list[Path]:
     # transformers keeps a pickled object, and no tensor, under this name.
     found = [f for f in folder.glob("*") if f.suffix in _SUFFIXES and f.name != "training_args.bin"]
+    found += folder.glob("*-shards/*.safetensors")  # A Checkpoint keeps a sharded model there.
     return sorted(found) + [one for index in folder.glob("*.index.json") for one in files_in(index)]
 
 

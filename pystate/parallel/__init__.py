@@ -8,6 +8,7 @@ from pystate.parallel._settings import (
     reset_algo_parameters,
     set_algo_parameters,
 )
+from pystate.parallel._unsharding import unshard
 
 __all__ = [
     "Cluster",
@@ -16,4 +17,5 @@ __all__ = [
     "plan",
     "reset_algo_parameters",
     "set_algo_parameters",
+    "unshard",
 ]

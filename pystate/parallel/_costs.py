@@ -38,33 +38,43 @@ class Collective(NamedTuple):
     tensor: str
 
 
-def own_seconds(op: Op, choice: Choice, mesh: Mesh, cluster: Cluster) -> float:
-    """Bound by arithmetic or by memory, whichever is slower."""
-    if op.role != "call" or op.is_view:
-        return 0.0
-    strategy, parts = strategy_of(op, choice), pieces(choice, mesh)
-    ports = zip((*op.inputs, op), (*strategy.inputs, strategy.output), strict=True)
-    touched = [one.bytes / pieces(port.value, mesh) for one, port in ports]
+def work_seconds(op: Op, share: float, tensor_shares: list[float], cluster: Cluster) -> float:
+    """Bound by arithmetic or by memory, whichever is slower.
+
+    The device does `share` of the work, and holds these shares of the inputs and the result.
+    """
+    touched = [one.bytes * own for one, own in zip((*op.inputs, op), tensor_shares, strict=True)]
     if op.rule is not None and op.rule.family == "embedding":
         touched[0] = touched[-1]  # only the rows that are looked up
-    flops = op.rule.flops / parts if op.rule else 0
-    seconds = max(flops / cluster.compute, sum(touched) / cluster.memory_bandwidth)
-    seconds *= PASSES_WITH_BACKWARD if op.has_gradient else 1
+    flops = op.rule.flops * share if op.rule else 0
+    busy = (
+        0 if op.is_view else max(flops / cluster.compute, sum(touched) / cluster.memory_bandwidth)
+    )
+    return (busy + cluster.overhead) * (PASSES_WITH_BACKWARD if op.has_gradient else 1)
+
+
+def own_seconds(op: Op, choice: Choice, mesh: Mesh, cluster: Cluster) -> float:
+    if op.role != "call":
+        return 0.0
+    strategy = strategy_of(op, choice)
+    ports = (*strategy.inputs, strategy.output)
+    shares = [1 / pieces(port.value, mesh) for port in ports]
+    seconds = work_seconds(op, 1 / pieces(choice, mesh), shares, cluster)
     for one in _statistics(op, choice, mesh):
         seconds += cluster.latency + one.bytes * (1 - 1 / one.devices) / cluster.bandwidth
     return seconds
 
 
-def own_bytes(op: Op, choice: Choice, mesh: Mesh) -> float:
+def is_kept(op: Op) -> bool:
     """Every result that has a gradient counts as kept for the backward pass."""
-    held = op.bytes / pieces(strategy_of(op, choice).output.value, mesh)
-    if op.role == "parameter":
-        return held * (COPIES_OF_A_TRAINED_WEIGHT if op.has_gradient else 1)
     if op.role == "call":
-        return held if op.has_gradient and not op.is_view else 0
-    if op.role == "output":
-        return 0 if op.has_gradient else held
-    return 0 if op.role == "fork" else held
+        return op.has_gradient and not op.is_view
+    return not op.has_gradient if op.role == "output" else op.role != "fork"
+
+
+def own_bytes(op: Op, choice: Choice, mesh: Mesh) -> float:
+    held = op.bytes / pieces(strategy_of(op, choice).output.value, mesh) if is_kept(op) else 0
+    return held * (COPIES_OF_A_TRAINED_WEIGHT if op.role == "parameter" and op.has_gradient else 1)
 
 
 def conversion_tables(

@@ -16,6 +16,7 @@ from pystate.parallel._graph import Graph, Op, build_graph
 from pystate.parallel._layouts import WHOLE
 from pystate.parallel._program import Program
 from pystate.parallel._record import Record
+from pystate.parallel._refusals import remove_refusals
 from pystate.parallel._search import all_candidates, search_around
 from pystate.parallel._settings import Settings
 from pystate.parallel._strategies import Choice
@@ -56,7 +57,7 @@ class ShardedForward:
 
     def _prepare(self, call: Call) -> Program:
         self._require_one_batch(call)
-        traced = trace(self._model, call, self._grid.device, _restore_forward)
+        traced = trace(self._model, call, self._grid.device, restore_forward)
         graph = build_graph(traced)
         return Program(traced, graph, self._choose(graph), self._grid)
 
@@ -93,5 +94,10 @@ def ranks_that_differ(value: object) -> list[int]:
     return [rank for rank, one in enumerate(values) if one != values[0]]
 
 
-def _restore_forward(twin: nn.Module) -> Any:
-    return vars(twin).pop("forward")._original
+def restore_forward(twin: nn.Module) -> Any:
+    """Make the copy of a sharded model an ordinary one again. Returns its `forward`."""
+    remove_refusals(twin)
+    original = vars(twin).pop("forward")._original
+    if original != twin.forward:  # The model had one of its own.
+        twin.forward = original
+    return original

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 
 from torch import nn
 
+from pystate.parallel._baselines import Baseline
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import cuts
 from pystate.parallel._record import Record, read_record, write_record
@@ -34,6 +35,11 @@ class Plan:
     def data_parallel_seconds(self) -> float:
         """The same, with only the batch cut."""
         return self._record.data_parallel_seconds
+
+    @property
+    def baselines(self) -> dict[str, Baseline]:
+        """The modelled `seconds` and `memory_bytes` of "DDP" and "FSDP2"; none from format 1."""
+        return dict(self._record.baselines)
 
     @property
     def parameter_cuts(self) -> dict[str, tuple[int, ...]]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from pystate._common.checks import check_model, whole_number
 from pystate._common.distributed import is_dtensor
+from pystate.parallel._baselines import baselines_of
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import list_collectives
 from pystate.parallel._graph import build_graph
@@ -69,6 +70,7 @@ def plan(
             unknown_operations=graph.unknown,
             fingerprint=graph.fingerprint(),
             choices={op.name: choice for op, choice in best.choices.items() if choice != whole},
+            baselines=baselines_of(model, graph, math.prod(mesh), cluster),
         )
     )
 

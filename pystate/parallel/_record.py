@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from pystate._common.files import write_text
 from pystate._common.formats import parsing, read_versioned
+from pystate.parallel._baselines import Baseline
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import PARTIAL, WHOLE, Layout, Mesh, Shape, cuts
 from pystate.parallel._settings import Settings
 from pystate.parallel._strategies import Choice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Stored(NamedTuple):
@@ -39,6 +40,7 @@ class Record:
     unknown_operations: dict[str, int]
     fingerprint: str  # of the graph that `choices` is for
     choices: dict[str, Choice]  # of the operations that are cut
+    baselines: dict[str, Baseline]  # Format 1 has none.
 
 
 def write_record(record: Record, path: str | os.PathLike[str]) -> None:
@@ -71,6 +73,10 @@ def _parse(data: dict[str, Any]) -> Record:
         unknown_operations=dict(data["unknown_operations"]),
         fingerprint=str(data["fingerprint"]),
         choices={name: _integers(choice, PARTIAL) for name, choice in data["choices"].items()},
+        baselines={
+            name: Baseline(float(seconds), int(size))
+            for name, (seconds, size) in data.get("baselines", {}).items()
+        },
     )
 
 

@@ -28,6 +28,10 @@ def describe(record: Record) -> str:
     summary = [
         ("modelled time", f"{time} a step (data parallel: {baseline})"),
         ("modelled memory", f"{memory} a device (parameters: {weights})"),
+        *(
+            (f"with {name}", f"{_duration(seconds)} a step, {_size(size)} a device (modelled)")
+            for name, (seconds, size) in record.baselines.items()
+        ),
         ("search", "exact" if record.exact else "not exact: a cheaper plan may exist"),
         ("settings", ", ".join(changed) or "defaults"),
         ("run whole", ", ".join(unknown) or "no unknown operations"),

@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pystate._common.checks import check_model
 from pystate._common.distributed import carrier, has_dtensors, has_group
+from pystate.parallel._checkpointing import asks_for_checkpointing, warn_of_lost_checkpointing
 from pystate.parallel._collectives import Grid, grid_for
 from pystate.parallel._copies import copy_with, owner_and_key
 from pystate.parallel._forward import ShardedForward, ranks_that_differ
 from pystate.parallel._layouts import WHOLE, Layout, local_shape
 from pystate.parallel._record import Record
+from pystate.parallel._refusals import add_refusals
 from pystate.state import PartialState
 
 
@@ -31,6 +33,9 @@ def shard(model: nn.Module, record: Record) -> nn.Module:
 
     sharded = copy_with(model, place)
     sharded.forward = ShardedForward(sharded, record, grid)
+    add_refusals(sharded, math.prod(record.mesh))
+    if asks_for_checkpointing(model):
+        warn_of_lost_checkpointing(model)
     return sharded
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from pystate._common.nested import Path, describe_path, flatten, rebuilder
 from pystate.monitor._underflow.hooks import Site
+from pystate.parallel._checkpointing import noticing_checkpoints, warn_of_lost_checkpointing
 from pystate.parallel._copies import copy_with, named_tensors, owner_and_key
 
 _PLAIN = (type(None), int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
@@ -75,17 +76,20 @@ def trace(model: nn.Module, call: Call, device: torch.device, forward: Any = Non
         return made.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), noticing_checkpoints() as lost:
             twin = copy_with(model, lambda _, tensor: fake(tensor))
             names = _prepare(twin)
             flat = _FlatCall(twin, forward(twin) if forward else twin.forward, call.binder())
             inputs = [fake(x).requires_grad_(x.requires_grad) for x in call.tensors.values()]
             program = torch.export.export(flat, tuple(inputs), strict=False)
-        return Trace(program.graph_module, _sources(program, names), *flat.found[0])
+        traced = Trace(program.graph_module, _sources(program, names), *flat.found[0])
     except Exception as error:
         raise ValueError(
             f"{type(model).__name__} cannot be traced with these inputs. {_explain(error)}"
         ) from error
+    if lost and torch.is_grad_enabled():
+        warn_of_lost_checkpointing(model)
+    return traced
 
 
 class _Untraceable(Exception):

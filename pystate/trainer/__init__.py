@@ -2,8 +2,8 @@
 
 from pystate._common.version import __version__ as __version__
 from pystate.trainer._callbacks.checkpoint import Checkpoint
-from pystate.trainer._callbacks.checkpoint_state import load_weights
 from pystate.trainer._callbacks.stopping import EarlyStopping, TimeLimit
+from pystate.trainer._callbacks.weights import load_weights
 from pystate.trainer._callbacks.writers import (
     SaveCheckpoint,
     SaveMetrics,
@@ -53,15 +53,14 @@ from pystate.trainer._handlers.loops import (
     StepEndHandler,
 )
 from pystate.trainer._handlers.results import AverageHandler, MetricsHandler
+from pystate.trainer._handlers.schedules import LRDecayHandler, StepLRDecayHandler
 from pystate.trainer._handlers.steps import (
     AutocastHandler,
     BackwardHandler,
     ClipHandler,
     ForwardHandler,
     LossHandler,
-    LRDecayHandler,
     OptimizerHandler,
-    StepLRDecayHandler,
 )
 from pystate.trainer._proxy import DATASET, Proxy
 from pystate.trainer._torch_lib.base import (

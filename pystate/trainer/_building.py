@@ -12,9 +12,10 @@ from torch.utils.data import Dataset, IterableDataset
 from pystate._common.checks import one_of, whole_number
 from pystate.state import PartialState
 from pystate.trainer import _pipelines
-from pystate.trainer._by_name import DEFAULT_LR, construct, optimizer_class, schedule_class
+from pystate.trainer._by_name import construct, default_lr, optimizer_class, schedule_class
 from pystate.trainer._core.best_metric import choose_mode
 from pystate.trainer._core.context import Context
+from pystate.trainer._core.fsdp1 import outermost_units
 from pystate.trainer._core.parsers import IndexParser
 from pystate.trainer._core.protocols import (
     CallbackContainer,
@@ -70,7 +71,7 @@ class Builder(Context):
         run = self.run
         if precision is not None:
             run.precision = precision if precision in ("fp16", "bf16") else NOTHING
-            run.scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else NOTHING
+            run.scaler = self._new_scaler() if precision == "fp16" else NOTHING
         run.max_grad_norm = run.max_grad_norm if max_grad_norm is None else max_grad_norm
         run.lr_decay_interval = (
             run.lr_decay_interval if lr_decay_interval is None else lr_decay_interval
@@ -136,7 +137,7 @@ class Builder(Context):
             options["lr"] = run.lr = lr
         if isinstance(optimizer, (str, type)):
             kind = optimizer_class(optimizer) if isinstance(optimizer, str) else optimizer
-            options = {"lr": run.lr if run.lr is not NOTHING else DEFAULT_LR} | options
+            options = {"lr": run.lr if run.lr is not NOTHING else default_lr(kind)} | options
             run.optimizer = construct(kind, self.model.parameters(), options, "optimizer_options")
         else:
             if optimizer is not None and not hasattr(optimizer, "param_groups"):
@@ -161,7 +162,8 @@ class Builder(Context):
         if isinstance(lr_decay, (str, type)):
             kind = schedule_class(lr_decay) if isinstance(lr_decay, str) else lr_decay
             if self.run.lr_decay_monitor and issubclass(kind, ReduceLROnPlateau):
-                options.setdefault("mode", choose_mode(None, self.run.lr_decay_monitor, "lr_decay"))
+                mode, name = options.get("mode"), self.run.lr_decay_monitor
+                options["mode"] = choose_mode(mode, name, "lr_decay_options")
             self._named_schedule = kind, options
             self._make_schedule()
         elif options:
@@ -189,6 +191,14 @@ class Builder(Context):
             dataset = ConstantProvider(dataset)
         self.run[f"{mode}_provider"] = dataset
         return self
+
+    def _new_scaler(self) -> Any:
+        if not outermost_units(self.model):
+            return torch.amp.GradScaler(self.device.type)
+        # With torch's ordinary one, only the ranks whose shards overflow would skip the step.
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+        return ShardedGradScaler(self.device.type)
 
     def _make_schedule(self) -> None:
         """One that was named waits for an optimizer, and follows it when that is replaced."""

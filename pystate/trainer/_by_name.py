@@ -7,7 +7,6 @@ from torch.optim import lr_scheduler
 
 from pystate.trainer._torch_lib.registry import unknown_name
 
-DEFAULT_LR = 1e-4
 _SHORT = {"ada": "adagrad", "lambda": "lambdalr", "step": "steplr", "cyclic": "cycliclr"}
 _SHORT |= {"multi_step": "multisteplr", "exponential": "exponentiallr"}
 
@@ -18,6 +17,11 @@ def optimizer_class(name: str) -> Any:
 
 def schedule_class(name: str) -> Any:
     return _look_up("schedule", name, lr_scheduler, lr_scheduler.LRScheduler)
+
+
+def default_lr(kind: type) -> float:
+    """LBFGS scales its steps itself, so its rate is no ordinary one."""
+    return 1.0 if issubclass(kind, optim.LBFGS) else 1e-4
 
 
 def construct(kind: Any, first: Any, options: dict[str, Any], argument: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pystate.trainer._core.context import STOCK_HANDLERS, Context
 from pystate.trainer._core.handler import Handler, HandlerContainer
-from pystate.trainer._handlers import loops, results, steps
+from pystate.trainer._handlers import loops, results, schedules, steps
 from pystate.trainer._handlers.display import DisplayHandler
 from pystate.trainer._torch_lib.base import NOTHING
 
@@ -21,7 +21,7 @@ STOCK_HANDLERS |= {
             *(loops.StepBeginHandler, loops.StepEndHandler),
             *(loops.EpochBeginHandler, loops.EpochEndHandler),
             *(steps.ForwardHandler, steps.LossHandler, steps.BackwardHandler),
-            *(steps.OptimizerHandler, steps.LRDecayHandler),
+            *(steps.OptimizerHandler, schedules.LRDecayHandler),
             *(results.MetricsHandler, results.AverageHandler, DisplayHandler),
         )
     },
@@ -57,7 +57,7 @@ def fit_build_options(ctx: Context) -> None:
     """Make the pipelines match `precision`, `max_grad_norm` and `lr_decay_interval`."""
     run = ctx.run
     for pipeline in filter(None, (run.train, run.eval, run.predict)):
-        for kind in (steps.ClipHandler, steps.StepLRDecayHandler, steps.AutocastHandler):
+        for kind in (steps.ClipHandler, schedules.StepLRDecayHandler, steps.AutocastHandler):
             for parent, index in reversed(list(pipeline.places(kind))):
                 if getattr(parent[index], "_fitted", False):
                     parent[index : index + 1] = (
@@ -72,7 +72,7 @@ def fit_build_options(ctx: Context) -> None:
         parent.insert(index + 1, _fitted(steps.ClipHandler(run.max_grad_norm)))
     if run.lr_decay_interval == "step":
         parent, index = place_of(ctx, run.train, "Optimizer", "lr_decay_interval")
-        parent.insert(index + 1, _fitted(steps.StepLRDecayHandler()))
+        parent.insert(index + 1, _fitted(schedules.StepLRDecayHandler()))
 
 
 @contextmanager
@@ -84,14 +84,20 @@ def inserted(parent: list[Any], index: int, handler: Any) -> Iterator[None]:
         parent[:] = [one for one in parent if one is not handler]
 
 
-@contextmanager
-def around_the_gradient(ctx: Context, make: Callable[[list[Any]], Any]) -> Iterator[None]:
-    """Move all from Forward to Backward into one container, which stands before the optimizer."""
-    batch, stop = place_of(ctx, ctx.run.train, "Optimizer", "watch")
-    optimizer = batch[stop]
+def from_forward_to_optimizer(ctx: Context, option: str) -> tuple[Any, int, int]:
+    """The container of both, and their positions in it."""
+    batch, stop = place_of(ctx, ctx.run.train, "Optimizer", option)
     start = next(
         i for i, one in enumerate(batch) if any(places_of(ctx, HandlerContainer([one]), "Forward"))
     )
+    return batch, start, stop
+
+
+@contextmanager
+def around_the_gradient(ctx: Context, make: Callable[[list[Any]], Any]) -> Iterator[None]:
+    """Move all from Forward to Backward into one container, which stands before the optimizer."""
+    batch, start, stop = from_forward_to_optimizer(ctx, "watch")
+    optimizer = batch[stop]
     count = 1 + place_of(ctx, optimizer, "Backward", "watch")[1]
     before, inside = batch[start:stop], optimizer[:count]
     container = make([*before, *inside])

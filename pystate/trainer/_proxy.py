@@ -1,7 +1,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -13,12 +13,11 @@ from pystate._common.randomness import keeping_random_state
 from pystate.state import PartialState
 from pystate.trainer._building import Builder
 from pystate.trainer._core.handler import Handler
-from pystate.trainer._core.protocols import (
-    DataProvider,
-)
+from pystate.trainer._core.protocols import DataProvider
 from pystate.trainer._core.status import named_results, proxy_status
 from pystate.trainer._data.batches import keyword_filter, to_device
 from pystate.trainer._handlers.results import INNER_KEY, AverageHandler, CollectHandler
+from pystate.trainer._misspelt import value_of_unset
 from pystate.trainer._pipelines import inserted, place_of
 from pystate.trainer._running import new_run_state, run_pipeline, run_training
 from pystate.trainer._summary import describe_model
@@ -49,6 +48,12 @@ class Proxy(Builder):
         self.model = model if device is None and self.device == own else model.to(self.device)
         self.build_train().build_eval().build_predict()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            is_private = name.startswith("_")
+            return super().__getattr__(name) if is_private else value_of_unset(type(self), name)
+
     def train(
         self,
         train_dataset: Any,
@@ -63,6 +68,7 @@ class Proxy(Builder):
         resume_from: str | os.PathLike[str] | None = None,
         watch: bool | Mapping[str, Any] = False,
         split_data: Split = True,
+        log_every: int | None = None,
     ) -> list[dict[str, float]]:
         """Train, and return each epoch's results. Steps are those of the optimizer.
 
@@ -76,11 +82,13 @@ class Proxy(Builder):
             watch: Run the steps under `pystate.watch`; a dict holds its options.
             split_data: False gives every rank the same batches. "already" takes each rank's loader
                 as its share, which is assumed if it has a distributed sampler.
+            log_every: Also put a row into the history after this many steps. It has a "step".
         """
         if max_steps is not None:
             whole_number(max_steps, "max_steps", 0)
-        if eval_every is not None:
-            whole_number(eval_every, "eval_every", 1)
+        for name, period in (("eval_every", eval_every), ("log_every", log_every)):
+            if period is not None:
+                whole_number(period, name, 1)
         self.epoch.initialize()
         self.build_total_epochs(1 if total_epochs is None and max_steps is None else total_epochs)
         self.build_grad_acc(grad_acc).build_callbacks(callbacks)
@@ -88,7 +96,7 @@ class Proxy(Builder):
         if self.run.train_provider is NOTHING:
             raise ValueError("There is no training data. Pass a DataLoader to train().")
         self._run_state = new_run_state(self.model, split_data, max_steps)
-        run_training(self, eval_every, resume_from, watch)
+        run_training(self, eval_every, log_every, resume_from, watch)
         return self.history
 
     def eval(

@@ -1,8 +1,10 @@
 """Runs a pipeline, with the handlers that this call's options need."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -10,24 +12,37 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pystate import monitor
 from pystate._common.checks import one_of
 from pystate.state import GradientState, PartialState
-from pystate.trainer._callbacks.checkpoint_state import resume
+from pystate.trainer._callbacks.resuming import resume
 from pystate.trainer._core.best_metric import check_monitor
 from pystate.trainer._core.context import Context
+from pystate.trainer._core.fsdp1 import outermost_units
+from pystate.trainer._core.handler import Handler
 from pystate.trainer._core.ranks import TrainerRanks
 from pystate.trainer._core.run_state import RunState
+from pystate.trainer._handlers.closure import ClosureHandler, needs_closure
+from pystate.trainer._handlers.curves import GradientLogHandler, LastRowHandler, StepRowHandler
 from pystate.trainer._handlers.ddp import data_parallel
 from pystate.trainer._handlers.display import DisplayHandler
 from pystate.trainer._handlers.per_run import (
     CountHandler,
     EvalEveryHandler,
     ExchangeHandler,
-    PlateauHandler,
     SyncHandler,
     WatchHandler,
 )
-from pystate.trainer._handlers.steps import OptimizerHandler
-from pystate.trainer._pipelines import around_the_gradient, inserted, place_of, places_of
+from pystate.trainer._handlers.schedules import PlateauHandler, doubt_about_interval
+from pystate.trainer._handlers.steps import ClipHandler, OptimizerHandler
+from pystate.trainer._pipelines import (
+    around_the_gradient,
+    from_forward_to_optimizer,
+    inserted,
+    place_of,
+    places_of,
+)
 from pystate.trainer._torch_lib.base import NOTHING
+
+Addition = tuple[Any, int, Handler]
+"""A container, a position in it, and the handler that stands there while training runs."""
 
 
 def new_run_state(model: Any, split_data: bool | str, max_steps: int | None = None) -> RunState:
@@ -51,19 +66,13 @@ def run_pipeline(ctx: Context, pipeline: Any) -> None:
             ctx.run.callbacks.end(ctx)
 
 
-def run_training(ctx: Context, eval_every: int | None, resume_from: Any, watch: Any) -> None:
-    run = ctx.run
+def run_training(
+    ctx: Context, eval_every: int | None, log_every: int | None, resume_from: Any, watch: Any
+) -> None:
+    run, run_state = ctx.run, ctx._run_state
     stock = OptimizerHandler in map(type, run.train.find_all(OptimizerHandler))
-    if stock and run.optimizer is NOTHING:
-        raise ValueError("There is no optimizer. Pass one, or a name, to build(optimizer=...).")
-    scheduled = (getattr(run.lr_decay, "optimizer", None) or NOTHING).param_groups
-    if stock and scheduled and scheduled is not run.optimizer.param_groups:
-        raise ValueError(
-            "The schedule belongs to another optimizer, so it would have no effect. Pass one for "
-            "this optimizer, a name, or NOTHING to build(lr_decay=...)."
-        )
-    if eval_every is not None and run.eval_provider is NOTHING:
-        raise ValueError("eval_every needs an eval_dataset.")
+    _check_settings(ctx, stock, eval_every)
+    run_state.fsdp1_units = outermost_units(ctx.model)
     run.optimizer.zero_grad()
     ctx.model.zero_grad()
     if resume_from is not None:
@@ -72,39 +81,92 @@ def run_training(ctx: Context, eval_every: int | None, resume_from: Any, watch: 
     with ExitStack() as stack:
         model = ctx.model
         wrapper = stack.enter_context(data_parallel(ctx))
-        epoch, index = place_of(ctx, run.train, "Iteration", "train")
-        batch = epoch[index]
         state = GradientState()
         stack.callback(setattr, state, "plugin_kwargs", state.plugin_kwargs)
         state.plugin_kwargs = {**state.plugin_kwargs, "num_steps": run.grad_acc}
-        stack.enter_context(inserted(batch, 0, SyncHandler()))
-        if wrapper is not None:
-            for parent, index in list(places_of(ctx, batch, "Backward"))[-1:]:
-                stack.enter_context(inserted(parent, index + 1, ExchangeHandler(wrapper)))
-        if not stock:
-            places = [(parent, index + 1) for parent, index in places_of(ctx, batch, "Optimizer")]
-            places += [*places_of(ctx, batch, "StepEnd"), (batch, len(batch))]
-            stack.enter_context(inserted(*places[0], CountHandler()))
-
-        plateau = []
-        if isinstance(run.lr_decay, ReduceLROnPlateau):
-            check_monitor(ctx, run.lr_decay_monitor or None, "The schedule")
-            plateau = [PlateauHandler(run.lr_decay_monitor or None)]
-            stack.enter_context(inserted(*place_of(ctx, epoch, "EpochEnd", "A plateau"), *plateau))
-        if eval_every is not None:
-            validation = _validation_handlers(ctx, epoch) + plateau * (
-                run.lr_decay_interval == "step"
-            )
-            place = place_of(ctx, batch, "StepEnd", "eval_every")
-            stack.enter_context(inserted(*place, EvalEveryHandler(eval_every, validation)))
+        stack.callback(setattr, run_state, "closure", None)
+        additions = chain(
+            _step_handlers(ctx, wrapper, stock),
+            _validation_handlers(ctx, eval_every),
+            _curve_handlers(ctx, log_every, eval_every) if log_every else (),
+        )
+        for addition in additions:  # Each finds its place among those that came before it.
+            stack.enter_context(inserted(*addition))
         run.watch = NOTHING
         if watch or isinstance(watch, Mapping):
             stack.enter_context(around_the_gradient(ctx, WatchHandler))
             options = watch if isinstance(watch, Mapping) else {}
             run.watch = stack.enter_context(_watch(ctx, model, options))
-        ctx._run_state.training = True
-        stack.callback(setattr, ctx._run_state, "training", False)
+        run_state.training = True
+        stack.callback(setattr, run_state, "training", False)
         run_pipeline(ctx, run.train)
+
+
+def _check_settings(ctx: Context, stock: bool, eval_every: int | None) -> None:
+    """`stock` says that the pipeline steps `run.optimizer` with pystate's own handler."""
+    run = ctx.run
+    if stock and run.optimizer is NOTHING:
+        raise ValueError("There is no optimizer. Pass one, or a name, to build(optimizer=...).")
+    scheduled = (getattr(run.lr_decay, "optimizer", None) or NOTHING).param_groups
+    if stock and scheduled and scheduled is not run.optimizer.param_groups:
+        raise ValueError(
+            "The schedule belongs to another optimizer, so it would have no effect. Pass one for "
+            "this optimizer, a name, or NOTHING to build(lr_decay=...)."
+        )
+    if stock and run.scaler is not NOTHING and needs_closure(run.optimizer):
+        raise ValueError(
+            f"{type(run.optimizer).__name__} needs a closure, which the GradScaler of fp16 does "
+            'not take. Pass build(precision="bf16"), or "fp32".'
+        )
+    if eval_every is not None and run.eval_provider is NOTHING:
+        raise ValueError("eval_every needs an eval_dataset.")
+    if doubt := doubt_about_interval(run):
+        warnings.warn(doubt, stacklevel=4)
+
+
+def _loops(ctx: Context) -> tuple[Any, Any]:
+    """The containers of what runs for each epoch, and for each batch of training."""
+    epoch, index = place_of(ctx, ctx.run.train, "Iteration", "train")
+    return epoch, epoch[index]
+
+
+def _step_handlers(ctx: Context, wrapper: Any, stock: bool) -> Iterator[Addition]:
+    batch, sync = _loops(ctx)[1], SyncHandler()
+    yield batch, 0, sync
+    if wrapper is not None:
+        for parent, index in list(places_of(ctx, batch, "Backward"))[-1:]:
+            yield parent, index + 1, ExchangeHandler(wrapper)
+    if not stock:
+        places = [(parent, index + 1) for parent, index in places_of(ctx, batch, "Optimizer")]
+        places += [*places_of(ctx, batch, "StepEnd"), (batch, len(batch))]
+        yield *places[0], CountHandler()
+    elif needs_closure(ctx.run.optimizer):
+        parent, start, stop = from_forward_to_optimizer(ctx, "A closure")
+        optimizer = parent[stop]
+        yield optimizer, len(optimizer), ClosureHandler([sync, *parent[start:stop], *optimizer])
+
+
+def _validation_handlers(ctx: Context, eval_every: int | None) -> Iterator[Addition]:
+    run, (epoch, batch), plateau = ctx.run, _loops(ctx), None
+    if isinstance(run.lr_decay, ReduceLROnPlateau):
+        check_monitor(ctx, run.lr_decay_monitor or None, "The schedule")
+        plateau = PlateauHandler(run.lr_decay_monitor or None)
+        yield *place_of(ctx, epoch, "EpochEnd", "A plateau"), plateau
+    if eval_every is not None:
+        validation = _validation_of(ctx, epoch)
+        validation += [plateau] if plateau and run.lr_decay_interval == "step" else []
+        place = place_of(ctx, batch, "StepEnd", "eval_every")
+        yield *place, EvalEveryHandler(eval_every, validation)
+
+
+def _curve_handlers(ctx: Context, every: int, eval_every: int | None) -> Iterator[Addition]:
+    epoch, batch = _loops(ctx)
+    backward = place_of(ctx, batch, "Backward", "log_every")
+    parent, index = [backward, *batch.places((ExchangeHandler, ClipHandler))][-1]
+    yield parent, index + 1, GradientLogHandler(every)
+    rows = StepRowHandler(every, eval_every)
+    yield *place_of(ctx, batch, "StepEnd", "log_every"), rows
+    yield *place_of(ctx, epoch, "EpochEnd", "log_every"), LastRowHandler(rows)
 
 
 def _watch(ctx: Context, model: Any, options: Mapping[str, Any]) -> monitor.Watch:
@@ -114,7 +176,7 @@ def _watch(ctx: Context, model: Any, options: Mapping[str, Any]) -> monitor.Watc
     return watching
 
 
-def _validation_handlers(ctx: Context, epoch: list[Any]) -> list[Any]:
+def _validation_of(ctx: Context, epoch: list[Any]) -> list[Any]:
     starts = [i for i, one in enumerate(epoch) if getattr(one, "status", None) == "val"]
     places = places_of(ctx, epoch, "Iteration")
     loops = [i for parent, i in places if parent is epoch and starts and i > starts[0]]

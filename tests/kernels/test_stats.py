@@ -19,7 +19,9 @@ def expected(tensor, previous):
     return pytest.approx((*figures, change.mean(), np.abs(p).mean(), close), 1e-12, nan_ok=True)
 
 
-@pytest.mark.parametrize("dtype", [*_flat.NATIVE_DTYPES, torch.float8_e5m2, torch.int16, torch.bool])
+@pytest.mark.parametrize(
+    "dtype", [*_flat.NATIVE_DTYPES, torch.float8_e5m2, torch.int16, torch.bool]
+)
 @pytest.mark.parametrize("count", [1, 7, 64, 50_001])
 def test_it_matches_numpy_in_float64(kernel_device, dtype, count):
     values = (torch.randn(count + 1) * 3).round(decimals=1).to(kernel_device)

@@ -1,6 +1,7 @@
 """Plans as users meet them: printed, saved, and refused."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,6 +50,35 @@ def test_planning_leaves_the_model_and_the_generator_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_ddp_and_fsdp2_are_shown_beside_the_plan():
+    def baselines(**speeds):
+        cluster = Cluster(**{"compute": 1e6, "bandwidth": 1e30, "latency": 0} | speeds)
+        made = plan(mlp(), (torch.ones(8, 16),), 4, cluster)
+        assert all(f"with {name}" in str(made) for name in ("DDP", "FSDP2"))
+        return made.baselines["DDP"].seconds, made.baselines["FSDP2"].seconds
+
+    work, size = baselines()[0], 4 * sum(one.numel() for one in mlp().parameters())
+    assert work == pytest.approx(3 * 2 * 2 * (16 * 32 + 32 * 8) / 1e6, rel=0.05)
+    # DDP sums once. FSDP2 gathers each of the two layers twice, and sums each once.
+    assert baselines(latency=1, overlap=0) == pytest.approx((work + 1, work + 6))
+    sent = size * 3 / 4
+    assert baselines(bandwidth=1, overlap=0) == pytest.approx((work + 2 * sent, work + 3 * sent))
+    assert baselines(latency=work / 10)[1] == pytest.approx(work, rel=1e-3)
+
+
+def test_fsdp2_needs_less_memory_than_ddp_for_a_deep_model():
+    made = plan(nn.Sequential(*(nn.Linear(16, 16) for _ in range(32))), BATCH, 8)
+    assert made.baselines["FSDP2"].memory_bytes < made.baselines["DDP"].memory_bytes / 4
+
+
+@pytest.mark.parametrize(("version", "baselines"), [(1, []), (2, ["DDP", "FSDP2"])])
+def test_a_plan_of_each_format_version_opens(tmp_path, version, baselines):
+    made = Plan.load(Path(__file__).parent / "data" / f"plan-v{version}.json")
+    assert (made.parameter_cuts["0.weight"], list(made.baselines)) == ((4, 1), baselines)
+    made.save(tmp_path / "again.json")
+    assert str(Plan.load(tmp_path / "again.json")) == str(made)
+
+
 def test_a_saved_plan_loads_equal(tmp_path):
     made = plan(mlp(), BATCH, 4, SLOW)
     made.save(tmp_path / "plan.json")
@@ -58,7 +88,7 @@ def test_a_saved_plan_loads_equal(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2, but this pystate reads up to 1"),
+        ({"format_version": 3}, "format version 3, but this pystate reads up to 2"),
         ({"mesh": [2]}, "damaged.*on the mesh"),
         ({"mesh": [7, 7]}, "damaged.*not cut evenly"),
         ({"choices": None}, "damaged"),

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from pystate import NonFiniteError, PartialState, watch
-from pystate.parallel import _randomness, plan
+from pystate.parallel import Cluster, _randomness, plan, unshard
 from tests.parallel.models import SLOW, Lambda, batch_for, build, call, mlp, whole
+from tests.ranks import started
 from tests.trainer.parts import loader, network, proxy_for, weights
 
 
@@ -143,6 +144,77 @@ def test_a_buffer_that_the_model_replaces_is_never_left_stale(group):
 
     for result in group(2).run(run):
         torch.testing.assert_close(result, run(cut=False))
+
+
+def test_unshard_gives_a_model_that_saves_and_generates(group, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def run(cut=True):
+        model = sharded("gpt2").eval() if cut else build("gpt2").eval()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        call(model, batch_for("gpt2"))[0].backward()
+        optimizer.step()
+        plain = unshard(model) if cut else model
+        optimizer.step() if cut else None  # The copy has weights of its own.
+        assert plain.lm_head.weight is plain.transformer.wte.weight
+        if cut and dist.get_rank() == 0:
+            plain.save_pretrained(tmp_path)
+        prompt = batch_for("gpt2")["input_ids"][:1]
+        return weights(plain), plain.generate(prompt, max_new_tokens=4, pad_token_id=0)
+
+    expected = run(cut=False)
+    torch.testing.assert_close(group(2).run(run), [expected] * 2)
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(weights(loaded), expected[0])
+    with pytest.raises(ValueError, match="not sharded by a plan"):
+        unshard(loaded)
+
+
+def test_what_a_sharded_model_cannot_do_says_what_to_do(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def run():
+        model, batch = sharded("gpt2"), batch_for("gpt2")
+        arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+        rows = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
+        for attempt in (
+            lambda: model.generate(batch["input_ids"]),
+            lambda: model.save_pretrained(tmp_path),
+            lambda: transformers.Trainer(model, arguments, train_dataset=rows).train(),
+            lambda: nn.parallel.DistributedDataParallel(model),
+        ):
+            with pytest.raises(RuntimeError, match=r"pystate.parallel.unshard\(model\)"):
+                attempt()
+        return list(tmp_path.iterdir())
+
+    with started(2) as ranks:
+        assert ranks.run(run, seconds=120) == [[], []]
+
+
+def test_losing_activation_checkpointing_warns(group):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.net, x, use_reentrant=False)
+
+    with pytest.warns(UserWarning, match="activation checkpointing"):
+        plan(Lambda(forward, net=mlp()), batch_for("mlp"), 2)
+
+    def run():
+        made, model = plan(build("llama"), batch_for("llama"), 2), build("llama")
+        model.gradient_checkpointing_enable()
+        with pytest.warns(UserWarning, match="activation checkpointing"):
+            made.apply(model)
+
+    pytest.importorskip("transformers")
+    group(2).run(run)
+
+
+def test_all_ranks_measure_the_same_cluster(group, no_state):
+    first, second = group(2).run(Cluster.measure)
+    assert first == second
+    assert first.compute < Cluster().compute
+    assert first.latency != Cluster().latency
+    with pytest.warns(UserWarning, match="not measured"):
+        assert Cluster.measure().latency == Cluster().latency
 
 
 def test_ranks_that_disagree_all_get_an_error(group):

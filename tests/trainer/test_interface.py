@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from pystate import trainer
-from pystate.trainer import NOTHING, Proxy, _folders
+from pystate import TrainerCallback, trainer
+from pystate.trainer import NOTHING, Proxy
+from pystate.trainer._torch_lib import folders
 from tests.trainer.parts import Accuracy, On, loader, network, proxy_for, weights
 
 pytestmark = pytest.mark.usefixtures("no_state")
@@ -118,7 +119,7 @@ def test_optimizers_and_schedules_by_name(optimizer, schedule, options):
     ],
 )
 def test_a_mistake_is_a_clear_error(call, message, monkeypatch):
-    monkeypatch.setattr(_folders, "_chosen", {})
+    monkeypatch.setattr(folders, "_chosen", {})
     with pytest.raises((TypeError, ValueError), match=message):
         call()
 
@@ -151,7 +152,7 @@ def test_frozen_parts_stay_in_eval_mode_and_old_gradients_do_not_leak():
 
 
 def test_the_stock_callbacks_and_their_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_folders, "_chosen", {})
+    monkeypatch.setattr(folders, "_chosen", {})
     trainer.set_base_path(tmp_path)
     trainer.set_namespace("run")
     saving = [trainer.SaveCheckpoint([2]), trainer.SaveMetrics(save_per=[1, 3])]
@@ -302,3 +303,26 @@ def test_a_proxy_can_be_copied_after_training():
     proxy = proxy_for()
     proxy.train(loader(), watch={"out": None})
     assert copy.deepcopy(proxy).train(loader()) == proxy.train(loader())
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    {
+        "fit": "train",
+        "trian": "train",
+        "test": "eval",
+        "validate": "eval",
+        "predic": "predict",
+    }.items(),
+)
+def test_calling_a_method_that_is_not_there_names_the_right_one(name, meant):
+    proxy = proxy_for()
+    assert (bool(proxy[name]), proxy.check(name)) == (False, False)
+    with pytest.raises(AttributeError, match=f"no method '{name}'. Call '{meant}'"):
+        proxy[name](loader())
+    assert proxy.training is proxy.anything() is NOTHING
+
+
+def test_the_other_kind_of_callback_is_told_where_it_goes():
+    with pytest.raises(TypeError, match=r"a TrainerCallback.*Trainer.*pystate.trainer.Callback"):
+        proxy_for().train(loader(), callbacks=TrainerCallback())

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from pystate import trainer
-from pystate.trainer import NOTHING, _folders
+from pystate.trainer import NOTHING
+from pystate.trainer._torch_lib import folders
 from tests.trainer.parts import Accuracy, On, loader, network, proxy_for
 
 pytestmark = pytest.mark.usefixtures("no_state")
@@ -89,7 +90,7 @@ def test_a_registry_builds_from_a_file(tmp_path):
 
 
 def test_the_output_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_folders, "_chosen", {})
+    monkeypatch.setattr(folders, "_chosen", {})
     trainer.set_base_path(tmp_path)
     trainer.set_namespace("run")
     found = trainer.get_checkpoint_path(), trainer.get_metric_path(), trainer.get_log_path()

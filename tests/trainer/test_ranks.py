@@ -69,6 +69,28 @@ def test_a_distributed_sampler_is_not_split_again_and_its_duplicates_do_not_coun
     assert group(3).run(train) == [([4] * 4, False)] * 3
 
 
+def test_a_dataset_is_split_unless_it_knows_its_own_place(group):
+    def rows(name, count, place):
+        data = samples(8)
+        setattr(data, name, count)
+        data.rank = PartialState().process_index if place == "own" else place
+        return len(proxy_for().predict(DataLoader(data, 2)))
+
+    for attributes in [("num_processes", 4, None), ("world_size", 2, None), ("world_size", 2, 0)]:
+        assert group(2).run(rows, *attributes) == [8, 8]
+    assert group(2).run(rows, "world_size", 2, "own") == [16, 16]
+
+
+def test_lbfgs_searches_alike_on_all_ranks(group):
+    def train(size):
+        options = {"max_iter": 4, "line_search_fn": "strong_wolfe"}
+        proxy = proxy_for(network().double(), optimizer="lbfgs", optimizer_options=options)
+        proxy.train([(x.double(), y) for x, y in loader(size)], grad_acc=2)
+        return weights(proxy.model)
+
+    torch.testing.assert_close(group(2).run(train, 3), [train(6)] * 2)
+
+
 def test_uneven_shares_that_the_user_has_made(group):
     def train():
         batches = list(loader())

@@ -82,6 +82,14 @@ def test_after_max_steps(tmp_path, data, steps):
     assert run(tmp_path / "parts", data, every=None) == run(tmp_path / "whole", data)
 
 
+@pytest.mark.parametrize("step", range(1, 9))
+def test_the_rows_by_step_come_once(tmp_path, step):
+    options = {"log_every": 2, "eval_every": 3}
+    with pytest.raises(Crash):
+        run(tmp_path / "parts", every=3 - step % 3, during=at(step, crash), **options)
+    assert run(tmp_path / "parts", **options) == run(tmp_path / "whole", **options)
+
+
 def test_after_sigkill_anywhere_in_a_save(tmp_path):
     def killed(folder, countdown):
         real, left = os.fsync, [countdown]
@@ -157,9 +165,7 @@ def test_the_best_is_kept_and_early_stopping_remembers(tmp_path):
 
 def test_damaged_newer_and_foreign_checkpoints(tmp_path):
     expected = run(tmp_path)
-    older, newest = sorted(tmp_path.glob("0*"))
-    with pytest.raises(ValueError, match=r"saved with grad_acc=2, but this run has 1"):
-        proxy_for().train(loader(), resume_from=older)
+    newest = max(tmp_path.glob("0*"))
     with pytest.raises(ValueError, match=r"(weight|bias) is .* in this model, but"):
         proxy_for(torch.nn.Linear(1, 1)).train(loader(), resume_from=newest)
     (newest / "model.safetensors").write_bytes(b"")
@@ -169,13 +175,14 @@ def test_damaged_newer_and_foreign_checkpoints(tmp_path):
         (folder / "checkpoint.json").write_text("{}")
     with pytest.warns(UserWarning, match="older"), pytest.raises(ValueError, match="No checkpoint"):
         run(tmp_path)
-    (folder / "checkpoint.json").write_text('{"format_version": 2}')
+    (folder / "checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(NotImplementedError, match="Upgrade pystate"):
         load_weights(network(), folder)
 
 
-def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "data" / "checkpoint-v1", tmp_path / "old")
+@pytest.mark.parametrize("name", ["checkpoint-v1", "checkpoint-v2"])
+def test_a_checkpoint_of_each_format_version_resumes(tmp_path, name):
+    folder = shutil.copytree(Path(__file__).parent / "data" / name, tmp_path / "old")
     assert {file.suffix for file in folder.glob("*/*")} == {".json", ".safetensors"}
     seen = []
     resumed = run(folder, during=lambda ctx: seen.append(ctx.global_step))[0]

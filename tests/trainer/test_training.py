@@ -1,5 +1,6 @@
 """The numbers are those of a loop written by hand."""
 
+import dataclasses
 import warnings
 
 import pytest
@@ -230,3 +231,64 @@ def test_a_summed_loss_is_reported_as_a_mean_at_any_batch_size():
     expected = pytest.approx(proxy_for().eval(loader())["loss"])
     summing = proxy_for(loss=nn.CrossEntropyLoss(reduction="sum"))
     assert [summing.eval(loader(size))["loss"] for size in (4, 20)] == [expected] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_acc": 3}, {"watch": {"out": None}}])
+def test_lbfgs_by_name_is_that_of_a_hand_written_loop(options):
+    model, search = network().double(), {"max_iter": 4, "line_search_fn": "strong_wolfe"}
+    optimizer = torch.optim.LBFGS(model.parameters(), **search)
+
+    def doubled(size):
+        return [(x.double(), y) for x, y in loader(size)]
+
+    for x, y in doubled(12):
+
+        def closure(x=x, y=y):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    proxy = proxy_for(network().double(), optimizer="lbfgs", lr=None, optimizer_options=search)
+    proxy.train(doubled(12 // options.get("grad_acc", 1)), **options)
+    close(weights(proxy.model), weights(model))
+    with pytest.raises(ValueError, match="LBFGS needs a closure"):
+        proxy.build(precision="fp16").train(loader())
+
+
+def test_a_subclass_of_a_language_model_has_the_same_loss():
+    transformers = pytest.importorskip("transformers")
+
+    class Mine(transformers.GPT2LMHeadModel):
+        pass
+
+    def loss_of(kind):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 1.0}
+        model = kind(transformers.GPT2Config(**sizes))
+        rows = torch.randint(20, (4, 2)), torch.randint(20, (1, 9))
+        return Proxy(model).eval([{"input_ids": x, "labels": x} for x in rows])
+
+    assert loss_of(Mine) == loss_of(transformers.GPT2LMHeadModel)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+    labels: torch.Tensor
+
+
+class TakesBatch(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch.x)
+
+
+def test_a_dataclass_batch_is_moved_and_weighted():
+    batches, seen = [Batch(x, y) for x, y in loader(10)], []
+    proxy = proxy_for(TakesBatch(network()))
+    assert proxy.eval(batches) == proxy_for().eval(loader(10))
+    model = nn.Identity()
+    model.register_forward_pre_hook(lambda _, args: seen.extend(args))
+    Proxy(model, "meta").predict(batches[:1], collect=False)
+    assert (type(seen[0]), seen[0].x.is_meta, batches[0].x.is_meta) == (Batch, True, False)

@@ -1,7 +1,7 @@
 """What `on_fault` does about an incident, and how an update is dropped."""
 
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 from pystate._common.anatomy import Anatomy
 from pystate.monitor._incidents.incident import Incident, NonFiniteError, with_note
@@ -12,6 +12,12 @@ from pystate.monitor._live.recording import restore_buffers, rewind_buffers
 
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
+_DROPPED_MARK = "_update_was_dropped"
+
+
+def take_dropped_mark(optimizer: Any) -> bool:
+    """Whether any watch has dropped an update of this optimizer since this was last asked."""
+    return bool(vars(optimizer).pop(_DROPPED_MARK, False))
 
 
 class Response:
@@ -34,6 +40,7 @@ class Response:
 
     def drop_step(self, watched: WatchedOptimizer, buffers: SavedBuffers | None) -> None:
         watched.drop_update()
+        setattr(watched.optimizer, _DROPPED_MARK, True)
         if buffers is not None:
             rewind_buffers(self._anatomy, buffers.by_name)
         self.dropped += 1

@@ -1,9 +1,5 @@
 """An incident's weights: those that it holds, and a fingerprint of those that it does not."""
 
-import hashlib
-import json
-import os
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,8 +11,9 @@ from torch import Tensor
 
 from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, verify, write_archive
+from pystate._common.frozen import digest_of, fingerprint, link_files
 from pystate._common.subclasses import plain_parts
-from pystate._common.text import dtype_name, listing
+from pystate._common.text import listing
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._incidents.index import read_index
 from pystate.monitor._stacks.base import WholeWeight
@@ -70,7 +67,7 @@ def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str |
     if weights.frozen:
         fingerprints = _fingerprints(weights.frozen)
         if all(fingerprints.values()):
-            digest = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
+            digest = digest_of(fingerprints)
         linked = digest and _link_frozen(digest, folder)
         checksums |= linked or write_archive(folder, "frozen", weights.frozen, keeps_sparse=True)
     return checksums, digest
@@ -138,28 +135,18 @@ def _compare(own: dict[str, Tensor], theirs: dict[str, str | None] | None) -> st
 
 def _fingerprints(weights: Mapping[str, Any]) -> dict[str, str | None]:
     """It is None for a weight whose bytes cannot be read, such as a shard."""
-
-    def fingerprint(weight: Tensor) -> str:
-        content = weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        return f"{dtype_name(weight.dtype)} {list(weight.shape)} {zlib.crc32(content.data):08x}"
-
     return {name: fingerprint(one) if has_memory(one) else None for name, one in weights.items()}
 
 
 def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
-    """Share the files of an incident beside this one. Some file systems have no hard links."""
+    """Share the files of an incident beside this one."""
     for other in sorted(folder.parent.glob("*-rank-*"), reverse=True):
-        try:
+        with suppress(OSError, ValueError, KeyError):
             if (index := read_index(other)).get("frozen_digest") == digest:
                 checksums = {name: index["checksums"][name] for name in _FROZEN_FILES}
                 verify(other, checksums)
-                for name in _FROZEN_FILES:
-                    os.link(other / name, folder / name)
-                return checksums
-        except (OSError, ValueError, KeyError):
-            for name in _FROZEN_FILES:  # Writing to a link would change the other incident too.
-                with suppress(FileNotFoundError):
-                    (folder / name).unlink()
+                if link_files(other, folder, checksums):
+                    return checksums
     return None
 
 

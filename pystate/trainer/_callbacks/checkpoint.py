@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import threading
@@ -6,8 +7,14 @@ from typing import Any
 
 from pystate._common.checks import whole_number
 from pystate._common.formats import NewerFormat
-from pystate.trainer._callbacks import checkpoint_folder, checkpoint_state
-from pystate.trainer._core.best_metric import check_monitor, choose_mode, improves, monitored
+from pystate.trainer._callbacks import checkpoint_folder, saving
+from pystate.trainer._core.best_metric import (
+    check_monitor,
+    choose_mode,
+    improves,
+    known_mode,
+    monitored,
+)
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.protocols import LastCallback
 from pystate.trainer._core.run_state import TERMINATE
@@ -22,7 +29,8 @@ class Checkpoint(LastCallback):
         every_steps: Save after this many optimizer steps too.
         keep_last: Delete all but this many of the newest, and the best.
         monitor: The result, such as "val_loss", by which one is the best.
-        mode: "min" or "max". By default losses and errors are better low, and all else high.
+        mode: "min" or "max". It is needed for a name that pystate does not know, such as
+            "val_quality". Without it, both the highest and the lowest are kept.
     """
 
     def __init__(
@@ -38,7 +46,10 @@ class Checkpoint(LastCallback):
         self.keep_last = keep_last and whole_number(keep_last, "Checkpoint: keep_last", 1)
         if 0 in (every_steps, keep_last):
             raise ValueError("Checkpoint: every_steps and keep_last must be 1 or more, or None.")
-        self.monitor, self.mode = monitor, choose_mode(mode, monitor, "Checkpoint")
+        remark = " It deletes neither the highest nor the lowest."
+        self.monitor, self.mode = monitor, choose_mode(mode, monitor, "Checkpoint", remark)
+        self._is_mode_known = bool(mode or known_mode(monitor))
+        self._verified = checkpoint_folder.Verified()
         self._score: dict[str, Any] | None = None  # of a validation since the last save
         self._earlier_handler: Any = None
 
@@ -48,15 +59,20 @@ class Checkpoint(LastCallback):
 
     @property
     def best(self) -> Path | None:
-        return self._find_best()[0]
+        return self._find_best(self.mode)[0]
+
+    @property
+    def _kept_modes(self) -> tuple[str, ...]:
+        return (self.mode,) if self._is_mode_known else ("min", "max")
 
     def begin(self, ctx: Context) -> None:
         if not ctx._run_state.training:
             return
         check_monitor(ctx, self.monitor, "Checkpoint")
-        ctx._run_state.ranks.on_main(lambda: self.directory.mkdir(parents=True, exist_ok=True))
-        if threading.current_thread() is threading.main_thread():
-            run_state = ctx._run_state
+        run_state = ctx._run_state
+        run_state.ranks.on_main(lambda: saving.prepare(ctx, self.directory))
+        # One handler serves every Checkpoint.
+        if threading.current_thread() is threading.main_thread() and not run_state.catches_sigterm:
             earlier = signal.signal(signal.SIGTERM, lambda *_: run_state.request_stop(TERMINATE))
             self._earlier_handler = signal.SIG_DFL if earlier is None else earlier
             run_state.catches_sigterm = True
@@ -98,29 +114,36 @@ class Checkpoint(LastCallback):
             checkpoint_folder.set_score(latest, score)
 
     def _is_best(self, score: dict[str, Any]) -> bool:
-        return improves(float(score["value"]), self._find_best()[1], self.mode)
+        value = float(score["value"])
+        return any(improves(value, self._find_best(mode)[1], mode) for mode in self._kept_modes)
 
-    def _find_best(self) -> tuple[Path | None, float | None]:
-        best: tuple[Path | None, float | None] = None, None
+    def _find_best(self, mode: str) -> tuple[Path | None, float | None]:
+        """Of those that are whole. Of equals it is the oldest."""
+        scores = {}
         for folder in checkpoint_folder.list_checkpoints(self.directory):
             try:
                 score = checkpoint_folder.read_index(folder)["score"]
                 if score and score["name"] == self.monitor:
-                    value = float(score["value"])
-                    best = (folder, value) if improves(value, best[1], self.mode) else best
+                    scores[folder] = float(score["value"])
             except NewerFormat:
-                raise  # or it would be pruned
+                raise  # Otherwise it would be pruned.
             except ValueError:
                 continue
-        return best
+        ranked = [item for item in scores.items() if not math.isnan(item[1])]
+        ranked.sort(key=lambda item: item[1], reverse=mode == "max")
+        return next((item for item in ranked if self._verified.has_whole(item[0])), (None, None))
 
     def _save(self, ctx: Context, at_epoch_end: bool, score: dict[str, Any] | None) -> None:
-        checkpoint_state.save(ctx, self.directory, at_epoch_end, score)
+        saving.save(ctx, self.directory, at_epoch_end, score, self._verified)
         if self.keep_last:
             ctx._run_state.ranks.on_main(self._prune)
 
     def _prune(self) -> None:
-        best = self.best
-        for folder in checkpoint_folder.list_checkpoints(self.directory)[: -(self.keep_last or 1)]:
-            if folder != best:
+        """One that is damaged counts neither as the best nor among the newest."""
+        best = {self._find_best(mode)[0] for mode in self._kept_modes}
+        newer = 0
+        for folder in reversed(checkpoint_folder.list_checkpoints(self.directory)):
+            if newer != self.keep_last:
+                newer += 1 if self._verified.has_whole(folder) else 0
+            elif folder not in best:
                 checkpoint_folder.remove(folder)

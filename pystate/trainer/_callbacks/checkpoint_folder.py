@@ -4,15 +4,17 @@ import json
 import re
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pystate._common.archive import verify
+from pystate._common.archive import file_in, verify
 from pystate._common.files import write_text
 from pystate._common.formats import NewerFormat, parsing, read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "checkpoint.json"
+_START = ".start.json"
 _NAME = re.compile(r"(\d+)-step-\d+")
 
 
@@ -42,7 +44,11 @@ def read_index(checkpoint: Path) -> dict[str, Any]:
         with parsing(file):
             index = read_versioned(file, FORMAT_VERSION)
             facts = {k: index[k] for k in ("step", "ranks", "sharded", "score")}
-            return facts | {"checksums": dict(index["checksums"])}
+            facts["frozen_digest"] = index.get("frozen_digest")
+            return facts | {
+                "format_version": index["format_version"],
+                "checksums": dict(index["checksums"]),
+            }
     except FileNotFoundError:
         raise ValueError(f"{file} is missing. Copy the whole folder.") from None
 
@@ -65,12 +71,57 @@ def newest_whole(source: Path) -> Path | None:
     return None
 
 
+class Verified:
+    """Remembers which files were found whole, so that each is read once until it changes."""
+
+    def __init__(self) -> None:
+        self._files: set[tuple[int, ...]] = set()
+
+    def add(self, folder: Path, checksums: Mapping[str, int]) -> None:
+        self._files |= {_identity(folder, *item) for item in checksums.items()}
+
+    def has_whole(self, folder: Path, checksums: Mapping[str, int] | None = None) -> bool:
+        """These files of a checkpoint, or by default all."""
+        try:
+            listed = read_index(folder)["checksums"] if checksums is None else checksums
+            new = {n: x for n, x in listed.items() if _identity(folder, n, x) not in self._files}
+            verify(folder, new)
+        except NewerFormat:
+            raise  # Otherwise it would be pruned.
+        except (ValueError, FileNotFoundError):
+            return False
+        self.add(folder, new)
+        return True
+
+
+def write_start(directory: Path, callbacks: dict[str, Any] | None) -> None:
+    """Until the first checkpoint, keep the state from which these callbacks have started."""
+    if callbacks:
+        start = {"format_version": FORMAT_VERSION, "callbacks": callbacks}
+        write_text(directory / _START, json.dumps(start))
+    else:
+        (directory / _START).unlink(missing_ok=True)
+
+
+def read_start(directory: Path) -> dict[str, Any]:
+    if not (file := directory / _START).exists():
+        return {}
+    with parsing(file, "Delete it."):
+        return dict(read_versioned(file, FORMAT_VERSION)["callbacks"])
+
+
 def next_name(directory: Path, steps: int) -> str:
     """Also clears away what an interrupted save or removal has left."""
     for leftover in directory.glob(".*-step-*.tmp"):
         shutil.rmtree(leftover, ignore_errors=True)
     number = 1 + max(map(_number, list_checkpoints(directory)), default=0)
     return f"{number:06d}-step-{steps}"
+
+
+def _identity(folder: Path, name: str, checksum: int) -> tuple[int, ...]:
+    """Hard links to one file have the same."""
+    status = file_in(folder, name).stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, checksum
 
 
 def _number(checkpoint: Path) -> int:

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,30 @@ from pystate._common.distributed import has_dtensors, is_dtensor
 from pystate._common.files import replacing, write_text
 from pystate._common.nested import map_leaves
 from pystate.trainer._core.context import Context
+from pystate.trainer._core.fsdp1 import whole_optimizer_state
 from pystate.trainer._core.protocols import Callback
 from pystate.trainer._core.status import epoch_results
 from pystate.trainer._torch_lib.folders import get_checkpoint_path, get_metric_path
 from pystate.trainer._torch_lib.registry import load_json
 
 Period = int | Collection[int]
+# A file that is written whole for each row would take ever longer. It gets this share of the time.
+_SHARE_OF_TIME = 0.02
+_PLACE = "step", "epoch"
+
+
+class _StepRows:
+    """Follows the history's rows by step."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+
+    def start(self, ctx: Context) -> None:
+        self._seen = len(ctx.history)
+
+    def new(self, ctx: Context, at_epoch_end: bool = False) -> list[dict[str, float]]:
+        rows, self._seen = ctx.history[self._seen :], len(ctx.history)
+        return [row for row in (rows[:-1] if at_epoch_end else rows) if row.keys() >= set(_PLACE)]
 
 
 class SaveCheckpoint(Callback):
@@ -56,7 +76,7 @@ class SaveCheckpoint(Callback):
         if self.save_model:
             items["model"] = ctx.model.state_dict()
         if self.save_optimizer:
-            items["optimizer"] = ctx.run.optimizer.state_dict()
+            items["optimizer"] = whole_optimizer_state(ctx.model, ctx.run.optimizer)
         if self.save_epoch:
             items["epoch"] = ctx.epoch.current + 1
         if has_dtensors(ctx.model):
@@ -73,7 +93,10 @@ class SaveCheckpoint(Callback):
 
 
 class SaveMetrics(Callback):
-    """Adds each epoch's results to a JSON array: at `path`, or by default in the output folder."""
+    """Adds each epoch's results, and the rows of `log_every`, to a JSON array.
+
+    That is at `path`, or by default in the output folder.
+    """
 
     def __init__(
         self,
@@ -87,27 +110,60 @@ class SaveMetrics(Callback):
         self.path = path
         self._rows: list[Any] = []
         self._resumed: int | None = None
+        self._step_rows = _StepRows()
+        self._has_unwritten_rows, self._next_write = False, 0.0
 
     def begin(self, ctx: Context) -> None:
-        # Rows after the checkpoint's are of epochs that will run again.
+        # Rows after the checkpoint's are of steps that will run again.
         self._rows, self._resumed = ctx._run_state.ranks.on_main(self._read)[: self._resumed], None
+        self._step_rows.start(ctx)
+
+    def step_end(self, ctx: Context) -> None:
+        if rows := self._step_rows.new(ctx):
+            self._add_step_rows(ctx, rows)
+            if self._has_unwritten_rows and time.monotonic() >= self._next_write:
+                with suppress(OSError):  # The epoch's end tries again, where all ranks can raise.
+                    self._write()
 
     def epoch_end(self, ctx: Context) -> None:
+        self._add_step_rows(ctx, self._step_rows.new(ctx, at_epoch_end=True))
         if _is_due(ctx, self.save_per):
-            results = epoch_results(ctx, self.save_train, self.save_eval)
-            # JSON has no NaN.
-            self._rows.append(
-                {name: x if math.isfinite(x) else None for name, x in results.items()}
-            )
-            ctx._run_state.ranks.on_main(
-                lambda: write_text(self._file(), json.dumps(self._rows, indent=1))
-            )
+            self._add(ctx, epoch_results(ctx, self.save_train, self.save_eval))
+        ctx._run_state.ranks.on_main(self._write)
+
+    def end(self, ctx: Context) -> None:
+        with suppress(OSError):  # Rows are left only after an exception, which must not be hidden.
+            self._write()
 
     def state_dict(self) -> dict[str, Any]:
+        self._write()  # A checkpoint must not count rows that the file lacks.
         return {"rows": len(self._rows)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._resumed = state["rows"]
+
+    def _add_step_rows(self, ctx: Context, rows: list[dict[str, float]]) -> None:
+        for row in rows:
+            place = {name: row[name] for name in _PLACE}
+            kept = {
+                name: value
+                for name, value in row.items()
+                if (self.save_eval if name.startswith("val_") else self.save_train)
+            }
+            if kept.keys() - place:
+                self._add(ctx, place | kept)
+
+    def _add(self, ctx: Context, row: dict[str, float]) -> None:
+        # JSON has no NaN.
+        self._rows.append({name: x if math.isfinite(x) else None for name, x in row.items()})
+        self._has_unwritten_rows = ctx._run_state.ranks.rank == 0
+
+    def _write(self) -> None:
+        if self._has_unwritten_rows:
+            start = time.monotonic()
+            write_text(self._file(), json.dumps(self._rows, indent=1))
+            self._has_unwritten_rows = False
+            self._next_write = start + (time.monotonic() - start) / _SHARE_OF_TIME
 
     def _file(self) -> Path:
         return Path(self.path or get_metric_path())
@@ -122,12 +178,16 @@ class SaveMetrics(Callback):
 
 
 class TensorBoard(Callback):
-    """Logs each epoch's and validation's results, and every `every_steps` the loss and the rate."""
+    """Logs each epoch's and validation's results, and every `every_steps` the loss and the rate.
+
+    The rows of `log_every` go under "steps/".
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str], every_steps: int = 10) -> None:
         self.log_dir = log_dir
         self.every_steps = whole_number(every_steps, "TensorBoard: every_steps", 1)
         self._writer: Any = None
+        self._step_rows = _StepRows()
 
     def begin(self, ctx: Context) -> None:
         if ctx._run_state.ranks.rank > 0 or not ctx._run_state.training:
@@ -137,18 +197,20 @@ class TensorBoard(Callback):
         except ImportError:
             warnings.warn("Nothing is logged to TensorBoard: pip install tensorboard", stacklevel=2)
             return
+        self._step_rows.start(ctx)
         self._writer = SummaryWriter(os.fspath(self.log_dir), purge_step=ctx.global_step + 1)
 
     def step_end(self, ctx: Context) -> None:
-        if (
-            self._writer is not None
-            and ctx.step.updated
-            and ctx.global_step % self.every_steps == 0
-        ):
+        if self._writer is None or not ctx.step.updated:
+            return
+        self._log_step_rows(self._step_rows.new(ctx))
+        if ctx.global_step % self.every_steps == 0:
             rate = float(ctx.run.optimizer.param_groups[0]["lr"])
             self._log(ctx, {"batch_loss": ctx.step.loss.item(), "lr": rate})
 
     def epoch_end(self, ctx: Context) -> None:
+        if self._writer is not None:
+            self._log_step_rows(self._step_rows.new(ctx, at_epoch_end=True))
         self._log(ctx, epoch_results(ctx))
 
     def validation_end(self, ctx: Context) -> None:
@@ -158,6 +220,11 @@ class TensorBoard(Callback):
         if self._writer is not None:
             self._writer.close()
             self._writer = None
+
+    def _log_step_rows(self, rows: list[dict[str, float]]) -> None:
+        for row in rows:
+            for name in row.keys() - {"step"}:
+                self._writer.add_scalar(f"steps/{name}", row[name], row["step"])
 
     def _log(self, ctx: Context, results: dict[str, float]) -> None:
         for name, value in results.items() if self._writer is not None else ():

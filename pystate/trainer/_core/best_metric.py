@@ -1,13 +1,26 @@
 """Following one result from validation to validation."""
 
 import math
+import re
+import warnings
 
 from pystate._common.checks import one_of
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.status import epoch_results
 from pystate.trainer._torch_lib.registry import unknown_name
 
-_LOWER_IS_BETTER = "loss", "err", "perplexity", "ppl", "mse", "mae", "wer", "cer"
+_LOWER_IS_BETTER = re.compile(
+    r"loss\w*|\w*loss(es)?|err\w*|\w*error|perplexity|ppl\w*|\w*mse|mse\w*|r?msle|n?mae\w*|[sw]?mape"
+    r"|mase|[wcte]er|nll|b?ce|xent|crossentropy|kld?|divergence|distance|bp[bcd]|fid|kid|lpips|ece"
+    r"|brier|crps|fpr|fnr|false|latency|l[12]"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc\w*|f\d|fbeta|precision|recall|sensitivity|specificity|\w*auc|auroc|auprc|m?ap|m?iou|dice"
+    r"|jaccard|\w*bleu|rouge\w*|meteor|chrf|em|match|r2|pearsonr?|spearmanr?|corr\w*|mcc|kappa|ndcg"
+    r"|mrr|hits?|psnr|ssim|similarity|certainty|likelihood|reward|success"
+)
+# These turn some names around ("neg_log_likelihood") and not others ("negative_recall").
+_NEGATIONS = {"neg", "negative"}
 
 
 def monitored(ctx: Context, name: str | None, owner: str) -> float:
@@ -27,16 +40,43 @@ def check_monitor(ctx: Context, name: str | None, owner: str) -> None:
         raise ValueError(f"{owner}: {unknown_name('result', name, ['loss', 'val_loss'])}")
 
 
-def choose_mode(mode: str | None, name: str | None, owner: str) -> str:
+def known_mode(name: str | None) -> str | None:
+    """Whether a result of this name is better at its "min" or its "max"; None if it is unknown."""
+    words = _words_of(name)
+    if _NEGATIONS.isdisjoint(words):
+        return _mode_of_words(words)
+    return "min" if "likelihood" in words else None
+
+
+def choose_mode(mode: str | None, name: str | None, owner: str, remark: str = "") -> str:
     one_of(mode, f"{owner}: mode", ("min", "max", None))
-    words = (name or "loss").lower().split("_")
-    lower = any(
-        word.startswith(_LOWER_IS_BETTER) or word.endswith(("loss", "mse")) for word in words
+    if chosen := mode or known_mode(name):
+        return chosen
+    guess = _mode_of_words(_words_of(name)) or "max"
+    warnings.warn(
+        f"{owner} does not know whether {name!r} is better high or low, and takes it as better "
+        f'{"high" if guess == "max" else "low"}.{remark} Give it the mode "min" or "max".',
+        stacklevel=3,
     )
-    return mode or ("min" if lower else "max")
+    return guess
 
 
 def improves(value: float, best: float | None, mode: str, margin: float = 0) -> bool:
     if best is None:
         return not math.isnan(value)
     return value < best - margin if mode == "min" else value > best + margin
+
+
+def _words_of(name: str | None) -> list[str]:
+    spaced = re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", name or "loss").lower()
+    return re.findall(r"\b[a-z]\d|[a-z]+", re.sub(r"cross.entropy", "crossentropy", spaced))
+
+
+def _mode_of_words(words: list[str]) -> str | None:
+    """The last word that is known decides, as in "dice_loss"; "score" only if no other is."""
+    for word in reversed(words):
+        if _LOWER_IS_BETTER.fullmatch(word):
+            return "min"
+        if _HIGHER_IS_BETTER.fullmatch(word):
+            return "max"
+    return "max" if "score" in words else None

@@ -137,7 +137,7 @@ class Context(Base):
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """The results of each epoch so far."""
+        """The results of each epoch so far; with `log_every`, also rows by step."""
         return self._run_state.history
 
     def stop(self) -> None:

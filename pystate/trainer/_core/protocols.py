@@ -58,7 +58,7 @@ class CallbackContainer(BaseList[Callback], Callback):
         super().__init__(callbacks)
         for callback in self:
             if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
-                raise TypeError(f"callbacks holds {callback!r}, not an instance of Callback.")
+                raise TypeError(_describe_refused(callback))
 
     def flattened(self) -> list[Callback]:
         """In the order in which they run."""
@@ -163,6 +163,19 @@ class ConstantProvider(DataProvider):
 
 
 M_SEQ = Metric | Sequence[Metric]
+
+
+def _describe_refused(callback: Any) -> str:
+    kind = callback if isinstance(callback, type) else type(callback)
+    names = [one.__name__ for one in kind.__mro__]  # transformers has a class of this name too.
+    if "TrainerCallback" not in names:
+        return f"callbacks holds {callback!r}, not an instance of Callback."
+    hint = " To watch a Proxy's run, pass train(watch=True)." if "WatchCallback" in names else ""
+    return (
+        f"callbacks holds {kind.__name__}, a TrainerCallback. That kind, with hooks such as "
+        "on_step_end, is for transformers' Trainer or a CallbackHandler. A Proxy takes a "
+        f"pystate.trainer.Callback, with hooks such as step_end(ctx).{hint}"
+    )
 
 
 def _as_number(name: str, value: Any) -> float:

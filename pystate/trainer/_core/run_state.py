@@ -1,6 +1,7 @@
 """Where a run stands, and whether it goes on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,15 @@ class Accumulation:
 
 
 @dataclass
+class OpenRow:
+    """What is known of the history's next row by step."""
+
+    loss: float = 0  # the weighted sum over the batches since the last row
+    weight: float = 0
+    values: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
 class RunState:
     ranks: TrainerRanks = field(default_factory=TrainerRanks)
     max_steps: float = math.inf
@@ -27,12 +37,18 @@ class RunState:
     steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     accumulation: Accumulation = field(default_factory=Accumulation)
+    open_row: OpenRow = field(default_factory=OpenRow)
+    closure: Callable[[], Any] | None = None  # for the optimizer's next step
+    fsdp1_units: list[Any] = field(default_factory=list)
 
     first_epoch: int = 0
+    epochs_ended: int = 0  # in this call of `train`
     batches_done: int = 0  # in this epoch
     epoch_is_whole: bool = True
     data_start: Any = None  # all that decides this epoch's order
     data_loader: Any = None
+    cutting: Any = None  # how this epoch is cut into steps
+    remainder: Any = None  # where it went on, if it began with another cutting
     resume: dict[str, Any] | None = None  # what the next pass over the training data starts from
     replaying: bool = False
 
@@ -45,7 +61,7 @@ class RunState:
 
     def stopping(self) -> int:
         """0, STOP or TERMINATE. The ranks agree on it once for each step, and each epoch's end."""
-        moment = self.steps, len(self.history)
+        moment = self.steps, self.epochs_ended
         if self._agreed[0] != moment:
             level = max(self.requested, self._agreed[1], self.steps >= self.max_steps)
             self._agreed = moment, int(self.ranks.largest(level)) if self.ranks.size > 1 else level

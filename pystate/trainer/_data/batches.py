@@ -1,13 +1,16 @@
 """How a batch reaches a model, and what is in its output."""
 
+import copy
 import inspect
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from pystate._common.nested import builder_like, leaves
+from pystate._common.nested import builder_like, items_or_fields_of, walk
 from pystate._common.wrappers import unwrapped
 from pystate.trainer._torch_lib.base import NOTHING
 
@@ -19,10 +22,16 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Containers keep their types."""
     if isinstance(value, Tensor):
         return value if value.device == device else value.to(device, non_blocking=value.is_pinned())
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        return value.to(device=device)
     if isinstance(value, (list, tuple)):
         return builder_like(value)([to_device(item, device) for item in value])
     if isinstance(value, Mapping):
         return builder_like(value)({key: to_device(item, device) for key, item in value.items()})
+    if is_dataclass(type(value)):
+        value = copy.copy(value)  # Its constructor may do more than store the fields.
+        for name, item in items_or_fields_of(value) or ():
+            object.__setattr__(value, name, to_device(item, device))  # It may be frozen.
     return value
 
 
@@ -40,8 +49,10 @@ def keyword_filter(model: nn.Module, batch: Mapping[Any, Any]) -> Any:
     return [key for key in batch if takes_any or key in named] or None
 
 
-def targets_in(batch: Mapping[Any, Any]) -> Any:
-    return next((batch[key] for key in _TARGET_KEYS if key in batch), NOTHING)
+def targets_in(batch: Any) -> Any:
+    """Those of a mapping or a dataclass, by their usual names."""
+    named = batch if isinstance(batch, Mapping) else dict(items_or_fields_of(batch) or ())
+    return next((named[key] for key in _TARGET_KEYS if key in named), NOTHING)
 
 
 def own_loss(output: Any) -> Any:
@@ -70,7 +81,7 @@ def sample_count(*candidates: Any) -> int:
     for candidate in candidates:
         if type(candidate) is Tensor and candidate.ndim:
             return candidate.size(0)
-        for _, leaf in leaves(candidate):
+        for _, leaf, _ in walk(candidate, items_or_fields_of):
             if len(getattr(leaf, "shape", ())):
                 return len(leaf)
     return 1

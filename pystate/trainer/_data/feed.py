@@ -4,49 +4,62 @@ Every rank gets equally many, since each forward may hold collectives. A rank th
 repeats a batch, which is marked as a filler.
 """
 
-import random
 import zlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader
 
-from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
-from pystate.gathering import SequentialDistributedSampler
+from pystate._common.randomness import (
+    get_random_state,
+    keeping_random_state,
+    seeded_random_state,
+    set_random_state,
+)
 from pystate.trainer._core.ranks import TrainerRanks
+from pystate.trainer._data import loaders
+from pystate.trainer._data.remainder import Remainder, remaining_loader
 from pystate.trainer._torch_lib.base import NOTHING
 from pystate.trainer._torch_lib.util import length_of
 
 Item = tuple[Any, bool]  # a batch, and whether it is a filler
 _END: Any = object()
-_LOADER_OPTIONS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "generator", "prefetch_factor"),
-)
 
 
 class Feed:
-    """Iterate over it once. `total` is exact when the last batch has been handed out."""
+    """Iterate over it once. `total` is exact when the last batch has been handed out.
+
+    Given a `remainder`, it holds only that part of the epoch. It passes over its first `skip`.
+    """
 
     def __init__(
-        self, loader: Any, ranks: TrainerRanks, phase: str, epoch: int, skip: int = 0
+        self,
+        loader: Any,
+        ranks: TrainerRanks,
+        phase: str,
+        epoch: int,
+        skip: int = 0,
+        remainder: Remainder | None = None,
     ) -> None:
         self._ranks, self._epoch, self._skip = ranks, epoch, skip
         split_already = ranks.split_already
         if phase == "TRAIN":
-            for part in (loader, *_samplers(loader), getattr(loader, "dataset", None)):
+            for part in (loader, *loaders.samplers_of(loader), getattr(loader, "dataset", None)):
                 if callable(getattr(part, "set_epoch", None)):
                     part.set_epoch(epoch)  # type: ignore[union-attr]
-        elif _has_duplicates(loader) or (phase == "PREDICT" and _is_shuffled(loader)):
-            split_already &= not _has_duplicates(loader)  # without its sampler it is whole again
-            loader = _in_order(loader)
+        elif loaders.has_duplicates(loader) or (phase == "PREDICT" and loaders.is_shuffled(loader)):
+            split_already &= not loaders.has_duplicates(loader)  # Without its sampler it is whole.
+            loader = loaders.rebuilt(loader, batch_size=loader.batch_size)
+        if remainder is not None and remainder.source != "stream":
+            loader, remainder, split_already = remaining_loader(loader, remainder), None, False
         self.total = length_of(loader)
-        indexed = _is_indexed(loader) and self.total is not NOTHING
+        indexed = loaders.is_indexed(loader) and self.total is not NOTHING
 
-        if ranks.shares > 1 and (split_already or _is_split(loader)):
+        if remainder is not None:
+            self._items = self._own_turns(self._rest_of_stream(loader, remainder, indexed))
+        elif ranks.shares > 1 and (split_already or loaders.is_split(loader, ranks)):
             self._items = self._evened(loader if indexed else self._stream(loader, False))
         elif indexed and ranks.size == 1:
             self._items = self._whole(loader)
@@ -75,9 +88,7 @@ class Feed:
             -(-self.total // ranks.shares),
         )
         own = _OwnIndices(loader, ranks, self.total)
-        single = loader.batch_sampler is None
-        sampling: Any = {"sampler": own, "batch_size": None} if single else {"batch_sampler": own}
-        batches = self._whole(_rebuilt(loader, **sampling))
+        batches = self._whole(loaders.with_index_sampler(loader, own))
         return ((batch, n >= real) for n, (batch, _) in enumerate(batches, self._skip))
 
     def _own_turns(self, stream: Iterator[Any]) -> Iterator[Item]:
@@ -102,7 +113,7 @@ class Feed:
                 spare = spare if batch is _END else batch
                 yield spare, batch is _END
 
-        if _is_indexed(own) and len(set(self._ranks.each(self.total))) == 1:
+        if loaders.is_indexed(own) and len(set(self._ranks.each(self.total))) == 1:
             return self._whole(own) if self.total is not NOTHING else self._looking_ahead(items())
         return self._looking_ahead(items())
 
@@ -126,23 +137,34 @@ class Feed:
         return rest(first, self._skip)
 
     def _stream(self, loader: Any, same_on_all_ranks: bool) -> Iterator[Any]:
-        """With random generators of its own, so that it is the same whatever the model draws."""
-        seed = zlib.crc32(torch.get_rng_state().numpy().tobytes(), self._epoch)
+        seed = self._seed_from(torch.get_rng_state())
         seed = self._ranks.of_main(seed) if same_on_all_ranks else seed
+        return _read_aside(loader, seeded_random_state(seed))
+
+    def _rest_of_stream(self, loader: Any, remainder: Remainder, indexed: bool) -> Iterator[Any]:
+        state = remainder.random
+        if not (indexed and remainder.began_alone):  # That one drew from the global generators.
+            state = seeded_random_state(self._seed_from(state["torch"]))
+        loaders.set_generator_states(loader, remainder.generators)
+        self.total = self.total and max(self.total - remainder.passed, 0)
+        return islice(_read_aside(loader, state), remainder.passed, None)
+
+    def _seed_from(self, state: torch.Tensor) -> int:
+        return zlib.crc32(state.numpy().tobytes(), self._epoch)
+
+
+def _read_aside(loader: Any, state: dict[str, Any]) -> Iterator[Any]:
+    """With random generators of its own, so that it is the same whatever the model draws."""
+    batches = None
+    while True:
         with keeping_random_state(()):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            batches = iter(loader)
+            set_random_state(state, ())
+            batches = iter(loader) if batches is None else batches
+            batch = next(batches, _END)
             state = get_random_state(())
-        while True:
-            with keeping_random_state(()):
-                set_random_state(state, ())
-                batch = next(batches, _END)
-                state = get_random_state(())
-            if batch is _END:
-                return
-            yield batch
+        if batch is _END:
+            return
+        yield batch
 
 
 class _OwnIndices:
@@ -157,70 +179,15 @@ class _OwnIndices:
     def __iter__(self) -> Iterator[Any]:
         loader, ranks = self._loader, self._ranks
         own_state = get_random_state(())
-        state, generators = ranks.of_main((own_state, generator_states(loader)))
+        state, generators = ranks.of_main((own_state, loaders.generator_states(loader)))
         set_random_state(state, ())
-        set_generator_states(loader, generators)
+        loaders.set_generator_states(loader, generators)
         chosen: list[Any] = []
         first: list[Any] = []
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        for number, indices in enumerate(sampler):
+        for number, indices in enumerate(loaders.index_sampler_of(loader)):
             first = first or [indices]
             if number % ranks.shares == ranks.share:
                 chosen.append(indices)
         if ranks.rank > 0 and ranks.shares > 1:
             set_random_state(own_state, ())
         yield from chosen + first * (self._count - len(chosen))
-
-
-def generator_states(loader: Any) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _generators(loader)]
-
-
-def set_generator_states(loader: Any, states: list[torch.Tensor]) -> None:
-    for generator, state in zip(_generators(loader), states, strict=False):
-        generator.set_state(state)
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in (loader, *_samplers(loader)))
-    return [one for one in found if isinstance(one, torch.Generator)]
-
-
-def _samplers(loader: Any) -> list[Any]:
-    if not isinstance(loader, DataLoader):
-        return []
-    outer = loader.sampler, loader.batch_sampler
-    return [*outer, *(getattr(one, "sampler", None) for one in outer)]
-
-
-def _is_indexed(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def _is_split(loader: Any) -> bool:
-    """By a distributed sampler, by accelerate, or by datasets' split_dataset_by_node."""
-    dataset = getattr(loader, "dataset", loader)
-    return getattr(dataset, "_distributed", None) is not None or any(
-        isinstance(count := getattr(part, name, None), int) and count > 1
-        for part in (*_samplers(loader), dataset)
-        for name in ("num_replicas", "num_processes", "world_size")
-    )
-
-
-def _has_duplicates(loader: Any) -> bool:
-    kinds = DistributedSampler, SequentialDistributedSampler
-    return _is_indexed(loader) and type(loader.sampler) in kinds and loader.batch_size is not None
-
-
-def _is_shuffled(loader: Any) -> bool:
-    return _is_indexed(loader) and type(loader.sampler) is RandomSampler and bool(loader.batch_size)
-
-
-def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
-    return _rebuilt(loader, batch_size=loader.batch_size)
-
-
-def _rebuilt(loader: DataLoader[Any], **sampling: Any) -> DataLoader[Any]:
-    return DataLoader(
-        loader.dataset, **sampling, **{k: getattr(loader, k) for k in _LOADER_OPTIONS}
-    )

@@ -1,6 +1,7 @@
 """How much a batch's loss weighs: the number of things that it is a mean over."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,12 +62,24 @@ def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> flo
     if not counts_tokens:
         return sample_count(targets, step.x)
     if function is NOTHING and _predicts_the_next_token(unwrapped(model)):
-        targets = step.x.get("shift_labels", targets[..., 1:])
+        named = step.x if isinstance(step.x, Mapping) else {}
+        targets = named.get("shift_labels", targets[..., 1:])
     elif function is not NOTHING and targets.ndim > 1:
         scores = output.get("logits") if isinstance(output, Mapping) else output
         if getattr(scores, "ndim", None) != targets.ndim + 1:
             return sample_count(targets)
     return _token_weight(loss, targets, IGNORED, None)
+
+
+def weight_of_step(step: Any) -> float:
+    """A loss handler of the user's own sets none, and then it is the batch's samples."""
+    if step.weight is not NOTHING:
+        return step.weight  # type: ignore[no-any-return]
+    return 0 if step.filler else sample_count(step.y_true, step.x)
+
+
+def is_summed(function: Any) -> bool:
+    return getattr(function, "reduction", None) == "sum"
 
 
 def empty_loss(output: Any, loss: Tensor) -> Tensor:
@@ -96,4 +109,14 @@ def _predicts_the_next_token(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
     if config is None or getattr(config, "is_encoder_decoder", False):
         return False
-    return any(word in type(model).__name__ for word in ("CausalLM", "LMHead", "Generation"))
+    # peft puts a class of its own around the model.
+    inner: Any = getattr(model, "get_base_model", lambda: model)()
+    kind: type = type(inner)
+    return _has_a_language_head(kind)
+
+
+@cache
+def _has_a_language_head(kind: type) -> bool:
+    """transformers itself chooses a model's loss by the name of its class."""
+    names = [one.__name__ for one in kind.__mro__ if not one.__name__.endswith("Mixin")]
+    return any(word in name for name in names for word in ("CausalLM", "LMHead", "Generation"))

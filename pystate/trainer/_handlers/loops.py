@@ -2,16 +2,15 @@
 
 import itertools
 import time
-from typing import Any
 
-from pystate._common.randomness import get_random_state, set_random_state
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler, HandlerContainer, TorchGrad
 from pystate.trainer._core.run_state import TERMINATE
 from pystate.trainer._core.status import epoch_results, proxy_status, restore_training_modes
-from pystate.trainer._data.feed import Feed, generator_states, set_generator_states
+from pystate.trainer._data.feed import Feed
 from pystate.trainer._data.workers import sparing_workers
 from pystate.trainer._handlers.ddp import reshard
+from pystate.trainer._handlers.position import training_feed
 from pystate.trainer._torch_lib.base import NOTHING
 
 EXIT_ON_SIGTERM = 143
@@ -41,12 +40,13 @@ class IterationHandler(HandlerContainer):
         training, handlers = phase == "TRAIN", self.find_all(Handler)
         step.initialize()
         with sparing_workers(ctx.dataset if run_state.catches_sigterm else None):
-            feed = _training_feed(ctx) if training else Feed(ctx.dataset, run_state.ranks, phase, 0)
+            feed = training_feed(ctx) if training else Feed(ctx.dataset, run_state.ranks, phase, 0)
         done, step.total = run_state.batches_done if training else 0, feed.total
         for handler in handlers:
             handler.start_pass(ctx)
 
-        stopped = training and done > 0 and done != feed.total and _stops(ctx)
+        is_resumed = training and (done > 0 or run_state.remainder is not None)
+        stopped = is_resumed and done != feed.total and _stops(ctx)
         for step.batch, step.filler in () if stopped else feed:
             step.current, step.total = step.progress = done, feed.total
             step.time, step.updated, step.weight = time.time(), False, NOTHING
@@ -59,7 +59,7 @@ class IterationHandler(HandlerContainer):
             if step.updated and _stops(ctx) and done != feed.total:
                 stopped = True
                 break
-        if done == 0:
+        if done == 0 and not is_resumed:
             raise ValueError(
                 f"The loader for {phase.lower()} gave no batch. Check that its dataset is not "
                 "empty or shorter than a batch with drop_last, and is no used-up generator."
@@ -109,6 +109,7 @@ class EpochBeginHandler(Handler):
 class EpochEndHandler(Handler):
     def handle(self, ctx: Context) -> None:
         ctx.history.append(epoch_results(ctx))
+        ctx._run_state.epochs_ended += 1
         ctx.run.callbacks.epoch_end(ctx)
 
 
@@ -129,25 +130,3 @@ def _stops(ctx: Context) -> bool:
     if level == TERMINATE:
         raise SystemExit(EXIT_ON_SIGTERM)
     return bool(level)
-
-
-def _training_feed(ctx: Context) -> Feed:
-    """To resume, start the epoch as it started then, and pass over the batches that are done."""
-    run_state, loader, devices = ctx._run_state, ctx.dataset, [ctx.device]
-    resume: Any = run_state.resume
-    run_state.resume, run_state.data_loader, run_state.batches_done = None, loader, 0
-    if resume is not None:
-        if getattr(loader, "persistent_workers", False) and ctx.epoch.current > 0:
-            state = get_random_state(devices)
-            iter(loader)  # only the first epoch draws the workers' seed
-            set_random_state(state, devices)
-        set_generator_states(loader, resume["generators"])
-        if resume["batches_done"]:
-            run_state.batches_done = resume["batches_done"]
-            set_random_state(resume["start"], devices)
-    run_state.data_start = get_random_state(devices), generator_states(loader)
-    feed = Feed(loader, run_state.ranks, "TRAIN", ctx.epoch.current or 0, run_state.batches_done)
-    if run_state.batches_done:
-        set_random_state(resume["random"], devices)
-        ctx.inner.means = resume["means"]
-    return feed

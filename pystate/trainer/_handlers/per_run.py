@@ -8,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.randomness import keeping_random_state
 from pystate.state import GradientState
-from pystate.trainer._core.best_metric import monitored
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import C_SEQ, Handler, HandlerContainer
 from pystate.trainer._handlers.steps import ends_group
@@ -129,13 +128,3 @@ class EvalEveryHandler(Handler):
         vars(step).update(fields)
         ctx.status, ctx.dataset = status, dataset
         status.set_model_mode(ctx)
-
-
-class PlateauHandler(Handler):
-    """Moves a ReduceLROnPlateau, after validation."""
-
-    def __init__(self, monitor: str | None = None) -> None:
-        self.monitor = monitor
-
-    def handle(self, ctx: Context) -> None:
-        ctx.run.lr_decay.step(monitored(ctx, self.monitor, "lr_decay_options['monitor']"))

@@ -20,6 +20,7 @@ from pystate.gathering import (
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler
 from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
+from pystate.trainer._data.weighting import is_summed, weight_of_step
 from pystate.trainer._torch_lib.base import NOTHING
 
 INNER_KEY = "means"
@@ -85,15 +86,11 @@ class AverageHandler(Handler):
         step, sums = ctx.step, self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
         if step.filler:
             return
-        counts, weight = sums["count"], step.weight
-        if step.loss is not NOTHING and weight != 0:
-            weight = sample_count(step.y_true, step.x) if weight is NOTHING else weight
-            loss = step.loss.item()
-            # A step that the scaler skips, or that watch drops, should not spoil the epoch's mean.
-            if math.isfinite(loss) or not _drops_bad_steps(ctx):
-                summed = getattr(ctx.run.loss, "reduction", None) == "sum"
-                sums["loss"] += loss if summed else loss * weight
-                counts[None] = counts.get(None, 0) + weight
+        counts = sums["count"]
+        loss, weight = weighted_loss(ctx)
+        if weight:
+            sums["loss"] += loss
+            counts[None] = counts.get(None, 0) + weight
         if step.metrics is not NOTHING:
             samples = sample_count(step.y_true, step.x)
             for name, value in step.metrics.items():
@@ -105,13 +102,7 @@ class AverageHandler(Handler):
         sums, self._sums, ranks = self._sums, None, ctx._run_state.ranks
         if self.type == "clear":
             return
-        if ranks.shares > 1:
-            parts, sums = ranks.each(sums), {**sums, "count": {}, "metrics": {}}
-            sums["loss"] = sum(part["loss"] for part in parts)
-            for key in ("count", "metrics"):
-                for name, value in (item for part in parts for item in part[key].items()):
-                    sums[key][name] = sums[key].get(name, 0) + value
-        _publish(ctx, sums)
+        _publish(ctx, sums | added_up(ranks.each(sums)) if ranks.shares > 1 else sums)
 
 
 class CollectHandler(Handler):
@@ -137,6 +128,27 @@ class CollectHandler(Handler):
     def outputs(self) -> Any:
         arrays = self._collected and self._collected.get_arrays()
         return map_leaves(lambda _, leaf: _as_tensor(leaf), arrays)
+
+
+def added_up(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The running sums of several ranks as one."""
+    sums: dict[str, Any] = {"count": {}, "loss": sum(part["loss"] for part in parts), "metrics": {}}
+    for key in ("count", "metrics"):
+        for name, value in (item for part in parts for item in part[key].items()):
+            sums[key][name] = sums[key].get(name, 0) + value
+    return sums
+
+
+def weighted_loss(ctx: Context) -> tuple[float, float]:
+    """What this batch adds to the sum of a mean loss, and to its divisor."""
+    step = ctx.step
+    if step.loss is NOTHING or not (weight := weight_of_step(step)):
+        return 0, 0
+    loss = step.loss.item()
+    # A step that the scaler skips, or that watch drops, should not spoil the mean.
+    if not math.isfinite(loss) and _drops_bad_steps(ctx):
+        return 0, 0
+    return loss if is_summed(ctx.run.loss) else loss * weight, weight
 
 
 def _publish(ctx: Context, sums: dict[str, Any]) -> None:

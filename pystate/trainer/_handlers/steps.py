@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler, HandlerContainer
 from pystate.trainer._data import batches
-from pystate.trainer._data.weighting import empty_loss, loss_and_divisor, loss_weight
+from pystate.trainer._data.weighting import (
+    empty_loss,
+    is_summed,
+    loss_and_divisor,
+    loss_weight,
+    weight_of_step,
+)
+from pystate.trainer._handlers.gradients import clip, gradients_of, has_gradients
 from pystate.trainer._torch_lib.base import NOTHING
 
 
@@ -19,12 +25,6 @@ def ends_group(ctx: Context) -> bool:
     step = ctx.step
     done = step.current + 1
     return bool(done % ctx.run.grad_acc == 0 or done == step.total)
-
-
-def gradients_of(optimizer: Any) -> list[Tensor]:
-    return [
-        p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
-    ]
 
 
 class ForwardHandler(Handler):
@@ -39,11 +39,11 @@ class ForwardHandler(Handler):
         step, device = ctx.step, ctx.device
         step.x, y_true, step.extra = ctx.run.data_parser(ctx)
         x = batches.to_device(step.x, device)
-        if type(x) is Tensor or not isinstance(x, Mapping):
-            step.y_true, step.y_pred = batches.to_device(y_true, device), ctx.model(x)
-            return
         known = y_true is not NOTHING
         step.y_true = batches.to_device(y_true, device) if known else batches.targets_in(x)
+        if type(x) is Tensor or not isinstance(x, Mapping):
+            step.y_pred = ctx.model(x)
+            return
         if self._keys[0] != set(x):
             self._keys = set(x), batches.keyword_filter(ctx.model, x)
         passed = self._keys[1]
@@ -100,8 +100,8 @@ class BackwardHandler(Handler):
     def handle(self, ctx: Context) -> None:
         run, step, run_state = ctx.run, ctx.step, ctx._run_state
         group, ranks, loss, weight = run_state.accumulation, run_state.ranks, step.loss, step.weight
-        if weight is NOTHING:  # after a loss handler of the user's own
-            weight = 0 if step.filler else batches.sample_count(step.y_true, step.x)
+        if weight is NOTHING:
+            weight = weight_of_step(step)
         if run.grad_acc == 1 and ranks.shares == 1:
             (loss if run.scaler is NOTHING else run.scaler.scale(loss)).backward()
             if weight == 0 and not run_state.replaying:
@@ -110,7 +110,7 @@ class BackwardHandler(Handler):
 
         if not group.unit and (weight or ranks.shares > 1):
             group.unit = (ranks.largest(weight) if ranks.shares > 1 else weight) or 1
-        summed = getattr(run.loss, "reduction", None) == "sum"
+        summed = is_summed(run.loss)
         planned = self._planned_batches(ctx)
         if weight == 0:
             loss = loss * 0
@@ -154,9 +154,11 @@ class OptimizerHandler(HandlerContainer):
             ctx.step.updated = False
             return
         optimizer, scaler = ctx.run.optimizer, ctx.run.scaler
-        if scaler is NOTHING:
+        if (closure := ctx._run_state.closure) is not None:
+            optimizer.step(closure)
+        elif scaler is NOTHING:
             optimizer.step()
-        elif gradients_of(optimizer):
+        elif has_gradients(ctx):
             scaler.step(optimizer)
             scaler.update()
         optimizer.zero_grad()
@@ -164,35 +166,14 @@ class OptimizerHandler(HandlerContainer):
         ctx._run_state.steps += 1
 
 
-class LRDecayHandler(Handler):
-    """Moves the schedule at the end of each whole epoch, or of each step, as `interval` says."""
-
-    interval = "epoch"
-
-    def handle(self, ctx: Context) -> None:
-        schedule = ctx.run.lr_decay
-        if schedule is NOTHING or isinstance(schedule, ReduceLROnPlateau):
-            return
-        due = ctx.step.updated if self.interval == "step" else ctx._run_state.epoch_is_whole
-        if due and self.interval == (ctx.run.lr_decay_interval or "epoch"):
-            ctx.run.optimizer._opt_called = True  # or torch warns of a step that the scaler skipped
-            schedule.step()
-
-
-class StepLRDecayHandler(LRDecayHandler):
-    interval = "step"
-
-
 class ClipHandler(Handler):
     def __init__(self, max_norm: float) -> None:
         self.max_norm = max_norm
 
     def handle(self, ctx: Context) -> None:
-        optimizer = ctx.run.optimizer
-        if ends_group(ctx) and gradients_of(optimizer):
-            ctx.run.scaler.unscale_(optimizer)
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            ctx.step.grad_norm = nn.utils.clip_grad_norm_(parameters, self.max_norm)
+        if ends_group(ctx) and has_gradients(ctx):
+            ctx.run.scaler.unscale_(ctx.run.optimizer)
+            ctx.step.grad_norm = clip(ctx, self.max_norm)
 
 
 class AutocastHandler(HandlerContainer):

@@ -52,11 +52,11 @@ NOTHING: Any = Nothing()
 
 
 def is_nothing(obj: object) -> bool:
-    return obj is NOTHING
+    return isinstance(obj, Nothing)
 
 
 def check_nothing(obj: object, x: Any, y: Any = NOTHING) -> Any:
-    return y if obj is NOTHING else x
+    return y if is_nothing(obj) else x
 
 
 class Base:
@@ -90,7 +90,7 @@ class Base:
         for name in item.split("."):
             is_mapping = isinstance(value, Mapping)
             value = value.get(name, NOTHING) if is_mapping else getattr(value, name, NOTHING)
-        return value is not NOTHING
+        return not is_nothing(value)
 
     @staticmethod
     def process_exc() -> Any:

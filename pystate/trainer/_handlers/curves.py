@@ -1,0 +1,87 @@
+"""The history's rows by step, which `log_every` asks for."""
+
+import math
+
+from pystate.trainer._core.context import Context
+from pystate.trainer._core.handler import Handler
+from pystate.trainer._core.run_state import OpenRow
+from pystate.trainer._core.status import epoch_results
+from pystate.trainer._handlers.gradients import as_float, gradient_norm, has_gradients
+from pystate.trainer._handlers.results import weighted_loss
+from pystate.trainer._handlers.steps import ends_group
+from pystate.trainer._torch_lib.base import NOTHING
+
+
+class GradientLogHandler(Handler):
+    """Notes the rate and the gradients' norm, before the update and the schedule change them."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+
+    def handle(self, ctx: Context) -> None:
+        if not ends_group(ctx) or (ctx.global_step + 1) % self.every:
+            return
+        run, values = ctx.run, ctx._run_state.open_row.values
+        if run.optimizer is NOTHING:
+            return
+        values["lr"] = float(run.optimizer.param_groups[0]["lr"])
+        if not has_gradients(ctx):
+            values["grad_norm"] = 0.0
+        elif ctx.step.grad_norm is not NOTHING:
+            values["grad_norm"] = as_float(ctx.step.grad_norm)
+        else:
+            values["grad_norm"] = gradient_norm(ctx) / (run.scaler.get_scale() or 1)
+
+
+class StepRowHandler(Handler):
+    """Adds up the loss, and ends a row when it is due."""
+
+    def __init__(self, every: int, eval_every: int | None) -> None:
+        self.every, self.eval_every = every, eval_every
+
+    def handle(self, ctx: Context) -> None:
+        step, row = ctx.step, ctx._run_state.open_row
+        loss, weight = weighted_loss(ctx)
+        row.loss, row.weight = row.loss + loss, row.weight + weight
+        if not step.updated:
+            return
+        if ctx.global_step % self.every == 0:
+            row.values = {"loss": _mean_loss(ctx, row), **row.values, **_watched(ctx)}
+            row.loss = row.weight = 0
+        if step.current + 1 != step.total:  # Otherwise it waits for the epoch's validation.
+            self.end_row(ctx)
+
+    def end_row(self, ctx: Context) -> None:
+        row, steps = ctx._run_state.open_row, ctx.global_step
+        if self.eval_every and steps % self.eval_every == 0:
+            row.values |= epoch_results(ctx, train=False)
+        if row.values:
+            ctx.history.append({"step": steps, "epoch": ctx.epoch.current + 1, **row.values})
+            row.values = {}
+
+
+class LastRowHandler(Handler):
+    """Ends the row of an epoch's last step."""
+
+    def __init__(self, rows: StepRowHandler) -> None:
+        self._rows = rows
+
+    def handle(self, ctx: Context) -> None:
+        if ctx._run_state.epoch_is_whole:
+            self._rows.end_row(ctx)
+
+
+def _mean_loss(ctx: Context, row: OpenRow) -> float:
+    ranks, own = ctx._run_state.ranks, (row.loss, row.weight)
+    loss, weight = map(sum, zip(*ranks.each(own), strict=True)) if ranks.shares > 1 else own
+    return loss / weight if weight else math.nan
+
+
+def _watched(ctx: Context) -> dict[str, float]:
+    """Of the modules' magnitudes only the largest are kept, since a model may have thousands."""
+    found: dict[str, float] = {}
+    for name, value in (ctx.run.watch.metrics() or {}).items():
+        key = f"watch/{name.partition('/')[0]}"
+        found[key] = max(found.get(key, value), value)
+    found.pop("watch/step", None)
+    return found
