@@ -40,7 +40,7 @@ def baselines_of(
     state = sum(unit.held for unit in units) + (COPIES_OF_A_TRAINED_WEIGHT - 1) * trained
     backward = work * (PASSES_WITH_BACKWARD - 1) / PASSES_WITH_BACKWARD
 
-    def exchange(size: float, passes: int = 1) -> float:
+    def exchange(size: float, passes: float = cluster.gather_slowdown) -> float:
         """Both copy the tensors into one buffer, and out of it again."""
         sending = cluster.latency + passes * size * (1 - 1 / devices) / cluster.bandwidth
         return sending + 4 * size / cluster.memory_bandwidth if size and devices > 1 else 0

@@ -21,6 +21,8 @@ class Cluster:
         overhead: seconds that any operation takes, however small it is.
         overlap: the share of a collective's time that can pass during arithmetic, from 0 to 1.
             DDP and FSDP2 make use of that, and a plan does not.
+        gather_slowdown: how many times longer than `bandwidth` says an all-gather or a
+            reduce-scatter takes. Under gloo they are about as slow as an all-reduce.
     """
 
     compute: float = 1e14
@@ -29,6 +31,7 @@ class Cluster:
     memory_bandwidth: float = 2e12
     overhead: float = 0.0
     overlap: float = 1.0
+    gather_slowdown: float = 1.0
 
     @classmethod
     def measure(cls, dtype: torch.dtype = torch.float32) -> "Cluster":

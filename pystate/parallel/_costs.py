@@ -28,6 +28,8 @@ Table = NDArray[np.float64]
 COPIES_OF_A_TRAINED_WEIGHT = 4
 # A backward pass finds two gradients where the forward found one result.
 PASSES_WITH_BACKWARD = 3
+# A batch norm or a cross-entropy that exchanges statistics runs as several plain operations.
+PASSES_WITHOUT_A_FUSED_KERNEL = 4
 
 
 class Collective(NamedTuple):
@@ -60,6 +62,8 @@ def own_seconds(op: Op, choice: Choice, mesh: Mesh, cluster: Cluster) -> float:
     ports = (*strategy.inputs, strategy.output)
     shares = [1 / pieces(port.value, mesh) for port in ports]
     seconds = work_seconds(op, 1 / pieces(choice, mesh), shares, cluster)
+    if any(_statistics(op, choice, mesh)):
+        seconds *= PASSES_WITHOUT_A_FUSED_KERNEL
     for one in _statistics(op, choice, mesh):
         seconds += cluster.latency + one.bytes * (1 - 1 / one.devices) / cluster.bandwidth
     return seconds
@@ -89,7 +93,9 @@ def conversion_tables(
 
     def seconds_between(starts: list[Layout], ends: list[Layout]) -> Table:
         moved: Table = np.array([[traffic(start, end, mesh) for end in ends] for start in starts])
-        seconds: Table = moved[..., 0] * cluster.latency + moved[..., 1] * size / cluster.bandwidth
+        sending, touching = size / cluster.bandwidth, size / cluster.memory_bandwidth
+        rates = cluster.latency, sending, sending * cluster.gather_slowdown, touching
+        seconds: Table = moved @ np.array(rates)
         return seconds
 
     had, wanted = [one.value for one in sources], [one.value for one in targets]

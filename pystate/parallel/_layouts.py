@@ -92,12 +92,20 @@ def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
 
 
 @lru_cache(maxsize=1 << 17)
-def traffic(source: Layout, target: Layout, mesh: Mesh) -> tuple[int, float]:
-    """How many collectives the route has, and what share of the tensor each device sends."""
-    count, sent = 0, 0.0
+def traffic(source: Layout, target: Layout, mesh: Mesh) -> tuple[int, float, float, float]:
+    """The route's collectives, and three shares of the tensor.
+
+    They are what a device sends in all-reduces, what it sends otherwise, and what it touches.
+    """
+    count, summed, gathered, touched = 0, 0.0, 0.0, 0.0
     for step in route(source, target, mesh):
+        devices = devices_along(step.axes, mesh)
+        # Each step makes a copy, which reads and writes.
+        touched += 2 * step.share / (devices if step.kind == "slice" else 1)
         if step.kind in COLLECTIVES:
-            passes = 2 if step.kind == "all_reduce" else 1
             count += 1
-            sent += passes * step.share * (1 - 1 / devices_along(step.axes, mesh))
-    return count, sent
+            if step.kind == "all_reduce":
+                summed += 2 * step.share * (1 - 1 / devices)
+            else:
+                gathered += step.share * (1 - 1 / devices)
+    return count, summed, gathered, touched

@@ -14,6 +14,7 @@ from pystate.state import PartialState
 
 _ROUNDS = 7
 _SMALL_CALLS = 50
+_WAITS = 60
 
 
 def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
@@ -30,6 +31,7 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
     ):
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         block = torch.zeros(elements, device=device)
+        twin = block.clone()  # New pages for each result would time the allocator.
         tiny = torch.zeros(1, device=device, requires_grad=True)
 
         def small_operations() -> None:
@@ -40,13 +42,15 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
 
         speeds = {
             "compute": 2 * side**3 / _seconds(lambda: matrix @ matrix, device),
-            "memory_bandwidth": 2 * block.nbytes / _seconds(block.neg, device),
+            "memory_bandwidth": 2
+            * block.nbytes
+            / _seconds(lambda: torch.neg(block, out=twin), device),
             "overhead": _seconds(small_operations, device) / (3 * _SMALL_CALLS),
         }
         if has_group() and dist.get_world_size() > 1:
             return speeds | _link_speeds(block, lambda: matrix @ matrix)
     warnings.warn(
-        "Cluster.measure: this run has one rank, so bandwidth, latency and overlap are the "
+        "Cluster.measure: this run has one rank, so the figures of the links are the "
         "defaults, and not measured. Start it with torchrun to time the links too.",
         stacklevel=3,
     )
@@ -55,23 +59,40 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
 
 def _link_speeds(block: torch.Tensor, arithmetic: Callable[[], Any]) -> dict[str, float]:
     device, size = block.device, dist.get_world_size()
+    synchronize = torch.get_device_module(device).synchronize
 
-    def small_sums() -> None:
-        for _ in range(_SMALL_CALLS):
+    def wait_after_arithmetic() -> float:
+        """In a step a collective also waits for the slowest rank. Back to back, none would."""
+        waited = 0.0
+        for _ in range(_WAITS):
+            arithmetic()
+            synchronize(device)
+            start = time.perf_counter()
             dist.all_reduce(block[:size])
+            synchronize(device)
+            waited += time.perf_counter() - start
+        return reduce_number(waited, dist.ReduceOp.SUM, device) / (_WAITS * size)
 
     def both() -> None:
         work: Any = dist.all_reduce(block, async_op=True)
         arithmetic()
         work.wait()
 
+    def gather_and_scatter() -> None:
+        dist.all_gather(parts, own)
+        dist.reduce_scatter(own, parts)
+
+    own = block[: len(block) // size].clone()
+    parts = list(block[: len(own) * size].chunk(size))
     summing = _seconds(lambda: dist.all_reduce(block), device)
     computing = _seconds(arithmetic, device)
     hidden = summing + computing - _seconds(both, device)
     return {
-        "latency": _seconds(small_sums, device) / _SMALL_CALLS,
+        "latency": wait_after_arithmetic(),
         "bandwidth": 2 * block.nbytes * (1 - 1 / size) / summing,
         "overlap": min(max(hidden / min(summing, computing), 0), 1),
+        # In a ring, the two together send as much as one all-reduce.
+        "gather_slowdown": _seconds(gather_and_scatter, device) / summing,
     }
 
 

@@ -23,7 +23,7 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value if value.device == device else value.to(device, non_blocking=value.is_pinned())
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return value.to(device=device)
+        return value.to(device)  # type: ignore[arg-type]
     if isinstance(value, (list, tuple)):
         return builder_like(value)([to_device(item, device) for item in value])
     if isinstance(value, Mapping):
