@@ -59,7 +59,8 @@ class Anatomy:
         for part in name.split(".") if name else ():
             while part not in module._modules and spreads_over_devices(module):
                 module = wrapped_by(module) or module
-            child = module._modules.get(part)
+            # The table of a TorchScript module has no `get`.
+            child = module._modules[part] if part in module._modules else None  # noqa: SIM401
             if child is None or child is not wrapped_by(module) or not is_hidden(module):
                 kept.append(part)
             module = module if child is None else child

@@ -9,6 +9,7 @@ from pystate._common.anatomy import owner_of, qualified
 from pystate._common.text import listing
 from pystate.comparison._live.compiled import as_compiled, compiled_regions, with_parts_compiled
 from pystate.comparison._live.following import Measurement
+from pystate.comparison._live.masks import padding_in
 from pystate.comparison._live.operations import Culprit
 from pystate.comparison._live.runs import RunSettings
 from pystate.comparison._live.search import Search
@@ -21,6 +22,7 @@ from pystate.comparison._rounding import describe_error
 
 _MOST_TRACED = 16
 _NO_DROPOUT = "Dropout was turned off in both, as their masks {}. Its probabilities were compared."
+_NO_PADDING = "The positions that attention_mask marks as padding were left out."
 _COMPILED = "That is so only when it is compiled: run eagerly, it has no such error."
 
 
@@ -58,16 +60,25 @@ def compare(
     theirs, ours = _side_of(reference, "reference"), _side_of(candidate, "candidate")
     existing = [[*side.names.values(), *weights_of(side)] for side in (theirs, ours)]
     rename = _with_owners(renamer(names, existing[0], set(existing[1])), set(existing[1]))
-    keys = {rename(name): name for name in theirs.names.values() if name} | {"": ""}
-    ours = replace(ours, keys={x: keys[name] for x, name in ours.names.items() if name in keys})
+    keys = {rename(name): name for name in theirs.keys.values() if name} | {"": ""}
+    ours = replace(ours, keys={x: keys[name] for x, name in ours.keys.items() if name in keys})
     own_names = {key: ours.names[module] for module, key in ours.keys.items()}
 
     weights = compare_weights(theirs, ours, rename, tolerance)
     on_two_devices = len({x.type for side in (theirs, ours) for x in side.devices}) > 1
     is_training = any(x.training for side in (theirs, ours) for x in side.names)
-    settings = RunSettings(_batch_of(inputs), bool(backward), not (on_two_devices and is_training))
+    batch, drops_out = _batch_of(inputs), not (on_two_devices and is_training)
+    settings = RunSettings(batch, bool(backward), drops_out, padding_in(batch[1]))
     notes = [] if settings.drops_out else [_NO_DROPOUT.format("cannot match across devices")]
-    search = _search(Search(theirs, ours, settings, rename, tolerance), notes)
+    notes += [] if settings.padding is None else [_NO_PADDING]
+    try:
+        search = _search(Search(theirs, ours, settings, rename, tolerance), notes)
+    except RuntimeError as error:
+        if not weights.misshapen:
+            raise
+        raise ValueError(
+            f"compare: the models cannot run on one batch. {weights.misshapen[0]}"
+        ) from error
 
     explained = _explained_by(weights.owners, own_names, search)
     guilty = [one for one in search.guilty if one.owner[0] not in explained]
@@ -81,7 +92,7 @@ def compare(
     found += _faults_of_the_compiler(replace(ours, keys=ours.names), search, notes)
     found.sort(key=lambda one: one.phase != "forward")
 
-    flagged = set(map(id, search.guilty))
+    flagged = set(map(id, search.beyond_rounding))
     points = [
         Point(
             one.place.describe(own_names, ("", -1)),
@@ -207,4 +218,9 @@ def _notes_on(search: Search, names: dict[str, str], transposed: list[str]) -> l
         ],
         "Equal, but held transposed by another class: {}.": transposed,
     }
-    return [words.format(listing(items, 4)) for words, items in kinds.items() if items]
+    notes = [words.format(listing(items, 4)) for words, items in kinds.items() if items]
+    if not any(one.numel() for one in search.outputs):
+        notes.append("The reference returns no values that can be read, so none were compared.")
+    if any(one.isnan().any() for one in search.outputs):
+        notes.append("The reference's output holds NaN, which hides any difference in its place.")
+    return notes

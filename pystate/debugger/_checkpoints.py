@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import struct
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,10 @@ def load_pickled(file: Path) -> Any:
                 "Save the state_dict by itself."
             ) from None
         raise ValueError("it is no checkpoint that can be loaded without running code.") from None
+    except (struct.error, EOFError, OSError) as error:
+        if getattr(error, "filename", None):  # It could not be opened.
+            raise
+        raise ValueError(f"it has been cut short, or is no checkpoint ({error}).") from None
 
 
 def is_safetensors(file: Path) -> bool:

@@ -265,3 +265,85 @@ def test_the_report_plots_each_error_and_keeps_names_as_text(tmp_path):
 def test_bad_arguments(change, error, words):
     with pytest.raises(error, match=words):
         compare(**{"reference": net(), "candidate": net(), "inputs": (X,)} | change)
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def test_a_wrong_backward_that_the_reference_has_no_operation_for_is_its_callers():
+    wrong = net(lambda self, x: Doubling.apply(self.b(self.a(x))))
+    assert blames(net(), wrong, backward=True) == blames(wrong, net(), backward=True)
+    assert blames(net(), wrong, backward=True) == [("1", "backward")]
+
+
+def test_a_weight_that_only_the_candidate_has_frozen_is_named():
+    frozen = net()
+    frozen[1].a.weight.requires_grad_(False)
+    assert "1.a.weight gets no gradient" in str(compare(net(), frozen, (X,), backward=True))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda y: torch.distributions.Normal(y, 1.0),
+        lambda y: y.numpy(),
+        lambda y: y.sum().item(),
+        lambda y: y.masked_fill(torch.arange(8) == 0, -1e9),
+    ],
+)
+def test_any_kind_of_output_is_compared(wrap):
+    torch.manual_seed(0)
+    right = Block(lambda self, x: wrap(self.a(x)))
+    wrong = copy.deepcopy(right)
+    assert blames(right, wrong) == []
+    wrong.code = lambda self, x: wrap(2 * self.a(x))
+    assert blames(right, wrong) == [("", "forward")]
+
+
+def test_what_could_not_be_compared_is_said():
+    assert "holds NaN" in str(compare(nn.ReLU(), nn.Tanh(), (X * math.nan,)))
+    assert "no values" in str(compare(nn.ReLU(), nn.Tanh(), (X[:0],)))
+    with pytest.raises(ValueError, match=r"cannot run on one batch. weight is \[2, 7\]"):
+        compare(nn.Linear(8, 2), nn.Linear(7, 2), (X,))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_torchscript_module_counts_as_its_callers_code(backward):
+    def scripted(activation):
+        return torch.jit.script(nn.Sequential(copy.deepcopy(plain[0]), activation))
+
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    assert blames(plain, scripted(nn.Tanh()), backward=backward) == []
+    assert blames(plain, scripted(nn.ReLU()), backward=backward)[0] == ("", "forward")
+    outer = nn.Sequential(plain), nn.Sequential(scripted(nn.Tanh()))
+    assert blames(*outer, backward=backward) == blames(*outer[::-1], backward=backward) == []
+    assert [one.grad for one in outer[1].parameters()] == [None, None]
+
+
+def small_llama(attention):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
+    config = transformers.LlamaConfig(num_attention_heads=2, attn_implementation=attention, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def test_a_cache_that_is_part_of_a_graph_is_copied():
+    right, wrong, ids = small_llama("sdpa"), small_llama("sdpa"), torch.randint(20, (2, 6))
+    wrong.model.layers[0].self_attn.scaling *= 2
+    cache = right(ids).past_key_values
+    found = blames(right, wrong, inputs={"input_ids": ids[:, :1], "past_key_values": cache})
+    assert (found, cache.get_seq_length()) == ([("model.layers.0.self_attn", "forward")], 6)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_padding_that_two_attentions_fill_differently_is_no_divergence(backward):
+    mask = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])
+    inputs = {"input_ids": torch.randint(20, (2, 4)), "attention_mask": mask}
+    eager, sdpa = small_llama("eager"), small_llama("sdpa")
+    assert blames(eager, sdpa, inputs=inputs, backward=backward) == []
+    sdpa.model.layers[0].self_attn.scaling *= 2
+    assert blames(eager, sdpa, inputs=inputs) == [("model.layers.0.self_attn", "forward")]

@@ -184,3 +184,11 @@ def test_what_cannot_be_read_exits_with_2(diff, tmp_path):
     assert "notes.pt cannot be read" in diff(text, text)
     next(b.glob("*/*2/*.safetensors")).write_bytes(b"cut")
     assert "tensors-0.safetensors" in diff(a, b)
+
+
+def test_a_tied_weight_that_one_checkpoint_keeps_once_is_no_difference(tmp_path):
+    torch.save(dict.fromkeys(["embed", "head"], weight := torch.ones(2)), tied := tmp_path / "a.pt")
+    torch.save({"embed": weight, "head": weight.clone()}, untied := tmp_path / "b.pt")
+    save_file({"embed": weight}, once := tmp_path / "c.safetensors")
+    pairs = (tied, once), (once, tied), (untied, once)
+    assert [main(["diff", *map(str, pair)]) for pair in pairs] == [0, 0, 1]

@@ -11,7 +11,7 @@ from torch import Tensor
 from pystate._common.anatomy import owner_of
 from pystate._common.nested import Path
 from pystate.comparison._live.following import Crossing, Following, Measurement, Place
-from pystate.comparison._live.graph import GradientTaps, gradients_of
+from pystate.comparison._live.graph import GradientTaps, gradients_of, parameter_names
 from pystate.comparison._live.leaves import pair_up
 from pystate.comparison._live.runs import ROOT, Edge, Key
 from pystate.kernels._backend import difference_of
@@ -26,6 +26,8 @@ class FollowingBackward:
         self._partners: dict[Edge, tuple[Edge, Crossing]] = {}
         self._is_whole: set[Edge] = set()
         """All users of these tensors lie behind the boundary, so the two totals mean the same."""
+        self._forks: dict[Edge, Key] = {}
+        """Outputs of which only one model makes a copy, with the call whose own code does."""
         self._reached: set[Edge] = set()
         self._missing: list[Measurement] = []
 
@@ -51,7 +53,9 @@ class FollowingBackward:
 
     def _find_partners(self) -> None:
         """A tensor that stands for two of the other model's has other users than either."""
-        ours, theirs = defaultdict(set), defaultdict(set)
+        ours: dict[Edge, set[Edge]] = defaultdict(set)
+        theirs: dict[Edge, set[Edge]] = defaultdict(set)
+        firsts: dict[Edge, Edge] = {}
         for crossing in self._run.crossings:
             is_cut = not crossing.edges[0] and crossing.value.edges[0] in self._recording.totals
             call = crossing.place.call
@@ -60,19 +64,32 @@ class FollowingBackward:
                 self._note_missing(crossing.maker, crossing.place, words)
             for own, other in zip(crossing.edges, crossing.value.edges, strict=True):
                 if own is not None and other is not None:
+                    if crossing.maker is not None and not (
+                        other in ours[own] and own in theirs[other]
+                    ):
+                        for earlier in theirs[other] | ({own} if ours[own] else set()):
+                            self._forks.setdefault(earlier, crossing.maker)
+                    firsts.setdefault(other, own)
                     ours[own].add(other)
                     theirs[other].add(own)
                     self._partners.setdefault(own, (other, crossing))
                     if crossing.place.role == "output" or crossing.maker is None:
                         self._is_whole.add(own)
-        for own, (other, _) in list(self._partners.items()):
-            if len(ours[own]) > 1 or len(theirs[other]) > 1:
+        for own, (other, crossing) in list(self._partners.items()):
+            # All users lie behind the output itself, so there the two totals still mean the same.
+            is_source = (
+                own in self._forks and firsts[other] == own and crossing.place.role == "output"
+            )
+            if (len(ours[own]) > 1 or len(theirs[other]) > 1) and not is_source:
                 del self._partners[own]
 
     def _judge(self, edge: Edge, total: Tensor, shares: dict[Key, Tensor]) -> Tensor | None:
         self._reached.add(edge)
         theirs = self._recording.totals.get(self._partners[edge][0])
-        if theirs is None or not self._compare_shares(edge, shares):
+        if theirs is not None and edge in self._forks:
+            owner, place = self._answerable(self._forks[edge]), self._partners[edge][1].place
+            self._measure(owner, place, theirs, total.reshape(theirs.shape))
+        elif theirs is None or not self._compare_shares(edge, shares):
             return None
         noise = self._run.noise
         return torch.empty_like(total).copy_(
@@ -98,15 +115,15 @@ class FollowingBackward:
         return is_whole or theirs.keys() == shares.keys()
 
     def _compare_parameters(self) -> None:
-        ours = gradients_of(self._run.side)
+        ours, held = gradients_of(self._run.side), parameter_names(self._run.side)
         for name, theirs in reversed(self._recording.gradients.items()):
             own_name, module = self._rename(name), owner_of(name)
             while module and (module, 0) not in self._run.calls:
                 module = owner_of(module)
-            if theirs is None or own_name not in ours:
+            if theirs is None or own_name not in held:
                 continue
             place = Place(self._answerable((module, 0)), own_name)
-            if (own := ours[own_name]) is None:
+            if (own := ours.get(own_name)) is None:
                 if theirs.any():
                     self._note_missing(
                         place.call, place, "gets no gradient, but does in the reference."

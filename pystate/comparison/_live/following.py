@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate._common.nested import Path, describe_path
-from pystate.comparison._live.leaves import leaves_of, pair_up
+from pystate.comparison._live.leaves import pair_up, results_of
+from pystate.comparison._live.masks import relative_error
 from pystate.comparison._live.recording import ReferenceRun
 from pystate.comparison._live.runs import Key, ModuleCall, Run, Value, edges_of, version_of
 from pystate.comparison._live.sides import Side
-from pystate.kernels._backend import difference_of
 from pystate.monitor._live.outputs import is_inexact
 
 _TENSOR = attrgetter("tensor")
@@ -134,7 +134,7 @@ class Following(Run):
 
     def run_backward(self, output: Any) -> None:
         if self.after_forward is not None:
-            self.after_forward(self, leaves_of(output))
+            self.after_forward(self, results_of(output))
 
     def eps_of(self, owner: Key) -> float:
         return max(self.calls[owner].eps, self.recording.calls[owner].eps)
@@ -164,13 +164,13 @@ class Following(Run):
                 continue
             self._given[tensor] = version_of(tensor), value
             own = tensor.detach().resolve_conj().resolve_neg()
-            relative = difference_of(value.tensor, own).relative
+            relative = relative_error(value.tensor, own, self.settings.padding)
             if maker is not None and maker.is_judged:
                 found = relative, self.eps_of(maker.key), not is_inexact(tensor)
                 self.measurements.append(Measurement(maker.key, "forward", place, *found))
             if self.noise is not None and is_inexact(tensor):
                 self._overwrite(tensor, self.noise(value.tensor))
-            elif relative:
+            elif relative or self.settings.padding is not None:
                 self._overwrite(tensor, value.tensor)
 
     def _overwrite(self, tensor: Tensor, values: Tensor) -> None:

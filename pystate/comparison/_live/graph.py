@@ -69,6 +69,12 @@ def gradients_of(side: Side) -> dict[str, Tensor | None]:
     }
 
 
+def parameter_names(side: Side) -> set[str]:
+    """The frozen ones too."""
+    tables = ((name, unwrapped(module)._parameters) for module, name in side.names.items())
+    return {qualified(name, key) for name, own in tables for key, x in own.items() if x is not None}
+
+
 def _is_dense(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient.layout is torch.strided
 

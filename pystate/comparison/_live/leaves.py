@@ -1,12 +1,15 @@
 """The tensors among a call's arguments or results, and which of two calls' belong together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from types import ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pystate._common.nested import Path, tensors_with_fields
+from pystate._common.nested import Children, Path, items_or_fields_of, tensors_with_fields, walk
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.outputs import is_inexact
 
@@ -15,9 +18,36 @@ T = TypeVar("T")
 
 def leaves_of(value: Any) -> dict[Path, Tensor]:
     """The dense ones that hold values. A cache of keys and values is not opened."""
+    return _with_values(tensors_with_fields(value))
+
+
+def results_of(output: Any) -> dict[Path, Tensor]:
+    """A whole model may also return arrays, numbers, and objects such as a distribution."""
+
+    def children_of(value: Any) -> Children | None:
+        return None if type(value).__name__.endswith("Cache") else items_or_attributes_of(value)
+
+    found = []
+    for path, leaf, _ in walk(output, children_of):
+        if isinstance(leaf, Tensor):
+            found.append((path, leaf))
+        elif isinstance(leaf, (int, float, np.ndarray, np.number)):
+            array = np.array(leaf)
+            found += [(path, torch.from_numpy(array))] if array.dtype.kind in "iufc" else []
+    return _with_values(found)
+
+
+def items_or_attributes_of(value: Any) -> Children | None:
+    if (items := items_or_fields_of(value)) is not None:
+        return items
+    is_closed = isinstance(value, (Tensor, Enum, ModuleType)) or callable(value)
+    return None if is_closed or not hasattr(value, "__dict__") else list(vars(value).items())
+
+
+def _with_values(tensors: Iterable[tuple[Path, Tensor]]) -> dict[Path, Tensor]:
     return {
         path: one
-        for path, one in tensors_with_fields(value)
+        for path, one in tensors
         if one.layout is torch.strided and not (one.is_nested or one.is_meta or one.is_quantized)
         if has_memory(one) or (type(one) is Tensor and one.device.type not in ("cpu", "cuda"))
     }

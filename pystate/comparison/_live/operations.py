@@ -17,6 +17,8 @@ from pystate.kernels._backend import difference_of
 
 # These move values without changing them, and each layout and dtype needs others.
 _MOVES = {"_to_copy", "clone", "copy_", "_unsafe_view", "lift_fresh_copy", "_local_scalar_dense"}
+_PLAIN_NAMES = {(name, "other"): "second operand" for name in ("add", "sub", "mul", "div")}
+_PLAIN_NAMES["bernoulli", "p"] = "chance of keeping an element"
 
 
 class Operation(NamedTuple):
@@ -85,7 +87,8 @@ def _parting(theirs: list[Operation], ours: list[Operation], later: Operation | 
 
 def _changed_settings(theirs: Operation, ours: Operation) -> list[str]:
     return [
-        f"Its {key} is {value!r:.60}, but {theirs.settings[key]!r:.60} in the reference."
+        f"Its {_PLAIN_NAMES.get((ours.name, key), key)} is {value!r:.60}, "
+        f"but {theirs.settings[key]!r:.60} in the reference."
         for key, value in ours.settings.items()
         if key in theirs.settings and repr(value) != repr(theirs.settings[key])
     ]

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from pystate._common.nested import Path
 from pystate.comparison._live.graph import GradientTaps, gradients_of
-from pystate.comparison._live.leaves import leaves_of
+from pystate.comparison._live.leaves import results_of
+from pystate.comparison._live.masks import without_padding
 from pystate.comparison._live.runs import Edge, Key, ModuleCall, Run, RunSettings, ValueCopies
 from pystate.comparison._live.sides import Side
 from pystate.kernels._unwrap import unobserved
@@ -34,10 +35,13 @@ class ReferenceRun(Run):
 
     def run_backward(self, output: Any) -> None:
         with unobserved():
-            roots = {path: one for path, one in leaves_of(output).items() if one.requires_grad}
+            roots = {path: one for path, one in results_of(output).items() if one.requires_grad}
             roots = {path: x for path, x in roots.items() if path[-1:] == ("loss",)} or roots
             generator = torch.Generator().manual_seed(0)
-            self.seeds = {path: _seed_for(one, generator) for path, one in roots.items()}
+            self.seeds = {
+                path: without_padding(_seed_for(one, generator), self.settings.padding)
+                for path, one in roots.items()
+            }
         if not roots:
             raise ValueError(
                 "compare: backward=True, but no output of the reference has a gradient."

@@ -17,7 +17,7 @@ from pystate._common.nested import Path
 from pystate._common.tracing import Tracer
 from pystate._common.wrappers import unwrapped
 from pystate.comparison._live.dropout import WithoutDropout
-from pystate.comparison._live.leaves import leaves_of
+from pystate.comparison._live.leaves import leaves_of, results_of
 from pystate.comparison._live.sides import Batch, Side
 from pystate.comparison._rounding import coarsest_eps, eps_of
 from pystate.kernels._unwrap import unobserved
@@ -36,6 +36,7 @@ class RunSettings(NamedTuple):
     batch: Batch
     backward: bool
     drops_out: bool
+    padding: Tensor | None
 
 
 @dataclass(eq=False)
@@ -160,7 +161,7 @@ class Run:
         if torch._C._current_graph_task_id() != -1:
             return
         with unobserved():
-            outputs = leaves_of(output)
+            outputs = results_of(output) if call and call.key == ROOT else leaves_of(output)
             if call is None:
                 return self.pass_over(outputs)
             del self.stack[self.stack.index(call) :]  # The model may have caught an exception.

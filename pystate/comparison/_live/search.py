@@ -13,7 +13,7 @@ from pystate.comparison._live.backward import FollowingBackward
 from pystate.comparison._live.following import Following, Measurement
 from pystate.comparison._live.operations import Culprit, OperationLog, find_culprit
 from pystate.comparison._live.recording import ReferenceRun
-from pystate.comparison._live.runs import CallTracer, Key, RunSettings
+from pystate.comparison._live.runs import ROOT, CallTracer, Key, RunSettings
 from pystate.comparison._live.sides import Side
 from pystate.comparison._live.widening import Widening
 from pystate.comparison._rounding import FINEST_EPS, TOLERANCE
@@ -34,6 +34,9 @@ class Search:
     measurements: list[Measurement] = field(default_factory=list)
     guilty: list[Measurement] = field(default_factory=list)
     """For each module, the first that is beyond rounding."""
+    beyond_rounding: list[Measurement] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    """The reference's."""
     followed: set[str] = field(default_factory=set)
     uneven: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The numbers of calls, for the modules where the two differ."""
@@ -53,7 +56,9 @@ class Search:
             run = self._follow(self.candidate, recording, self.followed)
         self.measurements, self.has_drawn = run.measurements, recording.has_drawn or run.has_drawn
         firsts: dict[str, Measurement] = {}
-        for one in self._beyond_rounding(recording):
+        self.outputs = [one.tensor for one in recording.calls[ROOT].outputs.values()]
+        self.beyond_rounding = self._beyond_rounding(recording)
+        for one in self.beyond_rounding:
             firsts.setdefault(one.owner[0], one)
         self.guilty = list(firsts.values())
         return self

@@ -1,5 +1,6 @@
 """One of the two models, and how it is run without leaving a trace."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.anatomy import Anatomy
+from pystate._common.nested import walk
 from pystate._common.python_state import PythonState
 from pystate._common.randomness import keeping_random_state
 from pystate._common.wrappers import spreads_over_devices, wrapped_by
-from pystate.comparison._live.leaves import leaves_of
+from pystate.comparison._live.leaves import items_or_attributes_of, leaves_of
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.calls import Interception, Listener, uncompile
 from pystate.monitor._live.compiled import eagerly
 from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import copy_batch, copy_object
+from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._replay.traceless import with_stand_in_weights
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -45,7 +47,11 @@ class Side:
         by_name = {anatomy.plain_name(n): x for x, n in reversed(anatomy.names.items())}
         outermost = {module: name for name, module in by_name.items()}
         names = {one: outermost[one] for one in anatomy.names if one in outermost}
-        return cls(model, names, names)
+        # No Python runs when one TorchScript module calls another, and none allows hooks.
+        followed = {
+            x: n for x, n in names.items() if not (n and isinstance(x, torch.jit.ScriptModule))
+        }
+        return cls(model, names, followed)
 
     @cached_property
     def devices(self) -> list[torch.device]:
@@ -69,7 +75,9 @@ class Side:
             dtype = self.dtype if leaf.dtype == other.dtype else None
             return leaf.detach().to(self.devices[0] if is_moved else None, dtype)
 
-        copied = Outline(copy_batch(batch, other=copy_object), convert).rebuild(lambda leaf: leaf)
+        copied = Outline(copy_batch(batch, other=_copy_of_object), convert).rebuild(
+            lambda leaf: leaf
+        )
         floats = (one for one in leaves_of(copied).values() if one.is_floating_point())
         if backward and (first := next(floats, None)) is not None and first.is_leaf:
             tracked = first.detach().requires_grad_().clone()  # The model may change it in place.
@@ -103,17 +111,35 @@ class Side:
             yield
 
 
+def _copy_of_object(leaf: Any) -> Any:
+    """A model may write to an object that it is given, such as a cache of keys and values."""
+    if isinstance(leaf, Tensor) or callable(leaf):
+        return leaf
+    held = (one for _, one, _ in walk(leaf, items_or_attributes_of) if isinstance(one, Tensor))
+    # deepcopy refuses a tensor that is part of a graph.
+    memo = {id(one): one.detach().clone() for one in held if not one.is_leaf}
+    try:
+        return copy.deepcopy(leaf, memo)
+    except Exception as error:  # A class may raise anything to refuse a copy.
+        raise ValueError(
+            f"compare: the inputs hold a {type(leaf).__name__}, which cannot be copied for each "
+            f"run ({error}). Let a module around the model hold it."
+        ) from None
+
+
 @contextmanager
 def _with_stand_in_buffers(modules: list[nn.Module]) -> Iterator[None]:
     copies: dict[int, Tensor] = {}
     with ExitStack() as stack:
-        for module in (one for one in modules if isinstance(one._buffers, dict)):
-            stack.callback(module._buffers.update, saved := dict(module._buffers))
-            stack.callback(module._buffers.clear)
-            for key, buffer in saved.items():
+        for module in modules:
+            table, saved = module._buffers, dict(module._buffers.items())
+            for key, buffer in reversed(saved.items()):
+                stack.callback(table.__setitem__, key, buffer)
                 if buffer is not None and buffer.layout is torch.strided:
-                    module._buffers[key] = copies.setdefault(id(buffer), buffer.detach().clone())
-            weight = module._parameters.get("weight")
+                    table[key] = copies.setdefault(id(buffer), buffer.detach().clone())
+            if isinstance(table, dict):  # Unlike TorchScript's, it can have gained a buffer.
+                stack.callback(table.clear)
+            weight = dict(module._parameters.items()).get("weight")
             if vars(module).get("max_norm") and weight is not None and has_memory(weight):
                 stack.callback(weight.data.copy_, weight.data.clone())  # Its forward writes to it.
         yield

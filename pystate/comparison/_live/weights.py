@@ -23,6 +23,8 @@ class WeightFindings:
     """The candidate's modules that hold a weight that differs, also if it is tied to another."""
     transposed: list[str] = field(default_factory=list)
     """These are equal, but modules of two classes hold them in two layouts."""
+    misshapen: list[str] = field(default_factory=list)
+    """A sentence for each weight whose shape differs."""
     points: list[Point] = field(default_factory=list)
 
 
@@ -90,6 +92,7 @@ def _compare(
         message = f"{name} differs {describe_error(relative, eps)}."
         if theirs.shape != own.shape:
             message = f"{name} is {list(own.shape)}, but the reference's is {list(theirs.shape)}."
+            found.misshapen.append(message)
         details = ("It is the transpose of the reference's.",) if is_transposed else ()
         facts = owner_of(name), "weight", relative / eps, relative, message
         found.divergences.append(Divergence(*facts, details=details))

@@ -29,9 +29,10 @@ def diff_checkpoints(first: Path, second: Path, names: Names, is_exact: bool) ->
             f"{first} and {second} have no name in common: they begin with {starts}. Map their "
             "prefixes with --names OLD=NEW."
         )
+    all_theirs = dict(theirs)
     for name, one in ours.items():
         if (other := theirs.pop(rename(name), _ABSENT)) is _ABSENT:
-            diff.partings.append(Parting("weight", name, f"{name} is only in {first}."))
+            _note_lonely(name, ours, first, diff, lambda twin: rename(twin) in all_theirs)
         elif all(isinstance(x, (Stored, Tensor)) for x in (one, other)):
             gap = gap_between(one, other)
             differs = not have_same_bits(one, other) if is_exact else gap.is_beyond_a_cast
@@ -40,9 +41,23 @@ def diff_checkpoints(first: Path, second: Path, names: Names, is_exact: bool) ->
             diff.partings += [Parting.of("weight", name, name, gap)] if differs else []
         elif (texts := (repr(one), repr(other)))[0] != texts[1]:
             message = "{} is {:.60} in the one, and {:.60} in the other.".format(name, *texts)
-            diff.partings.append(Parting("weight", name, message))
-    diff.partings += [Parting("weight", name, f"{name} is only in {second}.") for name in theirs]
+            diff.partings.append(Parting("value", name, message))
+    for name in theirs:
+        _note_lonely(name, all_theirs, second, diff, lambda twin: twin not in theirs)
     return diff
+
+
+def _note_lonely(
+    name: str, entries: dict[str, Any], path: Path, diff: Diff, is_in_both: Callable[[str], bool]
+) -> None:
+    """save_pretrained keeps a tied weight once, and torch.save under each of its names."""
+    own = entries[name]
+    tensors = {n: x for n, x in entries.items() if isinstance(x, Tensor) and is_in_both(n)}
+    twins = [n for n, x in tensors.items() if isinstance(own, Tensor) and own.is_set_to(x)]
+    if twins:
+        diff.notes.append(f"{name} is only in {path}, where it is tied to {twins[0]}.")
+    else:
+        diff.partings.append(Parting("weight", name, f"{name} is only in {path}."))
 
 
 def _entries_of(path: Path) -> dict[str, Any]:

@@ -56,7 +56,8 @@ class Drift:
     def in_weight(self, name: str, gap: Gap, update: float) -> bool:
         """`update` is the norm of its change since the last iteration."""
         # Adam makes a whole step of a gradient's sign, even if that is only noise.
-        share = 2 if name in self._noisy and self.eps < 1e-4 else min(_flips(self._backward), _MOST)
+        is_noise = name in self._noisy and (self.eps < 1e-4 or name.endswith("bias"))
+        share = 2 if is_noise else min(_flips(self._backward), _MOST)
         drift = 2 * self._forward * max(gap.norm, self._least_rms["weight"] * math.sqrt(gap.numel))
         if not (differs := gap.distance > gap.eps * gap.norm + drift + share * update):
             self._forward = max(self._forward, gap.relative(self._least_rms["weight"]))

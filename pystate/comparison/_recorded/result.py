@@ -14,7 +14,7 @@ class Parting:
     """Something that differs."""
 
     kind: str
-    """"inputs", "random state", "weight", "output", "gradient" or "update"."""
+    """"inputs", "random state", "weight", "output", "gradient", "update" or "value"."""
     name: str
     message: str
     error: float = math.inf
@@ -30,12 +30,17 @@ class Parting:
     def of(cls, kind: str, name: str, subject: str, gap: Gap) -> "Parting":
         relative = gap.relative()
         how = f"differs {describe_error(relative, gap.eps)}" if relative else "differs in its bits"
+        how = "holds other numbers" if gap.is_integer else how  # A token's id is no magnitude.
         return cls(kind, name, f"{subject} {gap.words or how}.", relative / gap.eps, relative)
 
     def __str__(self) -> str:
         when = "" if self.iteration is None else f"Iteration {self.iteration}, rank {self.rank}, "
         place = f" at {self.file}:{self.line}" if self.file else ""
-        op = f"\n  The first operation that differs is {self.op}{place}." if self.op else ""
+        op = (
+            f"\n  Of the operations that both have, the first to differ is {self.op}{place}."
+            if self.op
+            else ""
+        )
         return f"{when}{self.kind}: {self.message}{op}"
 
 

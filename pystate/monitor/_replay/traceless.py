@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
 from pystate._common.tracing import Site, written_arguments
@@ -51,10 +51,11 @@ def with_stand_in_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
     """They share the memory of the real ones, but none of their hooks, such as DDP's."""
     stand_ins: dict[int, nn.Parameter] = {}
     with ExitStack() as stack:
-        for table in (one._parameters for one in modules if isinstance(one._parameters, dict)):
-            stack.callback(table.update, dict(table))
+        for table in (one._parameters for one in modules):
             for key, real in table.items():
-                if type(real) is nn.Parameter and real.requires_grad:
+                is_plain = type(real) in (nn.Parameter, Tensor)  # TorchScript has the latter.
+                if real is not None and is_plain and real.requires_grad and real.is_leaf:
+                    stack.callback(table.__setitem__, key, real)
                     with unobserved():
                         table[key] = stand_ins.setdefault(id(real), nn.Parameter(real.detach()))
                     vars(table[key]).update(vars(real))
