@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pystate import monitor
 from pystate._common.checks import one_of
+from pystate._common.distributed import has_dtensors
 from pystate.state import GradientState, PartialState
 from pystate.trainer._callbacks.resuming import resume
 from pystate.trainer._core.best_metric import check_monitor
@@ -21,8 +22,9 @@ from pystate.trainer._core.ranks import TrainerRanks
 from pystate.trainer._core.run_state import RunState
 from pystate.trainer._handlers.closure import ClosureHandler, needs_closure
 from pystate.trainer._handlers.curves import GradientLogHandler, LastRowHandler, StepRowHandler
-from pystate.trainer._handlers.ddp import data_parallel
+from pystate.trainer._handlers.ddp import data_parallel, ranks_on_one_batch
 from pystate.trainer._handlers.display import DisplayHandler
+from pystate.trainer._handlers.gradients import parameters_of
 from pystate.trainer._handlers.per_run import (
     CountHandler,
     EvalEveryHandler,
@@ -50,7 +52,10 @@ def new_run_state(model: Any, split_data: bool | str, max_steps: int | None = No
     if getattr(model.forward, "takes_whole_batch", False):  # it cuts the batch itself
         split_data = False
     state = PartialState()
+    together = ranks_on_one_batch(model, state.num_processes)
+    split_data = False if together == "all" and split_data is True else split_data
     ranks = TrainerRanks(state.process_index, state.num_processes, split_data)
+    ranks.may_take_turns = together != "some"
     return RunState(ranks, math.inf if max_steps is None else max_steps)
 
 
@@ -73,6 +78,8 @@ def run_training(
     stock = OptimizerHandler in map(type, run.train.find_all(OptimizerHandler))
     _check_settings(ctx, stock, eval_every)
     run_state.fsdp1_units = outermost_units(ctx.model)
+    meshes = {getattr(one, "device_mesh", None) for one in parameters_of(run.optimizer)}
+    run_state.has_several_meshes = len(meshes) > 1
     run.optimizer.zero_grad()
     ctx.model.zero_grad()
     if resume_from is not None:
@@ -117,6 +124,15 @@ def _check_settings(ctx: Context, stock: bool, eval_every: int | None) -> None:
         raise ValueError(
             f"{type(run.optimizer).__name__} needs a closure, which the GradScaler of fp16 does "
             'not take. Pass build(precision="bf16"), or "fp32".'
+        )
+    if (
+        stock
+        and needs_closure(run.optimizer)
+        and (outermost_units(ctx.model) or has_dtensors(ctx.model))
+    ):
+        raise ValueError(
+            f"{type(run.optimizer).__name__} needs all weights whole on each rank, but this model "
+            "is sharded. Use another optimizer, or a model that is not sharded."
         )
     if eval_every is not None and run.eval_provider is NOTHING:
         raise ValueError("eval_every needs an eval_dataset.")

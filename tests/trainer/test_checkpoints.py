@@ -38,7 +38,7 @@ def test_the_lowest_nll_is_kept(tmp_path):
     assert train_with_scores(saving, "nll", [3, 2, 1, 1.5]) == [3, 4]
 
 
-@pytest.mark.parametrize("name", ["quality", "negative_recall"])
+@pytest.mark.parametrize("name", ["quality", "negative_recall", "bouldin_score"])
 def test_of_an_unknown_name_both_extremes_are_kept(tmp_path, name):
     with pytest.warns(UserWarning, match=f"whether 'val_{name}' is better high or low"):
         saving = Checkpoint(tmp_path, keep_last=1, monitor=f"val_{name}")
@@ -71,6 +71,13 @@ def test_a_damaged_checkpoint_is_neither_the_best_nor_among_the_last(tmp_path):
     load_weights(model := nn.Linear(4, 4), train(6).best)
     assert torch.equal(weights(model), weights(best))
     assert not first.exists()
+
+
+def test_a_checkpoint_spares_the_best_of_another_in_its_directory(tmp_path):
+    scores, best = iter([2, 1, 3, 4]), Checkpoint(tmp_path, keep_last=1, monitor="val_nll")
+    proxy = proxy_for(metrics=lambda _: {"nll": next(scores)})
+    proxy.train(loader(count=4), 4, loader(count=4), [best, Checkpoint(tmp_path, keep_last=1)])
+    assert best.best.name.endswith("step-2")
 
 
 def test_two_checkpoints_leave_sigterm_as_it_was(tmp_path):

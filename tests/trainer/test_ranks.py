@@ -81,6 +81,23 @@ def test_a_dataset_is_split_unless_it_knows_its_own_place(group):
     assert group(2).run(rows, "world_size", 2, "own") == [16, 16]
 
 
+def test_a_model_that_is_partly_tensor_parallel_trains_as_one_process_would(group):
+    def train(is_cut):
+        model = nn.Sequential(network(), nn.Linear(3, 3))
+        if is_cut:
+            from torch.distributed.tensor import init_device_mesh, parallel
+
+            mesh = init_device_mesh("cpu", (PartialState().num_processes,))
+            cuts = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+            parallel.parallelize_module(model[0], mesh, cuts)
+            with pytest.raises(ValueError, match="LBFGS needs all weights whole"):
+                proxy_for(model, optimizer="lbfgs").train(loader())
+        history = proxy_for(model, max_grad_norm=0.1).train(loader(), 1, loader())
+        return history, weights(model)
+
+    torch.testing.assert_close(group(2).run(train, True), [train(False)] * 2, atol=1e-6, rtol=1e-5)
+
+
 def test_lbfgs_searches_alike_on_all_ranks(group):
     def train(size):
         options = {"max_iter": 4, "line_search_fn": "strong_wolfe"}

@@ -123,6 +123,37 @@ def test_what_cannot_be_shared_out_anew_is_refused(group, tmp_path):
         leg(tmp_path / "stream", "stream", 3, None)
 
 
+def test_a_change_of_the_order_warns(tmp_path):
+    def train(seed, steps):
+        data = loader(sampler=DistributedSampler(samples(), 1, 0, seed=seed))
+        proxy_for().train(
+            data, 1, None, Checkpoint(tmp_path), max_steps=steps, resume_from=tmp_path
+        )
+
+    train(0, 2)
+    with pytest.warns(UserWarning, match="differs in seed, so this epoch may lose and repeat"):
+        train(1, None)
+
+
+def test_tied_weights_of_a_sharded_model_are_saved(group, tmp_path):
+    def tied():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        return model
+
+    def train():
+        from torch.distributed.fsdp import fully_shard
+
+        PartialState()
+        proxy_for(model := fully_shard(tied())).train(loader(), callbacks=Checkpoint(tmp_path))
+        return weights(model)
+
+    trained = group(2).run(train)[0]
+    load_weights(model := tied(), tmp_path)
+    assert torch.equal(weights(model), trained)
+
+
 def sharded_leg(folder, how, steps, **options):
     """Whatever the ranks, a step has six samples."""
     state, model = PartialState(), nn.Sequential(network(), nn.Linear(3, 1), nn.Linear(1, 3))

@@ -9,6 +9,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -33,7 +34,21 @@ def noisy(batch):
     return x + torch.rand(4) + random.random(), y
 
 
+class OwnOrder:
+    def __init__(self, generator):
+        self.rng = generator
+
+    def __len__(self):
+        return 23
+
+    def __iter__(self):
+        self.rng.shuffle(order := list(range(23)))
+        return iter(order)
+
+
 LOADERS = {
+    "own Python sampler": lambda: loader(sampler=OwnOrder(random.Random(0))),
+    "own NumPy sampler": lambda: loader(sampler=OwnOrder(np.random.default_rng(0))),
     "shuffled": lambda: loader(shuffle=True, collate_fn=noisy),
     "own generator": lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(5)),
     "workers": lambda: loader(shuffle=True, collate_fn=noisy, num_workers=1),

@@ -136,11 +136,13 @@ class Checkpoint(LastCallback):
     def _save(self, ctx: Context, at_epoch_end: bool, score: dict[str, Any] | None) -> None:
         saving.save(ctx, self.directory, at_epoch_end, score, self._verified)
         if self.keep_last:
-            ctx._run_state.ranks.on_main(self._prune)
+            ctx._run_state.ranks.on_main(lambda: self._prune(ctx))
 
-    def _prune(self) -> None:
+    def _prune(self, ctx: Context) -> None:
         """One that is damaged counts neither as the best nor among the newest."""
-        best = {self._find_best(mode)[0] for mode in self._kept_modes}
+        savers = [one for one in ctx.run.callbacks.flattened() if isinstance(one, Checkpoint)]
+        sharing = {self, *(one for one in savers if one.directory == self.directory)}
+        best = {one._find_best(mode)[0] for one in sharing for mode in one._kept_modes}
         newer = 0
         for folder in reversed(checkpoint_folder.list_checkpoints(self.directory)):
             if newer != self.keep_last:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pystate._common import nested
 from pystate._common.archive import Reference
-from pystate._common.distributed import is_dtensor
+from pystate._common.distributed import is_dtensor, local
 
 
 def folder_of_shards(checkpoint: Path, part: str) -> Path:
@@ -24,6 +24,7 @@ def folder_of_shards(checkpoint: Path, part: str) -> Path:
 def take_shards_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
     """The state with references, and the DTensors by their keys."""
     shards: dict[str, Tensor] = {}
+    storages: set[Any] = set()
 
     def take(path: nested.Path, leaf: Any) -> Any:
         if not is_dtensor(leaf):
@@ -31,7 +32,10 @@ def take_shards_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
         # Tensors of one name are others on another mesh, as in the stages of a pipeline.
         first = int(leaf.device_mesh.mesh.min())
         key = ".".join(map(str, (f"from-rank-{first}", *path) if first else path))
-        shards[key] = leaf.detach()
+        # safetensors refuses tensors that share memory, as tied weights do.
+        storage = local(leaf).untyped_storage()
+        shards[key] = leaf.detach().clone() if storage in storages else leaf.detach()
+        storages.add(storage)
         return Reference([key, list(leaf.shape), leaf.dtype])
 
     return nested.map_leaves(take, state), shards

@@ -12,7 +12,7 @@ from pystate.trainer._torch_lib.registry import unknown_name
 _LOWER_IS_BETTER = re.compile(
     r"loss\w*|\w*loss(es)?|err\w*|\w*error|perplexity|ppl\w*|\w*mse|mse\w*|r?msle|n?mae\w*|[sw]?mape"
     r"|mase|[wcte]er|nll|b?ce|xent|crossentropy|kld?|divergence|distance|bp[bcd]|fid|kid|lpips|ece"
-    r"|brier|crps|fpr|fnr|false|latency|l[12]"
+    r"|brier|crps|fpr|fnr|false|latency|drop|l[12]"
 )
 _HIGHER_IS_BETTER = re.compile(
     r"acc\w*|f\d|fbeta|precision|recall|sensitivity|specificity|\w*auc|auroc|auprc|m?ap|m?iou|dice"
@@ -73,10 +73,10 @@ def _words_of(name: str | None) -> list[str]:
 
 
 def _mode_of_words(words: list[str]) -> str | None:
-    """The last word that is known decides, as in "dice_loss"; "score" only if no other is."""
+    """The last word that is known decides, as in "dice_loss". A score may be of either kind."""
     for word in reversed(words):
         if _LOWER_IS_BETTER.fullmatch(word):
             return "min"
         if _HIGHER_IS_BETTER.fullmatch(word):
             return "max"
-    return "max" if "score" in words else None
+    return "max" if words in (["score"], ["val", "score"]) else None

@@ -18,6 +18,7 @@ class TrainerRanks:
         self.rank, self.size = rank, size
         self.shares, self.share = (size, rank) if split else (1, 0)
         self.split_already = split == "already"
+        self.may_take_turns = True  # It is false if some of them must get the same batches.
 
     def total(self, number: float, op: Any = None) -> float:
         """The sum, or with `op` another reduction, over the ranks."""

@@ -40,6 +40,7 @@ class RunState:
     open_row: OpenRow = field(default_factory=OpenRow)
     closure: Callable[[], Any] | None = None  # for the optimizer's next step
     fsdp1_units: list[Any] = field(default_factory=list)
+    has_several_meshes: bool = False  # Plain weights beside DTensors count as one more.
 
     first_epoch: int = 0
     epochs_ended: int = 0  # in this call of `train`

@@ -61,6 +61,12 @@ class Feed:
             self._items = self._own_turns(self._rest_of_stream(loader, remainder, indexed))
         elif ranks.shares > 1 and (split_already or loaders.is_split(loader, ranks)):
             self._items = self._evened(loader if indexed else self._stream(loader, False))
+        elif ranks.shares > 1 and not ranks.may_take_turns:
+            raise ValueError(
+                "The model is tensor parallel over some of the ranks, which must get the same "
+                "batches. Train on a loader whose sampler splits the data over the data-parallel "
+                "ranks alone, and evaluate with split_data=False."
+            )
         elif indexed and ranks.size == 1:
             self._items = self._whole(loader)
         elif indexed and type(loader) is DataLoader:

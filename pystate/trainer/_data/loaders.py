@@ -1,8 +1,10 @@
 """What a loader is made of, and how to make another like it."""
 
+import random
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
@@ -13,6 +15,19 @@ _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "generator", "prefetch_factor"),
 )
+# These get and set the state of each kind of random generator.
+_ACCESSORS: dict[type, Any] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (
+        lambda one: one.get_state(legacy=False),
+        np.random.RandomState.set_state,
+    ),
+    np.random.Generator: (
+        lambda one: one.bit_generator.state,
+        lambda one, state: setattr(one.bit_generator, "state", state),
+    ),
+}
 _RANK_COUNTS = "num_replicas", "num_processes", "world_size"
 
 
@@ -60,18 +75,34 @@ def rebuilt(loader: DataLoader[Any], **sampling: Any) -> DataLoader[Any]:
     return DataLoader(loader.dataset, **sampling, **options)
 
 
-def generator_states(loader: Any) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _generators_of(loader)]
+def generator_states(loader: Any) -> list[Any]:
+    return [get(generator) for generator, (get, _) in _generators_of(loader)]
 
 
-def set_generator_states(loader: Any, states: list[torch.Tensor]) -> None:
-    for generator, state in zip(_generators_of(loader), states, strict=False):
-        generator.set_state(state)
+def set_generator_states(loader: Any, states: list[Any]) -> None:
+    for (generator, (_, put)), state in zip(_generators_of(loader), states, strict=False):
+        put(generator, state)
 
 
-def _generators_of(loader: Any) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in (loader, *samplers_of(loader)))
-    return [one for one in found if isinstance(one, torch.Generator)]
+def order_settings(loader: Any) -> dict[str, int | None]:
+    """What is known to change a loader's order, beside the random state."""
+    if not isinstance(loader, DataLoader):
+        return {}
+    settings: dict[str, int | None] = {"the number of generators": len(_generators_of(loader))}
+    if not is_indexed(loader):
+        return settings | {"num_workers": max(loader.num_workers, 1)}
+    found = {name: getattr(loader.sampler, name, None) for name in ("seed", "shuffle")}
+    return settings | {name: x if isinstance(x, int) else None for name, x in found.items()}
+
+
+def _generators_of(loader: Any) -> list[tuple[Any, Any]]:
+    """Each with its accessors. Those named `generator` come first, as in format 1."""
+    named = [getattr(part, "generator", None) for part in (loader, *samplers_of(loader))]
+    found = [one for one in named if isinstance(one, torch.Generator)]
+    for sampler in samplers_of(loader):
+        held = getattr(sampler, "__dict__", {}).values()
+        found += [one for one in held if type(one) in _ACCESSORS and one not in found]
+    return [(one, _ACCESSORS.get(type(one), _ACCESSORS[torch.Generator])) for one in found]
 
 
 def _rank_count_of(part: Any) -> int:

@@ -33,6 +33,7 @@ class Cutting:
     source: Source
     sampler: str
     samples: int | None
+    order: dict[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Remainder:
     """How many samples are done, if the source is "samples"; otherwise how many batches."""
     random: dict[str, Any]
     """With `generators`, it is the state from which rank 0 has drawn the order."""
-    generators: list[torch.Tensor]
+    generators: list[Any]
     began_alone: bool
     is_first_epoch: bool
 
@@ -65,6 +66,7 @@ def cutting_of(loader: Any, ranks: TrainerRanks, grad_acc: int) -> Cutting:
         source=source,
         sampler=type(loader.sampler).__name__ if is_loader else "",
         samples=(length_of(loader.dataset) or None) if is_loader else None,
+        order=loaders.order_settings(loader),
     )
 
 
@@ -78,7 +80,10 @@ def obstacle_between(then: Cutting, now: Cutting) -> str | None:
         return "the dataset is of another size"
     same_batches = (then.batches, then.batch_size) == (now.batches, now.batch_size)
     if then.source != "samples" and not same_batches:
-        return "these batches cannot be cut anew: that takes a DataLoader of an indexed dataset"
+        return (
+            "its batches are others, and cannot be cut anew: that takes a DataLoader with "
+            "batch_size and an indexed dataset"
+        )
     return None
 
 

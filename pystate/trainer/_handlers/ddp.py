@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pystate._common.distributed import has_dtensors
+from pystate._common.distributed import has_dtensors, is_dtensor
 from pystate.trainer._core.context import Context
 
 
@@ -63,6 +63,18 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules() if kind else ():
         if isinstance(module, kind or ()):
             module.reshard()
+
+
+def ranks_on_one_batch(model: nn.Module, size: int) -> Literal["none", "some", "all"]:
+    """Under tensor parallelism, several ranks work on one batch."""
+    shards: list[Any] = list(filter(is_dtensor, model.parameters())) if size > 1 else []
+    if not shards:
+        return "none"
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if not any(isinstance(module, kind) for module in model.modules()):
+        return "all" if all(one.device_mesh.size() == size for one in shards) else "some"
+    cuts = (sum(not placement.is_replicate() for placement in x.placements) for x in shards)
+    return "some" if max(cuts) > 1 else "none"  # FSDP2 makes one cut of each weight.
 
 
 def _is_parallel(model: nn.Module) -> bool:

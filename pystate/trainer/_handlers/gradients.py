@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,23 +31,30 @@ def gradient_norm(ctx: Context) -> float:
     units = ctx._run_state.fsdp1_units
     norms = [unit.clip_grad_norm_(math.inf) for unit in units]
     in_units = {one for unit in units for one in unit.parameters()}
-    by_mesh = defaultdict(list)
-    for parameter in parameters_of(ctx.run.optimizer):
-        if (gradient := parameter.grad) is not None and parameter not in in_units:
-            values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            by_mesh[getattr(gradient, "device_mesh", None)].append(values)
-    norms += [nn.utils.get_total_norm(gradients) for gradients in by_mesh.values()]
+    for group in _by_mesh(x for x in parameters_of(ctx.run.optimizer) if x not in in_units):
+        gradients = [one.grad for one in group if one.grad is not None]
+        values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+        norms.append(nn.utils.get_total_norm(values))
     return math.hypot(*map(as_float, norms))
 
 
 def clip(ctx: Context, max_norm: float) -> Tensor:
     """Returns the norm from before."""
-    parameters = parameters_of(ctx.run.optimizer)
-    if not ctx._run_state.fsdp1_units:
+    parameters, run_state = parameters_of(ctx.run.optimizer), ctx._run_state
+    if not (run_state.fsdp1_units or run_state.has_several_meshes):
         return nn.utils.clip_grad_norm_(parameters, max_norm)
     norm = torch.tensor(gradient_norm(ctx))
-    nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    for group in _by_mesh(parameters):
+        nn.utils.clip_grads_with_norm_(group, max_norm, norm)
     return norm
+
+
+def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+    """One operation of torch cannot take DTensors of two meshes, or plain tensors beside them."""
+    groups = defaultdict(list)
+    for parameter in parameters:
+        groups[getattr(parameter, "device_mesh", None)].append(parameter)
+    return list(groups.values())
 
 
 def as_float(norm: Any) -> float:

@@ -16,7 +16,8 @@ from pystate.trainer._data.remainder import (
     obstacle_between,
 )
 
-NOT_IDENTICAL = "No sample is lost or repeated, but it is not bit-identical to an unbroken run."
+NOT_IDENTICAL = "The run is not bit-identical to an unbroken one."
+_NONE_LOST = "No sample is lost or repeated, if the same random state gives the same order."
 
 
 def training_feed(ctx: Context) -> Feed:
@@ -51,7 +52,15 @@ def _position_in_epoch(ctx: Context, saved: dict[str, Any]) -> tuple[int, Remain
     remainder = saved["remainder"] and Remainder(**saved["remainder"])
     verdicts = ranks.each((_changes(then, now), _obstacle(saved, then, now)))
     changes = next((text for text, _ in verdicts if text), None)
+    reordered = ranks.of_main([name for name, x in then.order.items() if now.order.get(name) != x])
+    outlook = _NONE_LOST
+    if reordered:
+        outlook = (
+            f"The loader differs in {reordered[0]}, so this epoch may lose and repeat samples."
+        )
     if changes is None:
+        if reordered:
+            ranks.on_main(lambda: warnings.warn(f"Resuming in mid-epoch. {outlook}", stacklevel=2))
         return saved["batches_done"], remainder
     began = f"{saved['folder']} was saved in mid-epoch, with {changes}"
     if obstacle := next((text for _, text in verdicts if text), None):
@@ -59,7 +68,7 @@ def _position_in_epoch(ctx: Context, saved: dict[str, Any]) -> tuple[int, Remain
             f"{began}. That cannot change here, since {obstacle}. Finish the epoch with the old "
             "settings, or resume from a checkpoint of an epoch's end."
         )
-    ranks.on_main(lambda: warnings.warn(f"{began}. {NOT_IDENTICAL}", stacklevel=2))
+    ranks.on_main(lambda: warnings.warn(f"{began}. {NOT_IDENTICAL} {outlook}", stacklevel=2))
     if remainder is None:
         start = ranks.of_main((saved["start"], saved["generators"]))
         remainder = Remainder(then.source, 0, *start, then.ranks == 1, ctx.epoch.current == 0)
