@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pystate import debugger, stats
+from pystate import debugger, scan, stats
 from pystate.debugger import DumpAnalyzer, Watchpoint, record
 
 
@@ -24,6 +24,17 @@ def test_stats(race, device, count):
     assert [*found[:8], found.range_count] == pytest.approx(with_torch())
     result = race(lambda: stats(x, range=(-1, 1)), {"torch": with_torch})
     result.faster(f"stats, {count >> 20}M fp32 on {device}", "torch", at_least=5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_stats_at_the_speed_of_memory(race, device):
+    x = torch.randn(64 << 20, device=device)
+    assert stats(x).mean == pytest.approx(x.mean(dtype=torch.float64).item(), rel=1e-9)
+    result = race(
+        lambda: stats(x), {"scan": lambda: scan(x), "torch.sum": lambda: x.sum().item()}, 41
+    )
+    result.faster(f"stats, 256 MB fp32 on {device}", "scan", at_least=0.9)
+    result.faster(f"stats, 256 MB fp32 on {device}", "torch.sum")
 
 
 def test_four_watchpoints(race, benchmark, tmp_path):

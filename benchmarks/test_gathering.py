@@ -86,6 +86,29 @@ def test_container_is_linear(race, work):
     result.takes(f"EvalLoopContainer, 10 x {work}", "a tenth of them", at_most=12)
 
 
+@pytest.mark.parametrize(("shapes", "target"), [("ragged", 2.2), ("equal", 1.6)])
+@pytest.mark.parametrize("kind", ["EvalLoopContainer", "DistributedTensorGatherer"])
+def test_against_one_copy(race, kind, shapes, target):
+    parts = batches(*WORK[LARGE])
+    expected = pad_concat(parts)
+    parts = parts if shapes == "ragged" else [part.clone() for part in expected.split(8)]
+
+    def collect():
+        if kind == "EvalLoopContainer":
+            return contain(pystate.EvalLoopContainer, parts)
+        gatherer = pystate.DistributedTensorGatherer(4, len(expected))
+        for part in parts:
+            gatherer.add_arrays(part)
+        return gatherer.finalize()
+
+    by_rank = expected.unflatten(0, (-1, 4, 2)).transpose(0, 1).flatten(0, 2)
+    assert np.array_equal(collect(), expected if kind == "EvalLoopContainer" else by_rank)
+    peers = {
+        "threaded copy": lambda: torch.from_numpy(np.empty(expected.shape, "f4")).copy_(expected)
+    }
+    race(collect, peers).takes(f"{kind}, {LARGE}, {shapes}", *peers, at_most=target)
+
+
 def timed(function):
     """The mean over a second of calls, or over one that takes longer."""
 
@@ -189,3 +212,36 @@ def test_pad_concat_on_the_gpu(race, width):
     peers = {"device copy": lambda: (expected.clone(), torch.cuda.synchronize())}
     result = race(lambda: (pad_concat(parts), torch.cuda.synchronize()), peers)
     result.faster(f"GPU pad_concat, 1 GB, rows of {width}", "device copy", at_least=0.8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_odd_vocabulary_on_the_gpu(race, dtype):
+    lengths = [96 + step % 33 for step in range(16)]
+    parts = [torch.randn(2, length, 50_257, dtype=dtype, device="cuda") for length in lengths]
+
+    def with_torch():
+        out = parts[0].new_empty(2 * len(parts), max(lengths), 50_257)
+        for rows, part in zip(out.split(2), parts, strict=True):
+            rows[:, : part.size(1)], rows[:, part.size(1) :] = part, -100
+        return out
+
+    expected = with_torch()
+    assert torch.equal(pad_concat(parts), expected)
+    ways = {"torch": with_torch, "device copy": expected.clone, "ours": lambda: pad_concat(parts)}
+    ways = {name: lambda way=way: (way(), torch.cuda.synchronize()) for name, way in ways.items()}
+    result, work = race(ways.pop("ours"), ways), f"GPU pad_concat, rows of 50,257 {dtype}"
+    result.faster(work, "torch", at_least=1)
+    result.faster(work, "device copy", at_least=0.8)
+
+
+@pytest.mark.gpu
+def test_a_container_on_the_gpu(race):
+    parts = [torch.randn(8, 128, 4096, device="cuda") for _ in range(64)]
+    whole = torch.cat(parts)
+    pinned = torch.empty(whole.shape, pin_memory=True)
+    assert np.array_equal(contain(pystate.EvalLoopContainer, parts), whole.cpu())
+    peers = {"cat and cpu": lambda: torch.cat(parts).cpu(), "the link": lambda: pinned.copy_(whole)}
+    result = race(lambda: contain(pystate.EvalLoopContainer, parts), peers, rounds=5)
+    result.faster("GPU EvalLoopContainer, 1 GB to the host", "cat and cpu", at_least=1)
+    result.takes("GPU EvalLoopContainer, 1 GB to the host", "the link")

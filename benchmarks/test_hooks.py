@@ -41,7 +41,7 @@ def bytes_scanned(model, ids):
 
 
 @pytest.mark.parametrize(
-    ("shape", "slowdown", "share"), [((4, 128), None, 1 / 20), ((1, 16), 1.2, None)]
+    ("shape", "slowdown", "share"), [((4, 128), None, 1 / 20), ((1, 16), 1.15, None)]
 )
 def test_t5_small(race, shape, slowdown, share):
     model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval()

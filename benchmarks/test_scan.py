@@ -51,7 +51,7 @@ def test_against_aminmax(race, dtype):
 def test_against_memory_bandwidth(race, dtype):
     x = checked_sample((256 << 20) // DTYPES[dtype].itemsize, dtype)
     result = race(lambda: scan(x), {"fp32 torch.sum": x.view(torch.float32).sum})
-    result.faster(f"scan, 256 MB {dtype}", "fp32 torch.sum", at_least=0.9, reads=x.nbytes)
+    result.faster(f"scan, 256 MB {dtype}", "fp32 torch.sum", at_least=0.95, reads=x.nbytes)
 
 
 @each_dtype
@@ -78,6 +78,18 @@ def test_against_gpu_bandwidth(race, dtype):
     x = checked_sample((1 << 30) // DTYPES[dtype].itemsize, dtype, "cuda")
     result = race(lambda: scan(x), {"torch.sum": lambda: x.sum().item()})
     result.faster(f"GPU scan, 1 GB {dtype}", "torch.sum", at_least=0.9)
+
+
+@pytest.mark.gpu
+@each_dtype
+def test_shifted_logits_on_the_gpu(race, dtype):
+    logits = torch.randn(8, 512, 50_257, dtype=DTYPES[dtype], device="cuda")
+    view = logits[:, :-1]
+    assert scan(view).abs_max == view.abs().max().item()
+    peers = {"amax": lambda: view.amax().item(), "a contiguous sum": lambda: logits.sum().item()}
+    result = race(lambda: scan(view), peers)
+    result.faster(f"GPU scan of logits[:, :-1], {dtype}", "amax", at_least=1)
+    result.faster(f"GPU scan of logits[:, :-1], {dtype}", "a contiguous sum", at_least=0.8)
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ endfunction()
 
 add_isa(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  add_isa(avx2 32 -mavx2)
+  add_isa(avx2 32 -mavx2 -mfma)
   add_isa(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   target_compile_definitions(pystate_cpu PRIVATE PYSTATE_X86)
 endif()

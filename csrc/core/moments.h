@@ -33,22 +33,42 @@ PYSTATE_INLINE void count_if(V& count, Condition holds) {
   count += holds ? V{} + 1 : V{};
 }
 
-// If x is not finite after all, neither is abs_sum.
-template <class V>
-PYSTATE_INLINE void add_finite(MomentsOf<V>& into, V x, const StatsJob& job) {
-  into.min = lower(into.min, x);
-  into.max = higher(into.max, x);
-  into.sum += x;
-  into.abs_sum += magnitude(x);
-  count_if(into.zeros, x == 0);
-  count_if(into.in_range, (x >= job.low) & (x <= job.high));
+PYSTATE_INLINE void add_any(Moments& into, double x, const StatsJob& job) {
+  if (magnitude(x) < kInfinity) {
+    into.min = lower(into.min, x);
+    into.max = higher(into.max, x);
+    into.sum += x;
+    into.abs_sum += magnitude(x);
+    count_if(into.zeros, x == 0);
+    count_if(into.in_range, (x >= job.low) & (x <= job.high));
+  } else {
+    count_if(into.nans, x != x);
+    count_if(into.posinfs, x == kInfinity);
+    count_if(into.neginfs, x == -kInfinity);
+  }
 }
 
-PYSTATE_INLINE void add_any(Moments& into, double x, const StatsJob& job) {
-  if (magnitude(x) < kInfinity) return add_finite(into, x, job);
-  count_if(into.nans, x != x);
-  count_if(into.posinfs, x == kInfinity);
-  count_if(into.neginfs, x == -kInfinity);
+// The least value of this type that is not below `bound`. Comparing an element with it gives the
+// same answer as comparing with the bound itself, so only the sums need float64.
+template <class Real>
+PYSTATE_INLINE Real at_least(double bound) {
+  const Real nearest = Real(bound);
+  if constexpr (sizeof(Real) == sizeof(float)) {
+    const uint32_t bits = reinterpret<uint32_t>(nearest);
+    if (nearest < bound) return reinterpret<float>(nearest < 0 ? bits - 1 : bits + 1);
+  }
+  return nearest;
+}
+
+template <class Real>
+PYSTATE_INLINE Real at_most(double bound) {
+  return -at_least<Real>(-bound);
+}
+
+// Anything is within an infinite tolerance of an inf, but is not close to it.
+template <class V>
+PYSTATE_INLINE auto is_close(V change, V before, const StatsJob& job) {
+  return (change <= job.atol + job.rtol * before) & (change < kInfinity);
 }
 
 template <class V>
@@ -56,8 +76,7 @@ PYSTATE_INLINE void add_change(MomentsOf<V>& into, V x, V previous, const StatsJ
   const V change = magnitude(x - previous), before = magnitude(previous);
   into.abs_change += change;
   into.previous_abs_sum += before;
-  // Anything is within an infinite tolerance of an inf, but is not close to it.
-  count_if(into.close, (change <= job.atol + job.rtol * before) & (change < kInfinity));
+  count_if(into.close, is_close(change, before, job));
 }
 
 PYSTATE_INLINE void merge(Moments& into, const Moments& from) {

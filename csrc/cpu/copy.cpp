@@ -87,6 +87,18 @@ void copy(const CopyJob& job, int threads) {
   });
 }
 
+void touch_pages(std::byte* data, int64_t bytes, int threads) {
+  // Two threads that met on one huge page would each clear one, so they share them out whole.
+  constexpr int64_t kPage = 4 << 10, kHugePage = 2 << 20;
+  const int64_t lead = reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const int64_t count = (lead + bytes + kHugePage - 1) / kHugePage;
+  parallel_shares(count, threads, [&](int64_t first, int64_t last) {
+    for (int64_t at = first * kHugePage - lead; at < last * kHugePage - lead; at += kPage) {
+      if (-kPage < at && at < bytes) data[std::max<int64_t>(at, 0)] = std::byte{0};
+    }
+  });
+}
+
 void prefer_huge_pages([[maybe_unused]] std::byte* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < 4 << 20) return;

@@ -10,4 +10,7 @@ void copy(const CopyJob& job, int threads);
 // and torch does not, and faulting in small pages takes several times as long as the copy.
 void prefer_huge_pages(std::byte* data, int64_t bytes);
 
+// Makes the system hand over new pages now, on several threads. Their content is lost.
+void touch_pages(std::byte* data, int64_t bytes, int threads);
+
 }  // namespace pystate::cpu

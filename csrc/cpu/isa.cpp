@@ -19,7 +19,7 @@ const char* name_of(Isa isa) {
 std::vector<Isa> available_isas() {
   std::vector<Isa> isas{Isa::Baseline};
 #ifdef PYSTATE_X86
-  if (__builtin_cpu_supports("avx2")) isas.push_back(Isa::Avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back(Isa::Avx2);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     isas.push_back(Isa::Avx512);

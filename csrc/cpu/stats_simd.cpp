@@ -1,4 +1,5 @@
 // Compiled once per instruction set; see scan_simd.cpp.
+#include "cpu/blocks.h"
 #include "cpu/lanes.h"
 #include "cpu/stats.h"
 
@@ -16,27 +17,106 @@ void add_one_by_one(Moments& into, const StatsJob& job, int64_t begin, int64_t e
   }
 }
 
+constexpr Moments kNone{kInfinity, -kInfinity, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
+
+// While one block is added up, the next is fetched. Memory is fastest when it is read in several
+// places at once, so the lines are taken from the block's quarters in turn.
+template <class S>
+PYSTATE_INLINE void prefetch_next_block(const std::byte* data, int64_t begin, uint64_t done) {
+  constexpr uint64_t kSize = sizeof(typename S::Element), kLine = 64, kStreams = 4;
+  constexpr uint64_t kBlock = kBlockElements * kSize;
+  const uint64_t line = done * kSize / kLine;
+  const uint64_t offset = line % kStreams * (kBlock / kStreams) + line / kStreams * kLine;
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + begin * kSize + kBlock + offset));
+}
+
+PYSTATE_INLINE Doubles without_sign(Doubles x) {
+  using Bits = Lanes<int64_t>::Vector;
+  return reinterpret<Doubles>(Bits(reinterpret<Bits>(x) & INT64_MAX));
+}
+
+// AMD's cores convert, compare and add in the same two units, which would limit the speed. A
+// multiply-add by 1 gives the same sum in two others, if the compiler cannot see the 1.
+PYSTATE_INLINE double hidden_one() {
+  double one = 1;
+#if defined(__FMA__) || defined(__AVX512F__)
+  asm("" : "+x"(one));
+#endif
+  return one;
+}
+
+// Of whole pairs of vectors. If an element is not finite, neither is abs_sum.
+template <class S, bool kHasRange>
+Moments of_finite(const StatsJob& job, int64_t begin, int64_t end) {
+  using Real = decltype(S::value({}));
+  constexpr int kCount = PYSTATE_VECTOR_BYTES / sizeof(Real), kParts = kCount / kLanes;
+  using Reals = typename Lanes<Real, kCount>::Vector;
+  const Real low = at_least<Real>(job.low), high = at_most<Real>(job.high);
+  Reals min = Reals{} + Real(kInfinity), max = -min;
+  decltype(min == max) zeros{}, in_range{};  // A comparison that holds gives -1.
+  const double one = hidden_one();
+  Doubles sums[2 * kParts] = {}, abs_sums[2 * kParts] = {};
+  for (int64_t i = begin; i < end; i += 2 * kCount) {
+    prefetch_next_block<S>(job.data, begin, i - begin);
+#pragma GCC unroll 2
+    for (int vector = 0; vector < 2; ++vector) {
+      const Reals x = load_lanes<S, Real>(job.data, i + vector * kCount);
+      min = lower(min, x);
+      max = higher(max, x);
+      zeros -= x == 0;
+      if constexpr (kHasRange) in_range -= (x >= low) & (x <= high);
+      typename Lanes<Real>::Vector parts[kParts];
+      memcpy(parts, &x, sizeof x);
+#pragma GCC unroll 2
+      for (int part = 0; part < kParts; ++part) {
+        const Doubles wide = sizeof(typename S::Element) == 2
+                                 ? widen<Doubles>(parts[part])
+                                 : load_lanes<S>(job.data, i + vector * kCount + part * kLanes);
+        sums[vector * kParts + part] += one * wide;
+        abs_sums[vector * kParts + part] += one * without_sign(wide);
+      }
+    }
+  }
+  Moments total = kNone;
+  for (int lane = 0; lane < kCount; ++lane) {
+    total.min = lower<double>(total.min, min[lane]);
+    total.max = higher<double>(total.max, max[lane]);
+    total.zeros += zeros[lane];
+    total.in_range += in_range[lane];
+  }
+#pragma GCC unroll 4
+  for (int part = 0; part < 2 * kParts; ++part) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      total.sum += sums[part][lane];
+      total.abs_sum += abs_sums[part][lane];
+    }
+  }
+  return total;
+}
+
+// It is a second loop over a block that stays in cache. One for both would run out of registers.
+template <class S>
+void add_changes(Moments& into, const StatsJob& job, int64_t begin, int64_t end) {
+  MomentsOf<Doubles> lanes;
+  for (int64_t i = begin; i < end; i += kLanes) {
+    prefetch_next_block<S>(job.previous, begin, i - begin);
+    add_change(lanes, load_lanes<S>(job.data, i), load_lanes<S>(job.previous, i), job);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    into.abs_change += lanes.abs_change[lane];
+    into.previous_abs_sum += lanes.previous_abs_sum[lane];
+    into.close += lanes.close[lane];
+  }
+}
+
 template <class S>
 Moments run(const StatsJob job, int64_t begin, int64_t end) {
-  const int64_t whole = end - (end - begin) % kLanes;
-  // Two loops over a block that stays in cache: together they would run out of registers.
-  MomentsOf<Doubles> m;
-  const std::byte* const next = job.previous ? job.previous : job.data;
-  for (int64_t i = begin; i < whole; i += kLanes) {
-    __builtin_prefetch(next + i * sizeof(typename S::Element), 0, 2);  // for the second loop
-    add_finite(m, load_lanes<S>(job.data, i), job);
-  }
-  for (int64_t i = begin; job.previous && i < whole; i += kLanes) {
-    add_change(m, load_lanes<S>(job.data, i), load_lanes<S>(job.previous, i), job);
-  }
-  const Moments none{kInfinity, -kInfinity, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
-  Moments total = none;
-  for (int l = 0; l < kLanes; ++l) {
-    merge(total, {m.min[l], m.max[l], m.sum[l], m.abs_sum[l], m.zeros[l], m.in_range[l], 0, 0, 0,
-                  m.abs_change[l], m.previous_abs_sum[l], m.close[l]});
-  }
+  const int64_t whole = end - (end - begin) % (4 * kLanes);
+  const bool has_range = job.low <= job.high;
+  Moments total = (has_range ? of_finite<S, true> : of_finite<S, false>)(job, begin, whole);
   const bool all_finite = total.abs_sum < kInfinity;
-  if (!all_finite) total = none;
+  if (!all_finite) total = kNone;
+  if (all_finite && job.previous) add_changes<S>(total, job, begin, whole);
   add_one_by_one<S>(total, job, all_finite ? whole : begin, end);
   return total;
 }

@@ -25,7 +25,7 @@ struct Accumulator {
   }
 };
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, reduction::kBlocksInFlight)
     checksum_kernel(const __grid_constant__ Batch<Checksum> batch) {
   const int index = task_of_this_block(batch.tasks, batch.task_count);
   uint64_t sum = 0;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/tally.h"
 #include "cuda/copy.h"
 #include "cuda/launch.cuh"
 
@@ -13,6 +14,10 @@ constexpr int kLoadsInFlight = 4;
 // A thread moves up to this many units for each row that it has to locate.
 constexpr int kUnitsPerThread = 4 * kLoadsInFlight;
 constexpr int64_t kMostBlocksPerMultiprocessor = 32;
+constexpr int kVectorBytes = sizeof(uint4);
+// Rows that are not aligned move as vectors too, if their ends are a small part of them.
+constexpr int64_t kShortestShiftedRow = 16 * kVectorBytes;
+constexpr uint8_t kShifted = 0;  // as a task's unit_bytes; its row is then measured in bytes
 
 // Rows are cut into segments, and a team of neighbouring threads takes one segment at a time. Short
 // rows get small teams, so that few threads idle.
@@ -37,8 +42,28 @@ struct Batch {
   CopyDim dims[kMostDims];
 };
 
-PYSTATE_INLINE int64_t segments_per_row(const CopyDim& row, int team_bits) {
-  return ((row.size - 1) >> team_bits) / kUnitsPerThread + 1;
+// A shifted row may begin and end inside a vector of the destination.
+PYSTATE_INLINE int64_t units_in_row(const CopyDim& row, int unit_bytes) {
+  return unit_bytes == kShifted ? (row.size + 2 * (kVectorBytes - 1)) / kVectorBytes : row.size;
+}
+
+PYSTATE_INLINE int64_t segments_per_row(int64_t units, int team_bits) {
+  return ((units - 1) >> team_bits) / kUnitsPerThread + 1;
+}
+
+// Calls `copy(place, start)` for this thread's segments. `start` counts units from the row's start.
+template <class Copy>
+__device__ __forceinline__ void for_each_segment(const Task& task, const CopyDim* dims,
+                                                 uint32_t blocks, Copy copy) {
+  const uint64_t per_row = segments_per_row(units_in_row(dims[0], task.unit_bytes), task.team_bits);
+  const int64_t thread = int64_t{blockIdx.x - task.first_block} * kThreads + threadIdx.x;
+  const int64_t teams = int64_t{blocks} * kThreads >> task.team_bits;
+#pragma unroll 1
+  for (int64_t segment = thread >> task.team_bits; segment < task.segments; segment += teams) {
+    const uint64_t index = uint64_t(segment) / per_row;
+    const int64_t start = int64_t(segment - index * per_row) * kUnitsPerThread << task.team_bits;
+    copy(locate_row(dims, task.ndim, index), start);
+  }
 }
 
 template <class Unit>
@@ -46,15 +71,7 @@ __device__ __forceinline__ void copy_segments(const Task& task, const CopyDim* d
                                               uint32_t blocks, Unit padding) {
   const CopyDim& row = dims[0];
   const int team = 1 << task.team_bits;
-  const uint64_t per_row = segments_per_row(row, task.team_bits);
-  const int64_t thread = int64_t{blockIdx.x - task.first_block} * kThreads + threadIdx.x;
-  const int64_t teams = int64_t{blocks} * kThreads >> task.team_bits;
-#pragma unroll 1
-  for (int64_t segment = thread >> task.team_bits; segment < task.segments; segment += teams) {
-    const uint64_t index = uint64_t(segment) / per_row;
-    const RowPlace place = locate_row(dims, task.ndim, index);
-    const int64_t start = int64_t(segment - index * per_row) * team * kUnitsPerThread;
-
+  for_each_segment(task, dims, blocks, [&](const RowPlace& place, int64_t start) {
     // From here on, columns count from the segment's start and fit 32 bits.
     const auto within = [&](int64_t column) {
       const int64_t most = team * kUnitsPerThread;
@@ -84,7 +101,77 @@ __device__ __forceinline__ void copy_segments(const Task& task, const CopyDim* d
         }
       }
     }
-  }
+  });
+}
+
+// The 16 bytes that begin `shift` bytes into two neighbouring vectors.
+__device__ __forceinline__ uint4 straddling(uint4 first, uint4 second, int shift) {
+  uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+  // An index that is known only at run time would move the array out of the registers.
+#pragma unroll
+  for (int k = 0; k < 6; ++k) words[k] = shift & 8 ? words[k + 2] : words[k];
+#pragma unroll
+  for (int k = 0; k < 5; ++k) words[k] = shift & 4 ? words[k + 1] : words[k];
+  const auto word = [&](int k) {
+    return uint32_t((uint64_t{words[k + 1]} << 32 | words[k]) >> (shift & 3) * 8);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+// For rows whose source and destination are aligned differently, as with an odd width. Each aligned
+// vector of the destination is cut from two of the source. Only those at the ends of the row, or
+// of its data, go byte by byte, so nothing outside the source is read.
+__device__ __forceinline__ void copy_shifted(const Task& task, const CopyDim* dims, uint32_t blocks,
+                                             const uint4& padding) {
+  const CopyDim& row = dims[0];
+  const int team = 1 << task.team_bits, most = team * kUnitsPerThread * kVectorBytes;
+  for_each_segment(task, dims, blocks, [&](const RowPlace& place, int64_t start) {
+    // From here on, bytes count from the segment's first vector and fit 32 bits.
+    const int64_t origin =
+        start * kVectorBytes - int64_t((uintptr_t(task.to) + place.to) % kVectorBytes);
+    const auto within = [&](int64_t byte) {
+      return int(
+          higher<int64_t>(lower<int64_t>(byte - origin, most + kVectorBytes), -kVectorBytes));
+    };
+    const int row_begin = within(0), row_end = within(row.size);
+    const int begin = within(row.begin), end = place.covered ? within(row.end) : begin;
+    const int64_t from = place.from + origin - row.begin, to = place.to + origin;
+    const int shift = (uintptr_t(task.from) + from) % kVectorBytes;
+    const auto is_inner = [&](int at) {
+      return begin <= at - shift && at - shift + 2 * kVectorBytes <= end;
+    };
+    const int stop = lower(row_end, most), step = team * kVectorBytes;
+#pragma unroll 1
+    for (int first = (threadIdx.x & (team - 1)) * kVectorBytes; first < stop;
+         first += kLoadsInFlight * step) {
+      uint4 loaded[kLoadsInFlight][2];
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        loaded[k][0] = loaded[k][1] = {};
+        if (const int at = first + k * step; is_inner(at)) {
+          const uint4* source = reinterpret_cast<const uint4*>(task.from + (from + at - shift));
+          loaded[k][0] = __ldg(source);
+          loaded[k][1] = __ldg(source + 1);
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        const int at = first + k * step, after = at + kVectorBytes;
+        const bool is_padding = after <= begin || end <= at;
+        if (is_inner(at) || (is_padding && row_begin <= at && after <= row_end)) {
+          *reinterpret_cast<uint4*>(task.to + (to + at)) =
+              is_padding ? padding : straddling(loaded[k][0], loaded[k][1], shift);
+        } else {
+#pragma unroll 1
+          for (int byte = higher(at, row_begin); byte < lower(after, row_end); ++byte) {
+            task.to[to + byte] = begin <= byte && byte < end
+                                     ? task.from[from + byte]
+                                     : reinterpret_cast<const std::byte*>(&padding)[byte - at];
+          }
+        }
+      }
+    }
+  });
 }
 
 // Three blocks of these loads fill the memory pipeline. Aiming for four, the compiler would spill.
@@ -95,6 +182,8 @@ __global__ void __launch_bounds__(kThreads, 3) copy_kernel(const __grid_constant
   const CopyDim* dims = batch.dims + task.first_dim;
   const uint4 padding = batch.padding;
   switch (task.unit_bytes) {
+    case kShifted:
+      return copy_shifted(task, dims, blocks, batch.padding);
     case 1:
       return copy_segments(task, dims, blocks, uint8_t(padding.x));
     case 2:
@@ -122,16 +211,22 @@ Task pack(const CopyJob& job, const CopyPlan& plan, uint32_t first_block, CopyDi
           int first_dim) {
   std::copy_n(job.dims_of(plan), plan.ndim, dims + first_dim);
   CopyDim& row = dims[first_dim];
-  const int unit = widest_unit(plan, &row, job.itemsize);
+  int unit = widest_unit(plan, &row, job.itemsize);
+  const bool is_dense = row.from_stride == job.itemsize && row.to_stride == job.itemsize;
+  const bool shifts =
+      is_dense && unit < kVectorBytes && row.size * job.itemsize >= kShortestShiftedRow;
+  if (shifts) unit = 1;
   if (unit != job.itemsize) {
     const auto units = [&](int64_t elements) { return elements * job.itemsize / unit; };
     row = {units(row.size), units(row.begin), units(row.end), unit, unit};
   }
-  int team_bits = 0;
-  while (team_bits < kThreadBits && kLoadsInFlight << team_bits < row.size) ++team_bits;
-  return {plan.from,          plan.to,           plan.rows * segments_per_row(row, team_bits),
-          first_block,        uint8_t(unit),     uint8_t(team_bits),
-          uint8_t(first_dim), uint8_t(plan.ndim)};
+  Task task{
+      plan.from,          plan.to,           0, first_block, shifts ? kShifted : uint8_t(unit), 0,
+      uint8_t(first_dim), uint8_t(plan.ndim)};
+  const int64_t units = units_in_row(row, task.unit_bytes);
+  while (task.team_bits < kThreadBits && kLoadsInFlight << task.team_bits < units) ++task.team_bits;
+  task.segments = plan.rows * segments_per_row(units, task.team_bits);
+  return task;
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ __device__ __forceinline__ Norm merge_warp(Norm norm) {
   return norm;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, reduction::kBlocksInFlight)
     norms_kernel(const __grid_constant__ Batch<Norm> batch) {
   const int index = task_of_this_block(batch.tasks, batch.task_count);
   const Norm own = visit_stored(batch.tasks[index].dtype, [&](auto s) {

@@ -102,7 +102,7 @@ __device__ __forceinline__ void merge_atomically(Tally& into, const Tally& from)
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, reduction::kBlocksInFlight)
     scan_kernel(const __grid_constant__ Batch<Tally> batch) {
   const int index = task_of_this_block(batch.tasks, batch.task_count);
   const Tally own = visit_format(batch.tasks[index].dtype, [&](auto format) {

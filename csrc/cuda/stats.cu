@@ -1,4 +1,4 @@
-#include "cuda/launch.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/stats.h"
 
 namespace pystate::cuda {
@@ -11,47 +11,86 @@ struct Work {
   Moments* partials;
 };
 
-template <class S>
+// Most cards are slow in float64, so only the sums use it. Comparisons are made in the elements'
+// own precision, and counts are integers.
+template <class Real>
+struct Seen {
+  Real low, high;
+  Real min = Real(kInfinity), max = -Real(kInfinity);
+  double sum = 0, abs_sum = 0, abs_change = 0, previous_abs_sum = 0;
+  uint32_t zeros = 0, in_range = 0, nans = 0, posinfs = 0, neginfs = 0, close = 0;
+
+  __device__ __forceinline__ void add(Real x) {
+    if (magnitude(x) < Real(kInfinity)) {
+      min = lower(min, x);
+      max = higher(max, x);
+      sum += x;
+      abs_sum += __builtin_fabs(x);
+      count_if(zeros, x == 0);
+      count_if(in_range, (x >= low) & (x <= high));
+    } else {
+      count_if(nans, x != x);
+      count_if(posinfs, x > 0);
+      count_if(neginfs, x < 0);
+    }
+  }
+
+  __device__ __forceinline__ void add_change(double x, double previous, const StatsJob& job) {
+    const double change = __builtin_fabs(x - previous), before = __builtin_fabs(previous);
+    abs_change += change;
+    previous_abs_sum += before;
+    count_if(close, is_close(change, before, job));
+  }
+
+  __device__ __forceinline__ Moments moments() const {
+    return {min,
+            max,
+            sum,
+            abs_sum,
+            double(zeros),
+            double(in_range),
+            double(nans),
+            double(posinfs),
+            double(neginfs),
+            abs_change,
+            previous_abs_sum,
+            double(close)};
+  }
+};
+
+template <class S, bool kHasPrevious>
 __device__ __forceinline__ Moments of_this_thread(const StatsJob& job) {
-  using Element = typename S::Element;
-  constexpr int kLanes = sizeof(uint4) / sizeof(Element);
-  struct Vector {
-    Element lanes[kLanes];
-  };
+  using Real = decltype(S::value({}));
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * kThreads;
-  const uintptr_t addresses = uintptr_t(job.data) | uintptr_t(job.previous);
-  const int64_t vectors = addresses % sizeof(uint4) ? 0 : job.count / kLanes;
-  const auto vector_at = [](const std::byte* data, int64_t i) {
-    return reinterpret<Vector>(__ldg(reinterpret_cast<const uint4*>(data) + i));
-  };
-  const auto value_at = [](const std::byte* data, int64_t i) {
-    return double{S::value(__ldg(reinterpret_cast<const Element*>(data) + i))};
-  };
-
-  Moments seen;
+  const int64_t groups =
+      is_aligned(job.data) && is_aligned(job.previous) ? job.count / kGroupSize : 0;
+  Seen<Real> seen{at_least<Real>(job.low), at_most<Real>(job.high)};
 #pragma unroll 1
-  for (int64_t i = first; i < vectors; i += step) {
-    const Vector x = vector_at(job.data, i), before = job.previous ? vector_at(job.previous, i) : x;
+  for (int64_t group = first; group < groups; group += step) {
+    const Group<S> x = load_group<S>(job.data, group);
+    const Group<S> before = kHasPrevious ? load_group<S>(job.previous, group) : x;
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const double value = S::value(x.lanes[lane]);
-      add_any(seen, value, job);
-      if (job.previous) add_change<double>(seen, value, S::value(before.lanes[lane]), job);
+    for (int k = 0; k < kGroupSize; ++k) {
+      seen.add(S::value(x.elements[k]));
+      if (kHasPrevious) seen.add_change(S::value(x.elements[k]), S::value(before.elements[k]), job);
     }
   }
 #pragma unroll 1
-  for (int64_t i = vectors * kLanes + first; i < job.count; i += step) {
-    const double value = value_at(job.data, i);
-    add_any(seen, value, job);
-    if (job.previous) add_change(seen, value, value_at(job.previous, i), job);
+  for (int64_t i = groups * kGroupSize + first; i < job.count; i += step) {
+    const Real x = S::value(load_element<S>(job.data, i));
+    seen.add(x);
+    if (kHasPrevious) seen.add_change(x, S::value(load_element<S>(job.previous, i)), job);
   }
-  return seen;
+  return seen.moments();
 }
 
 __global__ void __launch_bounds__(kThreads, 2) stats_kernel(const __grid_constant__ Work work) {
-  Moments seen =
-      visit_stored(work.job.dtype, [&](auto s) { return of_this_thread<decltype(s)>(work.job); });
+  Moments seen = visit_stored(work.job.dtype, [&](auto s) {
+    using S = decltype(s);
+    return work.job.previous ? of_this_thread<S, true>(work.job)
+                             : of_this_thread<S, false>(work.job);
+  });
   seen = merge_in_block<kThreads>(seen);
   if (threadIdx.x == 0) work.partials[blockIdx.x] = seen;
 }

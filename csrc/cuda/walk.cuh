@@ -13,26 +13,35 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kLoadsInFlight = 4;
+// Three blocks of these loads fill the memory pipeline. Aiming for four, the compiler would spill.
+constexpr int kBlocksInFlight = 3;
 // Enough loads a thread to dwarf the block's reduction.
 constexpr int64_t kLoadsPerBlock = 16 * kThreads;
 // Several waves of blocks, so that a partly filled last wave costs little.
 constexpr int64_t kMostBlocksPerMultiprocessor = 32;
 
-enum class Walk : uint8_t {
-  Contiguous,       // single elements up to a 16-byte boundary, vectors, single elements
-  StridedVectors,   // rows that consist of whole aligned vectors
-  StridedElements,  // anything else
-};
+// A tensor that is not contiguous is walked row by row. Rows are cut into segments, and a team of
+// neighbouring threads takes one segment at a time. Short rows get small teams, so that few idle.
+constexpr int kLoadsPerSegment = 4 * kLoadsInFlight;  // for each thread of the team
+constexpr int kMostTeamBits = 8;
 
 struct Task {
   const std::byte* data;
-  int64_t count;  // of vectors for StridedVectors, else of elements; so are its dims
+  int64_t count;  // of elements if it is contiguous, else of segments
   uint32_t first_block;
   DType dtype;
-  Walk walk;
+  uint8_t team_bits;
   uint8_t first_dim;
-  uint8_t ndim;
+  uint8_t ndim;  // 0 if it is contiguous
 };
+
+PYSTATE_INLINE int elements_per_load(const Dim& row, int itemsize) {
+  return row.stride == 1 ? kVectorBytes / itemsize : 1;
+}
+
+PYSTATE_INLINE int64_t segment_length(const Dim& row, int itemsize, int team_bits) {
+  return int64_t{elements_per_load(row, itemsize)} * kLoadsPerSegment << team_bits;
+}
 
 template <class Record>
 struct Batch {
@@ -50,47 +59,66 @@ struct Stride {
   int64_t first, step;
 };
 
-template <class Bits, class Accumulator>
-__device__ __forceinline__ void walk_contiguous(const Task& task, Stride stride,
-                                                Accumulator& seen) {
-  constexpr int kLanes = kVectorBytes / sizeof(Bits);
-  const Bits* elements = reinterpret_cast<const Bits*>(task.data);
-  const int64_t to_boundary = -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Bits);
-  const int64_t head = lower(to_boundary, task.count);
-  const int64_t vector_count = (task.count - head) / kLanes;
-  const int64_t tail = head + vector_count * kLanes;
-  if (stride.first < head) seen.add(__ldg(elements + stride.first));
-  if (tail + stride.first < task.count) seen.add(__ldg(elements + tail + stride.first));
-
-  const uint4* vectors = reinterpret_cast<const uint4*>(elements + head);
+template <class Item, class Accumulator>
+__device__ __forceinline__ void walk_items(const Item* items, int64_t count, int64_t spacing,
+                                           Stride stride, Accumulator& seen) {
   int64_t i = stride.first;
 #pragma unroll 1
-  for (; i + (kLoadsInFlight - 1) * stride.step < vector_count; i += kLoadsInFlight * stride.step) {
-    uint4 loaded[kLoadsInFlight];
+  for (; i + (kLoadsInFlight - 1) * stride.step < count; i += kLoadsInFlight * stride.step) {
+    Item loaded[kLoadsInFlight];
 #pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k) loaded[k] = __ldg(vectors + i + k * stride.step);
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      loaded[k] = __ldg(items + (i + k * stride.step) * spacing);
+    }
 #pragma unroll
     for (int k = 0; k < kLoadsInFlight; ++k) seen.add(loaded[k]);
   }
 #pragma unroll 1
-  for (; i < vector_count; i += stride.step) seen.add(__ldg(vectors + i));
+  for (; i < count; i += stride.step) seen.add(__ldg(items + i * spacing));
 }
 
-template <class Item, class Accumulator>
-__device__ __forceinline__ void walk_strided(const Task& task, const Dim* dims, Stride stride,
-                                             Accumulator& seen) {
+// Single elements up to a 16-byte boundary, then vectors, then single elements.
+template <class Bits, class Accumulator>
+__device__ __forceinline__ void walk_contiguous(const Bits* elements, int64_t count, Stride stride,
+                                                Accumulator& seen) {
+  constexpr int kLanes = kVectorBytes / sizeof(Bits);
+  const int64_t to_boundary = -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Bits);
+  const int64_t head = lower(to_boundary, count);
+  const int64_t vectors = (count - head) / kLanes, in_vectors = vectors * kLanes;
 #pragma unroll 1
-  for (int64_t i = stride.first; i < task.count; i += stride.step) {
-    uint64_t rest = i;
-    int64_t offset = 0;
+  for (int64_t i = stride.first; i < count - in_vectors; i += stride.step) {
+    seen.add(__ldg(elements + (i < head ? i : i + in_vectors)));
+  }
+  walk_items(reinterpret_cast<const uint4*>(elements + head), vectors, 1, stride, seen);
+}
+
+// It divides once for each segment, and not at all for short rows of a matrix.
+template <class Bits, class Accumulator>
+__device__ __forceinline__ void walk_rows(const Task& task, const Dim* dims, Stride threads,
+                                          Accumulator& seen) {
+  const Dim& row = dims[0];
+  const int team = 1 << task.team_bits;
+  const Stride in_team{threads.first & (team - 1), team};
+  const int64_t length = segment_length(row, sizeof(Bits), task.team_bits);
+  const uint64_t per_row = (row.size - 1) / length + 1;
 #pragma unroll 1
-    for (int d = 0; d < task.ndim - 1; ++d) {
-      const uint64_t quotient = rest / dims[d].size;
-      offset += (rest - quotient * dims[d].size) * dims[d].stride;
-      rest = quotient;
+  for (int64_t segment = threads.first >> task.team_bits; segment < task.count;
+       segment += threads.step >> task.team_bits) {
+    uint64_t rest = per_row == 1 ? segment : segment / per_row;
+    const int64_t start = (segment - rest * per_row) * length;
+    const Bits* first = reinterpret_cast<const Bits*>(task.data) + start * row.stride;
+#pragma unroll 1
+    for (int d = 1; d < task.ndim; ++d) {
+      const uint64_t above = d + 1 < task.ndim ? rest / dims[d].size : 0;
+      first += (rest - above * dims[d].size) * dims[d].stride;
+      rest = above;
     }
-    offset += rest * dims[task.ndim - 1].stride;
-    seen.add(__ldg(reinterpret_cast<const Item*>(task.data) + offset));
+    const int64_t count = lower(length, row.size - start);
+    if (row.stride == 1) {
+      walk_contiguous(first, count, in_team, seen);
+    } else {
+      walk_items(first, count, row.stride, in_team, seen);
+    }
   }
 }
 
@@ -102,13 +130,10 @@ __device__ __forceinline__ void walk(const Batch<Record>& batch, int index, Accu
   const uint32_t blocks = blocks_of_task(batch.tasks, batch.task_count, index);
   const Stride stride{int64_t{blockIdx.x - task.first_block} * kThreads + threadIdx.x,
                       int64_t{blocks} * kThreads};
-  const Dim* dims = batch.dims + task.first_dim;
-  if (task.walk == Walk::Contiguous) {
-    walk_contiguous<Bits>(task, stride, seen);
-  } else if (task.walk == Walk::StridedVectors) {
-    walk_strided<uint4>(task, dims, stride, seen);
+  if (task.ndim == 0) {
+    walk_contiguous(reinterpret_cast<const Bits*>(task.data), task.count, stride, seen);
   } else {
-    walk_strided<Bits>(task, dims, stride, seen);
+    walk_rows<Bits>(task, batch.dims + task.first_dim, stride, seen);
   }
 }
 
@@ -131,35 +156,33 @@ __device__ __forceinline__ uint64_t across(uint64_t value, int distance) {
   return __shfl_xor_sync(kWholeWarp, Word{value}, distance);
 }
 
-inline Walk choose_walk(const ScanPlan& plan) {
-  if (plan.contiguous()) return Walk::Contiguous;
-  const int lanes = kVectorBytes / plan.itemsize;
-  const bool whole_vectors = plan.row.stride == 1 && plan.row.size % lanes == 0 &&
-                             reinterpret_cast<uintptr_t>(plan.data) % kVectorBytes == 0 &&
-                             std::all_of(plan.outer.begin(), plan.outer.end(),
-                                         [&](const Dim& dim) { return dim.stride % lanes == 0; });
-  return whole_vectors ? Walk::StridedVectors : Walk::StridedElements;
-}
-
 inline int dims_needed(const ScanPlan& plan) {
   return plan.contiguous() ? 0 : 1 + int(plan.outer.size());
 }
 
 inline Task pack(const ScanPlan& plan, uint32_t first_block, Dim* dims, int first_dim) {
-  const Walk walk = choose_walk(plan);
-  const int unit = walk == Walk::StridedVectors ? kVectorBytes / plan.itemsize : 1;
-  if (walk != Walk::Contiguous) {
-    dims += first_dim;
-    *dims++ = {plan.row.size / unit, plan.row.stride};
-    for (const Dim& dim : plan.outer) *dims++ = {dim.size, dim.stride / unit};
+  Task task{plan.data,
+            plan.count,
+            first_block,
+            plan.dtype,
+            0,
+            uint8_t(first_dim),
+            uint8_t(dims_needed(plan))};
+  if (plan.contiguous()) return task;
+  const Dim& row = dims[first_dim] = plan.row;
+  std::copy(plan.outer.begin(), plan.outer.end(), dims + first_dim + 1);
+  const int64_t loads = row.size / elements_per_load(row, plan.itemsize);
+  while (task.team_bits < kMostTeamBits && kLoadsInFlight << task.team_bits < loads) {
+    ++task.team_bits;
   }
-  return {plan.data,          plan.count / unit,         first_block, plan.dtype, walk,
-          uint8_t(first_dim), uint8_t(dims_needed(plan))};
+  const int64_t per_row = (row.size - 1) / segment_length(row, plan.itemsize, task.team_bits) + 1;
+  task.count = plan.count / row.size * per_row;
+  return task;
 }
 
 inline uint32_t blocks_for(const Task& task, int itemsize, int64_t most) {
-  const int64_t loads =
-      task.walk == Walk::Contiguous ? task.count * itemsize / kVectorBytes : task.count;
+  const int64_t loads = task.ndim == 0 ? task.count * itemsize / kVectorBytes
+                                       : task.count * kLoadsInFlight << task.team_bits;
   return uint32_t(std::clamp<int64_t>((loads + kLoadsPerBlock - 1) / kLoadsPerBlock, 1, most));
 }
 

@@ -177,6 +177,15 @@ bool copy_bytes(py::handle result, py::handle object) {
   return true;
 }
 
+void touch_pages(py::array array) {
+  if (!(array.flags() & py::array::c_style)) throw py::value_error("the array must be contiguous");
+  auto* const data = static_cast<std::byte*>(array.mutable_data());
+  const int64_t bytes = array.nbytes();
+  const int threads = torch::thread_count();
+  const py::gil_scoped_release released;
+  if (bytes) cpu::touch_pages(data, bytes, threads);
+}
+
 // The place of a dtype in pystate.kernels' table of those that are packed.
 std::optional<int64_t> packed_dtype(std::optional<DType> dtype) {
   if (dtype >= DType::Float16) return int64_t(*dtype) - int64_t(DType::Float16);
@@ -255,6 +264,7 @@ void bind_copy(py::module_& module) {
   module.def("pack", &pack);
   module.def("pad_concat", &pad_concat);
   module.def("reorder", &reorder);
+  module.def("touch_pages", &touch_pages);
 }
 
 }  // namespace pystate::python

@@ -44,20 +44,26 @@ def new_folder(parent: Path, name: str) -> Iterator["FolderDraft"]:
     unfinished = draft.path
     try:
         yield draft
-        for path in (*unfinished.rglob("*"), unfinished):
-            _flush(path)
-        for number in itertools.count(1):
-            target = parent / (name if number == 1 else f"{name}-{number}")
-            try:
-                if not target.exists():
-                    draft.path = unfinished.rename(target)
-                    break
-            except OSError:
-                if not target.exists():  # else another process has just taken it
-                    raise
-        _flush(parent)
+        draft.path = publish_folder(unfinished, name)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def publish_folder(draft: Path, name: str) -> Path:
+    """Once all of it is on the disk, give it this name; with a number if that is taken."""
+    for path in (*draft.rglob("*"), draft):
+        _flush(path)
+    for number in itertools.count(1):
+        target = draft.with_name(name if number == 1 else f"{name}-{number}")
+        try:
+            if not target.exists():
+                draft.rename(target)
+                break
+        except OSError:
+            if not target.exists():  # Otherwise another process has just taken it.
+                raise
+    _flush(draft.parent)
+    return target
 
 
 @dataclass

@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+from pystate._common.fields import WrongField, read_fields
 
 MALFORMED = AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError
 """What reading the wrong content can raise."""
@@ -14,17 +16,21 @@ class NewerFormat(ValueError, NotImplementedError):
     """A later pystate has written the file."""
 
 
+class _Versioned(TypedDict):
+    format_version: int
+
+
 def read_versioned(file: Path, newest: int) -> dict[str, Any]:
     """Call it under `parsing`."""
     index: dict[str, Any] = json.loads(file.read_bytes())
-    version = index["format_version"]
+    version = read_fields(_Versioned, index)["format_version"]
     if version > newest:
         raise NewerFormat(
             f"{file} has the format version {version}, but this pystate reads up to {newest}. "
             "Upgrade pystate to read it."
         )
     if version not in range(1, newest + 1):
-        raise ValueError(f"there is no format version {version!r}")
+        raise WrongField(f"format_version is {version}, but must be 1 or more")
     return index
 
 
@@ -40,4 +46,8 @@ def parsing(file: Path, advice: str = "") -> Iterator[None]:
 
 
 def describe_damaged(file: Path, error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"{file} is damaged: it is nested too deeply to be read."
+    if isinstance(error, WrongField):
+        return f"{file} is damaged: {error}."
     return f"{file} is damaged, or not what its name says: {error!r}."

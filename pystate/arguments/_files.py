@@ -12,15 +12,6 @@ MOST_BYTES = 16 << 20
 MOST_LEVELS = 100
 TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep."
 
-_ARGUMENT = re.compile(
-    r"""
-      (?P<skip> ^[ \t]*\#.* | \#(?=\s|$).* | \\(?=[ \t]*$) )  # a comment, or a continued line
-    | (?P<flag> -[\w-]+= )? (?P<quote> ["'] ) (?P<quoted> (?:\\.|[^\\])*? \\?? ) (?P=quote) (?=\s|$)
-    | \S+
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
-
 
 def read_text(path: str | os.PathLike[str]) -> str:
     with open(os.fspath(path), "rb") as file:
@@ -51,23 +42,6 @@ def load_json(text: str) -> Any:
         raise ValueError(TOO_DEEP) from None
     _check_depth(value)
     return value
-
-
-def split_arguments(text: str) -> list[str]:
-    """Words between blanks. Quotes count only around a whole value, so `it's` and `C:\\x` stay."""
-    words = []
-    for match in _ARGUMENT.finditer(text):
-        if quote := match["quote"]:
-            words.append((match["flag"] or "") + match["quoted"].replace(f"\\{quote}", quote))
-        elif re.match(r"""(-[\w-]+=)?["'“”‘’]""", match[0]):  # noqa: RUF001
-            line = text.count("\n", 0, match.start()) + 1
-            raise ValueError(
-                f"line {line}: {match[0][:60]} opens a quote that is curly or is never closed. "
-                "Put the value between two straight quotes."
-            )
-        elif not match["skip"]:
-            words.append(match[0])
-    return words
 
 
 def first_repeat(keys: Iterable[Hashable]) -> int | None:

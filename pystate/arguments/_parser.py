@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pystate.arguments._args_file import split_arguments
 from pystate.arguments._convert import Mismatch, choices_of, convert, convert_fields, show, suggest
 from pystate.arguments._fields import Field, fields_of, members_of
-from pystate.arguments._files import load_json, read_text, split_arguments
+from pystate.arguments._files import load_json, read_text
 from pystate.arguments._options import options_for
 from pystate.arguments._words import NULLS, Word
 

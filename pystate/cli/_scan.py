@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from pystate._common.nested import tensor_leaves
@@ -23,7 +24,7 @@ def run(arguments: Namespace) -> int:
     for path in map(Path, arguments.files):
         try:
             files += files_in(path)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (OSError, ValueError) as error:
             errors.append({"file": str(path), "error": str(error)})
     files = list(dict.fromkeys(files))
     total = sum(file.stat().st_size for file in files if file.is_file())
@@ -63,5 +64,6 @@ def _scan_file(file: Path, bar: Any) -> Iterator[tuple[str, list[Scan]]]:
             bar.update(stored.numel * stored.dtype.itemsize)
         return
     for path, tensor in tensor_leaves(load_pickled(file)):
-        yield ".".join(map(str, path)) or "(the tensor)", [scan(tensor)]
+        can_be_bad = tensor.dtype is not torch.float4_e2m1fn_x2  # It has no code for NaN or inf.
+        yield ".".join(map(str, path)) or "(the tensor)", [scan(tensor)] if can_be_bad else []
         bar.update(tensor.numel() * tensor.element_size())

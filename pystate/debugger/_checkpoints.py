@@ -6,17 +6,26 @@ import re
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
+from pystate._common.fields import read_fields
+from pystate._common.formats import parsing
+
 _SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt"
+
+
+class _ShardIndex(TypedDict):
+    weight_map: dict[str, str]
 
 
 def files_in(path: Path) -> list[Path]:
     if path.name.endswith(".index.json"):
-        return [path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()]
+        with parsing(path):
+            shards = read_fields(_ShardIndex, json.loads(path.read_bytes()))["weight_map"]
+        return [path.parent / name for name in shards.values()]
     if not path.is_dir():
         return [path]
     found = _direct_files(path)
@@ -37,8 +46,10 @@ def _direct_files(folder: Path) -> list[Path]:
 def load_pickled(file: Path) -> Any:
     """NumPy's arrays and numbers are admitted too: a metric or a random state is often one."""
     numbers = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
-    builders = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
-    admitted: list[Any] = [np.ndarray, np.dtype, *builders, *map(type, numbers)]
+    builders: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
+    homes = "numpy.core.multiarray", "numpy._core.multiarray"  # in NumPy 1 and in NumPy 2
+    named = [(one, f"{home}.{one.__name__}") for one in builders for home in homes]
+    admitted: list[Any] = [np.ndarray, np.dtype, *named, *map(type, numbers)]
     try:
         with torch.serialization.safe_globals(admitted):
             return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

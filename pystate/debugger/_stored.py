@@ -25,6 +25,8 @@ _SAFETENSORS_DTYPES = {
     **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
     **{"F8_E8M0": torch.float8_e8m0fnu, "C64": torch.complex64},
 }
+# These have no code for NaN or inf, and several values to a byte, so they are read as bytes.
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _LARGEST_HEADER = 100 << 20
 _WORTH_MAPPING = 256 << 10
 
@@ -124,7 +126,7 @@ def index_safetensors(file: Path) -> dict[str, Stored]:
         for name, entry in json.loads(stream.read(length)).items():
             if name != "__metadata__":
                 begin, end = entry["data_offsets"]
-                dtype, shape = _SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"])
+                dtype, shape = _dtype_and_shape(name, entry["dtype"], tuple(entry["shape"]))
                 found[name] = _checked(Stored(file, 8 + length + begin, dtype, shape), size)
                 if begin < 0 or end - begin != found[name].numel * dtype.itemsize:
                     raise ValueError(f"the size of {name} does not match its shape")
@@ -145,6 +147,16 @@ def index_npy(file: Path) -> Stored | None:
             )
         element = torch.from_numpy(np.empty(0, dtype)).dtype
         return _checked(Stored(file, stream.tell(), element, shape), file.stat().st_size)
+
+
+def _dtype_and_shape(
+    name: str, code: str, shape: tuple[int, ...]
+) -> tuple[torch.dtype, tuple[int, ...]]:
+    if code in _PACKED_BITS:
+        return torch.uint8, (math.prod(shape) * _PACKED_BITS[code] // 8,)
+    if code not in _SAFETENSORS_DTYPES:
+        raise DumpError(f"{name} has the dtype {code}, which this pystate cannot read.")
+    return _SAFETENSORS_DTYPES[code], shape
 
 
 def _checked(stored: Stored, file_size: int) -> Stored:

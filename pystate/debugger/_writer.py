@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pystate._common.archive import save_tensors
-from pystate._common.files import write_text
+from pystate._common.files import publish_folder, write_text
 from pystate._common.text import dtype_name
 from pystate.debugger._recorded import FACTS, FORMAT_VERSION, HEADER, SKETCHES, folder_name
 from pystate.kernels._backend import sketch_of
@@ -88,7 +88,7 @@ class Writer:
             write_text(self.folder / name, text)
         facts = {"graph": name, "files": self._files, "views": self._views, **facts}
         (self._draft / FACTS).write_text(json.dumps(facts) + "\n")
-        self._draft.rename(self.folder / self._name)
+        publish_folder(self._draft, self._name)
 
     def abandon(self) -> None:
         self.begin(0)

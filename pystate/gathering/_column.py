@@ -1,6 +1,8 @@
 """One leaf's rows, from all batches."""
 
-from bisect import bisect_right
+import math
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,14 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pystate.gathering._arena import Arena
 from pystate.gathering._leaves import NDArray, has_host_bytes, numpy_dtype, rows_of
-from pystate.gathering._memory import Arena, allocate, assign, commit
+from pystate.gathering._memory import HUGE_BYTES, allocate, assign, commit
 from pystate.kernels._copy import RowOrder, copy_bytes, reorder
 from pystate.kernels._padding import padding_bytes, padding_element
 from pystate.kernels._promotion import common_numpy_dtype
 
 # The copies are moved to the result in this many steps, and freed after each.
 _STEPS = 16
+_NONE = sys.maxsize
 
 
 @dataclass
@@ -60,15 +64,17 @@ class Form(NamedTuple):
 
 
 Kind = tuple[type, Any, tuple[int, ...]]
-# The new form, each rank's new rows, their copy if one was made, and the kind to recognise them by.
-Entry = tuple[Form, int, Any, Kind | None]
+# The new form, each rank's rows with the new ones, their copy if one was made, its place among
+# those that wait, and the kind to recognise the like by.
+Entry = tuple[Form, int, Any, int, Kind | None]
 
 
 class Column:
     """Each rank's first `_done` rows are in the result; the later ones wait as unpadded copies.
 
     Where the length is known, batches go straight into the result for as long as they are alike.
-    Otherwise it is built once, when it is asked for. No row is copied more than three times.
+    Otherwise it is built once, when it is asked for: in the copies' own memory, if that is
+    reserved. No row is copied more than three times.
     """
 
     def __init__(self, settings: Settings, arena: Arena, name: str, first: Any) -> None:
@@ -81,51 +87,54 @@ class Column:
         self._form = Form(numpy_dtype(first), tuple(first.shape[1:]), None)
         self._familiar: dict[Kind, tuple[int, np.dtype[Any], int]] = {}
         self._waiting: list[Any] = []
-        self._on_device: list[int] = []  # the places among those
+        self._first_on_device = _NONE  # This is a place among those.
         self._done = 0
         self._result: NDArray | None = None
         if settings.length is not None:
             self._result = self._allocate()
-            commit(self._result)
 
     def prepare(self, leaf: Any) -> Entry:
         """Do all that can fail. Until `accept` is called, the batch does not count."""
         # A batch like one that waits already needs no checks, which cost more than a small copy.
-        if self._waiting:
+        if self._waiting and self._first_on_device == _NONE:
             shape = leaf.shape
             if known := self._familiar.get((type(leaf), leaf.dtype, shape)):
                 rows, dtype, size = known
                 copy = self._arena.take(shape, dtype, size)
                 if not copy_bytes(copy, leaf):
                     assign(copy, rows_of(leaf, self._name, ()))
-                return self._form, rows, copy, None
+                return self._form, self.rows + rows, copy, len(self._waiting), None
         values = rows_of(leaf, self._name, ())
         with self._naming():
             form, rows, copy = self._prepare_new(values)
         plain = isinstance(copy, np.ndarray) and leaf.ndim and has_host_bytes(leaf)
-        return form, rows, copy, (type(leaf), leaf.dtype, leaf.shape) if plain else None
+        kind = (type(leaf), leaf.dtype, leaf.shape) if plain else None
+        return form, self.rows + rows, copy, len(self._waiting), kind
 
     def accept(self, entry: Entry) -> None:
-        self._form, rows, copy, kind = entry
-        self.rows += rows
+        """A second call with the same entry only finishes what an interrupt has left undone."""
+        self._form, self.rows, copy, place, kind = entry
         if copy is None:
-            self._done += rows
+            self._done = self.rows
             return
-        self._waiting.append(copy)
+        self._waiting[place:] = (copy,)
         if not isinstance(copy, np.ndarray):
-            self._on_device.append(len(self._waiting) - 1)
+            self._first_on_device = min(self._first_on_device, place)
         elif kind is not None and copy.nbytes:
-            self._familiar[kind] = rows, copy.dtype, copy.nbytes
+            self._familiar[kind] = len(copy) // self._settings.order.ranks, copy.dtype, copy.nbytes
 
     def offload(self) -> None:
         """Move what waits on a device to the host."""
-        for index in self._on_device:
-            self._waiting[index] = self._arena.copy(self._waiting[index])
-        self._on_device.clear()
+        for place in range(min(self._first_on_device, len(self._waiting)), len(self._waiting)):
+            if not isinstance(self._waiting[place], np.ndarray):
+                self._waiting[place] = self._arena.copy(self._waiting[place])
+        self._first_on_device = _NONE
 
     def result(self) -> NDArray:
         """All rows, in order. Those that have not come yet are padding."""
         self.offload()
+        with self._naming():
+            self._build_in_place()
         old = self._result
         if old is None or (old.shape, old.dtype) != (self._shape(), self._form.dtype):
             del old
@@ -152,6 +161,8 @@ class Column:
                 reorder(out, [values], settings.order, self._done, settings.padding)
                 return form, rows, None
             self._give_up_result()
+        if not isinstance(values, Tensor) or values.is_cpu:
+            self.offload()  # The copies stay in the order of their rows.
         return form, rows, keep(values, self._arena)
 
     @contextmanager
@@ -167,7 +178,10 @@ class Column:
         return self.rows if length is None else length, *self._form.widest
 
     def _allocate(self) -> NDArray:
-        return allocate(self._shape(), self._form.dtype, self._settings.folder)
+        result = allocate(self._shape(), self._form.dtype, self._settings.folder)
+        if self._settings.length is not None:
+            commit(result)
+        return result
 
     def _give_up_result(self) -> None:
         """Turn the rows in the result into a waiting chunk."""
@@ -183,6 +197,40 @@ class Column:
                 chunk[rank * done :][: len(rows)] = rows
                 chunk[rank * done :][len(rows) : done] = np.zeros((), chunk.dtype)
         self._result, self._done, self._waiting = None, 0, [chunk, *self._waiting]
+
+    def _build_in_place(self) -> None:
+        """Spread the packed copies out, from the last to the first, so that none is overwritten.
+
+        Rows of equal batches lie where they belong already, and no page is touched twice.
+        """
+        memory, dtype, waiting = self._arena.reservation, self._form.dtype, self._waiting
+        if memory is None or self._settings.length is not None:  # The ranks' rows change places.
+            return
+        if self._result is not None or any(chunk.dtype != dtype for chunk in waiting):
+            return
+        sources = [0, *accumulate(chunk.nbytes for chunk in waiting)]
+        rows = [0, *accumulate(map(len, waiting))]
+        row_bytes = math.prod(self._form.widest) * dtype.itemsize
+        if sources[-1] != self._arena.taken or rows[-1] * row_bytes > len(memory):
+            return  # A refused batch has left a gap, or an earlier result is among the chunks.
+        result: NDArray = np.ndarray(self._shape(), dtype, memory)
+        commit(memory[sources[-1] : result.nbytes])
+        self._arena.release()
+        settings, stop = self._settings, len(waiting)
+        while stop:
+            start = min(bisect_left(rows, rows[stop] - HUGE_BYTES // row_bytes), stop - 1)
+            part = result[rows[start] : rows[stop]]
+            is_unmoved = sources[stop] == rows[stop] * row_bytes
+            if not (is_unmoved and np.may_share_memory(waiting[start], memory)):
+                if (
+                    sources[stop] > rows[start] * row_bytes
+                ):  # They lie where they are to be written.
+                    waiting[start:stop] = [chunk.copy() for chunk in waiting[start:stop]]
+                reorder(
+                    part, waiting[start:stop], settings.order, 0, settings.padding, settings.left
+                )
+            waiting[start:stop], stop = [part], start  # After an interrupt, nothing is lost.
+        self._result, self._done, self._waiting = result, self.rows, []
 
     def _drain(self, result: NDArray) -> None:
         settings = self._settings

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pystate._common.checks import whole_number
 from pystate._common.nested import Path, describe_path, map_leaves
+from pystate.gathering._arena import Arena
 from pystate.gathering._column import Settings, keep
 from pystate.gathering._leaves import ARRAYS, values_of
-from pystate.gathering._memory import Arena, prepare_folder
+from pystate.gathering._memory import prepare_folder
 from pystate.gathering._table import Table
 from pystate.kernels._copy import RowOrder, Side, pads_left
 
@@ -57,32 +58,33 @@ class EvalLoopContainer(_Collector):
         self.do_nested_concat = do_nested_concat
         self._arena = Arena(settings.folder)
         self._batches: list[Any] = []  # without do_nested_concat
-        self._count = self._moved = 0
+        self._moved = 0
         self._moved_rows: dict[Path, int] = {}
 
     def add(self, tensors: Any) -> None:
         """Add a batch: tensors or arrays, in any nesting of lists, tuples and mappings."""
-        if not self.do_nested_concat:
-            self._batches.append(map_leaves(self._keep, tensors))
-        elif tensors is None and self._count == 0:
-            return
-        else:
-            self._table.add(tensors, self._table.arrays_in(tensors))
-        self._count += 1
+        table = self._table
+        with table.lock:
+            if not self.do_nested_concat:
+                self._batches.append(map_leaves(self._keep, tensors))
+            elif tensors is not None or self._count:
+                table.add(tensors, table.arrays_in(tensors))
 
     def to_cpu_and_numpy(self) -> None:
         """Move what has been added from its device to the host."""
-        for path, column in self._table.columns.items():
-            column.offload()
-            self._moved_rows[path] = column.rows
-        for index in range(self._moved, len(self._batches)):
-            self._batches[index] = map_leaves(self._offload, self._batches[index])
-        self._moved = self._count
+        with self._table.lock:
+            for column in self._table.columns.values():
+                column.offload()
+            for index in range(self._moved, len(self._batches)):
+                self._batches[index] = map_leaves(self._offload, self._batches[index])
+            rows = {path: column.rows for path, column in self._table.columns.items()}
+            self._moved, self._moved_rows = self._count, rows
 
     def get_arrays(self) -> Any:
         """All that has been added, or None if nothing has."""
-        self.to_cpu_and_numpy()
-        return self._table.result() if self.do_nested_concat else self._batches or None
+        with self._table.lock:
+            self.to_cpu_and_numpy()
+            return self._table.result() if self.do_nested_concat else self._batches or None
 
     @property
     def arrays(self) -> Any:
@@ -107,6 +109,10 @@ class EvalLoopContainer(_Collector):
             return narrow if torch.allclose(narrow.to(exact), exact, 0, 0, True) else exact
 
         return self._table.result(restore)
+
+    @property
+    def _count(self) -> int:
+        return self._table.batches + len(self._batches)
 
     def _keep(self, path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, ARRAYS):
@@ -157,16 +163,15 @@ class DistributedTensorGatherer(_Collector):
         left, folder = pads_left(padding_side, name), prepare_folder(spill_dir)
         sizes = self.num_samples, self.process_length
         super().__init__(Settings(padding_index, left, folder, order, *sizes), "arrays")
-        self._received = 0
 
     def add_arrays(self, arrays: Any) -> None:
         """Add a gathered batch: every rank's rows, in rank order. None is ignored."""
         if arrays is None:
             return
-        found = self._table.arrays_in(arrays)
-        count = self._count_rows(found)
-        self._table.add(arrays, found)
-        self._received += count
+        with self._table.lock:
+            found = self._table.arrays_in(arrays)
+            self._check_rows(found)
+            self._table.add(arrays, found)
 
     def finalize(self) -> Any:
         """The first `num_samples` rows as NumPy arrays, or None if nothing has been added."""
@@ -174,7 +179,11 @@ class DistributedTensorGatherer(_Collector):
             logger.warning("Not all data has been set. Are you sure you passed all values?")
         return self._table.result()
 
-    def _count_rows(self, arrays: dict[Path, Any]) -> int:
+    @property
+    def _received(self) -> int:
+        return next((one.rows for one in self._table.columns.values()), 0) * self.world_size
+
+    def _check_rows(self, arrays: dict[Path, Any]) -> None:
         counts = {path: len(leaf) if leaf.ndim else 1 for path, leaf in arrays.items()}
         first, count = next(iter(counts.items()), ((), 0))
         for path, other in counts.items():
@@ -195,4 +204,3 @@ class DistributedTensorGatherer(_Collector):
                 f"{self._received} of the {self.total_samples} that were expected. Check that "
                 "num_samples and make_multiple_of are those of the sampler."
             )
-        return count

@@ -152,7 +152,8 @@ def _explain(reports: list[tuple[str | None, dict[str, str]]]) -> str:
     lines = "".join(f"\n  {line}" for line in differences[:8])
     return (
         f"{operation}: the ranks disagree:{lines}\nEvery rank must make the same call, with data "
-        "of the same structure and dtypes. Other objects travel with gather_object."
+        "of the same structure and dtypes. Lists of samples travel with gather_for_metrics, and "
+        "other objects with gather_object."
     )
 
 

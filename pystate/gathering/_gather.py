@@ -1,7 +1,7 @@
 """Collectives that join or align the ranks' data."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,6 @@ from pystate._common.nested import (
     Path,
     describe_path,
     flatten,
-    leaves,
     map_leaves,
     rebuilder,
 )
@@ -27,6 +26,17 @@ from pystate.gathering._exchange import (
 )
 from pystate.gathering._leaves import ARRAYS, require_arrays, rows_of
 from pystate.gathering._nested import nested_truncate
+from pystate.gathering._samples import (
+    Records,
+    are_samples,
+    as_samples,
+    digests_of_lists,
+    is_array_or_none,
+    is_samples,
+    is_undecided,
+    may_be_samples,
+    outline_of_records,
+)
 from pystate.gathering._terms import ROOT, Contents, take_apart
 from pystate.kernels._copy import RowOrder, Side, concat, empty_like, pads_left, reorder
 from pystate.kernels._padding import padding_element
@@ -73,8 +83,8 @@ def gather_for_metrics(
     limit, state = num_samples, GradientState()
     if limit is None and state.end_of_dataloader and state.remainder > 0:
         limit = state.remainder
-    is_samples = (lambda _: True) if use_gather_object else _is_samples
-    options = padding_index, padding_side, limit, interleaved, is_samples
+    picks_samples = _everything if use_gather_object else may_be_samples
+    options = padding_index, padding_side, limit, interleaved, picks_samples
     return _Gathering("gather_for_metrics", input_data, *options).run()
 
 
@@ -85,7 +95,7 @@ def gather_object(object: Any) -> Any:
     """
     if not has_ranks("gather_object"):
         return object
-    deliveries = exchange("gather_object", lambda: Parcel({}, _as_samples(object)))
+    deliveries = exchange("gather_object", lambda: Parcel({}, as_samples(object)))
     return [sample for delivery in deliveries for sample in delivery.note]
 
 
@@ -149,7 +159,11 @@ class _Gathering:
             values[path] = joined.to(own.device) if isinstance(own, Tensor) else joined
         lists = zip(*(delivery.note[1] for delivery in deliveries), strict=True)
         for path, parts in zip(self._sample_paths, lists, strict=True):
-            values[path] = self._join_samples(path, parts)
+            if any(isinstance(part, Records) for part in parts):
+                values[path] = self._gather_records(path, parts)
+            else:
+                values[path] = self._join_samples(path, parts)
+        self._warn_of_lists_left_behind([delivery.note[2] for delivery in deliveries])
         return rebuilder(self.data, self.is_samples)(values)
 
     def _check_options(self) -> None:
@@ -161,9 +175,9 @@ class _Gathering:
         self._check_options()
         self._flat = flatten(self.data, self.is_samples)
         samples = {
-            path: _as_samples(leaf)
+            path: outline_of_records(leaf) if self._is_undecided(leaf) else as_samples(leaf)
             for path, leaf in self._flat.leaves.items()
-            if self.is_samples and (self.is_samples(leaf) or not (path or _is_array_or_none(leaf)))
+            if self.is_samples and (self.is_samples(leaf) or not (path or is_array_or_none(leaf)))
         }
         if not samples:
             require_arrays(self._flat)
@@ -182,8 +196,35 @@ class _Gathering:
             **contents.terms,
             **{describe_path(ROOT, path): "a list of samples" for path in samples},
         }
-        note = contents.others, [samples[path] for path in self._sample_paths]
+        leaves_some_behind = self.is_samples is None and len(rest) > len(arrays)
+        digests = digests_of_lists(self.data) if leaves_some_behind else {}
+        note = contents.others, [samples[path] for path in self._sample_paths], digests
         return Parcel(terms, note, contents.tensors)
+
+    def _is_undecided(self, value: Any) -> bool:
+        return self.is_samples is may_be_samples and is_undecided(value)
+
+    def _gather_records(self, path: Path, parts: tuple[Any, ...]) -> Any:
+        """The ranks now know enough to agree on what they are, and send them as that."""
+        records = nested = self._flat.leaves[path]
+        for key in reversed(path):  # Errors then name them as they stand in the data.
+            nested = {key: nested}
+        whole = are_samples(parts, describe_path(ROOT, path))
+        picks = (lambda value: value is records) if whole else is_samples
+        joined = replace(self, data=nested, is_samples=picks).run()
+        for key in path:
+            joined = joined[key]
+        return joined
+
+    def _warn_of_lists_left_behind(self, digests: list[dict[Path, bytes]]) -> None:
+        for path in digests[0]:
+            if len({own.get(path) for own in digests}) > 1:
+                warnings.warn(
+                    f"{self.operation}: {describe_path(ROOT, path)} is a list that differs between "
+                    "the ranks, and each keeps its own, since only tensors and arrays are joined. "
+                    "gather_for_metrics joins such lists too.",
+                    stacklevel=4,
+                )
 
     def _join_arrays(self, path: Path, parts: tuple[Any, ...]) -> Any:
         if self.padding is None and len({part.shape[1:] for part in parts}) > 1:
@@ -220,41 +261,20 @@ class _Gathering:
             )
 
     def _trim_own(self) -> Any:
-        def trim(leaf: Any) -> Any:
+        def trim(path: Path, leaf: Any) -> Any:
+            if self._is_undecided(leaf):
+                name = describe_path(ROOT, path)
+                if not are_samples([outline_of_records(leaf)], name):
+                    return replace(self, data=leaf, is_samples=is_samples)._trim_own()
             has_rows = leaf.ndim if isinstance(leaf, ARRAYS) else isinstance(leaf, (list, tuple))
             return leaf[: self.limit] if has_rows else leaf
 
         own = flatten(self.data, self.is_samples).leaves
-        return rebuilder(self.data, self.is_samples)({p: trim(leaf) for p, leaf in own.items()})
+        return rebuilder(self.data, self.is_samples)({p: trim(p, leaf) for p, leaf in own.items()})
 
 
-def _is_samples(value: Any) -> bool:
-    """Whether this is a list with one object for each sample, not a container of batched arrays."""
-    if type(value) not in (list, tuple):
-        return False
-    held = [leaf for _, leaf in leaves(value)]
-    if type(value) is tuple:
-        # A DataLoader collates strings into a tuple, but (predictions, references) is two columns.
-        columns = all(member is None or type(member) is list for member in value)
-        if columns or any(isinstance(leaf, ARRAYS) for leaf in held):
-            return False
-        return any(leaf is not None for leaf in held)
-    if not any(isinstance(leaf, Tensor) for leaf in held):
-        return True  # even of NumPy arrays, which to accelerate are objects
-    # One record for each sample, such as {"id": "a", "score": tensor(0.5)}.
-    records = not any(map(_is_array_or_none, value))
-    return records and not all(leaf is None or isinstance(leaf, Tensor) for leaf in held)
-
-
-def _is_array_or_none(value: Any) -> bool:
-    return value is None or isinstance(value, ARRAYS)
-
-
-def _as_samples(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.ndim:
-        return value  # each of its rows would be pickled with the whole storage
-    whole = isinstance(value, (str, bytes, Mapping)) or getattr(value, "ndim", None) == 0
-    return list(value) if isinstance(value, Iterable) and not whole else [value]
+def _everything(value: Any) -> bool:
+    return True
 
 
 def _check_padding(operation: str, path: Path, value: Any, dtype: Any) -> None:

@@ -87,11 +87,20 @@ def check_alike(first: Flat, later: Flat, root: str) -> None:
         if isinstance(leaf, ARRAYS) != (mark is _AnArray):
             raise _unlike(first, later, root, path)
         if mark is not _AnArray and not _equal(mark, leaf):
+            if type(leaf).__name__.endswith("Cache"):
+                raise ValueError(describe_cache(describe_path(root, path), type(leaf).__name__))
             raise ValueError(
                 f"{describe_path(root, path)} is {leaf!r:.60} now but was {mark!r:.60} before. "
                 "Only tensors and arrays are concatenated, so one would be lost. Put such values "
                 "in a NumPy array, or leave them out."
             )
+
+
+def describe_cache(name: str, kind: str) -> str:
+    return (
+        f"{name} is a {kind}, the model's cache of keys and values, which has no row for each "
+        "sample. Call the model with use_cache=False, or leave past_key_values out."
+    )
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -3,9 +3,13 @@
 import math
 import mmap
 import os
+import sys
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,12 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pystate.gathering._leaves import NDArray, has_host_bytes, numpy_dtype
-from pystate.kernels._copy import copy_bytes
+from pystate.gathering._leaves import NDArray
+from pystate.kernels._copy import touch_pages
 
-_ALIGNMENT = 64
-_SMALLEST_SLAB = 256 << 10
-_HUGE_SLAB = 4 << 20
+HUGE_BYTES = 4 << 20  # From here on, huge pages and threads pay.
+_STAGING_BYTES = 16 << 20
+_WORTH_STAGING = 256 << 10
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+_MOST_RESERVED = 1 << 44  # This is an eighth of a process's addresses.
+_reservations: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 def prepare_folder(spill_dir: str | os.PathLike[str] | None) -> Path | None:
@@ -53,71 +60,73 @@ def allocate(shape: Sequence[int], dtype: np.dtype[Any], folder: Path | None) ->
 
 
 def commit(array: NDArray) -> None:
-    """Make the system hand over the pages that it has only promised."""
+    """Make the system hand over the pages that it has only promised. Their content is lost."""
     if not isinstance(array, np.memmap) and not array.dtype.hasobject and array.nbytes:
-        # Through torch, whose threads share the work of clearing them.
-        torch.from_numpy(array.reshape(-1).view(np.uint8))[:: mmap.PAGESIZE].zero_()
+        touch_pages(array)
+
+
+def new_pages(size: int) -> NDArray:
+    """They go back to the system with their last view, which malloc does not promise."""
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(f"no memory for another {size / 1e6:,.1f} MB") from None
+    return _as_array(pages)
+
+
+def reserve_addresses() -> NDArray | None:
+    """Room for an array as large as the machine's memory. Only the pages that are written count.
+
+    None where the system will not promise that, as under `ulimit -v`.
+    """
+    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if sys.platform != "linux" or (len(_reservations) + 1) * size > _MOST_RESERVED:
+        return None
+    try:
+        _reservations.add(pages := mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE))
+    except OSError:
+        return None
+    return _as_array(pages)
 
 
 def assign(array: NDArray, values: Any) -> None:
-    if isinstance(values, Tensor):
+    if not isinstance(values, Tensor):
+        array[...] = values
+    elif values.is_cuda and values.nbytes >= _WORTH_STAGING:
+        stream = torch.cuda.current_stream(values.device)
+        copy_in_stages(torch.from_numpy(array), values, stream.record_event)
+    else:
         # Not values.numpy(), after which the caller could never resize that tensor.
         torch.from_numpy(array).copy_(values)
-    else:
-        array[...] = values
 
 
-class Arena:
-    """Private copies of arrays, packed into slabs that are freed with their last copy.
+def copy_in_stages(out: Tensor, values: Tensor, record_event: Callable[[], Any]) -> None:
+    """A GPU writes fast only to pinned memory. One such buffer is emptied while the other fills."""
+    length = min(values.numel(), _STAGING_BYTES // values.element_size())
+    options: dict[str, Any] = {"dtype": values.dtype, "device": "cpu", "pin_memory": values.is_cuda}
+    buffers = cycle(torch.empty(length, **options) for _ in range(2))
+    filling: deque[tuple[Tensor, Tensor, Any]] = deque()
 
-    One allocation for each batch would land between the model's short-lived ones, and keep the
-    allocator from reusing or returning the space around it.
-    """
+    def empty_the_oldest() -> None:
+        target, buffer, event = filling.popleft()
+        event.synchronize()
+        target.copy_(buffer)
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self._slab: NDArray = np.empty(0, np.uint8)
-        self._used = self._taken = 0
+    for target, source in zip(
+        out.view(-1).split(length), values.reshape(-1).split(length), strict=True
+    ):
+        buffer = next(buffers)[: len(source)].copy_(source, non_blocking=True)
+        filling.append((target, buffer, record_event()))
+        if len(filling) == 2:
+            empty_the_oldest()
+    empty_the_oldest()
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray:
-        size = math.prod(shape) * dtype.itemsize
-        if size == 0 or dtype.hasobject:
-            return np.empty(shape, dtype)
-        return self.take(shape, dtype, size)
 
-    def take(self, shape: Sequence[int], dtype: np.dtype[Any], size: int) -> NDArray:
-        """`empty`, for a caller who knows the size in bytes, and that it is above 0."""
-        if self._used + size > len(self._slab):
-            self._slab, self._used = self._new_slab(size), 0
-        start = self._used
-        self._used += size + -size % _ALIGNMENT
-        self._taken += size
-        if self.folder is None:
-            return np.ndarray(shape, dtype, self._slab, start)
-        return self._slab[start : start + size].view(dtype).reshape(shape)  # still a np.memmap
-
-    def copy(self, values: Any) -> NDArray:
-        array = self.empty(values.shape, numpy_dtype(values))
-        if not (has_host_bytes(values) and copy_bytes(array, values)):
-            assign(array, values)
-        return array
-
-    def release(self) -> None:
-        self._slab, self._used, self._taken = np.empty(0, np.uint8), 0, 0
-
-    def _new_slab(self, least: int) -> NDArray:
-        # An eighth of the whole: slabs stay few, and freeing them in turn keeps the peak low.
-        size = max(least, _SMALLEST_SLAB, min(self._taken, _HUGE_SLAB), self._taken // 8)
-        if self.folder is not None:
-            return allocate([size], np.dtype(np.uint8), self.folder)
-        try:
-            slab = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        except OSError:
-            raise MemoryError(f"no memory for another {size / 1e6:,.1f} MB") from None
-        if size >= _HUGE_SLAB:
-            with suppress(AttributeError, OSError):
-                slab.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(slab, np.uint8)
+def _as_array(pages: mmap.mmap) -> NDArray:
+    if len(pages) >= HUGE_BYTES:
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def _claim_disk(file: IO[bytes], size: int) -> None:
@@ -125,6 +134,6 @@ def _claim_disk(file: IO[bytes], size: int) -> None:
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
         return
-    for start in range(0, size, _HUGE_SLAB):
-        file.write(bytes(min(_HUGE_SLAB, size - start)))
+    for start in range(0, size, HUGE_BYTES):
+        file.write(bytes(min(HUGE_BYTES, size - start)))
     file.flush()

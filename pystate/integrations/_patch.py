@@ -1,12 +1,14 @@
 """Puts pystate's classes in the place of transformers' own."""
 
 import inspect
+import re
 import warnings
+from functools import wraps
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from pystate.gathering import EvalLoopContainer
+from pystate.gathering._leaves import describe_cache
 from pystate.monitor import DebugUnderflowOverflow
 
 _KNOWN_MAJOR_VERSIONS = ("4", "5")
@@ -16,7 +18,7 @@ _HOMES: dict[type, str] = {
     EvalLoopContainer: "transformers.trainer_pt_utils",
 }
 
-_originals: dict[tuple[ModuleType, type], type] = {}
+_originals: dict[Any, Any] = {}
 
 
 class TransformersPatch:
@@ -32,9 +34,10 @@ class TransformersPatch:
     def undo(self) -> None:
         """Give transformers its own classes back."""
         while _originals:
-            (module, ours), original = _originals.popitem()
-            if getattr(module, ours.__name__, None) is ours:  # else someone has patched it since
-                setattr(module, ours.__name__, original)
+            (owner, ours), original = _originals.popitem()
+            name = ours.__name__
+            if getattr(owner, name, None) is ours:  # Otherwise someone has patched it since.
+                setattr(owner, name, original)
 
     def __enter__(self) -> "TransformersPatch":
         return self
@@ -64,7 +67,26 @@ def patch_transformers() -> TransformersPatch:
         for module in map(import_module, (home, "transformers.trainer")):
             _originals[module, ours] = getattr(module, ours.__name__)
             setattr(module, ours.__name__, ours)
+    trainer = import_module("transformers.trainer").Trainer
+    loop = _naming_caches(trainer.evaluation_loop)
+    _originals[trainer, loop], trainer.evaluation_loop = trainer.evaluation_loop, loop
     return TransformersPatch(began=True)
+
+
+def _naming_caches(evaluation_loop: Any) -> Any:
+    """accelerate refuses a cache among the outputs before the container sees it."""
+
+    @wraps(evaluation_loop)
+    def loop(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluation_loop(*args, **kwargs)
+        except TypeError as error:
+            if not (found := re.search(r"Unsupported types.*?(\w*Cache)'", str(error))):
+                raise
+            advice = 'Or pass ignore_keys=["past_key_values"] to evaluate and predict.'
+            raise TypeError(f"{describe_cache('One of the outputs', found[1])} {advice}") from error
+
+    return loop
 
 
 def _find_obstacle(version: str) -> str | None:

@@ -32,6 +32,7 @@ __all__ = [
     "pad_concat",
     "pads_left",
     "reorder",
+    "touch_pages",
 ]
 
 Array = TypeVar("Array", Tensor, np.ndarray[Any, Any])
@@ -39,6 +40,8 @@ Side = Literal["left", "right"]
 
 # (out, source): copies between CPU arrays of one shape, with threads. False if it cannot.
 copy_bytes = native.copy_bytes
+# (array): has the system hand over its new pages, with threads. Its content is lost.
+touch_pages = native.touch_pages
 
 
 def pad_concat(

@@ -53,6 +53,9 @@ def test_yaml_anchors_merges_and_markers(parse):
     [
         *(("--name it's", "it's"), (r"--name C:\runs\new", r"C:\runs\new"), ("--name #1", "#1")),
         *(("--name='a b'", "a b"), (r'--name "a \"b\""', 'a "b"'), ('--name ""', "")),
+        *((f"--name {a}\\\n  --learning_rate 1", "a") for a in ("a", '"a"')),
+        *((f"--name {path}\n--learning_rate 1", path) for path in ("C:\\", "runs\\new\\")),
+        *(("--name 'a\nb'", "a\nb"), ('--name "--x 1\n--y 2"', "--x 1\n--y 2")),
         (r'--name "C:\my runs\"', "C:\\my runs\\"),
     ],
 )
@@ -78,6 +81,12 @@ REFUSED = [
     ("yaml", "name: “a”", "curly quotes"),
     ("args", "--name “a b”", "line 1: “a opens a quote"),
     ("args", '\n--name "a', 'line 2: "a opens a quote'),
+    ("args", '\n--name "a\n--extra "b"', 'line 2: "a opens a quote that is not closed'),
+    ("args", '--name "a --extra="b"', 'line 1: "a opens a quote that is not closed'),
+    ("args", "--name 'a\n--fp16 # the users' choice", "line 1: 'a opens a quote that is not"),
+    ("args", "\n--layers 1 2 #comment", "line 2: #comment may be a comment or a value"),
+    ("args", "--layers 1\n—fp16", "line 2: —fp16 begins with a long dash"),
+    ("args", "--layers 1\\\n2", "line 1: 1\\ runs on into the next line"),
     ("yaml", "name: a\n---\nname: b", "2 documents"),
     ("yaml", "name: *.txt", "line 1"),
     ("yaml", "name: \x07", "cannot be read as YAML"),

@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -50,3 +51,27 @@ def test_a_folder_of_checkpoints_with_numpy_values_in_them(tmp_path, capsys):
         "pickled torch.nn.modules.linear.Linear, and loading that could run code. "
         "Save the state_dict by itself.\n"
     )
+
+
+def test_an_fp4_tensor_does_not_stop_the_others(tmp_path, capsys):
+    packed = torch.zeros(2, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file(
+        state := {"packed": packed, "bad": torch.tensor([torch.nan])}, tmp_path / "a.safetensors"
+    )
+    torch.save(state, tmp_path / "b.pt")
+    assert main(["scan", str(tmp_path)]) == 1
+    assert "2 of 4 tensors" in capsys.readouterr().err
+
+
+def test_a_file_from_numpy_1_is_read(tmp_path):
+    torch.save({"best": np.float32(1), "order": np.arange(3), "x": torch.ones(1)}, tmp_path / "a")
+    with zipfile.ZipFile(tmp_path / "a") as new, zipfile.ZipFile(tmp_path / "b.pt", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b"numpy._core", b"numpy.core"))
+    assert main(["scan", str(tmp_path / "b.pt")]) == 0
+
+
+def test_a_deeply_nested_index_is_refused(tmp_path, capsys):
+    (index := tmp_path / "m.index.json").write_text("[" * 100_000)
+    assert main(["scan", str(index)]) == 2
+    assert "nested too deeply" in capsys.readouterr().err

@@ -232,6 +232,39 @@ def test_a_list_of_numpy_values_is_samples_and_a_tuple_of_lists_is_columns(group
     group(size).run(on_each(check))
 
 
+@pytest.mark.parametrize("boxes", [[[0, 1], [2, 3]], [[2, 2], [2]], [[1], []], [[1, 1], [1, 2]]])
+def test_records_of_tensors_are_samples_where_that_can_be_told(group, boxes):
+    def records(counts):
+        return [{"boxes": torch.ones(count, 4), "id": torch.tensor(count)} for count in counts]
+
+    def run():
+        own = records(boxes[PartialState().process_index])
+        return gather_for_metrics({"found": own, "n": torch.ones(1)}, num_samples=3)["found"]
+
+    torch.testing.assert_close(group(2).run(run), [records([*boxes[0], *boxes[1]][:3])] * 2)
+
+
+def test_one_record_for_each_layer_stays_structure_and_warns_once(group):
+    def run():
+        with pytest.warns(UserWarning, match=r"data\['layers'\].*use_gather_object"):
+            gather_for_metrics(data := {"layers": [{"keys": torch.ones(3, 4)}] * 2})
+        return gather_for_metrics(data)
+
+    torch.testing.assert_close(
+        group(2).run(run), [{"layers": [{"keys": torch.ones(6, 4)}] * 2}] * 2
+    )
+
+
+def test_gather_warns_of_a_list_that_it_leaves_behind(group):
+    def run():
+        rank = PartialState().process_index
+        gather({"id": torch.ones(2), "classes": ["a", "b"]})
+        with pytest.warns(UserWarning, match=r"data\['text'\].*gather_for_metrics"):
+            return gather({"id": torch.ones(2), "text": ["a", str(rank)]})["text"]
+
+    assert group(2).run(run) == [["a", "0"], ["a", "1"]]
+
+
 def test_a_real_accelerators_loader_says_what_to_drop():
     def evaluate():
         import accelerate

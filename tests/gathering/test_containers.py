@@ -4,6 +4,9 @@ import pickle
 import random
 import sys
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,8 +18,9 @@ from pystate import (
     EvalLoopContainer,
     SequentialDistributedSampler,
     nested_concat,
+    pad_concat,
 )
-from pystate.gathering import _column
+from pystate.gathering import _column, _memory
 from tests.helpers import cuda_synchronisations, run_python
 
 Pair = namedtuple("Pair", "values note")
@@ -270,6 +274,115 @@ def test_an_interrupted_result_can_be_asked_for_again(make, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         collector.get_arrays()
     assert collector.get_arrays().tolist() == padded(samples).tolist()
+
+
+def interrupted_at(line, function, *arguments):
+    """Raise KeyboardInterrupt at that line of pystate's. Returns whether it got so far."""
+    lines = count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if "pystate/gathering" in frame.f_code.co_filename else None
+
+    sys.settrace(trace)
+    try:
+        function(*arguments)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize(("before", "width"), [(0, 2), (1, 2), (2, 2), (1, 3)])
+def test_ctrl_c_at_any_line_adds_a_batch_whole_or_not_at_all(make, before, width):
+    def batch(value, width=2):
+        return np.full((1, width), value), np.array([value])
+
+    for line in count():
+        collector = make(before + 2)
+        for _ in range(before):
+            collector.add(batch(1))
+        if not interrupted_at(line, collector.add, batch(2, width)):
+            break
+        wide, flat = collect(collector, [batch(3)])
+        assert wide[:, 0].tolist() == flat.tolist()
+        assert flat[flat > 0].tolist() in ([1] * before + [3], [1] * before + [2, 3])
+    assert line > 20
+
+
+def test_threads_lose_no_row_and_keep_the_leaves_in_line(make):
+    collector, interval = make(2000), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            batches = [(np.full((1, 1 + n % 3), n), np.array([n])) for n in range(2000)]
+            list(pool.map(collector.add, batches))
+    finally:
+        sys.setswitchinterval(interval)
+    wide, flat = collector.get_arrays()
+    assert (wide[:, 0].tolist(), sorted(flat)) == (flat.tolist(), list(range(2000)))
+
+
+def large_batches(lengths):
+    return [np.random.rand(1 + n % 3, length, 700) for n, length in enumerate(lengths)]
+
+
+LENGTHS = {
+    "equal": [64] * 24,
+    "one a little short": [64] * 7 + [63] + [64] * 16,
+    "ragged": [1 + 37 * n % 90 for n in range(40)],
+    "the widest last": [20] * 30 + [70],
+    "huge and empty": [500, 0, 499, 3],
+}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", LENGTHS)
+def test_a_large_result_is_built_in_the_memory_of_its_batches(lengths, side, monkeypatch):
+    batches, container = large_batches(LENGTHS[lengths]), EvalLoopContainer(padding_side=side)
+    with monkeypatch.context() as patch:
+        if sys.platform == "linux":
+            patch.setattr(_column, "allocate", None)
+        early = collect(container, batches)
+    late = collect(pickle.loads(pickle.dumps(container)), more := large_batches([99]))
+    assert np.array_equal(collect(container, more), late)
+    assert np.array_equal(early, pad_concat(batches, padding_side=side))
+    assert np.array_equal(late, pad_concat(batches + more, padding_side=side))
+
+
+def test_a_large_result_survives_an_interrupt_a_refused_batch_and_a_wider_dtype():
+    batches = large_batches(LENGTHS["the widest last"])
+
+    def filled():
+        container = EvalLoopContainer()
+        for batch in batches:
+            container.add((batch, X))
+        return container
+
+    for line in range(30, 300, 9):
+        interrupted_at(line, (container := filled()).get_arrays)
+        assert np.array_equal(container.get_arrays()[0], pad_concat(batches))
+    with pytest.raises(ValueError, match="dimensions"):
+        (container := filled()).add((batches[-1], X[0]))
+    for container, last in [(container, batches[0]), (filled(), batches[0].astype("c16"))]:  # noqa: B020
+        assert np.array_equal(collect(container, [(last, X)])[0], pad_concat([*batches, last]))
+
+
+@pytest.mark.parametrize("length", [1, 8, 9, 33])
+def test_a_copy_in_stages_is_whole(device, length, monkeypatch):
+    monkeypatch.setattr(_memory, "_STAGING_BYTES", 32)
+    values, out = torch.randn(2, length, device=device).bfloat16().T, torch.empty(length, 2)
+    record = torch.cuda.current_stream().record_event if values.is_cuda else Mock
+    _memory.copy_in_stages(out, values, record)
+    assert torch.equal(out, values.float().cpu())
+
+
+def test_a_cache_of_keys_and_values_is_named(make):
+    transformers, collector = pytest.importorskip("transformers"), make(2)
+    with pytest.raises(ValueError, match=r"'cache'\] is a DynamicCache.*use_cache=False"):
+        collect(collector, [{"x": X, "cache": transformers.DynamicCache()} for _ in range(2)])
 
 
 @pytest.mark.parametrize("make", ["container on disk", "gatherer on disk"], indirect=True)

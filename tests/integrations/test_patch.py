@@ -52,6 +52,20 @@ def test_the_debug_flag_still_reports(tmp_path, capsys):
     assert "classifier Linear" in capsys.readouterr().out
 
 
+def test_a_cache_among_the_outputs_is_named(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
+    arguments = transformers.TrainingArguments(str(tmp_path), report_to=[], use_cpu=True)
+    trainer = transformers.Trainer(model, arguments, compute_metrics=lambda _: {})
+    model.config.use_cache, model.config.keys_to_ignore_at_inference = True, []
+    rows = [{"input_ids": torch.arange(6), "labels": torch.arange(6)}] * 4
+    with patch_transformers():
+        with pytest.raises(TypeError, match=r"a DynamicCache.*use_cache=False"):
+            trainer.evaluate(rows)
+        assert "eval_loss" in trainer.evaluate(rows, ignore_keys=["past_key_values"])
+    assert not hasattr(transformers.Trainer.evaluation_loop, "__wrapped__")
+
+
 def test_it_is_idempotent_and_can_be_undone():
     outer = patch_transformers()
     with patch_transformers():

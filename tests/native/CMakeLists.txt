@@ -46,13 +46,14 @@ function(add_mutant name kernel right wrong)
 endfunction()
 
 add_test_program(scan_test scan "${PYSTATE_CSRC}/cuda/scan.cu")
-add_mutant(scan_dropped_tail scan "if (tail + stride.first < task.count)" "if (false)")
+add_mutant(scan_dropped_tail scan "i < count - in_vectors" "i < head")
 add_mutant(scan_missing_barrier scan "__syncthreads()" "")
-add_mutant(scan_overrun scan "tail + stride.first < task.count" "tail + stride.first <= task.count")
+add_mutant(scan_overrun scan "i < count - in_vectors" "i <= count - in_vectors")
 
 add_test_program(copy_test copy "${PYSTATE_CSRC}/cuda/copy.cu")
 add_mutant(copy_dropped_stride copy "segment += teams" "segment += teams + 1")
 add_mutant(copy_misaligned copy "bits |= dims[d].from_stride | " "bits |= ")
+add_mutant(copy_shifted_overread copy "2 * kVectorBytes <= end" "kVectorBytes <= end")
 add_mutant(copy_overrun copy "if (column < stop)" "if (column <= stop)")
 
 add_test_program(stats_test stats "${PYSTATE_CSRC}/cuda/stats.cu")

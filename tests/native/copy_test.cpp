@@ -114,6 +114,19 @@ void long_rows() {
   }
 }
 
+// The source, the destination, the data's ends and the row's ends each have any alignment.
+void odd_rows() {
+  for (int round = 0; round < 150; ++round) {
+    const int itemsize = 1 << between(0, 3);
+    const int64_t width = between(200, 900) / itemsize;
+    check(contiguous(itemsize, {2, 2, width}, between(0, 15)),
+          {contiguous(itemsize, {1, between(1, 2), between(0, width)}, between(0, 15)),
+           contiguous(itemsize, {1, 2, width - between(0, 3)}, between(0, 15))},
+          {}, between(0, 1));
+  }
+  check(contiguous(2, {2, 50'259}), {contiguous(2, {2, 50'257}, 1)}, {}, true);
+}
+
 void misfits_are_refused() {
   const Array out = contiguous(4, {4, 3});
   for (const Shape& shape : {Shape{2, 4}, Shape{2}, Shape{3, 3}}) {
@@ -141,6 +154,7 @@ int main(int, char** argv) {
   on_cuda = argv[1] == std::string("cuda");
   random_jobs();
   long_rows();
+  odd_rows();
   misfits_are_refused();
   if (on_cuda) launches();
   std::puts("all right");

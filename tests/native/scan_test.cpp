@@ -194,6 +194,9 @@ void long_tensors() {
          all_nan({kTypes[1], Array(2, {300, 128}, {256, 1})}),
          all_nan({kTypes[0], Array(4, {301, 70}, {211, 3})}),
          all_nan(row_of(kTypes[3], 300'001, 1))});
+  // Rows of several segments: odd ones, as in logits[:, :-1], and some with gaps.
+  check({all_nan({kTypes[1], Array(2, {2, 2, 50'257}, {3 * 50'259, 50'259, 1})}),
+         all_nan({kTypes[0], Array(4, {3, 9001}, {20'000, 2})})});
 }
 
 void most_dimensions() {

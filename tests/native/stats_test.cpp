@@ -16,6 +16,8 @@ void check(bool on_cuda, DType dtype, int64_t count) {
   const int size = itemsize(dtype);
   const Array now(size, {count}, {1}, between(0, 1)), before(size, {count}, {1}, between(0, 3) / 3);
   const bool compared = between(0, 1), dirty = between(0, 1);
+  // Bounds that float32 would round to 1 and 3 leave those values out.
+  const double low = 1 + 1e-12 * between(-1, 1), high = 3 + 1e-12 * between(-1, 1);
   Moments want;
   for (int64_t i = 0; i < count; ++i) {
     const Value value = kValues[between(0, dirty ? 7 : 4)], previous = kValues[between(0, 4)];
@@ -24,7 +26,7 @@ void check(bool on_cuda, DType dtype, int64_t count) {
     const double x = value.number, change = std::abs(x - previous.number);
     (std::isnan(x) ? want.nans : x > 0 ? want.posinfs : want.neginfs) += !std::isfinite(x);
     if (std::isfinite(x)) {
-      merge(want, {x, x, x, std::abs(x), double(x == 0), double(1 <= x && x <= 3)});
+      merge(want, {x, x, x, std::abs(x), double(x == 0), double(low <= x && x <= high)});
     }
     if (compared) {
       want.abs_change += change;
@@ -32,7 +34,7 @@ void check(bool on_cuda, DType dtype, int64_t count) {
       want.close += change <= 1 + std::abs(previous.number) / 2;
     }
   }
-  const StatsJob job{now.at(0), compared ? before.at(0) : nullptr, count, dtype, 1, 3, 0.5, 1};
+  const StatsJob job{now.at(0), compared ? before.at(0) : nullptr, count, dtype, low, high, 0.5, 1};
   Moments got;
   if (on_cuda) {
     std::vector<Moments> partials(between(1, 3));

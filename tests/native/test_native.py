@@ -59,6 +59,7 @@ def test_kernels_match_the_oracle_under_sanitizers(programs, program, backend):
         ("norms_in_float32", "FAILED: wrong norm"),
         ("checksum_of_half_a_warp", "FAILED: wrong checksum"),
         ("copy_misaligned", "misaligned address"),
+        ("copy_shifted_overread", "heap-buffer-overflow"),
         ("copy_overrun", "heap-buffer-overflow"),
     ],
 )

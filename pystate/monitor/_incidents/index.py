@@ -1,21 +1,57 @@
 """An incident's index file, as plain data. docs/watch.md describes the format."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from pystate._common.fields import read_fields
 from pystate._common.formats import parsing, read_versioned
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._replay.optimizer import without_values
 
 FORMAT_VERSION = 2
 INDEX = "incident.json"
-_NONE = type(None)
-FIELD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(["step", "rank"], int),
-    **dict.fromkeys(["phase", "verdict"], str),
-    **dict.fromkeys(["module", "op", "file", "kind"], (str, _NONE)),
-    **{"line": (int, _NONE), "rows": (list, _NONE), "damage": list, "details": dict},
-}
+
+
+class _Details(TypedDict, total=False):
+    """It has further keys, which are shown whatever they hold."""
+
+    code: str
+    message: str
+    exception: str
+    own_line: list[str]
+    operands: list[str]
+    live: list[str]
+    divergence: list[str]
+    notes: list[str]
+    trail: list[str]
+    result: str | None
+    other_weights: str | None
+    source: str | None
+    healthy_row: float | None
+    versions: dict[str, Any]
+
+
+class _OfIncident(TypedDict):
+    step: int
+    rank: int
+    phase: str
+    verdict: str
+    module: str | None
+    op: str | None
+    file: str | None
+    kind: str | None
+    line: int | None
+    rows: list[int] | None
+    damage: list[Damage]
+    details: _Details
+
+
+class _Index(_OfIncident):
+    written_by: dict[str, str]
+    checksums: dict[str, int]
+
+
+INCIDENT_FIELDS = tuple(_OfIncident.__annotations__)
 
 
 def read_index(folder: Path) -> dict[str, Any]:
@@ -25,11 +61,7 @@ def read_index(folder: Path) -> dict[str, Any]:
             f"{folder} is no incident: it has no {INDEX}. Name one step-* or spike-* folder."
         )
     with parsing(file):
-        index = read_versioned(file, FORMAT_VERSION)
-        for name, kind in (FIELD_TYPES | {"checksums": dict}).items():
-            if not isinstance(index[name], kind):
-                raise TypeError(f"{name} is {index[name]!r:.40}")
-        list(map(Damage._make, index["damage"]))
+        index: dict[str, Any] = dict(read_fields(_Index, read_versioned(file, FORMAT_VERSION)))
         if index["format_version"] == 1:
             _upgrade(index)
     return index
@@ -37,6 +69,6 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 def _upgrade(index: dict[str, Any]) -> None:
     details = index["details"]
-    details["versions"] = index.get("written_by", {})
+    details["versions"] = index["written_by"]
     if index["phase"] == "optimizer":  # Its operands were the replay's stand-ins.
         details |= {"operands": [], "result": without_values(details.get("result"))}

@@ -15,11 +15,10 @@ from pystate._common.files import new_folder, write_text
 from pystate._common.text import dtype_name
 from pystate._common.version import __version__
 from pystate.monitor._incidents.incident import Incident
-from pystate.monitor._incidents.index import FIELD_TYPES, FORMAT_VERSION, INDEX, read_index
+from pystate.monitor._incidents.index import FORMAT_VERSION, INCIDENT_FIELDS, INDEX, read_index
 from pystate.monitor._incidents.report import REPORT, render
 from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.curves import Curves
-from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import Recording, renamed
 from pystate.monitor._live.step_scans import Range, StepRanges
 from pystate.monitor._replay.lockstep import Lockstep
@@ -68,7 +67,7 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
         index = {
             "format_version": FORMAT_VERSION,
             "written_by": {"pystate": __version__, "torch": torch.__version__},
-            **{name: getattr(incident, name) for name in FIELD_TYPES},
+            **{name: getattr(incident, name) for name in INCIDENT_FIELDS},
             "checksums": checksums,
             "frozen_digest": frozen_digest,
         }
@@ -98,8 +97,7 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
     folder = folder.parent if folder.name == INDEX else folder
     index = read_index(folder)
     verify(folder, index["checksums"])
-    incident = Incident(**{name: index[name] for name in FIELD_TYPES})
-    return replace(incident, damage=list(map(Damage._make, incident.damage)), path=folder)
+    return Incident(**{name: index[name] for name in INCIDENT_FIELDS}, path=folder)
 
 
 def _rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:

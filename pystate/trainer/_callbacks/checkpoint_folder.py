@@ -6,9 +6,10 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from pystate._common.archive import file_in, verify
+from pystate._common.fields import WrongField, read_fields
 from pystate._common.files import write_text
 from pystate._common.formats import NewerFormat, parsing, read_versioned
 
@@ -16,6 +17,23 @@ FORMAT_VERSION = 2
 _INDEX = "checkpoint.json"
 _START = ".start.json"
 _NAME = re.compile(r"(\d+)-step-\d+")
+
+
+class _Score(TypedDict):
+    name: str
+    value: str  # JSON has no NaN.
+
+
+class _Index(TypedDict):
+    step: int
+    ranks: int
+    sharded: bool
+    score: _Score | None
+    checksums: dict[str, int]
+
+
+class _Start(TypedDict):
+    callbacks: dict[str, dict[str, int]]
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
@@ -42,13 +60,10 @@ def read_index(checkpoint: Path) -> dict[str, Any]:
     file = checkpoint / _INDEX
     try:
         with parsing(file):
-            index = read_versioned(file, FORMAT_VERSION)
-            facts = {k: index[k] for k in ("step", "ranks", "sharded", "score")}
-            facts["frozen_digest"] = index.get("frozen_digest")
-            return facts | {
-                "format_version": index["format_version"],
-                "checksums": dict(index["checksums"]),
-            }
+            index = read_fields(_Index, read_versioned(file, FORMAT_VERSION))
+            if index["ranks"] < 1:
+                raise WrongField(f"ranks is {index['ranks']}, but must be 1 or more")
+            return {"frozen_digest": None, **index}  # Format 1 has none.
     except FileNotFoundError:
         raise ValueError(f"{file} is missing. Copy the whole folder.") from None
 
@@ -107,7 +122,7 @@ def read_start(directory: Path) -> dict[str, Any]:
     if not (file := directory / _START).exists():
         return {}
     with parsing(file, "Delete it."):
-        return dict(read_versioned(file, FORMAT_VERSION)["callbacks"])
+        return read_fields(_Start, read_versioned(file, FORMAT_VERSION))["callbacks"]
 
 
 def next_name(directory: Path, steps: int) -> str:

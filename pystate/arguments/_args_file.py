@@ -1,0 +1,68 @@
+"""Splits an .args file into words. A slip of the hand is an error with its line."""
+
+import re
+
+_WORD = re.compile(
+    r"""
+      (?P<skip> ^[ \t]*\#.* | \#(?=\s|$).* | \\(?=[ \t]*$) )  # a comment, or a continued line
+    | (?P<flag> -[\w-]+= )? (?P<quote> ["'] ) (?P<quoted> (?:\\.|[^\\])*? \\?? ) (?P=quote)
+      (?= \s | $ | \\[ \t]*$ )
+    | \S+
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_OPENS_A_QUOTE = re.compile(r"""(-[\w-]+=)?["'“”‘’]""")  # noqa: RUF001
+_LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
+_FLAG = re.compile(r"--?[A-Za-z_][\w-]*")
+_LINE_END = re.compile(r"[ \t]*\n(?P<indent>\s|-|#|$)?")
+
+
+def split_arguments(text: str) -> list[str]:
+    """Words between blanks. Quotes count only around a whole value, so `it's` and `C:\\x` stay."""
+    words: list[str] = []
+    for match in _WORD.finditer(text):
+        if match["skip"]:
+            continue
+        try:
+            words.append(_quoted(match) if match["quote"] else _bare(match, words[-1:]))
+        except ValueError as error:
+            line = text.count("\n", 0, match.start()) + 1
+            raise ValueError(f"line {line}: {match[0].split()[0][:60]} {error}") from None
+    return words
+
+
+def _quoted(match: re.Match[str]) -> str:
+    quote, value = match["quote"], match["quoted"]
+    # A quote that is left open runs on to the end of some later value.
+    reopens = re.search(rf"\s{_FLAG.pattern}(=|\s+){quote}", value + quote)
+    has_lines_of_flags = re.search(r"\n\s*--\w", value) and not value.lstrip().startswith("-")
+    if reopens or has_lines_of_flags:
+        raise ValueError(
+            "opens a quote that is not closed before the next flag. Close it, or write a quote "
+            f"inside the value as \\{quote}."
+        )
+    return (match["flag"] or "") + value.replace(f"\\{quote}", quote)
+
+
+def _bare(match: re.Match[str], before: list[str]) -> str:
+    word = match[0]
+    if _OPENS_A_QUOTE.match(word):
+        raise ValueError(
+            "opens a quote that is curly or is never closed. Put the value between two straight "
+            "quotes."
+        )
+    if _LONG_DASH.match(word):
+        raise ValueError("begins with a long dash. Type a flag with --, or put a value in quotes.")
+    if word[0] == "#" and not any(_FLAG.fullmatch(one) or one[:1] == "#" for one in before):
+        raise ValueError(
+            "may be a comment or a value. Put a space after the #, or put the value in quotes."
+        )
+    # A backslash that ends a Windows path, as in C:\ or runs\new\, continues no line.
+    is_continued = re.fullmatch(r"[^\\]*[^\\:]\\", word) and _LINE_END.match(
+        match.string, match.end()
+    )
+    if is_continued and is_continued["indent"] is None:
+        raise ValueError(
+            "runs on into the next line. Put a space before the backslash, or join the two lines."
+        )
+    return word[:-1] if is_continued else word

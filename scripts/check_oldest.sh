@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Tests the last commit beside the oldest version of every dependency that pyproject.toml admits.
+# Usage: scripts/check_oldest.sh [TESTS]...
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+git clone --quiet "$root" source
+python3 -m venv env
+
+required=$(grep -E '^(optional-)?dependencies' source/pyproject.toml | grep -oP '"\K[^", ]+(?=")')
+if grep -v '>=' <<<"$required"; then
+  echo "These dependencies state no oldest version." >&2
+  exit 1
+fi
+# shellcheck disable=SC2046,SC2086
+PYSTATE_CUDA=0 env/bin/pip install --quiet ./source ${required//>=/==} \
+  $(grep -E '^(cloudpickle|openpyxl|pytest)==' source/requirements-dev.txt)
+rm -r source/pystate source/build  # so that the tests can only find the installed package
+
+[ $# -gt 0 ] || set -- tests/{arguments,debugger,gathering,trainer} tests/command/test_scan.py \
+  tests/monitor/test_incidents.py
+cd source
+../env/bin/python -m pytest -q "$@"
