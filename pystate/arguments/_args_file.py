@@ -5,14 +5,16 @@ import re
 _WORD = re.compile(
     r"""
       (?P<skip> ^[ \t]*\#.* | \#(?=\s|$).* | \\(?=[ \t]*$) )  # a comment, or a continued line
-    | (?P<flag> -[\w-]+= )? (?P<quote> ["'] ) (?P<quoted> (?:\\.|[^\\])*? \\?? ) (?P=quote)
-      (?= \s | $ | \\[ \t]*$ )
+    | (?P<flag> -[\w-]+= )? (?P<quote> ["'] )
+      (?P<quoted> (?:\\.|(?!(?P=quote))[^\\\n])*  # Escapes come first,
+                | (?:\\.|[^\\])*? \\?? )          # and then a path that ends in a backslash.
+      (?P=quote) (?= \s | $ | \\[ \t]*$ )
     | \S+
     """,
     re.VERBOSE | re.MULTILINE,
 )
 _OPENS_A_QUOTE = re.compile(r"""(-[\w-]+=)?["'“”‘’]""")  # noqa: RUF001
-_LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
+_LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212\uff0d]+-?(?P<letter>[A-Za-z]|$)")
 _FLAG = re.compile(r"--?[A-Za-z_][\w-]*")
 _LINE_END = re.compile(r"[ \t]*\n(?P<indent>\s|-|#|$)?")
 
@@ -35,11 +37,11 @@ def _quoted(match: re.Match[str]) -> str:
     quote, value = match["quote"], match["quoted"]
     # A quote that is left open runs on to the end of some later value.
     reopens = re.search(rf"\s{_FLAG.pattern}(=|\s+){quote}", value + quote)
-    has_lines_of_flags = re.search(r"\n\s*--\w", value) and not value.lstrip().startswith("-")
+    has_lines_of_flags = re.search(r"\n--\w", value) and not value.lstrip().startswith("-")
     if reopens or has_lines_of_flags:
         raise ValueError(
-            "opens a quote that is not closed before the next flag. Close it, or write a quote "
-            f"inside the value as \\{quote}."
+            "opens a quote that is not closed before the next flag. Close it. Inside a value, "
+            f"write a quote as \\{quote}, and indent a line that begins with --."
         )
     return (match["flag"] or "") + value.replace(f"\\{quote}", quote)
 
@@ -51,9 +53,10 @@ def _bare(match: re.Match[str], before: list[str]) -> str:
             "opens a quote that is curly or is never closed. Put the value between two straight "
             "quotes."
         )
-    if _LONG_DASH.match(word):
+    follows_a_flag = any(map(_FLAG.fullmatch, before))
+    if (dash := _LONG_DASH.match(word)) and (dash["letter"] or not follows_a_flag):
         raise ValueError("begins with a long dash. Type a flag with --, or put a value in quotes.")
-    if word[0] == "#" and not any(_FLAG.fullmatch(one) or one[:1] == "#" for one in before):
+    if word[0] == "#" and not (follows_a_flag or any(one[:1] == "#" for one in before)):
         raise ValueError(
             "may be a comment or a value. Put a space after the #, or put the value in quotes."
         )

@@ -99,7 +99,7 @@ def check_alike(first: Flat, later: Flat, root: str) -> None:
 def describe_cache(name: str, kind: str) -> str:
     return (
         f"{name} is a {kind}, the model's cache of keys and values, which has no row for each "
-        "sample. Call the model with use_cache=False, or leave past_key_values out."
+        "sample. Call the model with use_cache=False, or leave the cache out."
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import resource
 import sys
 import tempfile
 import weakref
@@ -77,10 +78,11 @@ def new_pages(size: int) -> NDArray:
 def reserve_addresses() -> NDArray | None:
     """Room for an array as large as the machine's memory. Only the pages that are written count.
 
-    None where the system will not promise that, as under `ulimit -v`.
+    None where the system will not promise that, or where `ulimit -v` makes addresses scarce.
     """
     size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    if sys.platform != "linux" or (len(_reservations) + 1) * size > _MOST_RESERVED:
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    if sys.platform != "linux" or is_limited or (len(_reservations) + 1) * size > _MOST_RESERVED:
         return None
     try:
         _reservations.add(pages := mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE))

@@ -1,6 +1,9 @@
 """Tells lists with one object for each sample from containers of batched arrays."""
 
 import hashlib
+import os
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -70,7 +73,11 @@ def are_samples(parts: Sequence[Any], name: str) -> bool:
     """From each rank's `Records`, or its list where that is known to be samples."""
     if any(not isinstance(one, Records) or one.is_ragged for one in parts) or len(set(parts)) > 1:
         return True
-    _warn_of_records(name)
+    package = os.path.dirname(__file__)
+    callers = (
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())
+    )
+    _warn_of_records(name, next(one for one in callers if not one[0].startswith(package)))
     return False
 
 
@@ -83,11 +90,12 @@ def digests_of_lists(data: Any) -> dict[Path, bytes]:
 
 
 @cache
-def _warn_of_records(name: str) -> None:
+def _warn_of_records(name: str, caller: tuple[str, int]) -> None:
+    """It warns once for each place in the user's code."""
     warnings.warn(
-        f"gather_for_metrics: {name} is a list of records that hold only tensors, of the same "
-        "length on all ranks. It is taken as structure, such as one record for each layer, so "
-        "each tensor is joined over the ranks. If each record is a sample, pass "
-        "use_gather_object=True.",
+        f"gather_for_metrics at {caller[0]}:{caller[1]}: {name} is a list of records that hold "
+        "only tensors, of the same length on all ranks. It is taken as structure, such as one "
+        "record for each layer, so each tensor is joined over the ranks. If each record is a "
+        "sample, pass use_gather_object=True; if not, pass them as a tuple.",
         stacklevel=2,
     )

@@ -83,7 +83,7 @@ def _naming_caches(evaluation_loop: Any) -> Any:
         except TypeError as error:
             if not (found := re.search(r"Unsupported types.*?(\w*Cache)'", str(error))):
                 raise
-            advice = 'Or pass ignore_keys=["past_key_values"] to evaluate and predict.'
+            advice = 'For that, give evaluate and predict ignore_keys=["past_key_values", "cache"].'
             raise TypeError(f"{describe_cache('One of the outputs', found[1])} {advice}") from error
 
     return loop

@@ -56,6 +56,8 @@ def test_yaml_anchors_merges_and_markers(parse):
         *((f"--name {a}\\\n  --learning_rate 1", "a") for a in ("a", '"a"')),
         *((f"--name {path}\n--learning_rate 1", path) for path in ("C:\\", "runs\\new\\")),
         *(("--name 'a\nb'", "a\nb"), ('--name "--x 1\n--y 2"', "--x 1\n--y 2")),
+        *((r'--name "say \"hi\" now"', 'say "hi" now'), ("--name 'a\n  --b 1'", "a\n  --b 1")),
+        (r'--name "C:\my runs\" --learning_rate "1"', "C:\\my runs\\"),
         (r'--name "C:\my runs\"', "C:\\my runs\\"),
     ],
 )

@@ -246,9 +246,12 @@ def test_records_of_tensors_are_samples_where_that_can_be_told(group, boxes):
 
 def test_one_record_for_each_layer_stays_structure_and_warns_once(group):
     def run():
+        def gathered():
+            return gather_for_metrics({"layers": [{"keys": torch.ones(3, 4)}] * 2})
+
         with pytest.warns(UserWarning, match=r"data\['layers'\].*use_gather_object"):
-            gather_for_metrics(data := {"layers": [{"keys": torch.ones(3, 4)}] * 2})
-        return gather_for_metrics(data)
+            gathered()
+        return gathered()
 
     torch.testing.assert_close(
         group(2).run(run), [{"layers": [{"keys": torch.ones(6, 4)}] * 2}] * 2

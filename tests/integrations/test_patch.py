@@ -5,6 +5,7 @@ import torch
 import pystate
 from pystate import patch_transformers
 
+transformers = pytest.importorskip("transformers")
 trainer_module = pytest.importorskip("transformers.trainer")
 pytestmark = pytest.mark.usefixtures("no_state")
 
@@ -62,7 +63,7 @@ def test_a_cache_among_the_outputs_is_named(tmp_path):
     with patch_transformers():
         with pytest.raises(TypeError, match=r"a DynamicCache.*use_cache=False"):
             trainer.evaluate(rows)
-        assert "eval_loss" in trainer.evaluate(rows, ignore_keys=["past_key_values"])
+        assert "eval_loss" in trainer.evaluate(rows, ignore_keys=["past_key_values", "cache"])
     assert not hasattr(transformers.Trainer.evaluation_loop, "__wrapped__")
 
 

@@ -16,6 +16,7 @@ class _Details(TypedDict, total=False):
     """It has further keys, which are shown whatever they hold."""
 
     code: str
+    model_class: str
     message: str
     exception: str
     own_line: list[str]
