@@ -222,8 +222,8 @@ def test_ranks_that_disagree_all_get_an_error(group):
         sharded("mlp")(*batch_for("mlp", seed=dist.get_rank()))
 
     def other_plans():
-        rows = 1 + 255 * PartialState().process_index
-        plan(mlp(), batch_for("mlp", rows), 2, SLOW).apply(mlp())
+        cluster = SLOW if PartialState().process_index else None
+        plan(mlp(), batch_for("mlp"), 2, cluster).apply(mlp())
 
     def too_few():
         plan(mlp(), batch_for("mlp"), 4).apply(mlp())
