@@ -19,7 +19,8 @@ PYSTATE_CUDA=0 env/bin/pip install --quiet ./source ${required//>=/==} \
   $(grep -E '^(cloudpickle|openpyxl|pytest)==' source/requirements-dev.txt)
 rm -r source/pystate source/build  # so that the tests can only find the installed package
 
-[ $# -gt 0 ] || set -- tests/{arguments,debugger,gathering,trainer} tests/command/test_scan.py \
-  tests/monitor/test_incidents.py
+# The peers need newer versions, so by default the tests that use them are left out.
+[ $# -gt 0 ] || set -- tests/{arguments,debugger,trainer} tests/command/test_scan.py \
+  tests/gathering/test_{containers,helpers}.py tests/monitor/test_incidents.py -k "not example"
 cd source
 ../env/bin/python -m pytest -q "$@"

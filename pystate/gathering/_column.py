@@ -22,7 +22,7 @@ from pystate.kernels._padding import padding_bytes, padding_element
 from pystate.kernels._promotion import common_numpy_dtype
 
 # The copies are moved to the result in this many steps, and freed after each.
-_STEPS = 16
+_STEPS = 8
 _NONE = sys.maxsize
 
 
@@ -92,6 +92,7 @@ class Column:
         self._result: NDArray | None = None
         if settings.length is not None:
             self._result = self._allocate()
+            commit(self._result)
 
     def prepare(self, leaf: Any) -> Entry:
         """Do all that can fail. Until `accept` is called, the batch does not count."""
@@ -178,10 +179,7 @@ class Column:
         return self.rows if length is None else length, *self._form.widest
 
     def _allocate(self) -> NDArray:
-        result = allocate(self._shape(), self._form.dtype, self._settings.folder)
-        if self._settings.length is not None:
-            commit(result)
-        return result
+        return allocate(self._shape(), self._form.dtype, self._settings.folder)
 
     def _give_up_result(self) -> None:
         """Turn the rows in the result into a waiting chunk."""
@@ -204,9 +202,7 @@ class Column:
         Rows of equal batches lie where they belong already, and no page is touched twice.
         """
         memory, dtype, waiting = self._arena.reservation, self._form.dtype, self._waiting
-        if memory is None or self._settings.length is not None:  # The ranks' rows change places.
-            return
-        if self._result is not None or any(chunk.dtype != dtype for chunk in waiting):
+        if memory is None or self._result is not None or any(x.dtype != dtype for x in waiting):
             return
         sources = [0, *accumulate(chunk.nbytes for chunk in waiting)]
         rows = [0, *accumulate(map(len, waiting))]
@@ -233,14 +229,17 @@ class Column:
         self._result, self._done, self._waiting = result, self.rows, []
 
     def _drain(self, result: NDArray) -> None:
-        settings = self._settings
+        settings, order = self._settings, self._settings.order
         ends = list(accumulate(chunk.nbytes for chunk in self._waiting))
         stop = 0
         while self._waiting:
             start, stop = stop, bisect_right(ends, ends[stop] + ends[-1] // _STEPS, stop)
             chunks = self._waiting[: stop - start]
-            reorder(result, chunks, settings.order, self._done, settings.padding, settings.left)
-            done = self._done + sum(map(len, chunks)) // settings.order.ranks
+            done = self._done + sum(map(len, chunks)) // order.ranks
+            if order.row_step == 1:  # Otherwise the ranks' rows share their pages.
+                for rank in range(order.ranks):
+                    commit(result[order.rows_of(rank, self._done, done)])
+            reorder(result, chunks, order, self._done, settings.padding, settings.left)
             self._done, self._waiting = done, self._waiting[stop - start :]
 
     def _pad_the_rest(self, result: NDArray) -> None:

@@ -68,6 +68,8 @@ def commit(array: NDArray) -> None:
 
 def new_pages(size: int) -> NDArray:
     """They go back to the system with their last view, which malloc does not promise."""
+    if size >= HUGE_BYTES:
+        size += -size % (2 << 20)  # Linux then aligns it, so that all its pages can be huge.
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError:

@@ -74,7 +74,7 @@ class Table:
         return {
             path: Column(
                 self.settings,
-                shared or Arena(None, may_reserve=True),
+                shared or Arena(None, self.settings.length is None),
                 describe_path(self._root, path),
                 leaf,
             )

@@ -83,7 +83,9 @@ def test_nodes_have_their_values_edges_and_lines(dump):
     assert (doubled.min() < 0, doubled.flags.writeable) == (True, False)
     np.testing.assert_array_equal(rectified, doubled.clip(0))
     assert [one is None for one in values(dump, "(model)/mul-1")] == [True, False, True]
-    np.testing.assert_array_equal(values(dump, "Gradients/first.weight"), dump.gradients)
+    np.testing.assert_array_equal(
+        values(dump, "Gradients/first.weight"), torch.stack(dump.gradients)
+    )
     np.testing.assert_array_equal(values(dump, "first.weight")[0], Model().first.weight.detach())
     assert dump.select_nodes("Backward/(model)/mul-0/")[0].stack == doubling.stack
     assert len(values(dump, "norm.running_mean")) == len(values(dump, "(outside)/mean-0")) == 3

@@ -334,7 +334,7 @@ def test_a_replay_puts_back_the_python_state_that_forward_and_hooks_change(tape)
 
 
 def test_an_outlier_among_the_first_steps_hides_no_later_spike():
-    assert [one.step for one in train("plain", {10: [5], 50: [5]})[0].alerts] == [50]
+    assert [one.step for one in train("plain", {10: [5], 70: [5]}, steps=80)[0].alerts] == [70]
 
 
 def test_spikes_that_keep_being_dropped_are_warned_of():

@@ -15,6 +15,7 @@ from pystate.monitor._live.levels import StepLevels
 _WINDOW, _BLOCK, _RECENT, FEWEST_STEPS = 128, 16, 32, 20
 _POWER, _TIMES_THE_TOP, _SPREADS = 3, 4, 5
 _NEAR, _OUTLIER = 4, 4  # An outlier is so many times as high as all that are so near.
+_SETTLED = 64  # Before so many steps, an outlier cannot be told from a heavy tail.
 _SHORT = 0.75  # A batch is short if it has less than this share of the usual rows.
 _NEW_NORMAL = 16  # After so many spikes in a row, the run has moved to another level.
 _CALM_STEPS = 8  # Spikes with fewer steps between them are one episode.
@@ -58,7 +59,7 @@ class Series:
     def add(self, value: float, is_short: bool) -> None:
         """A short batch is noisier than the others, and must not widen their range."""
         self._values.append(min(value, self._top()) if is_short and self._values else value)
-        if len(self._values) == FEWEST_STEPS:
+        if len(self._values) == _SETTLED:
             self._remove_outliers()
         if self._first_level is None and len(self._values) >= FEWEST_STEPS:
             self._first_level = median(map(abs, self._values)) or None
