@@ -97,6 +97,11 @@ def items_or_fields_of(value: Any) -> Children | None:
     return [(one.name, getattr(value, one.name, None)) for one in fields(value)]
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' caches of keys and values, which is never opened."""
+    return type(value).__name__.endswith("Cache")
+
+
 def tensors_with_fields(tree: Any) -> Iterator[tuple[Path, Tensor]]:
     return ((path, x) for path, x, _ in walk(tree, items_or_fields_of) if isinstance(x, Tensor))
 

@@ -218,9 +218,8 @@ class Column:
             part = result[rows[start] : rows[stop]]
             is_unmoved = sources[stop] == rows[stop] * row_bytes
             if not (is_unmoved and np.may_share_memory(waiting[start], memory)):
-                if (
-                    sources[stop] > rows[start] * row_bytes
-                ):  # They lie where they are to be written.
+                # They may lie where they are to be written.
+                if sources[stop] > rows[start] * row_bytes:
                     waiting[start:stop] = [chunk.copy() for chunk in waiting[start:stop]]
                 reorder(
                     part, waiting[start:stop], settings.order, 0, settings.padding, settings.left

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pystate._common.nested import Flat, Path, describe_path
+from pystate._common.nested import Flat, Path, describe_path, is_cache
 from pystate.kernels._copy import masked_array_error
 from pystate.kernels._unwrap import NoValues, dense_values
 
@@ -87,7 +87,7 @@ def check_alike(first: Flat, later: Flat, root: str) -> None:
         if isinstance(leaf, ARRAYS) != (mark is _AnArray):
             raise _unlike(first, later, root, path)
         if mark is not _AnArray and not _equal(mark, leaf):
-            if type(leaf).__name__.endswith("Cache"):
+            if is_cache(leaf):
                 raise ValueError(describe_cache(describe_path(root, path), type(leaf).__name__))
             raise ValueError(
                 f"{describe_path(root, path)} is {leaf!r:.60} now but was {mark!r:.60} before. "

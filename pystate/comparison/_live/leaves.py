@@ -9,7 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pystate._common.nested import Children, Path, items_or_fields_of, tensors_with_fields, walk
+from pystate._common.nested import (
+    Children,
+    Path,
+    is_cache,
+    items_or_fields_of,
+    tensors_with_fields,
+    walk,
+)
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.outputs import is_inexact
 
@@ -25,7 +32,7 @@ def results_of(output: Any) -> dict[Path, Tensor]:
     """A whole model may also return arrays, numbers, and objects such as a distribution."""
 
     def children_of(value: Any) -> Children | None:
-        return None if type(value).__name__.endswith("Cache") else items_or_attributes_of(value)
+        return None if is_cache(value) else items_or_attributes_of(value)
 
     found = []
     for path, leaf, _ in walk(output, children_of):

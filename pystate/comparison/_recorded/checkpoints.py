@@ -52,8 +52,8 @@ def _note_lonely(
 ) -> None:
     """save_pretrained keeps a tied weight once, and torch.save under each of its names."""
     own = entries[name]
-    tensors = {n: x for n, x in entries.items() if isinstance(x, Tensor) and is_in_both(n)}
-    twins = [n for n, x in tensors.items() if isinstance(own, Tensor) and own.is_set_to(x)]
+    others = entries.items() if isinstance(own, Tensor) else ()
+    twins = [n for n, x in others if isinstance(x, Tensor) and own.is_set_to(x) and is_in_both(n)]
     if twins:
         diff.notes.append(f"{name} is only in {path}, where it is tied to {twins[0]}.")
     else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from pystate._common.nested import builder_like, items_or_fields_of, walk
+from pystate._common.nested import builder_like, is_cache, items_or_fields_of, walk
 from pystate._common.wrappers import unwrapped
 from pystate.trainer._torch_lib.base import NOTHING
 
@@ -72,7 +72,7 @@ def predictions_in(output: Any) -> Any:
     kept = {
         key: item
         for key, item in output.items()
-        if key not in ("loss", "past_key_values") and not type(item).__name__.endswith("Cache")
+        if key not in ("loss", "past_key_values") and not is_cache(item)
     }
     return builder_like(output)(kept)
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.distributed import has_dtensors, is_dtensor
 from pystate.trainer._core.context import Context
+from pystate.trainer._core.fsdp1 import outermost_units
 
 
 class _Transparent(DistributedDataParallel):
@@ -59,10 +60,8 @@ def data_parallel(ctx: Context) -> Iterator[DistributedDataParallel | None]:
 
 def reshard(model: nn.Module) -> None:
     """After a forward with no backward, FSDP2 leaves the root's weights gathered."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    for module in model.modules() if kind else ():
-        if isinstance(module, kind or ()):
-            module.reshard()
+    for module in _fsdp2_units(model):
+        module.reshard()
 
 
 def ranks_on_one_batch(model: nn.Module, size: int) -> Literal["none", "some", "all"]:
@@ -70,15 +69,17 @@ def ranks_on_one_batch(model: nn.Module, size: int) -> Literal["none", "some", "
     shards: list[Any] = list(filter(is_dtensor, model.parameters())) if size > 1 else []
     if not shards:
         return "none"
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    if not any(isinstance(module, kind) for module in model.modules()):
+    if not _fsdp2_units(model):
         return "all" if all(one.device_mesh.size() == size for one in shards) else "some"
     cuts = (sum(not placement.is_replicate() for placement in x.placements) for x in shards)
     return "some" if max(cuts) > 1 else "none"  # FSDP2 makes one cut of each weight.
 
 
+def _fsdp2_units(model: nn.Module) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [module for module in model.modules() if isinstance(module, kind)] if kind else []
+
+
 def _is_parallel(model: nn.Module) -> bool:
-    return has_dtensors(model) or any(
-        isinstance(one, DistributedDataParallel) or type(one).__name__ == "FullyShardedDataParallel"
-        for one in model.modules()
-    )
+    has_ddp = any(isinstance(one, DistributedDataParallel) for one in model.modules())
+    return has_ddp or has_dtensors(model) or bool(outermost_units(model))
