@@ -154,7 +154,7 @@ def test_gatherer(race, lengths, target):
 
 def test_gather(race):
     pytest.importorskip("accelerate")
-    from tests.ranks import started, torchrun_variables
+    from tests.ranks import started
 
     def seconds(library):
         from accelerate import PartialState, utils
@@ -168,7 +168,7 @@ def test_gather(race):
         torch.testing.assert_close(*(call() for call in calls.values()), rtol=0, atol=0)
         return timeit.timeit(calls[library], number=10) / 10
 
-    with started([own | {"OMP_NUM_THREADS": 1} for own in torchrun_variables(2)]) as ranks:
+    with started(2) as ranks:
         ranks.run(lambda: torch.set_num_threads(1))
         peers = {"accelerate": lambda: max(ranks.run(seconds, "accelerate"))}
         result = race(lambda: max(ranks.run(seconds, "pystate")), peers, self_timed=True)

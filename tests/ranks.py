@@ -41,7 +41,12 @@ def free_port():
 def clean_environment():
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return {**kept, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
+    return kept | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",  # torchrun sets this too, and accelerate warns without it.
+        "PYTHONPATH": path,
+    }
 
 
 def torchrun_variables(size, per_node=None):

@@ -1,6 +1,5 @@
 """The collectives, on real ranks."""
 
-import os
 import random
 import re
 from collections import namedtuple
@@ -96,7 +95,6 @@ def test_they_match_accelerate(group):
     def check(rank):
         import accelerate
 
-        os.environ["OMP_NUM_THREADS"] = "1"
         accelerate.PartialState(cpu=True)
 
         def even():
@@ -272,7 +270,6 @@ def test_a_real_accelerators_loader_says_what_to_drop():
     def evaluate():
         import accelerate
 
-        os.environ["OMP_NUM_THREADS"] = "1"
         accelerator, seen = accelerate.Accelerator(cpu=True), [[], [], [], []]
         for batch in accelerator.prepare(DataLoader(range(11), batch_size=2)):
             seen[0] += gather_for_metrics((batch, batch))[1].tolist()

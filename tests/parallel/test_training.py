@@ -17,7 +17,7 @@ from pystate.parallel._costs import list_collectives
 from pystate.parallel._search import all_candidates
 from pystate.parallel._settings import Settings
 from tests.parallel.models import SLOW, Lambda, batch_for, build, call, graph_of, whole
-from tests.ranks import started, torchrun_variables
+from tests.ranks import started
 
 pytest.importorskip("transformers")
 
@@ -117,7 +117,7 @@ def test_any_legal_choice_of_cuts_gives_the_same_results(group, name, seed):
 
 
 def test_a_mesh_of_three_axes():
-    with started([own | {"OMP_NUM_THREADS": 1} for own in torchrun_variables(8)]) as ranks:
+    with started(8) as ranks:
         ranks.run(lambda: torch.set_num_threads(1))
         for made in (planned("mlp", 8), drawn_at_random("mlp", 8, 0)):
             check(ranks, "mlp", made, steps=2)

@@ -30,7 +30,6 @@ def place():
 @pytest.mark.parametrize("variables", [[{}], 1, 2, torchrun_variables(4, per_node=2)])
 def test_every_attribute_is_as_in_accelerate(variables):
     def describe(module, kind):
-        os.environ["OMP_NUM_THREADS"] = "1"
         state = getattr(__import__(module), kind)(cpu=True)
         # accelerate's ranks say cpu:0, which equals no tensor's device.
         return [state.device.type, *(getattr(state, name) for name in ATTRIBUTES)]
@@ -122,7 +121,6 @@ def test_beside_a_real_accelerator(cpu, ours_first):
     def both():
         import accelerate
 
-        os.environ["OMP_NUM_THREADS"] = "1"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if ours_first:

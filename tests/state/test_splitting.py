@@ -1,4 +1,3 @@
-import os
 from collections import OrderedDict, UserDict, defaultdict, deque
 from itertools import chain
 from types import MappingProxyType
@@ -112,7 +111,6 @@ def test_without_padding_it_splits_as_accelerate_does(group, size):
     def compare():
         import accelerate
 
-        os.environ["OMP_NUM_THREADS"] = "1"  # or accelerate warns
         ours, theirs = PartialState(), accelerate.PartialState(cpu=True)
         for length in range(9):
             for make in (list, tuple, lambda r: {"a": list(r), "b": tuple(r)}):
