@@ -16,7 +16,8 @@ from torch import Tensor
 
 from pystate.gathering._arena import Arena
 from pystate.gathering._leaves import NDArray, has_host_bytes, numpy_dtype, rows_of
-from pystate.gathering._memory import HUGE_BYTES, allocate, assign, commit
+from pystate.gathering._memory import HUGE_BYTES, allocate, assign, commit, reserve_addresses
+from pystate.gathering._widening import Move, plan_moves
 from pystate.kernels._copy import RowOrder, copy_bytes, reorder
 from pystate.kernels._padding import padding_bytes, padding_element
 from pystate.kernels._promotion import common_numpy_dtype
@@ -72,9 +73,13 @@ Entry = tuple[Form, int, Any, int, Kind | None]
 class Column:
     """Each rank's first `_done` rows are in the result; the later ones wait as unpadded copies.
 
-    Where the length is known, batches go straight into the result for as long as they are alike.
-    Otherwise it is built once, when it is asked for: in the copies' own memory, if that is
-    reserved. No row is copied more than three times.
+    Where the length is known, batches go straight into the result. A wider batch waits, with all
+    that follow it, until they are an eighth of the result's size. The result is then widened in
+    its reserved addresses, so rising widths move it only about eight times. Without such a
+    reservation, the first batch that differs turns the result back into a waiting copy.
+
+    Where the length is unknown, the result is built once, when it is asked for: in the copies' own
+    memory, if that is reserved.
     """
 
     def __init__(self, settings: Settings, arena: Arena, name: str, first: Any) -> None:
@@ -90,12 +95,21 @@ class Column:
         self._first_on_device = _NONE  # This is a place among those.
         self._done = 0
         self._result: NDArray | None = None
+        self._reservation: NDArray | None = None  # The result lies here while it may be widened.
+        self._moves: list[Move] = []  # An interrupt has left these undone.
         if settings.length is not None:
-            self._result = self._allocate()
+            self._result = self._allocate_with_room_to_widen()
             commit(self._result)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reservation": None}
 
     def prepare(self, leaf: Any) -> Entry:
         """Do all that can fail. Until `accept` is called, the batch does not count."""
+        if self._reservation is not None and self._waiting:
+            assert self._result is not None
+            if self._arena.taken > self._result.nbytes // _STEPS:
+                self._write_waiting_rows()
         # A batch like one that waits already needs no checks, which cost more than a small copy.
         if self._waiting and self._first_on_device == _NONE:
             shape = leaf.shape
@@ -133,9 +147,18 @@ class Column:
 
     def result(self) -> NDArray:
         """All rows, in order. Those that have not come yet are padding."""
+        result = self._write_waiting_rows()
+        self._reservation = None  # Widening would now scramble an array that the caller holds.
+        with self._naming():
+            self._pad_the_rest(result)
+        return result
+
+    def _write_waiting_rows(self) -> NDArray:
+        """Returns the result, which then holds every row so far."""
         self.offload()
         with self._naming():
             self._build_in_place()
+            self._widen_in_place()
         old = self._result
         if old is None or (old.shape, old.dtype) != (self._shape(), self._form.dtype):
             del old
@@ -145,7 +168,6 @@ class Column:
         self._arena.release()
         with self._naming():
             self._drain(self._result)
-            self._pad_the_rest(self._result)
         return self._result
 
     def _prepare_new(self, values: Any) -> tuple[Form, int, Any]:
@@ -156,11 +178,16 @@ class Column:
         rows = shape[0] // settings.order.ranks
 
         if settings.length is not None and self._result is not None:
-            layout = self._result.shape[1:], self._result.dtype
-            if not self._waiting and (shape[1:], form.dtype) == layout:
-                out = torch.from_numpy(self._result) if isinstance(values, Tensor) else self._result
-                reorder(out, [values], settings.order, self._done, settings.padding)
+            result = self._result
+            can_widen = self._reservation is not None and form.dtype == result.dtype
+            # Padding takes memory, so only a result that can grow in place accepts narrower rows.
+            inner = form.widest if can_widen else shape[1:]
+            if not self._waiting and (inner, form.dtype) == (result.shape[1:], result.dtype):
+                out = torch.from_numpy(result) if isinstance(values, Tensor) else result
+                reorder(out, [values], settings.order, self._done, settings.padding, settings.left)
                 return form, rows, None
+            if can_widen:
+                return form, rows, self._arena.copy(values)
             self._give_up_result()
         if not isinstance(values, Tensor) or values.is_cpu:
             self.offload()  # The copies stay in the order of their rows.
@@ -181,10 +208,44 @@ class Column:
     def _allocate(self) -> NDArray:
         return allocate(self._shape(), self._form.dtype, self._settings.folder)
 
+    def _allocate_with_room_to_widen(self) -> NDArray:
+        shape, dtype = self._shape(), self._form.dtype
+        size = math.prod(shape) * dtype.itemsize
+        if size > HUGE_BYTES and self._settings.folder is None and not dtype.hasobject:
+            memory = reserve_addresses()
+            if memory is not None and size <= len(memory):
+                self._reservation = memory
+                return np.ndarray(shape, dtype, memory)
+        return self._allocate()
+
+    def _widen_in_place(self) -> None:
+        self._finish_moves()
+        memory, narrow, shape = self._reservation, self._result, self._shape()
+        if memory is None or narrow is None or narrow.shape == shape:
+            return
+        if math.prod(shape) * narrow.itemsize > len(memory):
+            return
+        wide: NDArray = np.ndarray(shape, narrow.dtype, memory)
+        commit(memory[narrow.nbytes : wide.nbytes])
+        self._result, self._moves = wide, plan_moves(narrow, self._settings.order, self._done)
+        self._finish_moves()
+
+    def _finish_moves(self) -> None:
+        while self._moves:
+            assert self._result is not None
+            place, rows = self._moves[-1]
+            target = self._result[place]
+            if np.may_share_memory(rows, target):
+                self._moves[-1] = place, (rows := rows.copy())
+            reorder(target, [rows], RowOrder(), 0, self._settings.padding, self._settings.left)
+            self._moves.pop()
+
     def _give_up_result(self) -> None:
         """Turn the rows in the result into a waiting chunk."""
         if self._result is None:
             return
+        self._finish_moves()
+        self._reservation = None
         self.offload()
         order, done = self._settings.order, self._done
         chunk = self._result[:done]

@@ -370,6 +370,60 @@ def test_a_large_result_survives_an_interrupt_a_refused_batch_and_a_wider_dtype(
         assert np.array_equal(collect(container, [(last, X)])[0], pad_concat([*batches, last]))
 
 
+def in_dataset_order(batches, ranks, interleaved, side="right"):
+    rows = pad_concat(batches, padding_side=side)
+    by_rank = rows.reshape(len(batches), ranks, -1, *rows.shape[1:]).swapaxes(0, 1)
+    by_rank = by_rank.reshape(ranks, -1, *rows.shape[1:])
+    return (by_rank.swapaxes(0, 1) if interleaved else by_rank).reshape(rows.shape)
+
+
+def gathered_batches(widths):
+    """Four rows each. From a width of 40 on, 32 batches are large enough to be widened in place."""
+    rng = np.random.default_rng(0)
+    return [rng.random((4, width, 256), "f4") for width in widths]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    "widths",
+    [range(40, 72), range(72, 40, -1), [40] * 31 + [41], [40, 0, 300, 7] * 8],
+    ids=["rising", "falling", "the widest last", "mixed"],
+)
+def test_a_large_gatherer_is_widened_where_it_lies(widths, interleaved, side):
+    batches = gathered_batches(widths)
+    gatherer = Gatherer(2, 127, interleaved=interleaved, padding_side=side)
+    expected = in_dataset_order(batches, 2, interleaved, side)[:127]
+    assert np.array_equal(collect(gatherer, batches), expected)
+
+
+def test_widening_spares_an_earlier_result_and_survives_pickling_and_a_wider_dtype():
+    batches = gathered_batches(range(40, 72))
+    gatherer, untouched = Gatherer(2, 128), Gatherer(2, 128)
+    for batch in batches[:10]:
+        untouched.add(batch)
+    early = collect(gatherer, batches[:10])
+    seen, copied = early.copy(), pickle.loads(pickle.dumps(untouched))
+    expected = in_dataset_order(batches, 2, False)
+    assert np.array_equal(collect(gatherer, batches[10:]), expected)
+    assert np.array_equal(early, seen)
+    assert np.array_equal(collect(copied, batches[10:]), expected)
+    assert np.array_equal(collect(untouched, [x.astype("f8") for x in batches[10:]]), expected)
+
+
+def test_an_interrupted_widening_loses_nothing():
+    batches = gathered_batches([40] * 31 + [41])
+    for line in count(step=3):
+        gatherer = Gatherer(2, 128)
+        for batch in batches:
+            gatherer.add(batch)
+        was_interrupted = interrupted_at(line, gatherer.get_arrays)
+        assert np.array_equal(gatherer.get_arrays(), in_dataset_order(batches, 2, False))
+        if not was_interrupted:
+            break
+    assert line > 60
+
+
 @pytest.mark.parametrize("length", [1, 8, 9, 33])
 def test_a_copy_in_stages_is_whole(device, length, monkeypatch):
     monkeypatch.setattr(_memory, "_STAGING_BYTES", 32)
