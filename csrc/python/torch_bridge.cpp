@@ -134,9 +134,9 @@ void connect() {
   known.tensor_type = keep(known.module.attr("Tensor"));
   known.parameter_type = keep(known.module.attr("nn").attr("Parameter"));
   known.get_num_threads = keep(known.module.attr("get_num_threads"));
-  // Those of the base classes, which are native.
-  const py::object tensor = known.module.attr("_C").attr("TensorBase");
-  const py::object storage = known.module.attr("_C").attr("StorageBase");
+  // The base classes are native, so their methods run no Python.
+  const py::object tensor = known.tensor_type.attr("__base__");
+  const py::object storage = known.module.attr("UntypedStorage").attr("__base__");
   known.untyped_storage = keep(tensor.attr("untyped_storage"));
   known.storage_offset = keep(tensor.attr("storage_offset"));
   known.is_neg = keep(tensor.attr("is_neg"));

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.lines import is_pystates, is_users_own
 
 _CONTAINERS = list, dict, set, deque, OrderedDict, defaultdict
@@ -41,7 +42,7 @@ class PythonState:
         self._waiting: deque[Any] = deque(modules)
 
     def __enter__(self) -> "PythonState":
-        with torch._C.DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             while self._waiting and len(self._seen) < _MOST_OBJECTS:
                 if id(value := self._waiting.popleft()) not in self._seen:
                     self._seen[id(value)] = value
@@ -49,7 +50,7 @@ class PythonState:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             while self._undoers:
                 self._undoers.pop()()
         self._seen.clear()

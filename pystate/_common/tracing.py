@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE, Line, is_users, is_users_own
 from pystate._common.nested import tensors_in
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
 _TAG = "pystate.site"
+TorchDispatchMode: Any = torch_internals.get("TorchDispatchMode", default=object)
 
 
 class Site(NamedTuple):
@@ -52,7 +53,7 @@ def written_arguments(target: Any, args: Any, kwargs: Any, also: Container[str] 
     ]
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(TorchDispatchMode):  # type: ignore[misc]
     """Subclasses implement `run`. `names` holds the modules that count as the model."""
 
     is_replay = False
@@ -100,7 +101,7 @@ class Tracer(TorchDispatchMode):
 
     def is_active_here(self) -> bool:
         """Hooks are global, but a mode belongs to one thread and to the backward that it starts."""
-        return self in _get_current_dispatch_mode_stack()
+        return self in torch_internals.dispatch_modes()
 
     def start(self, *, below_others: bool = False) -> None:
         """With `below_others`, the `with` blocks of the modes that are open may end before it."""
@@ -108,11 +109,11 @@ class Tracer(TorchDispatchMode):
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
         )
-        others = _get_current_dispatch_mode_stack()
+        others = torch_internals.dispatch_modes()
         _set_modes([self, *others] if below_others else [*others, self])
 
     def stop(self) -> None:
-        _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
+        _set_modes([mode for mode in torch_internals.dispatch_modes() if mode is not self])
         self._hooks.close()
         self._tag_outputs()
 
@@ -154,7 +155,7 @@ class Tracer(TorchDispatchMode):
 
     def _locate(self, op: str) -> Site:
         module = self._modules[-1] if self._modules else None
-        node: Any = torch._C._current_autograd_node()
+        node: Any = torch_internals.current_autograd_node()
         line, recomputing = self._find_line(node is not None)
         own = self._find_own_line() if self.is_replay else NO_LINE
         if node is None:
@@ -199,12 +200,12 @@ class Tracer(TorchDispatchMode):
 
 def is_replaying() -> bool:
     """Whether this thread is running a step for the second time."""
-    return any(isinstance(x, Tracer) and x.is_replay for x in _get_current_dispatch_mode_stack())
+    return any(isinstance(x, Tracer) and x.is_replay for x in torch_internals.dispatch_modes())
 
 
 @contextmanager
 def without_tracers() -> Iterator[None]:
-    before = _get_current_dispatch_mode_stack()
+    before = torch_internals.dispatch_modes()
     _set_modes([mode for mode in before if not isinstance(mode, Tracer)])
     try:
         yield
@@ -212,9 +213,9 @@ def without_tracers() -> Iterator[None]:
         _set_modes(before)
 
 
-def _set_modes(modes: list[TorchDispatchMode]) -> None:
+def _set_modes(modes: list[Any]) -> None:
     """The base class's methods keep torch's own flags right, and reset nothing in a subclass."""
-    if (current := _get_current_dispatch_mode_stack()) != modes:
+    if (current := torch_internals.dispatch_modes()) != modes:
         for mode in reversed(current):
             TorchDispatchMode.__exit__(mode, None, None, None)
         for mode in modes:

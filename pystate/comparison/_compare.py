@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import owner_of, qualified
 from pystate._common.text import listing
 from pystate.comparison._live.compiled import as_compiled, compiled_regions, with_parts_compiled
@@ -55,6 +56,7 @@ def compare(
     Raises:
         TypeError, ValueError: For a bad argument, or for weights without values.
     """
+    torch_internals.require(torch_internals.COMPARE)
     if not (tolerance is None or (isinstance(tolerance, Real) and tolerance >= 0)):
         raise ValueError(f"compare: tolerance is {tolerance!r}, but must be 0 or more, in eps.")
     theirs, ours = _side_of(reference, "reference"), _side_of(candidate, "candidate")

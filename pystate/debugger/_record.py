@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.checks import one_of
 from pystate._common.distributed import has_group
@@ -46,6 +47,7 @@ def record(
         values: With "summary", each tensor leaves only a checksum, statistics and a sketch of 32
             numbers. That is enough for `pystate diff`, but not for watchpoints.
     """
+    torch_internals.require(torch_internals.RECORD)
     one_of(values, "record: values", ("full", "summary"))
     of_type("model", model, nn.Module)
     chosen = iterations if isinstance(iterations, range) else integers("iterations", iterations)
@@ -103,7 +105,7 @@ class Recorder:
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
-        if self._depth > 1 or torch._C._current_autograd_node() is not None or is_replaying():
+        if self._depth > 1 or torch_internals.current_autograd_node() is not None or is_replaying():
             return  # It calls itself, is being recomputed, or is being replayed by watch.
         self._finish_iteration()
         self._iteration += 1

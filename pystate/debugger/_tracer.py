@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.distributed import local
 from pystate._common.lines import user_frames
 from pystate._common.nested import tensors_in, tensors_with_fields
@@ -96,7 +97,7 @@ class NodeTracer(Tracer):
         operands = tensors_in((args, kwargs))
         inputs = [found for one in operands if (found := self._producer(one))]
         result = func(*args, **kwargs)
-        in_backward = torch._C._current_autograd_node() is not None
+        in_backward = torch_internals.current_autograd_node() is not None
         # Outside the model only what comes of it counts: the loss, but not the loading of data.
         is_ours = site.module is not None or in_backward or any(map(_is_computed, inputs))
         written = [operands[0]] if func._schema.is_mutable and operands else []
@@ -129,7 +130,10 @@ class NodeTracer(Tracer):
         return result
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        name, is_forward = self._names.get(id(module)), torch._C._current_autograd_node() is None
+        name, is_forward = (
+            self._names.get(id(module)),
+            torch_internals.current_autograd_node() is None,
+        )
         if name is not None and is_forward and not self.paused and self.is_active_here():
             self.paused = True
             try:

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from pystate._common import torch_internals
 from pystate._common.checks import one_of
 from pystate.kernels._backend import kernels_work
 from pystate.kernels._copy_reference import (
@@ -156,7 +156,7 @@ def _make_plain(part: Any, name: str) -> Any:
         return np.atleast_1d(np.asarray(part))
     if not isinstance(part, Tensor):
         raise TypeError(f"{name} is of type {type(part).__name__}, not a tensor or a NumPy array.")
-    if not (part.is_meta or isinstance(part, FakeTensor)):
+    if not (part.is_meta or isinstance(part, torch_internals.FakeTensor)):
         try:
             values = dense_values(part)
         except NoValues as error:

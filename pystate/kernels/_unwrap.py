@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch._ops import _len_torch_dispatch_stack_pre_dispatch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from pystate._common import torch_internals
 from pystate._common.distributed import is_dtensor
 from pystate.kernels._extension import native
 
-_functorch = torch._C._functorch
-_are_transforms_active = torch._C._are_functorch_transforms_active
 has_memory = native.has_memory
 
 
@@ -24,7 +21,11 @@ class NoValues(ValueError):
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Hide our own operations from autograd and from the caller's modes and transforms."""
-    with torch.no_grad(), torch._C._DisableFuncTorch(), _disable_current_modes():
+    with (
+        torch.no_grad(),
+        torch_internals.DisableFuncTorch(),
+        torch_internals.disable_dispatch_modes(),
+    ):
         yield
 
 
@@ -35,16 +36,20 @@ def unobserved() -> AbstractContextManager[object]:
     """
     # Tracing before dispatch has a stack of its own, and always comes with a function mode.
     is_traced = (
-        torch._C._is_torch_function_mode_enabled() and _len_torch_dispatch_stack_pre_dispatch()
+        torch_internals.is_function_mode_enabled() and torch_internals.count_pre_dispatch_modes()
     )
-    if is_traced or torch._C._len_torch_dispatch_stack() or _are_transforms_active():
+    if (
+        is_traced
+        or torch_internals.count_dispatch_modes()
+        or torch_internals.are_transforms_active()
+    ):
         return _without_anything()
-    return torch._C.DisableTorchFunction()
+    return cast("AbstractContextManager[object]", torch_internals.DisableTorchFunction())
 
 
 @contextmanager
 def _without_anything() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), plain_torch():
+    with torch_internals.DisableTorchFunction(), plain_torch():
         yield
 
 
@@ -57,7 +62,7 @@ def unwrap(tensor: Tensor, *, shards: bool = False) -> Tensor:
         return tensor
     if (inner := _peel(tensor, shards)) is not None:
         return unwrap(inner, shards=shards)
-    if tensor.is_meta or isinstance(tensor, FakeTensor):
+    if tensor.is_meta or isinstance(tensor, torch_internals.FakeTensor):
         kind = "meta" if tensor.is_meta else "fake"
         raise NoValues(f"is a {kind} tensor, which holds no values. Pass a real one.")
     if _has_own_storage(tensor):
@@ -95,17 +100,17 @@ def _peel(tensor: Tensor, shards: bool) -> Tensor | None:
     if type(tensor) is not Tensor:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return None
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.DisableTorchFunctionSubclass():
             return tensor.detach()
-    if torch._is_functional_tensor(tensor):
-        torch._sync(tensor)
-        return torch._from_functional_tensor(tensor)
+    if torch_internals.is_functional(tensor):
+        torch_internals.sync_functional(tensor)
+        return cast(Tensor, torch_internals.from_functional(tensor))
     # Autograd's batched gradients use an older vmap, whose batch cannot be reached.
-    older = _functorch.is_legacy_batchedtensor(tensor)
-    if older or (_functorch.is_batchedtensor(tensor) and not shards):
+    older = torch_internals.is_legacy_batched(tensor)
+    if older or (torch_internals.is_batched(tensor) and not shards):
         raise NoValues("is batched by vmap, so it has no single result. Pass it outside the vmap.")
-    if _functorch.is_functorch_wrapped_tensor(tensor):
-        return _functorch.get_unwrapped(tensor)
+    if torch_internals.is_functorch_wrapped(tensor):
+        return cast(Tensor, torch_internals.functorch_unwrapped(tensor))
     if tensor.is_meta:
         return None
     if tensor.is_mkldnn:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.investigation import Investigator
@@ -70,6 +71,9 @@ def watch(
         max_skips: So many updates in a row may be dropped, for faults or spikes. The next raises.
         max_alerts: How many are given of each kind. With 0, none is looked for.
     """
+    torch_internals.require(torch_internals.WATCH)
+    if tape:
+        torch_internals.require(torch_internals.TAPE)
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
     one_of(on_spike, "watch: on_spike", ("warn", "skip", "raise", "ignore"))

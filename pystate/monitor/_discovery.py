@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import has_group, own_rank
 from pystate._common.tracing import is_replaying
@@ -41,6 +42,8 @@ class Discovery:
     optimizer_count = 0  # As a user of the tape, it only waits for the model's first call.
 
     def __init__(self, options: dict[str, Any], is_a_rank: bool) -> None:
+        torch_internals.require(torch_internals.WATCH)
+        torch_internals.require(torch_internals.TAPE)
         self.has_found = False
         self._options, self._is_a_rank, self._process = options, is_a_rank, os.getpid()
         self._new: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -52,7 +55,7 @@ class Discovery:
         self._said: set[str] = set()
         self._searches = self._steps = 0
         self._is_attaching = self._has_given_up = False
-        register_optimizer_step_pre_hook(torch._disable_dynamo(partial(self._before_step)))
+        register_optimizer_step_pre_hook(torch_internals.disable_dynamo(partial(self._before_step)))
         self._follow_scalers()
         StepMonitor.on_creation.append(self._after_watch)
 

@@ -1,8 +1,8 @@
 """Decides, together with the other ranks, whether a step is healthy, and acts on a fault."""
 
-import torch
 from torch import nn
 
+from pystate._common import torch_internals
 from pystate._common.distributed import own_rank
 from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._alerts.alert import AlertLog
@@ -236,7 +236,7 @@ class Reviewer:
     def _admit_blind_spots(self, watched: WatchedOptimizer, layout: Layout) -> None:
         if layout.lacks_ranks:
             self.notices.admit(UNKNOWN_RANKS)
-        if torch._C._current_graph_task_id() != -1 and watched.can_stop_update:
+        if torch_internals.current_graph_task_id() != -1 and watched.can_stop_update:
             watched.can_stop_update = False
             self.notices.admit(_STEPS_IN_BACKWARD)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pystate._common import torch_internals
 from pystate._common.tracing import named_arguments
 from pystate.parallel import _randomness
 from pystate.parallel._collectives import Grid
@@ -79,7 +80,7 @@ def _attention_with_dropout(part: Part, a: dict[str, Any]) -> Tensor:
         mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    weights = torch.ops.aten._safe_softmax(scores, -1)  # a row that is all masked gives zeros
+    weights = torch_internals.safe_softmax(scores, -1)  # a row that is all masked gives zeros
     ones = weights.new_ones((*(part.op.shape or ())[:-1], key.size(-2)))
     kept = part.grid.own_part(F.dropout(ones, a["dropout_p"]), part.layout)
     result: Tensor = (weights * kept) @ value

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pystate._common import torch_internals
 from pystate._common.checks import check_model, whole_number
 from pystate._common.distributed import is_dtensor
 from pystate.parallel._baselines import baselines_of
@@ -43,6 +44,7 @@ def plan(
         cluster: their speeds.
         memory_limit: the most bytes that the plan may need on one device.
     """
+    torch_internals.require(torch_internals.PLANNER)
     _check_arguments(model, cluster, memory_limit)
     mesh, call = _mesh_of(devices), _call_of(example_inputs)
     cluster, settings = cluster or Cluster(), current_settings()

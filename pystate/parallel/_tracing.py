@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from pystate._common import torch_internals
 from pystate._common.nested import Path, describe_path, flatten, rebuilder
 from pystate.monitor._underflow.hooks import Site
 from pystate.parallel._checkpointing import noticing_checkpoints, warn_of_lost_checkpointing
@@ -63,10 +64,8 @@ class Trace:
 
 def trace(model: nn.Module, call: Call, device: torch.device, forward: Any = None) -> Trace:
     """`forward` is given for a model whose own has been replaced: it gets the copy to call."""
-    from torch._subclasses import FakeTensorMode
-
     # Not meta tensors: `torch.tensor(0.5, device=x.device)` would lose its value.
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = torch_internals.FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor: Tensor) -> Tensor:
         with mode:
@@ -169,8 +168,6 @@ def _split_output(output: Any) -> tuple[tuple[Tensor, ...], Callable[[list[Any]]
 
 def _refuse_lost_gradients(outputs: tuple[Tensor, ...]) -> None:
     """torch.export drops a custom backward, and freezes a weight that it cannot name."""
-    from torch._subclasses import FakeTensor
-
     seen: set[Any] = set()
     waiting: list[Any] = [output.grad_fn for output in outputs]
     while waiting:
@@ -182,7 +179,7 @@ def _refuse_lost_gradients(outputs: tuple[Tensor, ...]) -> None:
                 f"It uses the autograd.Function {type(node).__name__.removesuffix('Backward')}, "
                 "whose backward a trace would lose. Write it with torch's own operations."
             )
-        if hasattr(node, "variable") and not isinstance(node.variable, FakeTensor):
+        if hasattr(node, "variable") and not isinstance(node.variable, torch_internals.FakeTensor):
             raise _stray(node.variable)
         seen.add(node)
         waiting += [parent for parent, _ in node.next_functions]

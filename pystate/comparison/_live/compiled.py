@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
+from pystate._common import torch_internals
 from pystate._common.wrappers import unwrapped
 from pystate.comparison._live.sides import Side
 from pystate.monitor._live.calls import compiled_call_of, is_compiled
@@ -71,6 +71,6 @@ def _without_limit(compiler: Any) -> Callable[[Any], Any]:
     def compile_forward(forward: Any) -> Any:
         # The compiler passes over a frame of torch's own unless one of ours has called it.
         compiled = compiler(lambda *args, **kwargs: forward(*args, **kwargs))
-        return torch._dynamo.config.patch(limits)(compiled)
+        return torch_internals.dynamo_config.patch(limits)(compiled)
 
     return compile_forward

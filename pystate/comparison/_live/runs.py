@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE
 from pystate._common.nested import Path
 from pystate._common.tracing import Tracer
@@ -117,7 +118,7 @@ class Run:
 
     def owner_now(self) -> tuple[Key, str] | None:
         """The call whose own code is running, and the phase."""
-        if (node := torch._C._current_autograd_node()) is not None:
+        if (node := torch_internals.current_autograd_node()) is not None:
             return self.owner_of(node), "backward"
         return (self.stack[-1].key, "forward") if self.stack else None
 
@@ -137,7 +138,7 @@ class Run:
 
     @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
-        if torch._C._current_graph_task_id() != -1:
+        if torch_internals.current_graph_task_id() != -1:
             return None  # A checkpoint is being recomputed.
         name, parent = self.side.keys[module], self.stack[-1] if self.stack else None
         call = ModuleCall((name, self.counts[name]), parent, 0, len(self.dropouts))
@@ -158,7 +159,7 @@ class Run:
 
     @never_compiled
     def _leave(self, call: ModuleCall | None, output: Any) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if torch_internals.current_graph_task_id() != -1:
             return
         with unobserved():
             outputs = results_of(output) if call and call.key == ROOT else leaves_of(output)
@@ -173,7 +174,7 @@ class Run:
 
     def _note_owner(self) -> None:
         owner = self.stack[-1].key if self.stack else ROOT
-        self._owners.append((torch._C._autograd._get_sequence_nr(), owner))
+        self._owners.append((torch_internals.next_autograd_sequence_nr(), owner))
 
 
 class CallTracer(Tracer):

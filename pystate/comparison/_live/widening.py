@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
 from pystate._common.tracing import Site
 from pystate.comparison._live.runs import CallTracer, Key, Run
@@ -28,7 +28,7 @@ class Widening(CallTracer):
         result = func(*args, **kwargs)
         if self.followed.owner_now() in self.wanted and _can_be_widened(func, args, result):
             with suppress(RuntimeError):  # It has no kernel for float64.
-                wide_args, wide_kwargs = tree_map(self._widen, (args, kwargs))
+                wide_args, wide_kwargs = torch_internals.tree_map(self._widen, (args, kwargs))
                 exact = func(*wide_args, **wide_kwargs)
                 for own, wide in zip(tensors_in(result), tensors_in(exact), strict=False):
                     if own.is_floating_point() and own.shape == wide.shape:

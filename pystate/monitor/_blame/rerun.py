@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
 from pystate._common.tracing import written_arguments
@@ -22,7 +22,7 @@ class Experiment:
 
     def __init__(self, func: Any, args: Any, kwargs: Any, buffers: Container[Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
-        self.arguments, self._spec = tree_flatten((args, kwargs))
+        self.arguments, self._spec = torch_internals.tree_flatten((args, kwargs))
         declared = set(map(id, tensors_in(written_arguments(func, args, kwargs, _UNDECLARED))))
         self.changed = [
             index
@@ -50,7 +50,7 @@ class Experiment:
             arguments = [replace(index, value) for index, value in enumerate(self.before)]
             for index in self.changed:
                 arguments[index] = arguments[index].clone()
-            args, kwargs = tree_unflatten(arguments, self._spec)
+            args, kwargs = torch_internals.tree_unflatten(arguments, self._spec)
             with keeping_random_state(self._devices) if self._random else nullcontext():
                 if self._random:
                     set_random_state(self._random, self._devices)

@@ -9,15 +9,15 @@ TransformerEncoderLayer, and do not run after Ctrl-C.
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch import nn
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
-from torch.jit._recursive import ignored_attributes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pystate._common import torch_internals
 from pystate.kernels._attributes import swap_entries
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,25 +25,32 @@ Listener = Callable[..., Any]
 """Gets the module, the function that makes the call, and the call's arguments."""
 
 _SLOT = "_compiled_call_impl"
-_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-# `torch.jit.script` would fail on the annotation that nn.Module has for it.
-ignored_attributes.append(_SLOT)
-_SKIP, _DEFAULT = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
 
 
 def never_compiled(function: F) -> F:
     """When torch.compile is active around it, it and all that it calls still run as Python."""
-    eval_frame.set_code_exec_strategy(
-        function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-    )
-    return function
+    return _skip_compiling(function, also_callees=True)
 
 
 def passes_to_the_compiler(function: F) -> F:
     """It runs as Python, but torch.compile may compile what it calls."""
-    strategy = eval_frame._FrameExecStrategy(_SKIP, _DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return _skip_compiling(function, also_callees=False)
+
+
+def _skip_compiling(function: F, *, also_callees: bool) -> F:
+    # Decorators run at import, which must not fail. watch and compare report what is missing.
+    with suppress(torch_internals.MissingTorchInternal):
+        skip = torch_internals.SKIP_FRAME
+        callees = skip if also_callees else torch_internals.DEFAULT_FRAME
+        strategy = torch_internals.FrameExecStrategy(skip, callees)
+        torch_internals.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+@cache
+def _hide_from_torchscript() -> None:
+    """`torch.jit.script` would fail on the annotation that nn.Module has for the slot."""
+    torch_internals.unscripted_attributes.append(_SLOT)
 
 
 class _Interceptor:
@@ -63,7 +70,8 @@ class _Interceptor:
             return call(*args, **kwargs)
         # DataParallel's replicas share the attributes of their original, this one included.
         caller = sys._getframe(1)
-        module = caller.f_locals["self"] if caller.f_code is _MODULE_CALL else self.module
+        is_module_call = caller.f_code is torch_internals.module_call_code
+        module = caller.f_locals["self"] if is_module_call else self.module
         if module is not self.module:
             return (self.inner or module._call_impl)(*args, **kwargs)
         for listener in self.listeners:
@@ -88,6 +96,7 @@ def _intercept_any_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> An
 
 def intercept_all_modules(listener: Listener | None) -> None:
     """Have one listener get the calls of every module in the process, unless it is bypassed."""
+    _hide_from_torchscript()
     _Interceptor.around = listener
     setattr(nn.Module, _SLOT, listener and _intercept_any_module)
 
@@ -98,6 +107,7 @@ class Interception:
     _is_exiting = staticmethod(sys.is_finalizing)  # By then, this file's globals may be gone.
 
     def __init__(self, listener: Listener) -> None:
+        _hide_from_torchscript()
         self._listener = listener
         self._guards: WeakIdKeyDictionary = WeakIdKeyDictionary()  # A module's hash may change.
 

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd.variable import Variable
 
+from pystate._common import torch_internals
 from pystate.kernels._backend import start_norms_of
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import never_compiled
@@ -34,9 +33,9 @@ class GradientProbes:
     @never_compiled
     def during_backward(self) -> None:
         """Have them measured when it ends. Of several backwards in a step, the last counts."""
-        backward = torch._C._current_graph_task_id()
+        backward = torch_internals.current_graph_task_id()
         if backward not in (-1, self._backward):
-            self._backward, queue = backward, Variable._execution_engine.queue_callback
+            self._backward, queue = backward, torch_internals.autograd_engine.queue_callback
             # The second callback runs after those in which DDP and FSDP finish their reductions.
             queue(lambda: queue(self._measure))
 

@@ -4,9 +4,9 @@ import weakref
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction
 from torch.utils.hooks import RemovableHandle
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.wrappers import running_wrapper_of, unwrapped, wrapped_by
 from pystate.monitor._live.calls import Interception, Listener
@@ -75,7 +75,7 @@ class ModelIndex:
 
     def devices(self) -> set[torch.device]:
         """Those of the parameters. One parameter for each shows whether the model has moved."""
-        with DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             witnesses = [
                 dict(one._parameters.items()).get(key) for one, key in self._device_slots.values()
             ]
@@ -100,7 +100,7 @@ class ModelIndex:
         for module in self.names:
             self._interception.add(module)
         self._scopes = {self._anatomy.model: Scope(self._anatomy.model, self.names)}
-        with DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             self._find_devices()
 
     def add_wrapper(self, wrapper: nn.Module) -> None:

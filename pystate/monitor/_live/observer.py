@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
-from torch._C._dynamo import eval_frame
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import is_redirection, unwrapped
@@ -138,7 +137,7 @@ class Observer:
 
         # Ctrl-C may come between any two calls, so the flags are reset by plain statements.
         kept = taken_off = None
-        if eval_frame.get_eval_frame_callback():
+        if torch_internals.get_eval_frame_callback():
             self.saw_compiled_caller = True
         try:
             thread.is_inside = True
@@ -259,7 +258,7 @@ class Observer:
     def _scan_module(self, name: str | None, output: Any) -> None:
         if name is None or self.paused:
             return
-        with DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             for tensor in (output,) if type(output) is Tensor else float_outputs(output):
                 if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
                     self.scans.add(OUTPUT, name, tensor)
@@ -274,8 +273,8 @@ class Observer:
 @never_compiled
 def _is_real_call() -> bool:
     """Not one that is traced or replayed, and not a checkpoint that backward recomputes."""
-    is_replayed = torch._C._len_torch_dispatch_stack() and is_replaying()
-    return torch._C._current_graph_task_id() == -1 and not (is_replayed or is_traced())
+    is_replayed = torch_internals.count_dispatch_modes() and is_replaying()
+    return torch_internals.current_graph_task_id() == -1 and not (is_replayed or is_traced())
 
 
 def is_capturing() -> bool:
@@ -285,11 +284,10 @@ def is_capturing() -> bool:
 
 def is_traced() -> bool:
     """Whether the tensors of a call that is made now would not hold a step's values."""
-    keys = torch._C._TorchDispatchModeKey
     return bool(
-        torch._C._are_functorch_transforms_active()
+        torch_internals.are_transforms_active()
         or torch.jit.is_tracing()
         or is_capturing()
-        or torch._C._get_dispatch_mode(keys.PROXY)
-        or torch._C._get_dispatch_mode(keys.FAKE)
+        or torch_internals.get_dispatch_mode(torch_internals.PROXY_MODE)
+        or torch_internals.get_dispatch_mode(torch_internals.FAKE_MODE)
     )

@@ -12,10 +12,10 @@ from itertools import chain, compress, repeat
 from operator import attrgetter, eq, is_not, itemgetter, methodcaller, not_
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.nested import tensors_in
 from pystate._common.subclasses import plain_parts
@@ -90,7 +90,7 @@ class WatchedOptimizer:
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
         """The listener is called until these are left, and is never compiled."""
         hooks = listener.before_update, listener.after_update
-        pre, post = (torch._disable_dynamo(self._outermost(hook)) for hook in hooks)
+        pre, post = (torch_internals.disable_dynamo(self._outermost(hook)) for hook in hooks)
         handles = [
             self.optimizer.register_step_pre_hook(pre),
             self.optimizer.register_step_post_hook(post),

@@ -141,8 +141,6 @@ def _restore(module: nn.Module, key: str, buffer: Tensor, saved: Tensor) -> None
 
 
 def current_autocast() -> dict[str, torch.dtype]:
-    if not torch._C._is_any_autocast_enabled():
-        return {}
     kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pystate._common import torch_internals
 from pystate._common.tracing import is_replaying
 from pystate.kernels import Scan
 from pystate.kernels._unwrap import has_memory, unobserved
@@ -98,8 +99,7 @@ def _by_anchor(losses: Losses) -> dict[int, list[ReturnedLoss]]:
 
 def _is_batched(gradient: Tensor) -> bool:
     """As for a Jacobian. It is no step's gradient, and cannot be used outside its vmap."""
-    functorch = torch._C._functorch
     return bool(
-        functorch.is_legacy_batchedtensor(gradient)
-        or functorch.is_functorch_wrapped_tensor(gradient)
+        torch_internals.is_legacy_batched(gradient)
+        or torch_internals.is_functorch_wrapped(gradient)
     )

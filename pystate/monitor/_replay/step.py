@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
 from pystate._common.nested import batch_tensors, tensors_in
@@ -129,7 +130,7 @@ class _Replay:
 
     def asking_of_each_backward(self) -> AbstractContextManager[None]:
         """What a backward starts from is a loss, whether or not the step function returns it."""
-        run = vars(torch.autograd)["_engine_run_backward"]
+        run = torch_internals.engine_run_backward
 
         def ask_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("accumulate_grad") and self.blame.is_active_here():

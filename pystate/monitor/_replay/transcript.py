@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.nested import tensors_in
 from pystate._common.wrappers import wrapped_by
@@ -87,7 +88,7 @@ class Transcriber(TapeRecorder):
             return isinstance(callee, boundaries.CompiledFunction)
         if id(callee) in self._own:
             return wrapped_by(callee) is not None or not _runs_its_own_forward(callee)
-        with torch._C.DisableTorchFunction():
+        with torch_internals.DisableTorchFunction():
             weights = list(callee.parameters())
             inputs = [*weights, *tensors_in(arguments)]
             nbytes = sum(one.numel() * one.element_size() for one in weights)

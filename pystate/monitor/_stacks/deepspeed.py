@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.patching import replaced
 from pystate._common.wrappers import loaded_class
@@ -183,7 +184,7 @@ class WatchedHalfPrecision(WatchedEngine):
     def _hook_step(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
         own, load = self.optimizer.step, self.optimizer.load_state_dict
 
-        @torch._disable_dynamo
+        @torch_internals.disable_dynamo  # type: ignore[untyped-decorator]
         def step(*args: Any, **kwargs: Any) -> Any:
             self._is_dropped = False
             listener.before_update(self, (), {})

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.containers import Outline
@@ -185,7 +186,7 @@ class EntryBook:
         if self._slots.get(slot.key) is slot:
             del self._slots[slot.key]
         if isinstance(held := slot.stand_in, Held) and not held.is_copy:
-            with torch._C.DisableTorchFunction():
+            with torch_internals.DisableTorchFunction():
                 self.budget.charge(held, bytes_to_copy(held.values))
 
     def _drop_oldest(self) -> bool:

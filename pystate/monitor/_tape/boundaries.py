@@ -14,11 +14,10 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
 from torch.nn.utils import clip_grad
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from pystate._common import torch_internals
 from pystate._common.patching import replaced
 from pystate.monitor._live.calls import (
     intercept_all_modules,
@@ -26,13 +25,6 @@ from pystate.monitor._live.calls import (
     passes_to_the_compiler,
 )
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
-
-# No loss depends on these in a way that a replay could repeat. Clipping calls the last two.
-_UNTAPED = (
-    (_BaseDataLoaderIter, "__next__"),
-    (clip_grad, "_get_total_norm"),
-    (clip_grad, "_clip_grads_with_norm_"),
-)
 
 
 class CompiledFunction(partial[Any]):
@@ -103,7 +95,7 @@ def _patch_eager_calls(undo: ExitStack) -> None:
     # This class lies below Function, so an `apply` that was bound long ago comes here too.
     @passes_to_the_compiler
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        native = super(_SingleLevelFunction, cls).apply
+        native = super(torch_internals.SingleLevelFunction, cls).apply
         return _as_one_entry(cls.apply, native, *args, **kwargs)
 
     swap = torch.utils.swap_tensors
@@ -116,9 +108,14 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         with without_tape():
             swap(t1, t2)
 
-    undo.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(apply)))
+    undo.enter_context(replaced(torch_internals.SingleLevelFunction, "apply", classmethod(apply)))
     undo.enter_context(replaced(torch.utils, "swap_tensors", forget_and_swap))
-    for owner, name in _UNTAPED:
+    # No loss depends on loading or clipping in a way that a replay could repeat.
+    for owner, name in (
+        (torch_internals.DataLoaderIterator, "__next__"),
+        (clip_grad, "_get_total_norm"),
+        (clip_grad, "_clip_grads_with_norm_"),
+    ):
         undo.enter_context(replaced(owner, name, _untaped(getattr(owner, name))))
     intercept_all_modules(_as_one_entry)
     undo.callback(intercept_all_modules, None)
@@ -126,9 +123,7 @@ def _patch_eager_calls(undo: ExitStack) -> None:
 
 def _patch_compiled_functions(undo: ExitStack) -> None:
     """What torch.compile returns holds the function in a closure, and there we go between them."""
-    from torch._dynamo.eval_frame import _TorchDynamoContext
-
-    compile_ = _TorchDynamoContext.__call__
+    compile_ = torch_internals.DynamoContext.__call__
     (code,) = (x for x in compile_.__code__.co_consts if getattr(x, "co_name", 0) == _WRAPPER)
 
     def intercept(compiled: Any) -> Any:
@@ -144,7 +139,7 @@ def _patch_compiled_functions(undo: ExitStack) -> None:
 
     for found in gc.get_referrers(code):
         intercept(found)
-    undo.enter_context(replaced(_TorchDynamoContext, "__call__", compile_and_intercept))
+    undo.enter_context(replaced(torch_internals.DynamoContext, "__call__", compile_and_intercept))
 
 
 class _Between:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Reference, is_storable
 from pystate.monitor._live.containers import Outline
@@ -19,15 +20,6 @@ from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._tape.entries import Entry, Held, Result, Tape, restored
 from pystate.monitor._tape.functions import OPERATORS, VIEWING_ATTRIBUTES
 
-_NAMESPACES: dict[str, Any] = {
-    "torch": torch._C._VariableFunctions,
-    "nn": torch._C._nn,
-    "linalg": torch.linalg,
-    "special": torch.special,
-    "fft": torch.fft,
-    "Tensor": Tensor,
-    "TensorBase": torch._C.TensorBase,
-}
 # These are tensor operations too, although aten has none of that name.
 _ALSO = {
     *(f"__{side}{name}__" for name in OPERATORS for side in ("", "r", "i")),
@@ -167,9 +159,18 @@ def _operations() -> dict[str, Callable[..., Any]]:
         is_in_aten = name[0] != "_" and name not in _NEVER and hasattr(torch.ops.aten, name)
         return is_in_aten or name in _ALSO
 
+    namespaces: dict[str, Any] = {
+        "torch": torch_internals.native_functions,
+        "nn": torch_internals.native_nn_functions,
+        "linalg": torch.linalg,
+        "special": torch.special,
+        "fft": torch.fft,
+        "Tensor": Tensor,
+        "TensorBase": torch_internals.TensorBase,
+    }
     table = {
         f"{prefix}.{name}": getattr(space, name)
-        for prefix, space in _NAMESPACES.items()
+        for prefix, space in namespaces.items()
         for name in filter(is_operation, dir(space))
         if callable(getattr(space, name))
     }

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode
 
+from pystate._common import torch_internals
 from pystate._common.lines import calling_line, own_calling_line
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state
@@ -60,7 +60,7 @@ class TapeRecorder(TorchFunctionMode):
     @never_compiled
     def take_off(self) -> bool:
         """Returns whether it was on. Torch itself takes it off while it handles a call."""
-        modes = _get_current_function_mode_stack()
+        modes = torch_internals.function_modes()
         is_on = any(mode is self for mode in modes)
         if is_on:
             _set_modes(modes, [mode for mode in modes if mode is not self])
@@ -69,9 +69,9 @@ class TapeRecorder(TorchFunctionMode):
     @never_compiled
     def put_on(self) -> None:
         """It goes below the user's modes, which may end first. A default device stays lowest."""
-        modes = _get_current_function_mode_stack()
+        modes = torch_internals.function_modes()
         if not self.is_stopped and not any(mode is self for mode in modes):
-            place = 1 if modes and isinstance(modes[0], DeviceContext) else 0
+            place = 1 if modes and isinstance(modes[0], torch_internals.DeviceContext) else 0
             _set_modes(modes, [*modes[:place], self, *modes[place:]])
 
     def opens(self, callee: Any, arguments: Any) -> bool:
@@ -127,7 +127,7 @@ class TapeRecorder(TorchFunctionMode):
             # `unobserved` may turn autograd off, but an entry has to note how it was.
             grad_enabled = torch.is_grad_enabled()
             with unobserved():
-                torch._C._set_grad_enabled(grad_enabled)
+                torch.set_grad_enabled(grad_enabled)
                 return note(*args)
         except Exception:  # A tensor of a class that we do not know must not end the run.
             return None
@@ -217,6 +217,6 @@ def _state_now(args: Any, kwargs: Any, draws: bool) -> dict[str, Any]:
 
 def _set_modes(now: list[Any], wanted: list[Any]) -> None:
     for _ in now:
-        torch._C._pop_torch_function_stack()
+        torch_internals.pop_function_mode()
     for mode in wanted:
-        torch._C._push_on_torch_function_stack(mode)
+        torch_internals.push_function_mode(mode)

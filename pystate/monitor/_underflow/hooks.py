@@ -11,6 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
+from pystate._common import torch_internals
 from pystate._common.anatomy import Anatomy
 
 Pattern = str | re.Pattern[str]
@@ -139,6 +140,6 @@ def _drop_copied_hooks(module: nn.Module, listener: Listener | None) -> None:
                 module._forward_hooks_always_called.pop(key, None)
 
 
-@torch._disable_dynamo
+@torch_internals.get("disable_dynamo", default=torch.compiler.disable)  # type: ignore[untyped-decorator]
 def _outside_graph(hook: Any, *args: Any) -> None:
     hook(*args)
