@@ -8,7 +8,7 @@ import torch
 from pystate.parallel import Cluster, _layouts, _strategies
 from pystate.parallel._graph import build_graph
 from pystate.parallel._search import data_parallel, search
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from pystate.parallel._tracing import Call, trace
 
 transformers = pytest.importorskip("transformers")
@@ -32,7 +32,7 @@ def searching(model):
         start = time.perf_counter()
         graph = build_graph(traced)
         baseline = data_parallel(graph, MESH, Cluster())
-        best = search(graph, MESH, Cluster(), Settings(), baseline, None)
+        best = search(graph, MESH, Cluster(), SearchSettings(), baseline, None)
         seconds = time.perf_counter() - start
         assert best.exact
         assert best.seconds <= baseline.seconds

@@ -1,13 +1,15 @@
 """The package as a whole: its imports, its commands and its examples."""
 
+import ast
 import importlib
+from collections import Counter
 
 import pytest
 import torch
 
 import pystate
 from pystate.cli import main
-from tests.helpers import run_example, run_python
+from tests.helpers import ROOT, run_example, run_python
 
 
 def test_importing_it_loads_nothing_heavy():
@@ -57,3 +59,14 @@ def test_the_t5_example_finds_the_overflow_in_real_weights():
     report = run_example("t5.py").stdout.partition("Detected inf/nan")[2]
     assert "encoder.block.5.layer.1.DenseReluDense.wo Linear" in report
     assert " inf output" in report
+
+
+def test_no_two_internal_classes_share_a_name():
+    names = Counter(
+        node.name.lstrip("_")
+        for file in (ROOT / "pystate").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    # Each integration has a public WatchCallback, for its own trainer.
+    assert {name for name, count in names.items() if count > 1} == {"WatchCallback"}

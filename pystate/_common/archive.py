@@ -35,7 +35,7 @@ _SPARSE_PARTS = {
 }
 
 
-class Record(dict[Any, Any]):
+class AttrDict(dict[Any, Any]):
     """Stands for a dataclass or a mapping of a class of its own. Keys are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
@@ -225,7 +225,7 @@ def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) 
     builders: dict[str, Any] = {
         **_COLLECTIONS,
         "dict": dict,
-        "record": Record,
+        "record": AttrDict,
         "counter": lambda pairs: Counter(dict(pairs)),
         "float": float,
         "array": Tensor.numpy,

@@ -39,7 +39,7 @@ def is_first_to_say(key: str) -> bool:
         return True
 
 
-def carrier(
+def collective_device(
     tensors: Iterable[Tensor] = (), accelerated: bool = False, group: Any = None
 ) -> torch.device:
     """The device to send from: the CPU unless `accelerated`, or the group has no backend for it."""

@@ -20,7 +20,7 @@ _TAG = "pystate.site"
 TorchDispatchMode: Any = torch_internals.get("TorchDispatchMode", default=object)
 
 
-class Site(NamedTuple):
+class OpLocation(NamedTuple):
     """In backward, `op`, `module` and `line` are those of the forward operation."""
 
     op: str
@@ -72,11 +72,13 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._caller: Line = NO_LINE
         self.own_caller: Line = NO_LINE
         """The user's own line for the function that is given to `call`."""
-        self._untagged: tuple[Site, list[Tensor]] | None = None
+        self._untagged: tuple[OpLocation, list[Tensor]] | None = None
         self._forward_lines: dict[tuple[str, str | None], Line] = {}
         self._hooks = ExitStack()
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         raise NotImplementedError
 
     def call(self, caller: Line, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,26 +155,26 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                     if (node := getattr(tensor, "grad_fn", None)) is not None:
                         node.metadata.setdefault(_TAG, site)
 
-    def _locate(self, op: str) -> Site:
+    def _locate(self, op: str) -> OpLocation:
         module = self._modules[-1] if self._modules else None
         node: Any = torch_internals.current_autograd_node()
         line, recomputing = self._find_line(node is not None)
         own = self._find_own_line() if self.is_replay else NO_LINE
         if node is None:
             self._forward_lines[op, module] = line = line or self._caller
-            return Site(op, module, line, own_line=own)
+            return OpLocation(op, module, line, own_line=own)
         if recomputing:
             line = line or self._forward_lines.get((op, module), self._caller)
-            return Site(op, module, line, own_line=own)
+            return OpLocation(op, module, line, own_line=own)
         forward = node.metadata.get(_TAG)
         if forward is not None and line is None:
-            return Site(
+            return OpLocation(
                 forward.op, forward.module, forward.line, True, forward.tag, forward.own_line
             )
         # A user's own backward or hook, or the adding up of a parameter's gradient.
         module = forward.module if forward else self._owners.get(id(getattr(node, "variable", 0)))
         is_custom, line = line is not None, line or self._find_line(False)[0] or self._caller
-        return Site(op, module, line, True, own_line=own, is_custom=is_custom)
+        return OpLocation(op, module, line, True, own_line=own, is_custom=is_custom)
 
     def _find_line(self, in_backward: bool) -> tuple[Line | None, bool]:
         """The user's innermost line, and whether a checkpoint is being recomputed."""

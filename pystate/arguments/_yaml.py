@@ -59,7 +59,7 @@ def load_yaml(text: str) -> Any:
 
 
 @dataclass
-class _Node:
+class _YamlNode:
     """A value's extent once its aliases are expanded."""
 
     anchor: str | None = None
@@ -69,12 +69,12 @@ class _Node:
 
 def _check_structure(text: str) -> None:
     """Go through the events first: building a deep or exploding document is what does the harm."""
-    stack: list[tuple[_Node, list[Any]]] = [(_Node(), [])]
-    anchors: dict[str | None, _Node] = {}
+    stack: list[tuple[_YamlNode, list[Any]]] = [(_YamlNode(), [])]
+    anchors: dict[str | None, _YamlNode] = {}
     from_aliases = 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append((_Node(event.anchor, height=1), [event]))
+            stack.append((_YamlNode(event.anchor, height=1), [event]))
             if len(stack) > MOST_LEVELS + 1:
                 raise ValueError(TOO_DEEP)
             continue
@@ -84,7 +84,7 @@ def _check_structure(text: str) -> None:
                 _check_keys(children[::2])
             anchors[node.anchor] = node
         elif isinstance(event, yaml.ScalarEvent):
-            node = anchors[event.anchor] = _Node()
+            node = anchors[event.anchor] = _YamlNode()
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import owner_of, qualified
+from pystate._common.model_index import owner_of, qualified
 from pystate._common.text import listing
 from pystate.comparison._live.compiled import as_compiled, compiled_regions, with_parts_compiled
 from pystate.comparison._live.following import Measurement

@@ -18,7 +18,7 @@ from pystate.debugger._conditions import (
 from pystate.debugger._errors import DumpError, of_type
 from pystate.debugger._nodes import DebuggerTensor, Node
 from pystate.debugger._recorded import RecordedRank
-from pystate.debugger._stored import Stored
+from pystate.debugger._stored import StoredTensor
 from pystate.debugger._watchpoints import Watchpoint, WatchpointHit
 from pystate.kernels import Stats
 from pystate.kernels._moments import Query, merged
@@ -29,7 +29,9 @@ PIECE_ELEMENTS = 1 << 24  # two of these and their float64 copies fit the smalle
 Outcome = tuple[int, Condition | None]  # an error code, or the detail of a hit
 
 
-def measure(now: Stored, before: Stored | None, queries: Sequence[Query]) -> list[Stats]:
+def measure(
+    now: StoredTensor, before: StoredTensor | None, queries: Sequence[Query]
+) -> list[Stats]:
     parts: list[list[Sequence[float]]] = [[] for _ in queries]
     for start in range(0, now.numel, PIECE_ELEMENTS):
         piece, previous = _real(now, start), before and _real(before, start)
@@ -38,7 +40,7 @@ def measure(now: Stored, before: Stored | None, queries: Sequence[Query]) -> lis
     return [summarise(merged(own), now.numel, before is not None) for own in parts]
 
 
-def locate(tensor: DebuggerTensor, iteration: int | None = None) -> tuple[Stored, int] | None:
+def locate(tensor: DebuggerTensor, iteration: int | None = None) -> tuple[StoredTensor, int] | None:
     node, when = tensor.node, tensor.iteration if iteration is None else iteration
     if node._vertex.kind == "constant":  # as in MindInsight, no watchpoint looks at these
         return None
@@ -83,7 +85,7 @@ class _Checker:
         self._previous: dict[tuple[object, int], tuple[int | None, int]] = {}
 
     def judge(
-        self, tensor: DebuggerTensor, stored: Stored, conditions: list[Condition]
+        self, tensor: DebuggerTensor, stored: StoredTensor, conditions: list[Condition]
     ) -> list[Outcome]:
         before, trouble = None, 0
         if any(condition._compares for condition in conditions):
@@ -109,7 +111,7 @@ class _Checker:
 
         return [outcome(one, results[place]) for one, place in zip(conditions, places, strict=True)]
 
-    def _find_previous(self, tensor: DebuggerTensor) -> tuple[Stored | None, int]:
+    def _find_previous(self, tensor: DebuggerTensor) -> tuple[StoredTensor | None, int]:
         node = tensor.node
         key = node._graph, tensor.iteration
         if key not in self._previous:
@@ -147,6 +149,6 @@ def _share_queries(conditions: list[Condition]) -> tuple[list[Query], list[int]]
     return [Query(**one) for one in passes], places
 
 
-def _real(stored: Stored, start: int) -> Tensor:
+def _real(stored: StoredTensor, start: int) -> Tensor:
     piece = stored.piece(start, PIECE_ELEMENTS)
     return torch.abs(piece) if piece.is_complex() else piece

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from pystate.debugger._stored import Stored
+from pystate.debugger._stored import StoredTensor
 
 
 @dataclass(frozen=True, eq=False)
-class Frame(Mapping[str, Any]):
+class StackFrame(Mapping[str, Any]):
     """A line of source. It reads as `frame.line_no` and as `frame["line_no"]`."""
 
     file_path: str
@@ -50,7 +50,7 @@ class Vertex:
     label: str = ""  # a short name, for the workbook
     local_id: str = ""
     scope: str = ""
-    stack: tuple[Frame, ...] = ()
+    stack: tuple[StackFrame, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
     value: Any = None  # of a constant that is a scalar
     file_name: str = ""  # what MindSpore's files call it, if not by its name
@@ -60,7 +60,7 @@ class Vertex:
 
 
 @dataclass(eq=False)
-class Graph:
+class DumpGraph:
     name: str
     root_id: int
     vertices: list[Vertex]
@@ -77,14 +77,14 @@ class Source(Protocol):
     """One rank's dump."""
 
     rank: int
-    graphs: list[Graph]
+    graphs: list[DumpGraph]
 
     def iterations(self, root_id: int | None = None) -> list[int]: ...
 
     def find(
-        self, graph: Graph, vertex: Vertex, slot: int, iteration: int
-    ) -> tuple[Stored, int] | None:
+        self, graph: DumpGraph, vertex: Vertex, slot: int, iteration: int
+    ) -> tuple[StoredTensor, int] | None:
         """Where the tensor is stored, and a number that rises with the time of that."""
 
-    def previous(self, graph: Graph, iteration: int) -> int | None:
+    def previous(self, graph: DumpGraph, iteration: int) -> int | None:
         """The iteration to compare with. Raises LookupError if no run history says."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pystate.debugger._errors import DebuggerJsonFileParseError, DumpError
-from pystate.debugger._graph import Graph, Vertex
+from pystate.debugger._graph import DumpGraph, Vertex
 from pystate.debugger._mindspore_graph import parse_graph
-from pystate.debugger._stored import Stored, index_npy, inside, reading
+from pystate.debugger._stored import StoredTensor, index_npy, inside, reading
 
 METADATA = ".dump_metadata"
 _OUTPUT_FILE = re.compile(r"[^.]+\.(.+)\.\d+\.\d+\.(\d+)\.output\.(\d+)\.[^.]+(?:\.[^.]+)?\.npy")
@@ -32,8 +32,8 @@ class MindSporeRank:
         return sorted({int(one.name) for one in folders if one.name.isdecimal()})
 
     def find(
-        self, graph: Graph, vertex: Vertex, slot: int, iteration: int
-    ) -> tuple[Stored, int] | None:
+        self, graph: DumpGraph, vertex: Vertex, slot: int, iteration: int
+    ) -> tuple[StoredTensor, int] | None:
         files = self._files(graph.root_id, "constants" if vertex.kind == "constant" else iteration)
         name = vertex.file_name or vertex.name
         # Newer releases write the whole name, and older ones its last part.
@@ -44,7 +44,7 @@ class MindSporeRank:
                 return stored and (stored, time)
         return None
 
-    def previous(self, graph: Graph, iteration: int) -> int | None:
+    def previous(self, graph: DumpGraph, iteration: int) -> int | None:
         name = f"ms_global_execution_order_graph_{graph.root_id}.csv"
         file = inside(self._root, self._folder / "execution_order" / name)
         if not file.is_file():

@@ -4,8 +4,8 @@ import re
 import struct
 from typing import Any
 
-from pystate.debugger._graph import Frame, Graph, Output, Vertex
-from pystate.debugger._protobuf import Message
+from pystate.debugger._graph import DumpGraph, Output, StackFrame, Vertex
+from pystate.debugger._protobuf import ProtobufMessage
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES = dict(enumerate(["bool", *_INTEGERS, "float16", "float32", "float64", "string"], 1))
@@ -13,8 +13,8 @@ _TENSOR, _TUPLE, _LIST = 14, 31, 32
 _FRAME = re.compile(r"#\s*(-)?\s*In file (.*?)(?:\((\d+)\)|:(\d+)(?:~\d+)?(?:, \d+~\d+)?)/(.*)/")
 
 
-def parse_graph(data: bytes) -> Graph:
-    graph = Message(data).child(4)
+def parse_graph(data: bytes) -> DumpGraph:
+    graph = ProtobufMessage(data).child(4)
     if not graph.text(2):
         raise ValueError("it holds no graph")
     by_key = {}
@@ -37,10 +37,10 @@ def parse_graph(data: bytes) -> Graph:
         if passes_on and vertex.inputs and vertex.inputs[0].kind == "operator":
             vertex.outputs = vertex.inputs[0].outputs
     root = graph.text(6)
-    return Graph(graph.text(2), int(root) if root.isdecimal() else 0, list(by_key.values()))
+    return DumpGraph(graph.text(2), int(root) if root.isdecimal() else 0, list(by_key.values()))
 
 
-def _operator(node: Message) -> Vertex:
+def _operator(node: ProtobufMessage) -> Vertex:
     local_id, op_type, name, kind = node.text(2), node.text(3), node.text(8), node.child(6)
     scope = node.text(4) or name.rpartition("/")[0]
     if op_type == "Load" or "Summary" in op_type:
@@ -59,14 +59,14 @@ def _operator(node: Message) -> Vertex:
     )
 
 
-def _output(kind: Message) -> Output:
+def _output(kind: ProtobufMessage) -> Output:
     if kind.get(1) != _TENSOR:
         return _DTYPES.get(kind.get(1)), None
     tensor = kind.child(2)
     return _DTYPES.get(tensor.get(1)), tuple(dim.integer(1) for dim in tensor.child(2).children(1))
 
 
-def _value(value: Message) -> Any:
+def _value(value: ProtobufMessage) -> Any:
     if value.get(1) in (_TUPLE, _LIST):
         return tuple(map(_value, value.children(18)))
     readers: dict[int, Any] = {
@@ -82,7 +82,7 @@ def _value(value: Message) -> Any:
     )
 
 
-def _frame(line: str) -> Frame:
+def _frame(line: str) -> StackFrame:
     if found := _FRAME.fullmatch(line.strip()):
-        return Frame(found[2], int(found[3] or found[4]), found[5].strip(), bool(found[1]))
-    return Frame("", 0, line)
+        return StackFrame(found[2], int(found[3] or found[4]), found[5].strip(), bool(found[1]))
+    return StackFrame("", 0, line)

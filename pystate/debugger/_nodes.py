@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pystate.debugger._errors import integers
-from pystate.debugger._graph import Frame, Graph, Source, Vertex
+from pystate.debugger._graph import DumpGraph, Source, StackFrame, Vertex
 from pystate.debugger._recorded import RecordedRank
 from pystate.debugger._summary import Summary
 from pystate.gathering import nested_numpify
@@ -19,7 +19,7 @@ class Node:
     """An operation, a parameter or a constant."""
 
     _source: Source
-    _graph: Graph
+    _graph: DumpGraph
     _vertex: Vertex
 
     @property
@@ -39,7 +39,7 @@ class Node:
         return self._graph.root_id
 
     @property
-    def stack(self) -> list[Frame]:
+    def stack(self) -> list[StackFrame]:
         """The innermost frame first."""
         return list(self._vertex.stack)
 

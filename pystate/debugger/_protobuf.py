@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 
-class Message:
+class ProtobufMessage:
     """Fields by number. A varint is an int, and everything else bytes."""
 
     def __init__(self, data: bytes = b"") -> None:
@@ -32,11 +32,11 @@ class Message:
         value: int = self.get(number, 0)
         return value - (value >> 63 << 64)
 
-    def child(self, number: int) -> "Message":
-        return Message(self.get(number, b""))
+    def child(self, number: int) -> "ProtobufMessage":
+        return ProtobufMessage(self.get(number, b""))
 
-    def children(self, number: int) -> list["Message"]:
-        return [Message(data) for data in self._fields.get(number, ())]
+    def children(self, number: int) -> list["ProtobufMessage"]:
+        return [ProtobufMessage(data) for data in self._fields.get(number, ())]
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

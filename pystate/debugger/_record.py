@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
 from pystate._common.checks import one_of
 from pystate._common.distributed import has_group
 from pystate._common.hooks import UncopiedHook
 from pystate._common.lines import warn_user
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import batch_tensors
 from pystate._common.randomness import get_random_state
 from pystate._common.tracing import is_replaying
@@ -55,18 +55,18 @@ def record(
     pattern = re.compile("" if select is None else select)
     kind = Writer if values == "full" else SummaryWriter
     writer = kind(Path(dump_dir).absolute() / f"rank_{rank}", type(model).__name__, max_bytes)
-    return Recorder(Anatomy(model), writer, chosen, pattern)
+    return Recorder(ModelIndex(model), writer, chosen, pattern)
 
 
 class Recorder:
     def __init__(
         self,
-        anatomy: Anatomy,
+        model_index: ModelIndex,
         writer: Writer,
         iterations: Container[int] | None,
         select: re.Pattern[str],
     ) -> None:
-        self._anatomy, self._writer = anatomy, writer
+        self._model_index, self._writer = model_index, writer
         self._iterations, self._select = iterations, select
         self._iteration, self._depth = -1, 0
         self._steps = self._random = 0
@@ -77,10 +77,10 @@ class Recorder:
         self._stopped = self._selected = False
         self._iteration_hooks, self._hooks = ExitStack(), ExitStack()
         for handle in (
-            anatomy.model.register_forward_pre_hook(
+            model_index.model.register_forward_pre_hook(
                 UncopiedHook(self._enter), with_kwargs=True, prepend=True
             ),
-            anatomy.model.register_forward_hook(UncopiedHook(self._leave), always_call=True),
+            model_index.model.register_forward_hook(UncopiedHook(self._leave), always_call=True),
             optimizers.register_optimizer_step_pre_hook(partial(self._at_step, True)),
             optimizers.register_optimizer_step_post_hook(partial(self._at_step, False)),
         ):
@@ -111,13 +111,13 @@ class Recorder:
         self._iteration += 1
         if self._stopped or not (self._iterations is None or self._iteration in self._iterations):
             return
-        self._anatomy.refresh()
+        self._model_index.refresh()
         self._facts = self._facts_so_far()
         self._random = self._random_checksum()
         self._writer.begin(self._iteration)
-        names, saves_views = self._anatomy.names, self._writer.keeps_values
+        names, saves_views = self._model_index.names, self._writer.keeps_values
         tracer = self._tracer = NodeTracer(names, self._numbers, self._save, saves_views)
-        for name, parameter in self._anatomy.parameters().items():
+        for name, parameter in self._model_index.parameters().items():
             trained = parameter.requires_grad
             tracer.add_value(name, "Parameter", parameter, from_weight=True, trained=trained)
             if trained and parameter.is_leaf:  # Under functional_call it may be a computed tensor.
@@ -142,11 +142,11 @@ class Recorder:
 
     def _random_checksum(self) -> int:
         with plain_torch():
-            state = get_random_state(self._anatomy.devices())
+            state = get_random_state(self._model_index.devices())
             return zlib.crc32(torch.cat([state["torch"], *state["devices"]]).numpy().tobytes())
 
     def _facts_so_far(self) -> dict[str, Any]:
-        parameters = self._anatomy.parameters().items()
+        parameters = self._model_index.parameters().items()
         rates = {n: self._has_had_a_rate.get(id(x)) for n, x in parameters if x.requires_grad}
         return {
             "steps_before": self._steps,

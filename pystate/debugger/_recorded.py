@@ -11,8 +11,8 @@ import torch
 
 from pystate._common.formats import read_versioned
 from pystate._common.text import dtype_name
-from pystate.debugger._graph import Frame, Graph, Vertex
-from pystate.debugger._stored import Stored, index_safetensors, inside, reading
+from pystate.debugger._graph import DumpGraph, StackFrame, Vertex
+from pystate.debugger._stored import StoredTensor, index_safetensors, inside, reading
 from pystate.debugger._summary import Summary
 from pystate.kernels._sketch import WIDTH
 
@@ -44,7 +44,7 @@ class RecordedRank:
         for file in dict.fromkeys(self.facts(one)["graph"] for one in self.iterations()):
             with reading(folder / file):
                 self._merge(file, vertices)
-        self.graphs = [Graph(name, 0, list(vertices.values()))]
+        self.graphs = [DumpGraph(name, 0, list(vertices.values()))]
 
     def iterations(self, root_id: int | None = None) -> list[int]:
         names = (re.fullmatch(r"iteration-(\d+)", one.name) for one in self._folder.iterdir())
@@ -70,8 +70,8 @@ class RecordedRank:
         return self._facts[iteration]
 
     def find(
-        self, graph: Graph, vertex: Vertex, slot: int, iteration: int
-    ) -> tuple[Stored, int] | None:
+        self, graph: DumpGraph, vertex: Vertex, slot: int, iteration: int
+    ) -> tuple[StoredTensor, int] | None:
         if (stored := self._index(iteration).get(f"{vertex.name}:{slot}")) is None:
             return None
         return stored, self._times.get(self.facts(iteration)["graph"], {}).get(vertex.name, 0)
@@ -85,7 +85,7 @@ class RecordedRank:
         own = (one for one in self.graphs[0].vertices if one.name in times)
         return sorted(own, key=lambda one: times[one.name])
 
-    def previous(self, graph: Graph, iteration: int) -> int | None:
+    def previous(self, graph: DumpGraph, iteration: int) -> int | None:
         place = bisect_left(self._known, iteration)
         return self._known[place - 1] if place else None
 
@@ -95,7 +95,7 @@ class RecordedRank:
     def _json(self, file: Path) -> Any:
         return json.loads(inside(self._root, file).read_bytes())
 
-    def _read_index(self, iteration: int) -> dict[str, Stored]:
+    def _read_index(self, iteration: int) -> dict[str, StoredTensor]:
         folder, found = self._folder_of(iteration), {}
         if not folder.exists():
             return {}
@@ -121,7 +121,9 @@ class RecordedRank:
 
     def _merge(self, file: str, vertices: dict[str, Vertex]) -> None:
         graph = self._json(self._folder / file)
-        frames = [Frame(path + "", line + 0, code + "") for path, line, code in graph["frames"]]
+        frames = [
+            StackFrame(path + "", line + 0, code + "") for path, line, code in graph["frames"]
+        ]
         stacks = [tuple(frames[index] for index in stack) for stack in graph["stacks"]]
         self._times[file] = {node["name"]: time for time, node in enumerate(graph["nodes"])}
         for node in graph["nodes"]:

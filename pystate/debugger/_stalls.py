@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pystate._common.anatomy import owner_of
+from pystate._common.model_index import owner_of
 from pystate.debugger._graph import Vertex
 from pystate.debugger._recorded import RecordedRank
 from pystate.monitor._alerts import words

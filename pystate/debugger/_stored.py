@@ -31,7 +31,7 @@ _LARGEST_HEADER = 100 << 20
 _WORTH_MAPPING = 256 << 10
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     offset: int
     dtype: torch.dtype
@@ -65,10 +65,10 @@ class Stored(NamedTuple):
         rows = self.whole()[first : math.ceil((start + count) / width)]
         return rows.contiguous().view(-1)[skipped : skipped + count]
 
-    def view(self, start: int, shape: list[int], strides: list[int] | None) -> "Stored":
+    def view(self, start: int, shape: list[int], strides: list[int] | None) -> "StoredTensor":
         """Of this tensor's elements, from `start` on."""
         offset = self.offset + start * self.dtype.itemsize
-        view = Stored(
+        view = StoredTensor(
             self.file, offset, self.dtype, tuple(shape), tuple(strides) if strides else None
         )
         numbers = start, *shape, *(strides or ())
@@ -117,7 +117,7 @@ def inside(root: Path, path: Path) -> Path:
     return path
 
 
-def index_safetensors(file: Path) -> dict[str, Stored]:
+def index_safetensors(file: Path) -> dict[str, StoredTensor]:
     with reading(file), file.open("rb") as stream:
         size, length = file.stat().st_size, int.from_bytes(stream.read(8), "little")
         if not 2 <= length <= min(size - 8, _LARGEST_HEADER):
@@ -127,13 +127,13 @@ def index_safetensors(file: Path) -> dict[str, Stored]:
             if name != "__metadata__":
                 begin, end = entry["data_offsets"]
                 dtype, shape = _dtype_and_shape(name, entry["dtype"], tuple(entry["shape"]))
-                found[name] = _checked(Stored(file, 8 + length + begin, dtype, shape), size)
+                found[name] = _checked(StoredTensor(file, 8 + length + begin, dtype, shape), size)
                 if begin < 0 or end - begin != found[name].numel * dtype.itemsize:
                     raise ValueError(f"the size of {name} does not match its shape")
         return found
 
 
-def index_npy(file: Path) -> Stored | None:
+def index_npy(file: Path) -> StoredTensor | None:
     """None for text, which no condition can check."""
     with reading(file), file.open("rb") as stream:
         first = npy.read_magic(stream) == (1, 0)
@@ -146,7 +146,7 @@ def index_npy(file: Path) -> Stored | None:
                 f"it holds {dtype}, or is in column order, as MindSpore's files are not"
             )
         element = torch.from_numpy(np.empty(0, dtype)).dtype
-        return _checked(Stored(file, stream.tell(), element, shape), file.stat().st_size)
+        return _checked(StoredTensor(file, stream.tell(), element, shape), file.stat().st_size)
 
 
 def _dtype_and_shape(
@@ -159,7 +159,7 @@ def _dtype_and_shape(
     return _SAFETENSORS_DTYPES[code], shape
 
 
-def _checked(stored: Stored, file_size: int) -> Stored:
+def _checked(stored: StoredTensor, file_size: int) -> StoredTensor:
     sizes: Any = stored.offset, *stored.shape
     if not all(type(size) is int and size >= 0 for size in sizes):
         raise ValueError("a shape or an offset is no whole number")

@@ -7,11 +7,11 @@ from typing import Any
 from pystate._common.text import describe_counts
 from pystate.debugger._analyzer import DumpAnalyzer
 from pystate.debugger._checking import locate, measure, with_progress
-from pystate.debugger._graph import MODULE_OUTPUT, Frame, Vertex
+from pystate.debugger._graph import MODULE_OUTPUT, StackFrame, Vertex
 from pystate.debugger._nodes import DebuggerTensor, Node
 from pystate.debugger._recorded import RecordedRank
 from pystate.debugger._stalls import StallJudge, WeightCourse
-from pystate.debugger._stored import Stored
+from pystate.debugger._stored import StoredTensor
 from pystate.kernels import Stats
 from pystate.kernels._moments import Query
 
@@ -21,16 +21,16 @@ _BY_DESIGN = "a weight of zeros"  # It excuses what follows from it, as with LoR
 
 
 @dataclass
-class Finding:
+class CheckHit:
     check: str
     node: str
     rank: int
     iterations: list[int]
     detail: str
-    source: Frame | None
+    source: StackFrame | None
 
 
-def survey(analyzer: DumpAnalyzer) -> list[Finding]:
+def survey(analyzer: DumpAnalyzer) -> list[CheckHit]:
     seen: dict[tuple[str, Node], dict[int, str]] = defaultdict(dict)
     times: dict[tuple[Node, int], int] = {}
     courses: dict[Node, WeightCourse] = {}
@@ -64,7 +64,7 @@ def survey(analyzer: DumpAnalyzer) -> list[Finding]:
         own = [i for i in details if not any(i in seen.get((name, one), ()) for one in inputs)]
         if own and details[own[0]] != _BY_DESIGN:
             source = _source_of(node._vertex)
-            finding = Finding(name, node.name, node.rank, own, details[own[0]], source)
+            finding = CheckHit(name, node.name, node.rank, own, details[own[0]], source)
             findings.append(((own[0], node.rank, times[node, own[0]]), finding))
     return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
 
@@ -87,7 +87,7 @@ def _loss_scale(tensor: DebuggerTensor) -> float:
     return source.facts(tensor.iteration)["loss_scale"] if isinstance(source, RecordedRank) else 1
 
 
-def _before_a_step(tensor: DebuggerTensor, stored: Stored) -> Stored | None:
+def _before_a_step(tensor: DebuggerTensor, stored: StoredTensor) -> StoredTensor | None:
     """A trained weight's previous value, if an optimizer has stepped since."""
     node, source = tensor.node, tensor.node._source
     if not (isinstance(source, RecordedRank) and node._vertex.attributes.get("trained")):
@@ -102,7 +102,7 @@ def _before_a_step(tensor: DebuggerTensor, stored: Stored) -> Stored | None:
     return found[0] if found and found[0].shape == stored.shape else None
 
 
-def _judge(vertex: Vertex, stored: Stored, found: Stats, loss_scale: float) -> dict[str, str]:
+def _judge(vertex: Vertex, stored: StoredTensor, found: Stats, loss_scale: float) -> dict[str, str]:
     facts, is_gradient = vertex.attributes, vertex.name.startswith("Gradients/")
     # Elsewhere a -inf is a mask, and so is an inf that comes of no weight.
     is_learnt = (
@@ -127,7 +127,7 @@ def _judge(vertex: Vertex, stored: Stored, found: Stats, loss_scale: float) -> d
     return {"all zero": f"all {found.numel} elements"} if is_activation else {}
 
 
-def _source_of(vertex: Vertex) -> Frame | None:
+def _source_of(vertex: Vertex) -> StackFrame | None:
     """A weight has no line, so it gets that of its first use."""
     frames = (frame for one in (vertex, *vertex.consumers) for frame in one.stack)
     return next((frame for frame in frames if frame.file_path), None)

@@ -17,7 +17,7 @@ from pystate._common.distributed import local
 from pystate._common.lines import user_frames
 from pystate._common.nested import tensors_in, tensors_with_fields
 from pystate._common.text import dtype_name
-from pystate._common.tracing import Site, Tracer
+from pystate._common.tracing import OpLocation, Tracer
 from pystate.debugger._graph import MODULE_OUTPUT
 from pystate.kernels._unwrap import has_memory
 
@@ -26,12 +26,12 @@ _DEEPEST_STACK = 32
 
 
 @dataclass(eq=False)
-class Entry:
+class RecordedOp:
     name: str
     kind: str
     op: str
     outputs: list[tuple[str, list[int]]]
-    inputs: list[tuple["Entry", int]] = field(default_factory=list)
+    inputs: list[tuple["RecordedOp", int]] = field(default_factory=list)
     stack: Stack = ()
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -40,8 +40,8 @@ class Entry:
 class _Memory:
     """What is known of a storage: who made each view of it, and who wrote to it last."""
 
-    writer: tuple[Entry, int]
-    views: dict[Any, tuple[Entry, int]] = field(default_factory=dict)
+    writer: tuple[RecordedOp, int]
+    views: dict[Any, tuple[RecordedOp, int]] = field(default_factory=dict)
 
 
 class NodeTracer(Tracer):
@@ -55,7 +55,7 @@ class NodeTracer(Tracer):
         saves_views: bool,
     ) -> None:
         super().__init__(names)
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RecordedOp] = {}
         self.paused = False
         self.loss_scale = 1.0
         self._numbers, self._save, self._saves_views = numbers, save, saves_views
@@ -70,7 +70,7 @@ class NodeTracer(Tracer):
             kind = "parameter" if op in ("Parameter", "Buffer") else "operator"
             inputs = [found] if op == "Gradient" and (found := self._producer(values)) else []
             stack = inputs[0][0].stack if inputs else ()
-            self._add(Entry(name, kind, op, [], inputs, stack, attributes), [values], [])
+            self._add(RecordedOp(name, kind, op, [], inputs, stack, attributes), [values], [])
         finally:
             self.paused = paused
 
@@ -91,7 +91,9 @@ class NodeTracer(Tracer):
             "frames": [[*frame, linecache.getline(*frame).strip()] for frame in frames],
         }
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self.paused or func is torch.ops.aten.detach.default:
             return func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
@@ -109,7 +111,7 @@ class NodeTracer(Tracer):
         if op == "mul" and site.module is None and len(operands) == 2 and _in_grad_scaler():
             self.loss_scale = float(operands[1])
         place = {None: "(outside)", "": "(model)"}.get(site.module, site.module)
-        forward: Entry | None = site.tag if site.backward else None
+        forward: RecordedOp | None = site.tag if site.backward else None
         scope = f"Backward/{forward.name if forward else place}" if site.backward else str(place)
         scope = f"Recomputed/{scope}" if in_backward and not site.backward else scope
         stack = forward.stack if forward else _current_stack()
@@ -120,7 +122,7 @@ class NodeTracer(Tracer):
             if not is_new and any(producer.attributes.get(key) for producer, _ in inputs)
         }
         name = self._name(scope, op, stack[:1])
-        self.tag = entry = Entry(name, "operator", str(func), [], inputs, stack, attributes)
+        self.tag = entry = RecordedOp(name, "operator", str(func), [], inputs, stack, attributes)
         self._add(
             entry,
             outputs,
@@ -148,7 +150,7 @@ class NodeTracer(Tracer):
         if tensors := [local(one) for _, one in tensors_with_fields(output)]:
             inputs = [found for one in tensors if (found := self._producer(one))]
             name = f"Outputs/{module or '(model)'}{again}"
-            self._add(Entry(name, "operator", MODULE_OUTPUT, [], inputs), tensors, [])
+            self._add(RecordedOp(name, "operator", MODULE_OUTPUT, [], inputs), tensors, [])
 
     def _name(self, scope: str, op: str, line: Stack) -> str:
         """Numbered by the line that calls it, so that a branch not taken renames no other node."""
@@ -159,7 +161,7 @@ class NodeTracer(Tracer):
         )
 
     def _add(
-        self, entry: Entry, outputs: list[Tensor], written: list[Tensor], keep: bool = True
+        self, entry: RecordedOp, outputs: list[Tensor], written: list[Tensor], keep: bool = True
     ) -> None:
         self.entries.pop(entry.name, None)  # a gradient that has been added to
         self.entries[entry.name] = entry
@@ -174,7 +176,7 @@ class NodeTracer(Tracer):
             if keep:
                 self._save(entry.name, slot, output)
 
-    def _producer(self, tensor: Tensor) -> tuple[Entry, int] | None:
+    def _producer(self, tensor: Tensor) -> tuple[RecordedOp, int] | None:
         memory = self._memory.get(tensor.untyped_storage()) if _is_plain(tensor) else None
         return None if memory is None else memory.views.get(_geometry(tensor), memory.writer)
 
@@ -184,7 +186,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return has_memory(tensor) or (strided and not tensor.is_cpu and not tensor.is_cuda)
 
 
-def _is_computed(source: tuple[Entry, int]) -> bool:
+def _is_computed(source: tuple[RecordedOp, int]) -> bool:
     return source[0].op != "Input"
 
 

@@ -28,7 +28,7 @@ _NONE = sys.maxsize
 
 
 @dataclass
-class Settings:
+class ColumnSettings:
     padding: Any
     left: bool
     folder: Path | None
@@ -37,14 +37,14 @@ class Settings:
     share: int = 0  # the rows that each rank then owes
 
 
-class Form(NamedTuple):
+class RowFormat(NamedTuple):
     """What the result's rows must be to hold every batch so far."""
 
     dtype: np.dtype[Any]
     widest: tuple[int, ...]
     narrowest: tuple[int, ...] | None  # among the batches that have rows
 
-    def joined(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Form":
+    def joined(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "RowFormat":
         inner, narrowest = shape[1:], self.narrowest
         if len(inner) != len(self.widest):
             raise ValueError(
@@ -53,7 +53,7 @@ class Form(NamedTuple):
             )
         if shape[0]:
             narrowest = inner if narrowest is None else tuple(map(min, narrowest, inner))
-        return Form(
+        return RowFormat(
             dtype if dtype == self.dtype else common_numpy_dtype({dtype, self.dtype}),
             tuple(map(max, self.widest, inner)),
             narrowest,
@@ -67,7 +67,7 @@ class Form(NamedTuple):
 Kind = tuple[type, Any, tuple[int, ...]]
 # The new form, each rank's rows with the new ones, their copy if one was made, its place among
 # those that wait, and the kind to recognise the like by.
-Entry = tuple[Form, int, Any, int, Kind | None]
+PreparedBatch = tuple[RowFormat, int, Any, int, Kind | None]
 
 
 class Column:
@@ -82,14 +82,14 @@ class Column:
     memory, if that is reserved.
     """
 
-    def __init__(self, settings: Settings, arena: Arena, name: str, first: Any) -> None:
+    def __init__(self, settings: ColumnSettings, arena: Arena, name: str, first: Any) -> None:
         first = rows_of(first, name, ())
         self.rows = 0  # of each rank
         self.origin = (first.device, first.dtype) if isinstance(first, Tensor) else None
         self._settings = settings
         self._arena = arena
         self._name = name
-        self._form = Form(numpy_dtype(first), tuple(first.shape[1:]), None)
+        self._form = RowFormat(numpy_dtype(first), tuple(first.shape[1:]), None)
         self._familiar: dict[Kind, tuple[int, np.dtype[Any], int]] = {}
         self._waiting: list[Any] = []
         self._first_on_device = _NONE  # This is a place among those.
@@ -104,7 +104,7 @@ class Column:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reservation": None}
 
-    def prepare(self, leaf: Any) -> Entry:
+    def prepare(self, leaf: Any) -> PreparedBatch:
         """Do all that can fail. Until `accept` is called, the batch does not count."""
         if self._reservation is not None and self._waiting:
             assert self._result is not None
@@ -126,7 +126,7 @@ class Column:
         kind = (type(leaf), leaf.dtype, leaf.shape) if plain else None
         return form, self.rows + rows, copy, len(self._waiting), kind
 
-    def accept(self, entry: Entry) -> None:
+    def accept(self, entry: PreparedBatch) -> None:
         """A second call with the same entry only finishes what an interrupt has left undone."""
         self._form, self.rows, copy, place, kind = entry
         if copy is None:
@@ -170,7 +170,7 @@ class Column:
             self._drain(self._result)
         return self._result
 
-    def _prepare_new(self, values: Any) -> tuple[Form, int, Any]:
+    def _prepare_new(self, values: Any) -> tuple[RowFormat, int, Any]:
         settings, shape = self._settings, tuple(values.shape)
         form = self._form.joined(shape, numpy_dtype(values))
         if form.padded and form != self._form:

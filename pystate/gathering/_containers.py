@@ -10,7 +10,7 @@ from torch import Tensor
 from pystate._common.checks import whole_number
 from pystate._common.nested import Path, describe_path, map_leaves
 from pystate.gathering._arena import Arena
-from pystate.gathering._column import Settings, keep
+from pystate.gathering._column import ColumnSettings, keep
 from pystate.gathering._leaves import ARRAYS, values_of
 from pystate.gathering._memory import prepare_folder
 from pystate.gathering._table import Table
@@ -20,7 +20,7 @@ logger = logging.getLogger("pystate.gathering")
 
 
 class _Collector:
-    def __init__(self, settings: Settings, root: str) -> None:
+    def __init__(self, settings: ColumnSettings, root: str) -> None:
         self._table = Table(settings, f"{type(self).__name__}: {root}")
 
     @property
@@ -53,7 +53,7 @@ class EvalLoopContainer(_Collector):
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         left = pads_left(padding_side, "EvalLoopContainer")
-        settings = Settings(padding_index, left, prepare_folder(spill_dir), RowOrder())
+        settings = ColumnSettings(padding_index, left, prepare_folder(spill_dir), RowOrder())
         super().__init__(settings, "tensors")
         self.do_nested_concat = do_nested_concat
         self._arena = Arena(settings.folder)
@@ -162,7 +162,7 @@ class DistributedTensorGatherer(_Collector):
         order = RowOrder(self.world_size, *steps)
         left, folder = pads_left(padding_side, name), prepare_folder(spill_dir)
         sizes = self.num_samples, self.process_length
-        super().__init__(Settings(padding_index, left, folder, order, *sizes), "arrays")
+        super().__init__(ColumnSettings(padding_index, left, folder, order, *sizes), "arrays")
 
     def add_arrays(self, arrays: Any) -> None:
         """Add a gathered batch: every rank's rows, in rank order. None is ignored."""

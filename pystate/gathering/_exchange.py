@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pystate._common.distributed import carrier, has_group, share_objects
+from pystate._common.distributed import collective_device, has_group, share_objects
 from pystate._common.text import listing
 from pystate.state import PartialState
 from pystate.state._turns import open_block
@@ -30,15 +30,15 @@ class DistributedOperationException(Exception):
     __module__ = "pystate"  # for tracebacks
 
 
-class Parcel(NamedTuple):
-    terms: dict[str, str]
+class Message(NamedTuple):
+    must_match: dict[str, str]
     """What must be the same on every rank, by name. That must settle the tensors' dtypes."""
-    note: Any = None
+    metadata: Any = None
     tensors: Sequence[Tensor] = ()
 
 
-class Delivery(NamedTuple):
-    note: Any
+class ReceivedMessage(NamedTuple):
+    metadata: Any
     tensors: list[Tensor]
 
 
@@ -46,7 +46,7 @@ class _Header(NamedTuple):
     digest: int
     failed: int
     on_accelerator: int
-    note_bytes: int
+    metadata_bytes: int
     all_bytes: int
 
 
@@ -60,39 +60,44 @@ def has_ranks(operation: str) -> bool:
     return has_group()
 
 
-def agree(operation: str, prepare: Callable[[], Parcel]) -> tuple[Parcel, torch.device]:
+def agree(operation: str, prepare: Callable[[], Message]) -> tuple[Message, torch.device]:
     """Return this rank's parcel and the device to send from, once all ranks' terms are the same."""
-    parcel, _, headers = _trade_headers(operation, prepare)
-    return parcel, carrier(parcel.tensors, any(header.on_accelerator for header in headers))
+    message, _, headers = _trade_headers(operation, prepare)
+    return message, collective_device(
+        message.tensors, any(header.on_accelerator for header in headers)
+    )
 
 
-def exchange(operation: str, prepare: Callable[[], Parcel]) -> list[Delivery]:
+def exchange(operation: str, prepare: Callable[[], Message]) -> list[ReceivedMessage]:
     """Every rank's note and tensors. The tensors are views of one buffer."""
-    parcel, note, headers = _trade_headers(operation, prepare)
-    device = carrier(parcel.tensors, any(header.on_accelerator for header in headers))
+    message, metadata, headers = _trade_headers(operation, prepare)
+    device = collective_device(message.tensors, any(header.on_accelerator for header in headers))
     width = max(header.all_bytes for header in headers)
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
         buffer = torch.empty(len(headers), width, dtype=torch.uint8, device=device)
-        typed = {tensor.dtype: buffer.view(tensor.dtype) for tensor in parcel.tensors}
+        typed = {tensor.dtype: buffer.view(tensor.dtype) for tensor in message.tensors}
 
         def views(rank: int, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-            start, found = rank * width + _aligned(headers[rank].note_bytes), []
-            for own, shape in zip(parcel.tensors, shapes, strict=True):
+            start, found = rank * width + _aligned(headers[rank].metadata_bytes), []
+            for own, shape in zip(message.tensors, shapes, strict=True):
                 size, strides = own.element_size(), _contiguous_strides(shape)
                 found.append(typed[own.dtype].as_strided(shape, strides, start // size))
                 start += _aligned(math.prod(shape) * size)
             return found
 
         rank = dist.get_rank()
-        buffer[rank, : len(note)] = torch.frombuffer(bytearray(note), dtype=torch.uint8)
-        slots = views(rank, [tensor.shape for tensor in parcel.tensors])
-        for slot, tensor in zip(slots, parcel.tensors, strict=True):
+        buffer[rank, : len(metadata)] = torch.frombuffer(bytearray(metadata), dtype=torch.uint8)
+        slots = views(rank, [tensor.shape for tensor in message.tensors])
+        for slot, tensor in zip(slots, message.tensors, strict=True):
             slot.copy_(tensor)
         _all_gather(buffer, buffer[rank])
 
-        notes = buffer[:, : max(header.note_bytes for header in headers)].cpu().numpy()
+        notes = buffer[:, : max(header.metadata_bytes for header in headers)].cpu().numpy()
         opened = [pickle.loads(row.data) for row in notes]  # pickle stops at its own end
-        return [Delivery(note, views(rank, shapes)) for rank, (note, shapes) in enumerate(opened)]
+        return [
+            ReceivedMessage(metadata, views(rank, shapes))
+            for rank, (metadata, shapes) in enumerate(opened)
+        ]
 
 
 def describe_ranks(values: Sequence[str]) -> str:
@@ -104,39 +109,41 @@ def describe_ranks(values: Sequence[str]) -> str:
 
 
 def _trade_headers(
-    operation: str, prepare: Callable[[], Parcel]
-) -> tuple[Parcel, bytes, list[_Header]]:
+    operation: str, prepare: Callable[[], Message]
+) -> tuple[Message, bytes, list[_Header]]:
     if (block := open_block()) and dist.get_world_size() > 1:
         raise DistributedOperationException(
             f"{operation} needs all ranks at once, but inside {block} they take turns. "
             "Call it outside that block."
         )
-    parcel, note, cause = Parcel({}), b"", None
+    message, metadata, cause = Message({}), b"", None
     try:
-        parcel = prepare()
-        shapes = [tuple(tensor.shape) for tensor in parcel.tensors]
-        note = pickle.dumps((parcel.note, shapes), pickle.HIGHEST_PROTOCOL)
+        message = prepare()
+        shapes = [tuple(tensor.shape) for tensor in message.tensors]
+        metadata = pickle.dumps((message.metadata, shapes), pickle.HIGHEST_PROTOCOL)
     except Exception as error:  # whatever it is, the others must not be left waiting
         cause = error
-    terms = {"the operation": operation, **parcel.terms}
-    digest = hashlib.blake2b(repr(sorted(terms.items())).encode(), digest_size=8).digest()
+    must_match = {"the operation": operation, **message.must_match}
+    digest = hashlib.blake2b(repr(sorted(must_match.items())).encode(), digest_size=8).digest()
     own = _Header(
         digest=int.from_bytes(digest, "little", signed=True),
         failed=cause is not None,
-        on_accelerator=any(not tensor.is_cpu for tensor in parcel.tensors),
-        note_bytes=len(note),
-        all_bytes=sum(map(_aligned, [len(note), *(tensor.nbytes for tensor in parcel.tensors)])),
+        on_accelerator=any(not tensor.is_cpu for tensor in message.tensors),
+        metadata_bytes=len(metadata),
+        all_bytes=sum(
+            map(_aligned, [len(metadata), *(tensor.nbytes for tensor in message.tensors)])
+        ),
     )
     with torch.inference_mode(False):
-        device = carrier(parcel.tensors)
+        device = collective_device(message.tensors)
         table = torch.empty(dist.get_world_size(), len(own), dtype=torch.int64, device=device)
         _all_gather(table, torch.tensor(own, dtype=torch.int64, device=device))
         headers = [_Header(*row) for row in table.tolist()]
         if any(header.failed or header.digest != own.digest for header in headers):
             failure = cause and f"{type(cause).__name__}: {cause}"[:2000]
-            reports: list[Any] = share_objects((failure, terms), device)
+            reports: list[Any] = share_objects((failure, must_match), device)
             raise DistributedOperationException(_explain(reports)) from cause
-    return parcel, note, headers
+    return message, metadata, headers
 
 
 def _explain(reports: list[tuple[str | None, dict[str, str]]]) -> str:
@@ -144,8 +151,8 @@ def _explain(reports: list[tuple[str | None, dict[str, str]]]) -> str:
     if first := next((failure for failure, _ in reports if failure), None):
         ranks = [rank for rank, (failure, _) in enumerate(reports) if failure == first]
         return f"{operation} failed on {_name_ranks(ranks)}, with {first}"
-    names = dict.fromkeys(name for _, terms in reports for name in terms)
-    rows = {name: [terms.get(name, "missing") for _, terms in reports] for name in names}
+    names = dict.fromkeys(name for _, must_match in reports for name in must_match)
+    rows = {name: [must_match.get(name, "missing") for _, must_match in reports] for name in names}
     differences = [
         f"{name} is {describe_ranks(row)}" for name, row in rows.items() if len(set(row)) > 1
     ]

@@ -19,7 +19,7 @@ from pystate._common.nested import (
 )
 from pystate.gathering._exchange import (
     DistributedOperationException,
-    Parcel,
+    Message,
     describe_ranks,
     exchange,
     has_ranks,
@@ -95,8 +95,8 @@ def gather_object(object: Any) -> Any:
     """
     if not has_ranks("gather_object"):
         return object
-    deliveries = exchange("gather_object", lambda: Parcel({}, as_samples(object)))
-    return [sample for delivery in deliveries for sample in delivery.note]
+    deliveries = exchange("gather_object", lambda: Message({}, as_samples(object)))
+    return [sample for delivery in deliveries for sample in delivery.metadata]
 
 
 def pad_across_processes(
@@ -107,15 +107,15 @@ def pad_across_processes(
         return tensor
     sizes: dict[Path, int] = {}
 
-    def prepare() -> Parcel:
+    def prepare() -> Message:
         contents = take_apart(flatten(tensor), lambda shape: f"of {len(shape)} dimensions")
         sizes.update(
             (p, x.shape[dim]) for p, x in contents.arrays.items() if -x.ndim <= dim < x.ndim
         )
         options = {"dim": str(dim), "pad_index": repr(pad_index), "pad_first": str(bool(pad_first))}
-        return Parcel(options | contents.terms, list(sizes.values()))
+        return Message(options | contents.must_match, list(sizes.values()))
 
-    notes = [delivery.note for delivery in exchange("pad_across_processes", prepare)]
+    notes = [delivery.metadata for delivery in exchange("pad_across_processes", prepare)]
     everywhere = dict(zip(sizes, zip(*notes, strict=True), strict=True))
     own = flatten(tensor).leaves
     for path, found in everywhere.items():
@@ -152,18 +152,18 @@ class _Gathering:
 
         values = dict(self._flat.leaves)
         tensors = zip(*(delivery.tensors for delivery in deliveries), strict=True)
-        others = zip(*(delivery.note[0] for delivery in deliveries), strict=True)
+        others = zip(*(delivery.metadata[0] for delivery in deliveries), strict=True)
         for path, own in self._contents.arrays.items():
             parts = next(tensors if isinstance(own, Tensor) else others)
             joined = self._join_arrays(path, parts)
             values[path] = joined.to(own.device) if isinstance(own, Tensor) else joined
-        lists = zip(*(delivery.note[1] for delivery in deliveries), strict=True)
+        lists = zip(*(delivery.metadata[1] for delivery in deliveries), strict=True)
         for path, parts in zip(self._sample_paths, lists, strict=True):
             if any(isinstance(part, Records) for part in parts):
                 values[path] = self._gather_records(path, parts)
             else:
                 values[path] = self._join_samples(path, parts)
-        self._warn_of_lists_left_behind([delivery.note[2] for delivery in deliveries])
+        self._warn_of_lists_left_behind([delivery.metadata[2] for delivery in deliveries])
         return rebuilder(self.data, self.is_samples)(values)
 
     def _check_options(self) -> None:
@@ -171,7 +171,7 @@ class _Gathering:
         if self.limit is not None:
             whole_number(self.limit, f"{self.operation}: the number of samples", 0)
 
-    def _prepare(self) -> Parcel:
+    def _prepare(self) -> Message:
         self._check_options()
         self._flat = flatten(self.data, self.is_samples)
         samples = {
@@ -186,20 +186,20 @@ class _Gathering:
             Flat(rest, self._flat.containers), lambda s: f"of {len(s) or 1} dimensions"
         )
         arrays = {path: x if x.ndim else x[None] for path, x in found.arrays.items()}
-        self._contents = contents = Contents(found.terms, arrays)
+        self._contents = contents = Contents(found.must_match, arrays)
         self._sample_paths = sorted(samples, key=repr)
-        terms = {
+        must_match = {
             "padding_index": repr(self.padding),
             "padding_side": self.side,
             "the number of samples to keep": str(self.limit),
             "interleaved": str(bool(self.interleaved)),
-            **contents.terms,
+            **contents.must_match,
             **{describe_path(ROOT, path): "a list of samples" for path in samples},
         }
         leaves_some_behind = self.is_samples is None and len(rest) > len(arrays)
         digests = digests_of_lists(self.data) if leaves_some_behind else {}
-        note = contents.others, [samples[path] for path in self._sample_paths], digests
-        return Parcel(terms, note, contents.tensors)
+        metadata = contents.others, [samples[path] for path in self._sample_paths], digests
+        return Message(must_match, metadata, contents.tensors)
 
     def _is_undecided(self, value: Any) -> bool:
         return self.is_samples is may_be_samples and is_undecided(value)

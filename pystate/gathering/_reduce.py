@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pystate._common.checks import one_of, whole_number
 from pystate._common.nested import Path, describe_path, flatten, map_leaves
-from pystate.gathering._exchange import Parcel, agree, has_ranks
+from pystate.gathering._exchange import Message, agree, has_ranks
 from pystate.gathering._leaves import ARRAYS, require_arrays
 from pystate.gathering._terms import ROOT, take_apart
 
@@ -23,23 +23,23 @@ def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     """
     paths: list[Path] = []
 
-    def prepare() -> Parcel:
+    def prepare() -> Message:
         _check_reduction(reduction)
-        parcel = _parcel(tensor, paths, {"reduction": reduction})
+        message = _parcel(tensor, paths, {"reduction": reduction})
         for path, leaf in flatten(tensor).leaves.items():
             if isinstance(leaf, (int, float)) and not isinstance(leaf, ARRAYS):
                 # It stays as it is, which would pass for a result if the ranks' values differed.
-                parcel.terms[describe_path(ROOT, path)] = f"the Python number {leaf!r}"
-        if reduction == "max" and any(values.is_complex() for values in parcel.tensors):
+                message.must_match[describe_path(ROOT, path)] = f"the Python number {leaf!r}"
+        if reduction == "max" and any(values.is_complex() for values in message.tensors):
             raise TypeError("complex numbers have no maximum.")
-        return parcel
+        return message
 
     if not has_ranks("reduce"):
         _check_reduction(reduction)
         result = map_leaves(lambda _, leaf: _copy(leaf), tensor)
     else:
-        parcel, device = agree("reduce", prepare)
-        reduced = _all_reduce(list(parcel.tensors), reduction, device)
+        message, device = agree("reduce", prepare)
+        reduced = _all_reduce(list(message.tensors), reduction, device)
         result = _put_back(tensor, dict(zip(paths, reduced, strict=True)))
     if scale != 1:
         warnings.warn("reduce: scale has no effect outside XLA. Multiply the result.", stacklevel=2)
@@ -56,19 +56,19 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
         return tensor
     paths: list[Path] = []
 
-    def prepare() -> Parcel:
+    def prepare() -> Message:
         _check_source(from_process, dist.get_world_size())
-        parcel = _parcel(tensor, paths, {"from_process": str(from_process)})
+        message = _parcel(tensor, paths, {"from_process": str(from_process)})
         own = flatten(tensor).leaves
         for path in paths if dist.get_rank() != from_process else ():
             if isinstance(own[path], Tensor) and not _can_be_overwritten(own[path]):
                 name = describe_path(ROOT, path)
                 raise ValueError(f"{name} is sparse or expanded. Pass a dense .contiguous() copy.")
-        return parcel
+        return message
 
-    parcel, device = agree("broadcast", prepare)
+    message, device = agree("broadcast", prepare)
     own, received = flatten(tensor).leaves, {}
-    for path, values in zip(paths, parcel.tensors, strict=True):
+    for path, values in zip(paths, message.tensors, strict=True):
         # One at a time, so that a model's weights need no second copy. As bytes, for any dtype.
         with torch.inference_mode(False):
             buffer = torch.empty(values.nbytes, dtype=torch.uint8, device=device)
@@ -84,7 +84,7 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
     return _put_back(tensor, received)
 
 
-def _parcel(data: Any, paths: list[Path], options: dict[str, str]) -> Parcel:
+def _parcel(data: Any, paths: list[Path], options: dict[str, str]) -> Message:
     """Also fills `paths`, with that of each of the parcel's tensors."""
     flat = flatten(data)
     require_arrays(flat)
@@ -94,7 +94,7 @@ def _parcel(data: Any, paths: list[Path], options: dict[str, str]) -> Parcel:
         values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
         for values in contents.arrays.values()
     ]
-    return Parcel(options | contents.terms, None, tensors)
+    return Message(options | contents.must_match, None, tensors)
 
 
 def _put_back(data: Any, results: dict[Path, Tensor]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pystate._common.nested import Flat, Path, describe_path, flatten, rebuilder
 from pystate.gathering._arena import Arena
-from pystate.gathering._column import Column, Settings
+from pystate.gathering._column import Column, ColumnSettings
 from pystate.gathering._leaves import ARRAYS, check_alike, outline
 
 
@@ -16,7 +16,7 @@ class Table:
     Hold its `lock` from `arrays_in` to `add`, and around any use of its columns.
     """
 
-    def __init__(self, settings: Settings, root: str) -> None:
+    def __init__(self, settings: ColumnSettings, root: str) -> None:
         self.settings = settings
         self.columns: dict[Path, Column] = {}
         self.batches = 0

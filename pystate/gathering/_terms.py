@@ -12,7 +12,7 @@ ROOT = "data"
 
 
 class Contents(NamedTuple):
-    terms: dict[str, str]
+    must_match: dict[str, str]
     arrays: dict[Path, Any]  # in an order that is the same on every rank
 
     @property
@@ -26,7 +26,7 @@ class Contents(NamedTuple):
 
 def take_apart(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> Contents:
     """`describe_shape` spells out as much of an array's shape as has to agree."""
-    terms = {
+    must_match = {
         describe_path(ROOT, path): f"a container ({kind.__name__})"
         for path, kind in flat.containers.items()
     }
@@ -36,10 +36,10 @@ def take_apart(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> 
         leaf = flat.leaves[path]
         if isinstance(leaf, ARRAYS):
             values = arrays[path] = values_of(leaf, ROOT, path)
-            terms[name] = f"{_describe_dtype(values)} {describe_shape(tuple(values.shape))}"
+            must_match[name] = f"{_describe_dtype(values)} {describe_shape(tuple(values.shape))}"
         else:
-            terms[name] = "None" if leaf is None else "an object that is no array"
-    return Contents(terms, arrays)
+            must_match[name] = "None" if leaf is None else "an object that is no array"
+    return Contents(must_match, arrays)
 
 
 def _describe_dtype(values: Any) -> str:

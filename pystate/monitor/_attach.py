@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
 from pystate._common.checks import check_model, one_of, whole_number
+from pystate._common.model_index import ModelIndex
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._incidents.response import OnFault, OnSpike
 from pystate.monitor._options import Options
@@ -96,7 +96,7 @@ def watch(
     folder = None if out is None else Path(out).absolute()
     cap = whole_number(max_incidents, "watch: max_incidents", 0)
     investigator = Investigator(
-        Anatomy(model, hides_parallel=True), folder, max_weight_bytes, cap, on_fault == "raise"
+        ModelIndex(model, hides_parallel=True), folder, max_weight_bytes, cap, on_fault == "raise"
     )
     steps = 64 if history is None else whole_number(history, "watch: history", 0)
     if probe_every is not None:

@@ -61,7 +61,7 @@ def coverage_of(monitor: StepMonitor) -> Coverage:
     spots += [UNKNOWN_RANKS] if optimizers and layout.lacks_ranks else []
     spots += [_UNSEEN_LOSS] if loss is False else []
     covered = {id(x) for one in optimizers for x in one.parameters()}
-    parameters = monitor.investigator.anatomy.parameters().items()
+    parameters = monitor.investigator.model_index.parameters().items()
     if not optimizers:
         spots.append("Without an optimizer, only the outputs and the buffers are watched.")
     elif others := [name for name, x in parameters if x.requires_grad and id(x) not in covered]:

@@ -14,14 +14,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import has_group, own_rank
+from pystate._common.model_index import ModelIndex
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import unwrapped
 from pystate.monitor._attach import DEFAULT_REPLAY_BYTES, watch
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._replay.finding import describe_failure
-from pystate.monitor._roots import Bundle, as_one_model, holders_of, instances_of, top_modules
+from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._roots import ModuleGroup, as_one_model, holders_of, instances_of, top_modules
 from pystate.monitor._stacks.adapters import (
     adapt_optimizers,
     refuse_unknown_gradients,
@@ -159,7 +159,7 @@ class Discovery:
             tops = top_modules()
             if called is not None:
                 refuse_unknown_gradients(called)
-            adapters = adapt_optimizers(unwrap_optimizers(new, None)[0], Anatomy(nn.Module()))
+            adapters = adapt_optimizers(unwrap_optimizers(new, None)[0], ModelIndex(nn.Module()))
             for optimizer in sorted(adapters, key=_order_of):
                 holders = holders_of(optimizer.parameters(), tops, called)
                 models.setdefault(tuple(map(id, holders)), (holders, []))[1].append(optimizer)
@@ -221,8 +221,8 @@ def _order_of(watched: WatchedOptimizer) -> tuple[int, str]:
 
 
 def _holders_in(monitor: StepMonitor) -> list[nn.Module]:
-    model = monitor.investigator.anatomy.model
-    return list(model.values()) if type(model) is Bundle else [model]
+    model = monitor.investigator.model_index.model
+    return list(model.values()) if type(model) is ModuleGroup else [model]
 
 
 def _describe(monitor: StepMonitor) -> str:

@@ -71,14 +71,14 @@ class ExceptionExaminer:
         self, error: BaseException, frames: list[FrameType], step: int, tape: LiveTape | None
     ) -> StepFault | None:
         observer, checks = self._faults.observer, self._faults.checks
-        anatomy = self._faults.investigator.anatomy
+        model_index = self._faults.investigator.model_index
 
         def is_computed(tensor: Tensor) -> bool:
-            return tensor.grad_fn is not None or bool(tape and tape.book.result_for(tensor))
+            return tensor.grad_fn is not None or bool(tape and tape.registry.result_for(tensor))
 
         # A step that the scaler has skipped stays open until the next call.
         has_step = observer.step_is_open and not checks.scaler_has_updated()
-        evaluations = observer.evaluations.recordings(anatomy)
+        evaluations = observer.evaluations.recordings(model_index)
         causes = [(error, frames), *((one, frames_of(one)) for one in chain_of(error)[1:])]
         found = (nonfinite_variables(*one, is_computed) for one in reversed(causes))
         values = next(filter(None, found), {})

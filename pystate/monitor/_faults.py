@@ -9,14 +9,14 @@ from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._blame.advice import for_divergence
-from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.incident import Incident, with_note
 from pystate.monitor._incidents.investigation import (
     Investigator,
     first_impression,
     optimizer_impression,
 )
-from pystate.monitor._incidents.saving import Evidence
+from pystate.monitor._incidents.saving import IncidentData
 from pystate.monitor._live.calls import is_compiled
 from pystate.monitor._live.checks import Checks
 from pystate.monitor._live.compiled import PROBED, UNPROBED
@@ -25,15 +25,15 @@ from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.history import History
 from pystate.monitor._live.observer import Observer
 from pystate.monitor._live.optimizers import WatchedOptimizer
+from pystate.monitor._live.output_grads import fill_in_magnitudes
 from pystate.monitor._live.progress import Progress
-from pystate.monitor._live.ranks import Ranks
-from pystate.monitor._live.recording import Recording, recording_of_now
-from pystate.monitor._live.seeds import fill_in_magnitudes
+from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._live.recording import RecordedCall, recording_of_now
 from pystate.monitor._live.step_scans import Readings
 from pystate.monitor._options import Options
-from pystate.monitor._replay.finding import Finding
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import capture_update, replay_update
+from pystate.monitor._replay.result import ReplayResult
 from pystate.monitor._replay.step import replay_step
 from pystate.monitor._stacks.layout import LayoutFinder
 from pystate.monitor._tape.boundaries import without_tape
@@ -58,7 +58,7 @@ class StepFault:
     loss_line: Line = NO_LINE
     notes: Sequence[str] = ()
     details: dict[str, Any] | None = None
-    evaluations: Sequence[Recording] = ()
+    evaluations: Sequence[RecordedCall] = ()
     """Calls that are not part of the step, but may have made the value."""
     has_step: bool = True
     """Whether the kept calls are of the running step."""
@@ -82,17 +82,21 @@ class Faults:
     """A trainer's step function is not the user's to pass to a replay, so it is saved as a tape."""
 
     def compiled_note(self) -> str | None:
-        modules = *self.observer.index.wrappers, *self.investigator.anatomy.names
+        modules = *self.observer.index.wrappers, *self.investigator.model_index.names
         if not any(map(is_compiled, modules)):
             return None
         return PROBED.format(self.options.probe_every) if self.options.probe_every else UNPROBED
 
-    def in_step(self, fault: StepFault, ranks: Ranks | None) -> Incident | None:
+    def in_step(self, fault: StepFault, ranks: RankGroup | None) -> Incident | None:
         """None if it is harmless after all. With `ranks`, they all call this."""
-        anatomy, calls, readings = self.investigator.anatomy, self.observer.calls, fault.readings
-        anatomy.refresh()
+        model_index, calls, readings = (
+            self.investigator.model_index,
+            self.observer.calls,
+            fault.readings,
+        )
+        model_index.refresh()
         fill_in_magnitudes(readings.of("seed"))
-        recordings, omissions = calls.recordings(anatomy)
+        recordings, omissions = calls.recordings(model_index)
         recordings = [*(recordings if fault.has_step else ()), *fault.evaluations]
         sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
         incident = first_impression(fault.step, fault.damage, readings, sampled, fault.loss_line)
@@ -124,7 +128,7 @@ class Faults:
         details |= {"was_taped": True} if tape and "dropped_calls" not in details else {}
         details |= {"was_alone": True} if fault.is_alone else {}
 
-        replay: Callable[[], Finding] | str
+        replay: Callable[[], ReplayResult] | str
         if obstacle is not None:
             replay = obstacle
         elif tape is not None:
@@ -137,10 +141,10 @@ class Faults:
             replay = "no call of the model was seen. Start the script with `pystate run`."
         incident = reduce(with_note, notes, replace(incident, details=incident.details | details))
         batch = (recordings[-1].args, recordings[-1].kwargs) if recordings else None
-        evidence = Evidence(
+        incident_data = IncidentData(
             recordings, batch, was_sampled=sampled, layout=layout, lockstep=lockstep
         )
-        return self._investigate(incident, replay, evidence, ranks)
+        return self._investigate(incident, replay, incident_data, ranks)
 
     def in_update(
         self,
@@ -149,31 +153,33 @@ class Faults:
         damage: list[Damage],
         name: str | None,
         sampled: bool,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
     ) -> Incident | None:
         """`name` is that of the first parameter that is concerned on this rank."""
-        anatomy, evidence = self.investigator.anatomy, Evidence()
+        model_index, incident_data = self.investigator.model_index, IncidentData()
 
-        def replay() -> Finding:
+        def replay() -> ReplayResult:
             if name is None:
-                return Finding()
+                return ReplayResult()
             parameters = watched.trained()
             parameter = parameters[watched.names_of(parameters).index(name)]
-            update = evidence.update = capture_update(watched.inner, name, parameter)
+            update = incident_data.update = capture_update(watched.inner, name, parameter)
             if update is None or update.gradient is None:
-                return Finding(failure="this rank no longer has the update's gradient.")
-            return replay_update(anatomy, watched.inner, update)
+                return ReplayResult(failure="this rank no longer has the update's gradient.")
+            return replay_update(model_index, watched.inner, update)
 
-        incident = optimizer_impression(step, damage, name, name in anatomy.parameters(), sampled)
-        return self._investigate(incident, replay, evidence, ranks)
+        incident = optimizer_impression(
+            step, damage, name, name in model_index.parameters(), sampled
+        )
+        return self._investigate(incident, replay, incident_data, ranks)
 
     def _replay(
-        self, fault: StepFault, lockstep: Lockstep | None, recordings: list[Recording]
-    ) -> Finding:
+        self, fault: StepFault, lockstep: Lockstep | None, recordings: list[RecordedCall]
+    ) -> ReplayResult:
         has_own_step = any(one.module is None and not one.is_whole_step for one in recordings)
         is_saved = self.investigator.will_save and (self.saves_step_functions or not has_own_step)
         return replay_step(
-            self.investigator.anatomy,
+            self.investigator.model_index,
             recordings,
             fault.damage,
             fault.parameters,
@@ -184,10 +190,14 @@ class Faults:
         )
 
     def _replay_tape(
-        self, fault: StepFault, lockstep: Lockstep | None, tape: Tape, recordings: list[Recording]
-    ) -> Finding:
+        self,
+        fault: StepFault,
+        lockstep: Lockstep | None,
+        tape: Tape,
+        recordings: list[RecordedCall],
+    ) -> ReplayResult:
         """If the tape shows no culprit, the kept calls may: it holds only what leads to a loss."""
-        whole = replace(recording_of_now(self.investigator.anatomy, tape), is_whole_step=True)
+        whole = replace(recording_of_now(self.investigator.model_index, tape), is_whole_step=True)
         if fault.has_step and (buffers := self.observer.calls.first_buffers) is not None:
             whole.buffers |= buffers.by_name
         finding = self._replay(fault, lockstep, [whole])
@@ -203,9 +213,9 @@ class Faults:
     def _investigate(
         self,
         incident: Incident,
-        replay: Callable[[], Finding] | str,
-        evidence: Evidence,
-        ranks: Ranks | None,
+        replay: Callable[[], ReplayResult] | str,
+        incident_data: IncidentData,
+        ranks: RankGroup | None,
     ) -> Incident | None:
         progress, observer = self.progress, self.observer
         weights = self.checks.baseline.latest_weights
@@ -218,10 +228,10 @@ class Faults:
                 trend["run_advice"] = self.checks.absurd_state or for_divergence(progress.rate)
         incident = replace(incident, details=incident.details | trend)
         self.investigator.compiled_note = self.compiled_note()
-        evidence.history, evidence.curves = self.history.samples, self.curves
+        incident_data.history, incident_data.curves = self.history.samples, self.curves
         with observer.pause(), without_tape():
-            return self.investigator.investigate(incident, replay, evidence, ranks)
+            return self.investigator.investigate(incident, replay, incident_data, ranks)
 
 
-def _has_culprit(finding: Finding) -> bool:
-    return finding.origin is not None and finding.origin.nature is Nature.FAULT
+def _has_culprit(finding: ReplayResult) -> bool:
+    return finding.origin is not None and finding.origin.origin_kind is OriginKind.FAULT

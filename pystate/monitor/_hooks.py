@@ -1,5 +1,5 @@
-"""Models that were pickled with DebugUnderflowOverflow's hooks name this module."""
+"""Models that were pickled with DebugUnderflowOverflow's hooks name this module and class."""
 
-from pystate.monitor._underflow.hooks import Site
+from pystate.monitor._underflow.hooks import ModuleHooks as Site
 
 __all__ = ["Site"]

@@ -16,18 +16,18 @@ from pystate.monitor._incidents.response import Response
 from pystate.monitor._live.checks import Checks, StepFacts, Verdict
 from pystate.monitor._live.compiled import probe
 from pystate.monitor._live.damage import Damage
-from pystate.monitor._live.gauge import Gauge
 from pystate.monitor._live.history import History
 from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.observer import Observer
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.progress import Progress
-from pystate.monitor._live.ranks import Concern, Ranks
+from pystate.monitor._live.ranks import PollRequest, RankGroup
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Readings, StepRanges
 from pystate.monitor._live.trends import Trends
+from pystate.monitor._live.update_meter import UpdateMeter
 from pystate.monitor._options import Options
-from pystate.monitor._stacks.layout import Layout, LayoutFinder
+from pystate.monitor._stacks.layout import LayoutFinder, StackLayout
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 
@@ -52,7 +52,7 @@ class Reviewer:
         investigator: Investigator,
         observer: Observer,
         checks: Checks,
-        gauge: Gauge,
+        update_meter: UpdateMeter,
         optimizers: list[WatchedOptimizer],
         options: Options,
     ) -> None:
@@ -61,9 +61,11 @@ class Reviewer:
         self.loss_line: Line = NO_LINE
         self.has_seen_loss: bool | None = None
         """In the latest update."""
-        self.layouts = LayoutFinder(investigator.anatomy, observer.index.wrappers, options.group)
+        self.layouts = LayoutFinder(
+            investigator.model_index, observer.index.wrappers, options.group
+        )
         self.response = Response(options.on_fault, options.max_skips, investigator)
-        self._anatomy, self._observer, self._checks = investigator.anatomy, observer, checks
+        self._model_index, self._observer, self._checks = investigator.model_index, observer, checks
         self._optimizers, self._options = optimizers, options
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler, self.notices)
@@ -74,17 +76,20 @@ class Reviewer:
             checks,
             self.history,
             self._progress,
-            gauge.curves,
+            update_meter.curves,
             self.layouts,
             options,
         )
-        self.gauge, self._reruns = gauge, Reruns(self._anatomy, observer, self.layouts)
-        self.snapshots = Snapshots(investigator, self._reruns, self.history, gauge.curves)
-        log = AlertLog(options.max_alerts, self.notices, gauge.curves)
+        self.update_meter, self._reruns = (
+            update_meter,
+            Reruns(self._model_index, observer, self.layouts),
+        )
+        self.snapshots = Snapshots(investigator, self._reruns, self.history, update_meter.curves)
+        log = AlertLog(options.max_alerts, self.notices, update_meter.curves)
         spikes = Spikes(options.on_spike, log, self._reruns, self.snapshots, self.response)
         self.alerter = Alerter(optimizers, log, spikes, self._reruns, self.history, self.notices)
         self._scaler_skips = self._applies_a_fault = self._has_stepped = self._all_scan = False
-        self._concern = Concern.NONE
+        self._concern = PollRequest.NONE
         self._unshared: list[Damage] = []  # No poll has foreseen it, so it waits for the next.
 
     @property
@@ -103,7 +108,7 @@ class Reviewer:
     def is_sampled(self) -> bool:
         return self._sampler.is_due(self.step) or self.is_probed
 
-    def ranks(self) -> Ranks | None:
+    def ranks(self) -> RankGroup | None:
         return self.layouts.find().ranks if self._optimizers else None
 
     def after_load(self, loaded: object) -> None:
@@ -114,9 +119,9 @@ class Reviewer:
         for watched in self._optimizers:
             watched.proof.forget()
         reloaded = [one for one in self._optimizers if any(x is loaded for x in one.parts())]
-        self.gauge.was_reloaded |= bool(reloaded)
+        self.update_meter.was_reloaded |= bool(reloaded)
         if not reloaded:
-            self.gauge.curves.note_load(self.step)
+            self.update_meter.curves.note_load(self.step)
         self.alerter.after_load(self.step, reloaded, model=not reloaded)
 
     def finish(self) -> None:
@@ -190,7 +195,7 @@ class Reviewer:
         try:
             if self._optimizers:
                 shares = 1.0 if watched is None else layout.gradient_shares(watched)
-                facts.contribution = self.gauge.contribution(watched, is_sampled, shares)
+                facts.contribution = self.update_meter.contribution(watched, is_sampled, shares)
             if watched is not None:
                 self._admit_blind_spots(watched, layout)
             verdict = self._checks.before_update(watched, facts)
@@ -214,26 +219,26 @@ class Reviewer:
         # A shard is seen by one rank only. Replicas see the same, unless one has loaded bad state.
         may_differ = watched.splits_state or layout.splits_updates or self._all_scan
         ranks = layout.ranks if may_differ else None
-        if ranks is not None and self._concern is Concern.NONE:
+        if ranks is not None and self._concern is PollRequest.NONE:
             self._unshared += damage
             return
-        own = Concern.UPDATE_FAULT if damage else Concern.NONE
-        if (own if ranks is None else ranks.poll(own)) is Concern.UPDATE_FAULT:
+        own = PollRequest.UPDATE_FAULT if damage else PollRequest.NONE
+        if (own if ranks is None else ranks.poll(own)) is PollRequest.UPDATE_FAULT:
             self._handle_update_fault(step, watched, damage, name, sampled, ranks)
 
-    def follow(self, concern: Concern) -> None:
+    def follow(self, request: PollRequest) -> None:
         """On a rank that has run out of inputs: take part in what follows the others' poll."""
         if (ranks := self.ranks()) is None:
             return
-        if concern is Concern.SUSPICION and ranks.flag(False):
+        if request is PollRequest.SUSPICION and ranks.flag(False):
             readings = Readings(StepRanges(self.step))
             self._handle_fault(None, StepFault(self.step, [], readings, [], None), None, ranks)
-        elif concern is Concern.UPDATE_FAULT:
+        elif request is PollRequest.UPDATE_FAULT:
             self._handle_update_fault(self.step, self._optimizers[0], [], None, False, ranks)
-        elif concern is Concern.FATAL_SPIKE:
+        elif request is PollRequest.FATAL_SPIKE:
             self.alerter.spikes.raise_for_another_rank(self.step)
 
-    def _admit_blind_spots(self, watched: WatchedOptimizer, layout: Layout) -> None:
+    def _admit_blind_spots(self, watched: WatchedOptimizer, layout: StackLayout) -> None:
         if layout.lacks_ranks:
             self.notices.admit(UNKNOWN_RANKS)
         if torch_internals.current_graph_task_id() != -1 and watched.can_stop_update:
@@ -244,13 +249,13 @@ class Reviewer:
         self,
         watched: WatchedOptimizer | None,
         verdict: Verdict,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
         is_repeat: bool,
         is_late: bool,
     ) -> None:
         """It `is_late` if a step function has made the update before it returned its loss."""
         self._scaler_skips, self._applies_a_fault = verdict.scaling.skips, False
-        self._concern = verdict.concern
+        self._concern = verdict.request
         counts = verdict.totals and verdict.totals.counts
         self._all_scan = bool(counts and counts.sampling and counts.updating == counts.ranks)
         loss_line, self.loss_line = self.loss_line, NO_LINE
@@ -260,7 +265,7 @@ class Reviewer:
         updating = None if self._scaler_skips or is_repeat else watched
         self._measure(updating, verdict)
         damage, self._unshared = [*self._unshared, *verdict.damage], []
-        if ranks is not None and verdict.concern is not Concern.SUSPICION:
+        if ranks is not None and verdict.request is not PollRequest.SUSPICION:
             is_fault, self._unshared = False, damage
         else:
             is_fault = bool(damage) if ranks is None else ranks.flag(bool(damage))
@@ -283,7 +288,7 @@ class Reviewer:
         watched: WatchedOptimizer | None,
         fault: StepFault,
         verdict: Verdict | None,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
     ) -> None:
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
         if found := self.faults.in_step(fault, ranks):
@@ -300,7 +305,7 @@ class Reviewer:
         damage: list[Damage],
         name: str | None,
         sampled: bool,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
     ) -> None:
         self._sampler.request(self.step, STEPS_AFTER_TROUBLE)
         if found := self.faults.in_update(step, watched, damage, name, sampled, ranks):
@@ -312,7 +317,7 @@ class Reviewer:
         # A sharded model would gather its weights for it, and leave them so.
         if call is not None and not self.layouts.find().shards_weights:
             with observer.pause(), without_tape():
-                probe(self._anatomy, call, observer.scans)
+                probe(self._model_index, call, observer.scans)
 
     def _follow_trends(self, verdict: Verdict, sample: StepRanges | None) -> None:
         if verdict.scaling.skips:
@@ -322,16 +327,18 @@ class Reviewer:
 
     def _measure(self, watched: WatchedOptimizer | None, verdict: Verdict) -> None:
         if watched is None:
-            self.gauge.read_late_loss(verdict)
+            self.update_meter.read_late_loss(verdict)
         else:
             self._updates += 1
-            levels = self.gauge.read(self.step, watched, verdict)
+            levels = self.update_meter.read(self.step, watched, verdict)
             self._progress.add(levels, self._checks.baseline.latest_weights)
 
     def _look_for_alerts(
-        self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: Ranks | None
+        self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: RankGroup | None
     ) -> None:
         if watched is not None:
-            track = self.gauge.curves.track_of(watched) if watched.has_gradient_norm else None
+            track = (
+                self.update_meter.curves.track_of(watched) if watched.has_gradient_norm else None
+            )
             if not (track and self.alerter.before_update(track, verdict, ranks)):
                 self.response.to_healthy_update(watched)

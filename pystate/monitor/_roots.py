@@ -11,7 +11,7 @@ from pystate._common.wrappers import unwrapped
 T = TypeVar("T")
 
 
-class Bundle(nn.ModuleDict):
+class ModuleGroup(nn.ModuleDict):
     """Stands for the model if an optimizer trains several modules that have no common parent."""
 
 
@@ -55,7 +55,7 @@ def holders_of(parameters: Iterable[Any], tops: list[nn.Module], called: Any) ->
 def as_one_model(holders: list[nn.Module]) -> nn.Module:
     if len(holders) == 1:
         return holders[0]
-    bundle = Bundle()
+    bundle = ModuleGroup()
     for holder in holders:
         kind, number = type(holder).__name__, 1
         while (name := kind if number == 1 else f"{kind}_{number}") in bundle:
@@ -65,7 +65,7 @@ def as_one_model(holders: list[nn.Module]) -> nn.Module:
 
 
 def _is_built(module: nn.Module) -> bool:
-    return "_modules" in vars(module) and type(module) is not Bundle
+    return "_modules" in vars(module) and type(module) is not ModuleGroup
 
 
 def _tree_of(top: nn.Module) -> dict[int, nn.Module]:

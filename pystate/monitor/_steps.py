@@ -18,14 +18,14 @@ from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.checks import Checks
 from pystate.monitor._live.clipping import GradientProbes
-from pystate.monitor._live.gauge import Gauge
 from pystate.monitor._live.losses import LossSource
 from pystate.monitor._live.observer import Observer, is_capturing
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import returned_losses
 from pystate.monitor._live.raised import frames_of
-from pystate.monitor._live.ranks import Concern
+from pystate.monitor._live.ranks import PollRequest
 from pystate.monitor._live.step_scans import StepRanges
+from pystate.monitor._live.update_meter import UpdateMeter
 from pystate.monitor._options import Options
 from pystate.monitor._review import Reviewer
 from pystate.monitor._stacks.adapters import adapt_optimizers, may_be_taken_over
@@ -51,12 +51,12 @@ class StepMonitor:
         self.is_closed = self.was_captured = False
         self.replays_closures = True
         """A callback that runs the step function itself turns this off."""
-        anatomy = self._anatomy = investigator.anatomy
-        self.watched = adapt_optimizers(optimizers, anatomy)
+        model_index = self._model_index = investigator.model_index
+        self.watched = adapt_optimizers(optimizers, model_index)
         self.optimizer_count = len(self.watched)
         probes = GradientProbes(self.watched)
         observer = self._observer = Observer(
-            anatomy,
+            model_index,
             bool(optimizers),
             options.max_replay_bytes,
             self._before_call,
@@ -64,9 +64,11 @@ class StepMonitor:
             self._after_exception,
             probes.during_backward,
         )
-        self._checks = Checks(anatomy, observer.scans, self.watched, scaler)
-        gauge = Gauge(observer, probes)
-        self.reviewer = Reviewer(investigator, observer, self._checks, gauge, self.watched, options)
+        self._checks = Checks(model_index, observer.scans, self.watched, scaler)
+        update_meter = UpdateMeter(observer, probes)
+        self.reviewer = Reviewer(
+            investigator, observer, self._checks, update_meter, self.watched, options
+        )
         # A warning may have been turned into an error, so this comes before any hook is set.
         self.reviewer.alerter.after_load(0, self.watched, model=True)
         self._examiner = ExceptionExaminer(self.reviewer.faults, self.reviewer.response)
@@ -78,7 +80,7 @@ class StepMonitor:
         # This form also works for a TorchScript module, whose own method refuses hooks.
         on_load = UncopiedHook(self.after_load)
         self.hooks.enter_context(
-            nn.Module.register_load_state_dict_post_hook(anatomy.model, on_load)
+            nn.Module.register_load_state_dict_post_hook(model_index.model, on_load)
         )
         self._optimizer_hooks = self.hooks.enter_context(ExitStack())
         self._hook_optimizers()
@@ -180,12 +182,12 @@ class StepMonitor:
         step, tape = self.reviewer.step, self.reviewer.tape
         self._examiner.examine(error, frames, step, tape, is_printed=is_printed)
 
-    def follow(self, wrappers: list[nn.Module], concern: Concern) -> None:
-        own = [one for one in wrappers if unwrapped(one) in self._anatomy.names]
+    def follow(self, wrappers: list[nn.Module], request: PollRequest) -> None:
+        own = [one for one in wrappers if unwrapped(one) in self._model_index.names]
         for wrapper in own:
             self._observer.index.add_wrapper(wrapper)
         if own:
-            self.reviewer.follow(concern)
+            self.reviewer.follow(request)
 
     def before_backward(self, losses: list[Tensor]) -> None:
         """The tape has seen them. With several watches, it is not known whose they are."""
@@ -259,7 +261,7 @@ class StepMonitor:
         """A library may have put its own optimizer around ours since the watch began."""
         if not may_be_taken_over() or any(one.wrapper is not None for one in self.watched):
             return False
-        adapters = adapt_optimizers([one.optimizer for one in self.watched], self._anatomy)
+        adapters = adapt_optimizers([one.optimizer for one in self.watched], self._model_index)
         if all(one.wrapper is None for one in adapters):
             return False
         self._optimizer_hooks.close()

@@ -97,7 +97,7 @@ class Watch:
         """Write the run's curves, its alerts and the modules' ranges as one HTML page."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         reviewer = self._monitor.reviewer
-        note, curves = reviewer.faults.compiled_note(), reviewer.gauge.curves.as_data()
+        note, curves = reviewer.faults.compiled_note(), reviewer.update_meter.curves.as_data()
         write_text(path, render(None, self._monitor.samples(), curves, [note] if note else []))
 
     def close(self) -> None:
@@ -114,7 +114,7 @@ class Watch:
 
     def _levels_and_counts(self) -> dict[str, float]:
         """A level that was not seen is left out."""
-        last = self._monitor.reviewer.gauge.curves.latest
+        last = self._monitor.reviewer.update_meter.curves.latest
         levels = last and {"loss": last.loss, "grad_norm": last.gradient_norm, "lr": last.rate}
         seen = {key: value for key, value in (levels or {}).items() if value is not None}
         return {"faults": self.faults, "alerts": len(self.alerts), **seen}

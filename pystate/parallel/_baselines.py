@@ -12,12 +12,12 @@ from pystate.parallel._costs import (
     is_kept,
     work_seconds,
 )
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 
 _BUCKET_BYTES = 25 << 20  # DDP's default
 
 
-class Baseline(NamedTuple):
+class BaselineCost(NamedTuple):
     seconds: float
     memory_bytes: int
 
@@ -30,8 +30,8 @@ class _Unit(NamedTuple):
 
 
 def baselines_of(
-    model: nn.Module, graph: Graph, devices: int, cluster: Cluster
-) -> dict[str, Baseline]:
+    model: nn.Module, graph: OpGraph, devices: int, cluster: Cluster
+) -> dict[str, BaselineCost]:
     """Both give each device a share of the batch. FSDP2 is applied to each layer, and the root."""
     work, kept = _share_of_batch(graph, devices, cluster)
     is_training = any(op.has_gradient for op in graph.ops)
@@ -56,18 +56,18 @@ def baselines_of(
     # The next layer is gathered while one runs, whose whole gradient is there too.
     largest = max((2 * one.held + one.trained for one in layers), default=0)
     return {
-        "DDP": Baseline(
+        "DDP": BaselineCost(
             with_overlap(bucket, (buckets - 1) * bucket, backward),
             math.ceil(kept + state + trained),
         ),
-        "FSDP2": Baseline(
+        "FSDP2": BaselineCost(
             with_overlap(exchange(root.held) + exchange(root.trained), by_layers, work),
             math.ceil(kept + state / devices + sum(root) + largest),
         ),
     }
 
 
-def _share_of_batch(graph: Graph, devices: int, cluster: Cluster) -> tuple[float, float]:
+def _share_of_batch(graph: OpGraph, devices: int, cluster: Cluster) -> tuple[float, float]:
     """The seconds of the busiest device, and the bytes that it keeps beside the weights."""
     batch = next((op.shape[0] for op in graph.ops if op.role == "input" and op.shape), 1) or 1
     share = math.ceil(batch / devices) / batch

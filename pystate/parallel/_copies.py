@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pystate._common.anatomy import qualified
+from pystate._common.model_index import qualified
 
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from pystate.parallel._cluster import Cluster
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import (
     COLLECTIVES,
     Layout,
@@ -108,7 +108,7 @@ def conversion_tables(
     return seconds, kept, differs
 
 
-def list_collectives(graph: Graph, choices: Mapping[Op, Choice], mesh: Mesh) -> list[Collective]:
+def list_collectives(graph: OpGraph, choices: Mapping[Op, Choice], mesh: Mesh) -> list[Collective]:
     """Those of the forward pass in their order, and then those of the backward pass."""
     found = []
     devices = devices_along(range(len(mesh)), mesh)

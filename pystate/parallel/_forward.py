@@ -12,13 +12,13 @@ from torch import nn
 from pystate._common.distributed import share_objects
 from pystate.parallel._collectives import Grid
 from pystate.parallel._copies import named_tensors
-from pystate.parallel._graph import Graph, Op, build_graph
+from pystate.parallel._graph import Op, OpGraph, build_graph
 from pystate.parallel._layouts import WHOLE
 from pystate.parallel._program import Program
-from pystate.parallel._record import Record
+from pystate.parallel._record import PlanData
 from pystate.parallel._refusals import remove_refusals
 from pystate.parallel._search import all_candidates, search_around
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from pystate.parallel._strategies import Choice
 from pystate.parallel._tracing import Call, trace
 
@@ -29,7 +29,7 @@ class ShardedForward:
     # Tells a trainer to give every rank the same batches.
     takes_whole_batch = True
 
-    def __init__(self, model: nn.Module, record: Record, grid: Grid) -> None:
+    def __init__(self, model: nn.Module, record: PlanData, grid: Grid) -> None:
         self._model, self._record, self._grid = model, record, grid
         self._original = model.forward
         self._programs: dict[Hashable, Program] = {}
@@ -61,13 +61,13 @@ class ShardedForward:
         graph = build_graph(traced)
         return Program(traced, graph, self._choose(graph), self._grid)
 
-    def _choose(self, graph: Graph) -> dict[Op, Choice]:
+    def _choose(self, graph: OpGraph) -> dict[Op, Choice]:
         record = self._record
         layouts = {name: stored.layout for name, stored in record.parameters.items()}
         if graph.fingerprint() == record.fingerprint:
             whole = (WHOLE,) * len(record.mesh)
             choices = {op: record.choices.get(op.name, whole) for op in graph.ops}
-            legal = all_candidates(graph, record.mesh, Settings(fully_use_devices=False))
+            legal = all_candidates(graph, record.mesh, SearchSettings(fully_use_devices=False))
             legal |= {op: (layouts[op.source],) for op in graph.ops if op.role == "parameter"}
             if all(choices[op] in legal[op] for op in graph.ops):
                 return choices

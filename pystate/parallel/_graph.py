@@ -46,7 +46,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Graph:
+class OpGraph:
     ops: list[Op]
     unknown: dict[str, int]  # how often each operation without a rule occurs
     draws_random: bool
@@ -60,7 +60,7 @@ class Graph:
         return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
 
 
-def build_graph(trace: Trace, with_backward: bool = True) -> Graph:
+def build_graph(trace: Trace, with_backward: bool = True) -> OpGraph:
     written = simplify(trace.module.graph, trace.sources)
     made: dict[fx.Node, Op] = {}
     ops: list[Op] = []
@@ -100,7 +100,7 @@ def build_graph(trace: Trace, with_backward: bool = True) -> Graph:
     _forget_unused_gradients(ops)
     modules = [one for one in trace.module.modules() if isinstance(one, fx.GraphModule)]
     draws = any(is_random(node) for module in modules for node in module.graph.nodes)
-    return Graph(_with_forks(ops), dict(unknown), draws)
+    return OpGraph(_with_forks(ops), dict(unknown), draws)
 
 
 def is_random(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pystate._common.distributed import carrier, has_group, reduce_number
+from pystate._common.distributed import collective_device, has_group, reduce_number
 from pystate.state import PartialState
 
 _ROUNDS = 7
@@ -21,7 +21,7 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
     """The fields of a Cluster. All ranks work at once, as they do in a step."""
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"Cluster.measure: dtype is {dtype!r}, but must be a floating-point dtype.")
-    device = carrier(accelerated=True) if has_group() else PartialState().device
+    device = collective_device(accelerated=True) if has_group() else PartialState().device
     # A GPU needs more work to reach its speed.
     side, elements = (768, 1 << 22) if device.type == "cpu" else (8192, 1 << 26)
     with (

@@ -7,10 +7,10 @@ from typing import TypeVar, cast
 
 from torch import nn
 
-from pystate.parallel._baselines import Baseline
+from pystate.parallel._baselines import BaselineCost
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import cuts
-from pystate.parallel._record import Record, read_record, write_record
+from pystate.parallel._record import PlanData, read_record, write_record
 from pystate.parallel._report import describe, parameter_bytes
 
 M = TypeVar("M", bound=nn.Module)
@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 class Plan:
     """How to cut one model across devices. Get one from `plan` or `Plan.load`, and print it."""
 
-    _record: Record
+    _record: PlanData
 
     @property
     def devices(self) -> int:
@@ -37,7 +37,7 @@ class Plan:
         return self._record.data_parallel_seconds
 
     @property
-    def baselines(self) -> dict[str, Baseline]:
+    def baselines(self) -> dict[str, BaselineCost]:
         """The modelled `seconds` and `memory_bytes` of "DDP" and "FSDP2"; none from format 1."""
         return dict(self._record.baselines)
 

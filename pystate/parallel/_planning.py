@@ -17,7 +17,7 @@ from pystate.parallel._costs import list_collectives
 from pystate.parallel._graph import build_graph
 from pystate.parallel._layouts import WHOLE, Mesh
 from pystate.parallel._plan import Plan
-from pystate.parallel._record import Record, Stored
+from pystate.parallel._record import ParameterLayout, PlanData
 from pystate.parallel._search import data_parallel, search
 from pystate.parallel._settings import current_settings
 from pystate.parallel._tracing import Call, trace
@@ -54,7 +54,7 @@ def plan(
     layouts = {op.source: best.choices[op] for op in graph.ops if op.role == "parameter"}
     whole = (WHOLE,) * len(mesh)
     return Plan(
-        Record(
+        PlanData(
             model=type(model).__name__,
             mesh=mesh,
             cluster=cluster,
@@ -65,7 +65,9 @@ def plan(
             memory_price=best.price,
             exact=best.exact,
             parameters={
-                name: Stored(tuple(one.shape), one.dtype.itemsize, layouts.get(name, whole))
+                name: ParameterLayout(
+                    tuple(one.shape), one.dtype.itemsize, layouts.get(name, whole)
+                )
                 for name, one in model.named_parameters()
             },
             collectives=tuple(list_collectives(graph, best.choices, mesh)),

@@ -8,7 +8,7 @@ import numpy as np
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Table, conversion_tables, own_bytes, own_seconds
 from pystate.parallel._elimination import Factor, minimise
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import WHOLE, Mesh
 from pystate.parallel._strategies import Choice, is_elementwise, strategy_of
 
@@ -38,7 +38,7 @@ def must_follow(source: Op, user: Op) -> bool:
 
 class Problem:
     def __init__(
-        self, graph: Graph, domains: Domains, mesh: Mesh, cluster: Cluster, follow: bool = False
+        self, graph: OpGraph, domains: Domains, mesh: Mesh, cluster: Cluster, follow: bool = False
     ) -> None:
         self.ops, self.domains = graph.ops, domains
         self.terms: list[tuple[tuple[int, ...], Hashable]] = []

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from pystate.parallel._collectives import Grid
 from pystate.parallel._copies import owner_and_key
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._local_ops import Part
 from pystate.parallel._randomness import drawing_as_rank_zero
 from pystate.parallel._strategies import Choice, strategy_of
@@ -17,7 +17,7 @@ from pystate.parallel._tracing import Trace
 
 class Program:
     def __init__(
-        self, trace: Trace, graph: Graph, choices: Mapping[Op, Choice], grid: Grid
+        self, trace: Trace, graph: OpGraph, choices: Mapping[Op, Choice], grid: Grid
     ) -> None:
         self._build_output, self._ops, self._grid = trace.build_output, graph.ops, grid
         self._replaced = trace.replaced

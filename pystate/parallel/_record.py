@@ -9,53 +9,53 @@ from typing import NamedTuple
 from pystate._common.fields import WrongField, read_fields
 from pystate._common.files import write_text
 from pystate._common.formats import parsing, read_versioned
-from pystate.parallel._baselines import Baseline
+from pystate.parallel._baselines import BaselineCost
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import WHOLE, Layout, Mesh, Shape, cuts
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from pystate.parallel._strategies import Choice
 
 FORMAT_VERSION = 2
 
 
-class Stored(NamedTuple):
+class ParameterLayout(NamedTuple):
     shape: Shape
     itemsize: int
     layout: Layout
 
 
 @dataclass(frozen=True)
-class Record:
+class PlanData:
     model: str
     mesh: Mesh
     cluster: Cluster
-    settings: Settings
+    settings: SearchSettings
     seconds: float
     data_parallel_seconds: float
     memory_bytes: int
     memory_price: float
     exact: bool
-    parameters: dict[str, Stored]
+    parameters: dict[str, ParameterLayout]
     collectives: tuple[Collective, ...]
     unknown_operations: dict[str, int]
     fingerprint: str  # of the graph that `choices` is for
     choices: dict[str, Choice]  # of the operations that are cut
-    baselines: dict[str, Baseline] = field(default_factory=dict)  # Format 1 has none.
+    baselines: dict[str, BaselineCost] = field(default_factory=dict)  # Format 1 has none.
 
 
-def write_record(record: Record, path: str | os.PathLike[str]) -> None:
+def write_record(record: PlanData, path: str | os.PathLike[str]) -> None:
     items = {"format_version": FORMAT_VERSION, **asdict(record)}.items()
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in items)
     write_text(path, f"{{\n{lines}\n}}\n")
 
 
-def read_record(path: str | os.PathLike[str]) -> Record:
+def read_record(path: str | os.PathLike[str]) -> PlanData:
     with parsing(Path(path), "Make the plan again."):
-        return _checked(read_fields(Record, read_versioned(Path(path), FORMAT_VERSION)))
+        return _checked(read_fields(PlanData, read_versioned(Path(path), FORMAT_VERSION)))
 
 
-def _checked(record: Record) -> Record:
+def _checked(record: PlanData) -> PlanData:
     mesh = record.mesh
     if min(mesh, default=0) < 1:
         raise WrongField(f"mesh is {list(mesh)}, but must hold sizes of 1 or more")

@@ -8,19 +8,19 @@ from dataclasses import asdict
 
 from pystate._common.text import table
 from pystate.parallel._layouts import cuts, pieces
-from pystate.parallel._record import Record
-from pystate.parallel._settings import Settings
+from pystate.parallel._record import PlanData
+from pystate.parallel._settings import SearchSettings
 
 
-def parameter_bytes(record: Record) -> int:
+def parameter_bytes(record: PlanData) -> int:
     return sum(
         math.prod(shape) * itemsize // pieces(layout, record.mesh)
         for shape, itemsize, layout in record.parameters.values()
     )
 
 
-def describe(record: Record) -> str:
-    mesh, defaults = record.mesh, asdict(Settings())
+def describe(record: PlanData) -> str:
+    mesh, defaults = record.mesh, asdict(SearchSettings())
     changed = [f"{k}={v}" for k, v in asdict(record.settings).items() if v != defaults[k]]
     unknown = [f"{name} ({count})" for name, count in record.unknown_operations.items()]
     time, baseline = _duration(record.seconds), _duration(record.data_parallel_seconds)
@@ -41,7 +41,7 @@ def describe(record: Record) -> str:
     return "\n\n".join([title, *tables])
 
 
-def _parameter_rows(record: Record) -> list[tuple[str, ...]]:
+def _parameter_rows(record: PlanData) -> list[tuple[str, ...]]:
     """Numbered layers that are cut alike share a row."""
     alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for name, (shape, _, layout) in record.parameters.items():
@@ -54,7 +54,7 @@ def _parameter_rows(record: Record) -> list[tuple[str, ...]]:
     return [("parameter", "shape", "cuts"), *rows] if rows else [("no parameters",)]
 
 
-def _collective_rows(record: Record) -> list[tuple[str, ...]]:
+def _collective_rows(record: PlanData) -> list[tuple[str, ...]]:
     counts = Counter(one[:3] for one in record.collectives)
     sizes: Counter[tuple[str, str, int]] = Counter()
     for one in record.collectives:

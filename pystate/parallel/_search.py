@@ -6,10 +6,10 @@ from functools import partial
 
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import own_seconds
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import Layout, Mesh
 from pystate.parallel._problem import Domains, Problem, Solution, kind_of, must_follow
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from pystate.parallel._strategies import Choice, candidates, data_parallel_choices, even_sample
 
 _BISECTIONS = 12
@@ -18,7 +18,9 @@ _BISECTIONS = 12
 _CHEAPEST, _DEAREST = -14.0, 30.0
 
 
-def all_candidates(graph: Graph, mesh: Mesh, settings: Settings) -> dict[Op, tuple[Choice, ...]]:
+def all_candidates(
+    graph: OpGraph, mesh: Mesh, settings: SearchSettings
+) -> dict[Op, tuple[Choice, ...]]:
     by_kind: dict[Hashable, tuple[Choice, ...]] = {}
     for op in graph.ops:
         if kind_of(op) not in by_kind:
@@ -35,16 +37,18 @@ def sampled(domains: Domains, mesh: Mesh, cluster: Cluster, epsilon: float) -> D
     return result
 
 
-def data_parallel(graph: Graph, mesh: Mesh, cluster: Cluster) -> Solution:
+def data_parallel(graph: OpGraph, mesh: Mesh, cluster: Cluster) -> Solution:
     fixed = {op: (choice,) for op, choice in data_parallel_choices(graph, mesh).items()}
-    return Problem(graph, all_candidates(graph, mesh, Settings()) | fixed, mesh, cluster).solve()
+    return Problem(
+        graph, all_candidates(graph, mesh, SearchSettings()) | fixed, mesh, cluster
+    ).solve()
 
 
 def search(
-    graph: Graph,
+    graph: OpGraph,
     mesh: Mesh,
     cluster: Cluster,
-    settings: Settings,
+    settings: SearchSettings,
     baseline: Solution,
     memory_limit: float | None,
 ) -> Solution:
@@ -69,13 +73,13 @@ def search(
 
 
 def search_around(
-    graph: Graph, mesh: Mesh, cluster: Cluster, layouts: Mapping[str, Layout], price: float
+    graph: OpGraph, mesh: Mesh, cluster: Cluster, layouts: Mapping[str, Layout], price: float
 ) -> dict[Op, Choice]:
     """For a call that was not planned, with the parameters staying where they are.
 
     The settings do not apply: a short batch may be impossible to spread over all devices.
     """
-    domains = all_candidates(graph, mesh, Settings(fully_use_devices=False))
+    domains = all_candidates(graph, mesh, SearchSettings(fully_use_devices=False))
     for op in graph.ops:
         if op.role == "parameter":
             if op.written and layouts[op.source] not in domains[op]:

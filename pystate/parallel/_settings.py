@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Settings:
+class SearchSettings:
     fully_use_devices: bool = True
     elementwise_op_strategy_follow: bool = False
     enable_algo_approxi: bool = False
@@ -14,11 +14,11 @@ class Settings:
     tensor_slice_align_size: int = 16
 
 
-_DEFAULTS = asdict(Settings())
-_current = Settings()
+_DEFAULTS = asdict(SearchSettings())
+_current = SearchSettings()
 
 
-def current_settings() -> Settings:
+def current_settings() -> SearchSettings:
     return _current
 
 
@@ -66,7 +66,7 @@ def get_algo_parameters(attr_key: str) -> Any:
 def reset_algo_parameters() -> None:
     """Puts all six settings back to their defaults."""
     global _current
-    _current = Settings()
+    _current = SearchSettings()
 
 
 def _check_key(caller: str, key: object) -> None:

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pystate._common.checks import check_model
-from pystate._common.distributed import carrier, has_dtensors, has_group
+from pystate._common.distributed import collective_device, has_dtensors, has_group
 from pystate.parallel._checkpointing import asks_for_checkpointing, warn_of_lost_checkpointing
 from pystate.parallel._collectives import Grid, grid_for
 from pystate.parallel._copies import copy_with, owner_and_key
 from pystate.parallel._forward import ShardedForward, ranks_that_differ
 from pystate.parallel._layouts import WHOLE, Layout, local_shape
-from pystate.parallel._record import Record
+from pystate.parallel._record import PlanData
 from pystate.parallel._refusals import add_refusals
 from pystate.state import PartialState
 
 
-def shard(model: nn.Module, record: Record) -> nn.Module:
+def shard(model: nn.Module, record: PlanData) -> nn.Module:
     _check_model(model, record)
     grid = _join(model, record)
     layouts = {id(one): record.parameters[name].layout for name, one in model.named_parameters()}
@@ -39,7 +39,7 @@ def shard(model: nn.Module, record: Record) -> nn.Module:
     return sharded
 
 
-def _check_model(model: nn.Module, record: Record) -> None:
+def _check_model(model: nn.Module, record: PlanData) -> None:
     check_model(model, "apply")
     if has_dtensors(model):
         raise ValueError("apply: the model is sharded already. Pass the one that is not cut.")
@@ -53,7 +53,7 @@ def _check_model(model: nn.Module, record: Record) -> None:
             )
 
 
-def _join(model: nn.Module, record: Record) -> Grid:
+def _join(model: nn.Module, record: PlanData) -> Grid:
     devices = math.prod(record.mesh)
     if not has_group():
         PartialState()  # starts the group under a launcher
@@ -72,7 +72,7 @@ def _join(model: nn.Module, record: Record) -> Grid:
         )
     kind = torch.accelerator.current_accelerator(check_available=True)
     held = {one.device.type for one in model.parameters()}
-    if kind is not None and kind.type in (*held, carrier(accelerated=True).type):
+    if kind is not None and kind.type in (*held, collective_device(accelerated=True).type):
         index = torch.accelerator.current_device_index()
         return grid_for(record.mesh, torch.device(kind.type, index))
     return grid_for(record.mesh, torch.device("cpu"))

@@ -5,7 +5,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from pystate.parallel._graph import Graph, Op
+from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import (
     PARTIAL,
     WHOLE,
@@ -18,7 +18,7 @@ from pystate.parallel._layouts import (
     pieces,
 )
 from pystate.parallel._rules import Labels, Rule
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 
 Choice = tuple[int, ...]
 """For each axis of the mesh: the label that it cuts, or WHOLE. A fork may also have PARTIAL,
@@ -52,7 +52,7 @@ def is_even(choice: Choice, sizes: dict[int, int], mesh: Mesh) -> bool:
     return all(sizes.get(x, 1) % devices_along(axes_of(choice, x), mesh) == 0 for x in labels)
 
 
-def candidates(op: Op, mesh: Mesh, settings: Settings) -> tuple[Choice, ...]:
+def candidates(op: Op, mesh: Mesh, settings: SearchSettings) -> tuple[Choice, ...]:
     """The first runs it whole, which is always allowed, so that every model has a plan."""
     whole = (WHOLE,) * len(mesh)
     if op.stays_whole or math.prod(mesh) == 1:
@@ -81,7 +81,7 @@ def is_elementwise(op: Op) -> bool:
     return op.rule.family in ("pointwise", "softmax", "dropout")
 
 
-def data_parallel_choices(graph: Graph, mesh: Mesh) -> dict[Op, Choice]:
+def data_parallel_choices(graph: OpGraph, mesh: Mesh) -> dict[Op, Choice]:
     """Cuts whatever carries the inputs' first dimension, over as many devices as divide it.
 
     Forks are left out, for the search to settle.

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from pystate._common.anatomy import keeping_modes
 from pystate._common.checks import check_model, whole_number
+from pystate._common.model_index import keeping_modes
 from pystate._common.randomness import keeping_random_state
 from pystate.state import PartialState
 from pystate.trainer._building import Builder

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pystate._common.anatomy import keeping_modes
+from pystate._common.model_index import keeping_modes
 from pystate._common.nested import tensor_leaves
 from pystate._common.randomness import keeping_random_state
 from pystate._common.text import listing, table

@@ -13,6 +13,7 @@ from torch import nn
 
 from pystate import NonFiniteError, load_incident, watch
 from pystate._common.archive import read_archive, write_archive
+from pystate.monitor._incidents.saved_step import read_step
 from tests.helpers import run_python
 from tests.monitor.cases import BY_NAME, Block, Net, backward
 
@@ -142,6 +143,12 @@ def test_an_incident_of_format_version_1_still_replays(tmp_path):
         == fields(incident)[:5]
         == [0, 0, "forward", "block.fc", "aten.mm.default"]
     )
+
+
+def test_a_saved_call_keeps_the_field_names_of_its_format(saved):
+    sample = Path(__file__).parent / "data" / "incident-v2"
+    new, old = (read_step(folder)["recordings"][0] for folder in (saved.path, sample))
+    assert {"seeds", "glimpse", *old} == set(new)
 
 
 def test_an_archive_keeps_values_and_structure(tmp_path):

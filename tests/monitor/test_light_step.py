@@ -284,8 +284,12 @@ def test_the_proof_never_covers_an_update_that_goes_wrong(seed):
             partial(torch.optim.AdamW, **adam, fused=choose([True, False])),
         ]
     )(model.parameters(), **settings)
-    start, growth, leap = choose([1e-25, 1e-3, 1e8]), choose([0.1, 1, 4]), choose([0, 1e19, 1e30])
-    step = constant_gradient(model, lambda n: leap if n == 37 else min(start * growth**n, 1e38))
+    start, growth, outlier = (
+        choose([1e-25, 1e-3, 1e8]),
+        choose([0.1, 1, 4]),
+        choose([0, 1e19, 1e30]),
+    )
+    step = constant_gradient(model, lambda n: outlier if n == 37 else min(start * growth**n, 1e38))
 
     def is_finite():
         state = [x for own in optimizer.state.values() for x in own.values()]

@@ -12,7 +12,7 @@ from pystate.parallel import Cluster, _elimination, plan
 from pystate.parallel._layouts import WHOLE
 from pystate.parallel._problem import Problem
 from pystate.parallel._search import all_candidates
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from tests.parallel.models import SLOW, Lambda, graph_of, llama, mlp
 
 
@@ -32,7 +32,7 @@ def residual():
 def test_the_search_equals_brute_force(make, mesh, bandwidth):
     batch, cluster = (torch.ones(6, 4),), Cluster(1e6, bandwidth, 1e-5, 1e8)
     graph = graph_of(make(), batch)
-    domains = all_candidates(graph, mesh, Settings())
+    domains = all_candidates(graph, mesh, SearchSettings())
     problem = Problem(graph, domains, mesh, cluster)
     everything = itertools.product(*(range(len(domains[op])) for op in graph.ops))
     least = min(problem.cost(values)[0] for values in everything)
@@ -88,7 +88,7 @@ def test_llama_costs_no_more_than_data_parallelism_or_the_plan_of_transformers(r
 
     # Only their linear layers are pinned. All else is as cheap as it can be, which favours them.
     graph, pinned = graph_of(model, batch), 0
-    domains = all_candidates(graph, mesh, Settings())
+    domains = all_candidates(graph, mesh, SearchSettings())
     for op in graph.ops:
         weight = op.inputs[1] if op.rule and op.rule.family == "matmul" else None
         if weight is not None and weight.role == "parameter":

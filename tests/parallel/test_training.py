@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pystate.parallel import Plan, plan
 from pystate.parallel._costs import list_collectives
 from pystate.parallel._search import all_candidates
-from pystate.parallel._settings import Settings
+from pystate.parallel._settings import SearchSettings
 from tests.parallel.models import SLOW, Lambda, batch_for, build, call, graph_of, whole
 from tests.ranks import started
 
@@ -96,7 +96,7 @@ def drawn_at_random(name, size, seed):
     """A legal plan that no search would make, to reach every rule and conversion."""
     record, generator = planned(name, size)._record, np.random.default_rng(seed)
     graph = graph_of(build(name), batch_for(name))
-    legal = all_candidates(graph, record.mesh, Settings(fully_use_devices=False))
+    legal = all_candidates(graph, record.mesh, SearchSettings(fully_use_devices=False))
     choices = {op: legal[op][generator.integers(len(legal[op]))] for op in graph.ops}
     stored = {
         op.source: record.parameters[op.source]._replace(layout=choices[op])

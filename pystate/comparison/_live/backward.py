@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from pystate._common.anatomy import owner_of
+from pystate._common.model_index import owner_of
 from pystate._common.nested import Path
 from pystate.comparison._live.following import Crossing, Following, Measurement, Place
 from pystate.comparison._live.graph import GradientTaps, gradients_of, parameter_names

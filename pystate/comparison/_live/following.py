@@ -20,7 +20,14 @@ from pystate._common.nested import Path, describe_path
 from pystate.comparison._live.leaves import pair_up, results_of
 from pystate.comparison._live.masks import relative_error
 from pystate.comparison._live.recording import ReferenceRun
-from pystate.comparison._live.runs import Key, ModuleCall, Run, Value, edges_of, version_of
+from pystate.comparison._live.runs import (
+    BoundaryValue,
+    Key,
+    ModelRun,
+    ModuleCall,
+    edges_of,
+    version_of,
+)
 from pystate.comparison._live.sides import Side
 from pystate.monitor._live.outputs import is_inexact
 
@@ -61,11 +68,11 @@ class Crossing:
 
     place: Place
     maker: Key | None
-    value: Value
+    value: BoundaryValue
     edges: Any
 
 
-class Following(Run):
+class Following(ModelRun):
     """With `noise` it is a run of the reference, with rounding errors added at each boundary."""
 
     def __init__(
@@ -151,7 +158,7 @@ class Following(Run):
         maker: ModuleCall | None,
         key: Key,
         role: str,
-        values: dict[Path, Value],
+        values: dict[Path, BoundaryValue],
         pairs: dict[Path, Tensor],
     ) -> None:
         for path, tensor in pairs.items():
@@ -195,7 +202,7 @@ class Following(Run):
 
 
 def _first_misfits(
-    values: dict[Path, Value], tensors: dict[Path, Tensor], pairs: dict[Path, Tensor]
+    values: dict[Path, BoundaryValue], tensors: dict[Path, Tensor], pairs: dict[Path, Tensor]
 ) -> bool:
     """Later ones, such as masks and attention weights, differ between right implementations."""
     first = next(iter(tensors.values()), None)

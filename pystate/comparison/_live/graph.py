@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.anatomy import qualified
+from pystate._common.model_index import qualified
 from pystate._common.wrappers import unwrapped
 from pystate.comparison._live.runs import Edge, Key
 from pystate.comparison._live.sides import Side

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pystate._common.nested import tensors_in
 from pystate._common.text import listing
-from pystate._common.tracing import Site, named_arguments
+from pystate._common.tracing import OpLocation, named_arguments
 from pystate.comparison._live.leaves import fits, leaves_of
-from pystate.comparison._live.runs import CallTracer, Key, Run
+from pystate.comparison._live.runs import CallTracer, Key, ModelRun
 from pystate.kernels._backend import difference_of
 
 # These move values without changing them, and each layout and dtype needs others.
@@ -23,7 +23,7 @@ _PLAIN_NAMES["bernoulli", "p"] = "chance of keeping an element"
 
 class Operation(NamedTuple):
     name: str
-    site: Site
+    site: OpLocation
     settings: dict[str, Any]
     result: Tensor
     calls_before: int
@@ -31,16 +31,18 @@ class Operation(NamedTuple):
 
 
 class Culprit(NamedTuple):
-    site: Site | None
+    site: OpLocation | None
     details: list[str]
 
 
 class OperationLog(CallTracer):
-    def __init__(self, run: Run, wanted: Collection[tuple[Key, str]]) -> None:
+    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
         super().__init__(run, wanted)
         self.operations: dict[tuple[Key, str], list[Operation]] = defaultdict(list)
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         result, name, run = func(*args, **kwargs), func.overloadpacket.__name__, self.followed
         owner = run.owner_now()
         is_computed = not (func.is_view or name in _MOVES or "empty" in name)

@@ -9,12 +9,12 @@ from pystate._common.nested import Path
 from pystate.comparison._live.graph import GradientTaps, gradients_of
 from pystate.comparison._live.leaves import results_of
 from pystate.comparison._live.masks import without_padding
-from pystate.comparison._live.runs import Edge, Key, ModuleCall, Run, RunSettings, ValueCopies
+from pystate.comparison._live.runs import Edge, Key, ModelRun, ModuleCall, RunSettings, ValueCopies
 from pystate.comparison._live.sides import Side
 from pystate.kernels._unwrap import unobserved
 
 
-class ReferenceRun(Run):
+class ReferenceRun(ModelRun):
     def __init__(self, side: Side, other: Side, settings: RunSettings) -> None:
         super().__init__(side, other, settings)
         self.seeds: dict[Path, Tensor] = {}

@@ -41,7 +41,7 @@ class RunSettings(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
+class BoundaryValue:
     """A tensor of the reference, as it was when it entered or left a module."""
 
     tensor: Tensor
@@ -55,8 +55,8 @@ class ModuleCall:
     eps: float
     """Of the coarsest dtype that its own code has met."""
     first_dropout: int
-    inputs: dict[Path, Value] = field(default_factory=dict)
-    outputs: dict[Path, Value] = field(default_factory=dict)
+    inputs: dict[Path, BoundaryValue] = field(default_factory=dict)
+    outputs: dict[Path, BoundaryValue] = field(default_factory=dict)
     random: list[Tensor] = field(default_factory=list)
     dropouts: list[float] = field(default_factory=list)
     has_graph: bool = field(default_factory=torch.is_grad_enabled)
@@ -65,7 +65,7 @@ class ModuleCall:
     """It is false once a value has reached it that could not be handed over."""
 
 
-class Run:
+class ModelRun:
     """One forward, and perhaps its backward. Subclasses say what happens at each boundary."""
 
     def __init__(self, side: Side, other: Side, settings: RunSettings) -> None:
@@ -180,7 +180,7 @@ class Run:
 class CallTracer(Tracer):
     """It attends to the own code of some calls, each in forward or in backward."""
 
-    def __init__(self, run: Run, wanted: Collection[tuple[Key, str]]) -> None:
+    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
         super().__init__(run.side.names)
         self.followed, self.wanted = run, wanted
 
@@ -191,15 +191,17 @@ class ValueCopies:
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
 
-    def take(self, tensors: dict[Path, Tensor]) -> dict[Path, Value]:
+    def take(self, tensors: dict[Path, Tensor]) -> dict[Path, BoundaryValue]:
         return {path: self._take(one) for path, one in tensors.items()}
 
-    def _take(self, tensor: Tensor) -> Value:
+    def _take(self, tensor: Tensor) -> BoundaryValue:
         version, value = self._known.get(tensor, (None, None))
         if version != version_of(tensor):
-            value = Value(tensor.detach().resolve_conj().resolve_neg().clone(), edges_of(tensor))
+            value = BoundaryValue(
+                tensor.detach().resolve_conj().resolve_neg().clone(), edges_of(tensor)
+            )
             self._known[tensor] = version_of(tensor), value
-        assert isinstance(value, Value)
+        assert isinstance(value, BoundaryValue)
         return value
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import walk
 from pystate._common.python_state import PythonState
 from pystate._common.randomness import keeping_random_state
@@ -43,10 +43,10 @@ class Side:
     def of(cls, model: nn.Module) -> "Side":
         while spreads_over_devices(model):  # DDP would wait for the other ranks.
             model = wrapped_by(model) or model
-        anatomy = Anatomy(model)
-        by_name = {anatomy.plain_name(n): x for x, n in reversed(anatomy.names.items())}
+        model_index = ModelIndex(model)
+        by_name = {model_index.plain_name(n): x for x, n in reversed(model_index.names.items())}
         outermost = {module: name for name, module in by_name.items()}
-        names = {one: outermost[one] for one in anatomy.names if one in outermost}
+        names = {one: outermost[one] for one in model_index.names if one in outermost}
         # No Python runs when one TorchScript module calls another, and none allows hooks.
         followed = {
             x: n for x, n in names.items() if not (n and isinstance(x, torch.jit.ScriptModule))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from pystate._common.anatomy import owner_of, qualified
+from pystate._common.model_index import owner_of, qualified
 from pystate._common.wrappers import unwrapped
 from pystate.comparison._live.sides import Side
 from pystate.comparison._plot import Point

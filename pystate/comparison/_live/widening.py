@@ -14,17 +14,19 @@ from torch import Tensor
 
 from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
-from pystate._common.tracing import Site
-from pystate.comparison._live.runs import CallTracer, Key, Run
+from pystate._common.tracing import OpLocation
+from pystate.comparison._live.runs import CallTracer, Key, ModelRun
 
 
 class Widening(CallTracer):
-    def __init__(self, run: Run, wanted: Collection[tuple[Key, str]]) -> None:
+    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
         # A backward reads what its forward has saved.
         super().__init__(run, {*wanted, *((key, "forward") for key, _ in wanted)})
         self._exact: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         result = func(*args, **kwargs)
         if self.followed.owner_now() in self.wanted and _can_be_widened(func, args, result):
             with suppress(RuntimeError):  # It has no kernel for float64.

@@ -14,7 +14,7 @@ from pystate.comparison._plot import Point
 from pystate.comparison._recorded.gaps import gap_between, have_same_bits
 from pystate.comparison._recorded.result import Diff, Parting
 from pystate.debugger._checkpoints import files_in, is_safetensors, load_pickled
-from pystate.debugger._stored import Stored, index_safetensors
+from pystate.debugger._stored import StoredTensor, index_safetensors
 from pystate.kernels._unwrap import dense_values
 
 _ABSENT = object()
@@ -33,7 +33,7 @@ def diff_checkpoints(first: Path, second: Path, names: Names, is_exact: bool) ->
     for name, one in ours.items():
         if (other := theirs.pop(rename(name), _ABSENT)) is _ABSENT:
             _note_lonely(name, ours, first, diff, lambda twin: rename(twin) in all_theirs)
-        elif all(isinstance(x, (Stored, Tensor)) for x in (one, other)):
+        elif all(isinstance(x, (StoredTensor, Tensor)) for x in (one, other)):
             gap = gap_between(one, other)
             differs = not have_same_bits(one, other) if is_exact else gap.is_beyond_a_cast
             diff.compared += 1

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pystate.comparison._rounding import eps_of
-from pystate.debugger._stored import Stored
+from pystate.debugger._stored import StoredTensor
 from pystate.debugger._summary import Summary
 from pystate.kernels._backend import difference_of
 from pystate.kernels._sketch import BUCKETS, EXTREMES
 
-Saved = Stored | Summary | Tensor
+Saved = StoredTensor | Summary | Tensor
 _NOT_FINITE = "has NaN, inf or a mask in other places"
 
 
@@ -73,8 +73,8 @@ def have_same_bits(first: Saved, second: Saved) -> bool:
     return torch.equal(ours, theirs)
 
 
-def _whole(saved: Stored | Tensor) -> Tensor:
-    return saved.whole() if isinstance(saved, Stored) else saved
+def _whole(saved: StoredTensor | Tensor) -> Tensor:
+    return saved.whole() if isinstance(saved, StoredTensor) else saved
 
 
 def _summary(saved: Saved) -> Summary:

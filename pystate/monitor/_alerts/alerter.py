@@ -26,15 +26,15 @@ from pystate.monitor._alerts.reproducibility import (
 from pystate.monitor._alerts.reruns import Reruns
 from pystate.monitor._alerts.spikes import Spikes
 from pystate.monitor._alerts.state import StateCheck
-from pystate.monitor._alerts.updates import LostUpdates, Strays
+from pystate.monitor._alerts.updates import LostUpdates, UnoptimizedParameters
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._live.checks import Verdict
 from pystate.monitor._live.curves import Track
 from pystate.monitor._live.history import History
 from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Ranks
-from pystate.monitor._replay.finding import describe_failure
+from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._replay.result import describe_failure
 
 _FIRST_CHECKUP, _CHECKUP_PERIOD = 16, 128
 
@@ -52,9 +52,9 @@ class Alerter:
     _lost: dict[WatchedOptimizer, LostUpdates] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        anatomy = self.reruns.anatomy
-        self._state, self._replicas = StateCheck(anatomy), Replicas(anatomy)
-        self._strays = Strays(anatomy, self.optimizers)
+        model_index = self.reruns.model_index
+        self._state, self._replicas = StateCheck(model_index), Replicas(model_index)
+        self._strays = UnoptimizedParameters(model_index, self.optimizers)
         self._is_on = self.log.most > 0
         model_calls = self.reruns.observer.model_calls
         model_calls.keeps_inner = self._is_on and bool(self.optimizers)
@@ -78,7 +78,7 @@ class Alerter:
     def after_load(self, step: int, optimizers: list[WatchedOptimizer], *, model: bool) -> None:
         self._report(self._state.look(step, optimizers, model))
 
-    def before_update(self, track: Track, verdict: Verdict, ranks: Ranks | None) -> bool:
+    def before_update(self, track: Track, verdict: Verdict, ranks: RankGroup | None) -> bool:
         """For a step without a fault. Returns whether it has been dropped."""
         watched, levels, totals = track.watched, track.levels[-1], verdict.totals
         assert totals is not None

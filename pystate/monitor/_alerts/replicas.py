@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
+from pystate._common.model_index import ModelIndex
 from pystate._common.text import listing
 from pystate.kernels._backend import checksums_of
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import REPLICAS_DIFFER, Alert
-from pystate.monitor._live.ranks import Ranks
-from pystate.monitor._stacks.base import Piece
-from pystate.monitor._stacks.layout import Layout
+from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._stacks.base import Shard
+from pystate.monitor._stacks.layout import StackLayout
 
 _NOT_REDUCED = (
     "Its gradients differ too, so they are not reduced. Call the wrapper and not its .module, and "
@@ -31,15 +31,15 @@ _UNEXPLAINED = (
 
 
 class Replicas:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy = anatomy
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index = model_index
         self._agreed_at: int | None = None
         self._is_first = True
         self._has_reported = False
         self._own_to_each_rank: set[str] = set()
 
     def compare(
-        self, step: int, rate: float | None, layout: Layout, ranks: Ranks
+        self, step: int, rate: float | None, layout: StackLayout, ranks: RankGroup
     ) -> Iterator[Alert]:
         """All ranks call it, in the same step. As a rule they exchange only a digest."""
         if self._has_reported:
@@ -48,12 +48,12 @@ class Replicas:
         checksums = _checksums(weights)
         by_piece = defaultdict(list)
         for name, checksum in checksums.items():
-            by_piece[pieces[name] or Piece()].append(checksum)
+            by_piece[pieces[name] or Shard()].append(checksum)
         digests = {piece: zlib.crc32(repr(own).encode()) for piece, own in by_piece.items()}
         is_first, self._is_first = self._is_first, False
         differing: dict[str, dict[int, Any]] = {}
         if _differences(ranks.members, ranks.share({x: (x, own) for x, own in digests.items()})):
-            entries = {name: (pieces[name] or Piece(), own) for name, own in checksums.items()}
+            entries = {name: (pieces[name] or Shard(), own) for name, own in checksums.items()}
             shared = ranks.share((entries, [name for name in entries if pieces[name] is None]))
             differing = _differences(ranks.members, [one for one, _ in shared])
             if is_first:  # Without a stack's word, only what has agreed once counts as a replica.
@@ -68,16 +68,23 @@ class Replicas:
         facts = ranks.share((rate, _checksums({first: gradient}).get(first)))
         yield self._describe(step, list(differing), differing[first], ranks, facts)
 
-    def _replicated(self, layout: Layout, size: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def _replicated(
+        self, layout: StackLayout, size: int
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights, pieces = {}, {}
-        for name, parameter in self._anatomy.parameters().items():
+        for name, parameter in self._model_index.parameters().items():
             piece = layout.pieces.get(id(parameter))
             if name not in self._own_to_each_rank and (piece is None or piece.out_of < size):
                 weights[name], pieces[name] = parameter, piece
         return weights, pieces
 
     def _describe(
-        self, step: int, names: list[str], checksums: dict[int, Any], ranks: Ranks, facts: list[Any]
+        self,
+        step: int,
+        names: list[str],
+        checksums: dict[int, Any],
+        ranks: RankGroup,
+        facts: list[Any],
     ) -> Alert:
         (commonest, count), (_, runner_up), *_ = Counter(checksums.values()).most_common()
         odd = [rank for rank, checksum in checksums.items() if checksum != commonest]

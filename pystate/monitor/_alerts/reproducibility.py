@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._alerts.reruns import Reruns, StepCalls
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._replay.rerun import Rerun
 
 _TIMES_THE_REPLAYS_GAP = 10
@@ -24,19 +24,19 @@ def describe_other_result(reruns: Reruns, calls: StepCalls, first: Rerun) -> tup
     if not _is_comparable(reruns, first):
         return None
     second = None
-    for number, (call, glimpse) in enumerate(zip(calls.recordings, first.glimpses, strict=True)):
-        if not call.saw_backward or (gap := _gap(call.glimpse, glimpse)) <= _tolerance_of(call):
+    for number, (call, excerpt) in enumerate(zip(calls.recordings, first.excerpts, strict=True)):
+        if not call.saw_backward or (gap := _gap(call.excerpt, excerpt)) <= _tolerance_of(call):
             continue
         second = second or reruns.run(calls.recordings)
         if second.failure or not gap > _TIMES_THE_REPLAYS_GAP * _gap(
-            second.glimpses[number], glimpse
+            second.excerpts[number], excerpt
         ):
             return None
-        assert call.glimpse is not None
-        assert glimpse is not None
+        assert call.excerpt is not None
+        assert excerpt is not None
         return call.module or "", (
-            f"{call.module or 'The model'} returned {_describe(call.glimpse)} in the live step, "
-            f"but {_describe(glimpse)} in two replays on the same batch, weights and random state. "
+            f"{call.module or 'The model'} returned {_describe(call.excerpt)} in the live step, "
+            f"but {_describe(excerpt)} in two replays on the same batch, weights and random state. "
             f"{_ADVICE}"
         )
     return None
@@ -63,12 +63,12 @@ def _is_comparable(reruns: Reruns, first: Rerun) -> bool:
     return is_repeatable and reruns.observer.step_is_open
 
 
-def _tolerance_of(call: Recording) -> float:
+def _tolerance_of(call: RecordedCall) -> float:
     is_half = call.autocast or any(x.element_size() < 4 for x in _weights_of(call))
     return _TOLERANCE_IN_HALF if is_half else _TOLERANCE
 
 
-def _weights_of(call: Recording) -> list[Tensor]:
+def _weights_of(call: RecordedCall) -> list[Tensor]:
     return list(call.function.parameters()) if isinstance(call.function, torch.nn.Module) else []
 
 
@@ -84,8 +84,8 @@ def _gap(other: Tensor | None, replayed: Tensor | None) -> float:
     return math.inf if math.isnan(gap) else gap and gap / max(size, 1e-30)
 
 
-def _describe(glimpse: Tensor) -> str:
+def _describe(excerpt: Tensor) -> str:
     with unobserved():
-        if glimpse.numel() == 1:
-            return f"{glimpse.item():.4g}"
-        return f"values with a mean magnitude of {glimpse.cpu().double().abs().mean():.4g}"
+        if excerpt.numel() == 1:
+            return f"{excerpt.item():.4g}"
+        return f"values with a mean magnitude of {excerpt.cpu().double().abs().mean():.4g}"

@@ -11,11 +11,11 @@ from pystate.monitor._alerts.reruns import Reruns
 from pystate.monitor._incidents.incident import CAPTURE, Incident, with_note
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._incidents.provenance import provenance_of
-from pystate.monitor._incidents.saving import Evidence
+from pystate.monitor._incidents.saving import IncidentData
 from pystate.monitor._live.curves import Curves
 from pystate.monitor._live.history import History
-from pystate.monitor._live.ranks import Ranks
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._tape.boundaries import without_tape
 
 _AFTER_THE_UPDATE = "It was saved after the update, so the weights are those that the update left."
@@ -35,10 +35,10 @@ class Snapshots:
     def save_spike(
         self,
         alert: Alert,
-        recordings: list[Recording],
+        recordings: list[RecordedCall],
         batch: Any,
         healthy_row: float | None,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
     ) -> Alert:
         """With `ranks` they all call this, and get the alert of the one that saves it."""
         if self.investigator.out is None:
@@ -69,14 +69,20 @@ class Snapshots:
         return saved.path
 
     def _save(
-        self, incident: Incident, recordings: list[Recording], batch: Any, ranks: Ranks | None
+        self,
+        incident: Incident,
+        recordings: list[RecordedCall],
+        batch: Any,
+        ranks: RankGroup | None,
     ) -> Incident:
-        incident.details.update(provenance_of(self.investigator.anatomy.model))
+        incident.details.update(provenance_of(self.investigator.model_index.model))
         batch = batch or ((recordings[-1].args, recordings[-1].kwargs) if recordings else None)
-        evidence = Evidence(recordings, batch, history=self.history.samples, curves=self.curves)
-        evidence.layout = self.reruns.layouts.find()
+        incident_data = IncidentData(
+            recordings, batch, history=self.history.samples, curves=self.curves
+        )
+        incident_data.layout = self.reruns.layouts.find()
         with self.reruns.observer.pause(), without_tape():
-            return self.investigator.save(incident, evidence, ranks)
+            return self.investigator.save(incident, incident_data, ranks)
 
 
 def _blank(step: int, rank: int, kind: str, details: dict[str, Any]) -> Incident:

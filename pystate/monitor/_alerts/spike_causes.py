@@ -13,11 +13,11 @@ from pystate._common.text import listing
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._alerts.reproducibility import describe_other_result, repeatable_norm
 from pystate.monitor._alerts.reruns import Reruns, StepCalls
-from pystate.monitor._alerts.spike_rule import Leap
+from pystate.monitor._alerts.spike_rule import Outlier
 from pystate.monitor._live.curves import Track
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._replay.rerun import Rerun
-from pystate.monitor._replay.rows import find_carriers
+from pystate.monitor._replay.rows import find_spike_rows
 
 _SHARE_OF_THE_LEAP = 0.3  # The previous batch shows the spike too if it rises by this much of it.
 _LARGE_CHANGE = 0.3  # No healthy update changes the model's output by this share of its size.
@@ -50,8 +50,8 @@ class RankFinding:
 def look_into_spike(
     reruns: Reruns,
     calls: StepCalls,
-    previous: list[Recording],
-    leaps: list[Leap],
+    previous: list[RecordedCall],
+    outliers: list[Outlier],
     names: list[str],
     scale: float,
 ) -> tuple[RankFinding, Any]:
@@ -61,24 +61,28 @@ def look_into_spike(
         return RankFinding(obstacle=now.failure), None
     found = RankFinding(norm=now.norm_of(names) / scale)
     found.other_result = describe_other_result(reruns, calls, now)
-    if any(one.label != "loss" and found.norm < one.value / 2 for one in leaps):
+    if any(one.label != "loss" and found.norm < one.value / 2 for one in outliers):
         found.repeatable_norm = repeatable_norm(reruns, calls, now, names) / scale
     if previous and (then := reruns.run(previous)).failure is None:
         is_repeatable = not (reruns.is_compiled or then.has_own_state)
-        found.innocence = _innocence(previous, then, leaps, names, scale, is_repeatable)
+        found.innocence = _innocence(previous, then, outliers, names, scale, is_repeatable)
         found.healthy_row = max(
             (x.norms.max() for x in then.batches if x.norms.any()), default=None
         )
-    if (carriers := find_carriers(now.batches, found.healthy_row)) is None:
+    if (spike_rows := find_spike_rows(now.batches, found.healthy_row)) is None:
         found.obstacle = (
             "no layer's gradient has the batch's rows as its first dimension."
             if calls.is_whole
             else "the gradient that entered the model was not kept. Give watch tape=True."
         )
         return found, None
-    found.rows, found.place, found.stand_out = carriers.rows, carriers.place, carriers.stand_out
-    found.batch_size = carriers.batch.size
-    return found, carriers.batch.batch
+    found.rows, found.place, found.stand_out = (
+        spike_rows.rows,
+        spike_rows.place,
+        spike_rows.stand_out,
+    )
+    found.batch_size = spike_rows.batch.size
+    return found, spike_rows.batch.batch
 
 
 def describe_cause(found: RankFinding, track: Track, has_ranks: bool) -> tuple[str, bool]:
@@ -128,9 +132,9 @@ def _describe_rate_jump(track: Track) -> str | None:
 
 
 def _innocence(
-    previous: list[Recording],
+    previous: list[RecordedCall],
     rerun: Rerun,
-    leaps: list[Leap],
+    outliers: list[Outlier],
     names: list[str],
     scale: float,
     is_repeatable: bool,
@@ -138,10 +142,10 @@ def _innocence(
     """`rerun` is of the previous batch, on the weights as they are now."""
     with unobserved():
         pairs = [
-            (call.glimpse.cpu().double(), glimpse.cpu().double())
-            for call, glimpse in zip(previous, rerun.glimpses, strict=True)
-            if call.glimpse is not None and glimpse is not None
-            if call.glimpse.shape == glimpse.shape and glimpse.is_floating_point()
+            (call.excerpt.cpu().double(), excerpt.cpu().double())
+            for call, excerpt in zip(previous, rerun.excerpts, strict=True)
+            if call.excerpt is not None and excerpt is not None
+            if call.excerpt.shape == excerpt.shape and excerpt.is_floating_point()
         ]
         if not pairs:
             return None
@@ -152,12 +156,14 @@ def _innocence(
                 return None
             return f"the output for the previous one has changed by {change:.3g} times its size."
         loss_then, loss_now = (mean(float(pair[side]) for pair in pairs) for side in (0, 1))
-    leap, norm = leaps[0], rerun.norm_of(names) / scale
-    if leap.label == "loss":
+    outlier, norm = outliers[0], rerun.norm_of(names) / scale
+    if outlier.label == "loss":
         # The model's own loss may be in other units than the step's, so shares are compared.
-        rise = (leap.value - leap.usual) / max(abs(leap.usual), 1e-30)
+        rise = (outlier.value - outlier.usual) / max(abs(outlier.usual), 1e-30)
         if loss_now - loss_then > min(1, _SHARE_OF_THE_LEAP * rise) * abs(loss_then):
             return f"the previous one's loss was {loss_then:.3g}, and would now be {loss_now:.3g}."
-    elif norm - leap.usual > max(_SHARE_OF_THE_LEAP * (leap.value - leap.usual), leap.usual):
+    elif norm - outlier.usual > max(
+        _SHARE_OF_THE_LEAP * (outlier.value - outlier.usual), outlier.usual
+    ):
         return f"the previous one would now give a gradient norm of {norm:.3g} too."
     return None

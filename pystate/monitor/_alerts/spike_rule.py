@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 LOSS, NORM = Limits(1.3, 0.01, 0.25), Limits(3, 0.1, 2)
 
 
-class Leap(NamedTuple):
+class Outlier(NamedTuple):
     label: str
     value: float
     usual: float
@@ -46,7 +46,7 @@ class Series:
         self._values: deque[float] = deque(maxlen=_WINDOW)
         self._first_level: float | None = None
 
-    def leap_to(self, value: float, leniency: float) -> Leap | None:
+    def leap_to(self, value: float, leniency: float) -> Outlier | None:
         if self._first_level is None or len(self._values) < FEWEST_STEPS or value <= self._top():
             return None
         usual = median(islice(reversed(self._values), _RECENT))
@@ -54,7 +54,7 @@ class Series:
             return None  # Most new highs end here, and so cost little.
         limit = self._limit(usual, self._first_level)
         limit = usual + (limit - usual) * leniency
-        return Leap(self.label, value, usual, limit) if value > limit else None
+        return Outlier(self.label, value, usual, limit) if value > limit else None
 
     def add(self, value: float, is_short: bool) -> None:
         """A short batch is noisier than the others, and must not widen their range."""
@@ -108,7 +108,7 @@ class SpikeDetector:
         for series in (self._loss, self._norm, self._clipped_norm):
             series.clear()
 
-    def judge(self, levels: StepLevels) -> list[Leap]:
+    def judge(self, levels: StepLevels) -> list[Outlier]:
         norm = self._clipped_norm if levels.is_as_clipped else self._norm
         pairs = (self._loss, levels.loss), (norm, levels.gradient_norm)
         known = [(series, x) for series, x in pairs if x is not None and math.isfinite(x)]
@@ -116,14 +116,14 @@ class SpikeDetector:
         usual_rows = sorted(self._rows)[len(self._rows) // 2]
         is_short = 0 < levels.rows < _SHORT * usual_rows
         leniency = usual_rows / levels.rows if is_short else 1
-        leaps = [leap for series, x in known if (leap := series.leap_to(x, leniency))]
-        if not leaps:
+        outliers = [outlier for series, x in known if (outlier := series.leap_to(x, leniency))]
+        if not outliers:
             self.in_a_row, self._calm_steps = 0, self._calm_steps + 1
             for series, value in known:
                 series.add(value, is_short)
-            return leaps
+            return outliers
         self.begins_episode = self._calm_steps >= _CALM_STEPS
         self.in_a_row, self._calm_steps = self.in_a_row + 1, 0
         if self.in_a_row >= _NEW_NORMAL and self._accepts_new_levels:
             self.restart()
-        return leaps
+        return outliers

@@ -12,12 +12,12 @@ from pystate.monitor._alerts.spike_causes import (
     layers_of_the_rise,
     look_into_spike,
 )
-from pystate.monitor._alerts.spike_rule import Leap, SpikeDetector
+from pystate.monitor._alerts.spike_rule import Outlier, SpikeDetector
 from pystate.monitor._incidents.response import OnSpike, Response
 from pystate.monitor._live.curves import Track
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Concern, Ranks
-from pystate.monitor._replay.finding import describe_failure
+from pystate.monitor._live.ranks import PollRequest, RankGroup
+from pystate.monitor._replay.result import describe_failure
 
 _ON_ANOTHER_RANK = "It has arisen on another rank, which says more."
 _OUTSIDE = (
@@ -51,7 +51,7 @@ class Spikes:
         for detector in self._detectors.values():
             detector.restart()
 
-    def judge(self, track: Track, scale: float, ranks: Ranks | None) -> bool:
+    def judge(self, track: Track, scale: float, ranks: RankGroup | None) -> bool:
         """Of the update that has just been added. Returns whether it has been dropped."""
         watched, levels = track.watched, track.levels[-1]
         if self.on_spike == "ignore":
@@ -61,22 +61,24 @@ class Spikes:
             is_limited = self.on_spike == "skip" and self.response.max_skips is not None
             self._detectors[watched] = SpikeDetector(accepts_new_levels=not is_limited)
         detector = self._detectors[watched]
-        leaps = detector.judge(levels)
+        outliers = detector.judge(levels)
         may_drop = self.on_spike == "skip" and self.response.may_drop(watched)
         raises = self.stops_updates and not may_drop
-        alert = Alert(SPIKE, levels.step, [], _describe_leaps(leaps) if leaps else _ON_ANOTHER_RANK)
-        is_spike = bool(leaps)
+        alert = Alert(
+            SPIKE, levels.step, [], _describe_leaps(outliers) if outliers else _ON_ANOTHER_RANK
+        )
+        is_spike = bool(outliers)
         if ranks is not None and ranks.may_join:
             if self.stops_updates:
-                own = Concern.FATAL_SPIKE if raises else Concern.SPIKE
-                is_spike = ranks.poll(own if leaps else Concern.NONE) is not Concern.NONE
+                own = PollRequest.FATAL_SPIKE if raises else PollRequest.SPIKE
+                is_spike = ranks.poll(own if outliers else PollRequest.NONE) is not PollRequest.NONE
             ranks = None
         if not is_spike:
             return False
         # The ranks explain it together, so they must not go by a log that one has filled alone.
-        if leaps and (raises or (detector.begins_episode and self._explained < self.log.most)):
+        if outliers and (raises or (detector.begins_episode and self._explained < self.log.most)):
             self._explained += 1
-            alert, doubt = self._explain(alert, track, detector, leaps, scale, ranks)
+            alert, doubt = self._explain(alert, track, detector, outliers, scale, ranks)
             if self.on_spike == "skip":
                 action = "The update was dropped." if may_drop else self.response.describe_limit()
                 alert = replace(alert, message=f"{alert.message} {action}")
@@ -103,9 +105,9 @@ class Spikes:
         alert: Alert,
         track: Track,
         detector: SpikeDetector,
-        leaps: list[Leap],
+        outliers: list[Outlier],
         scale: float,
-        ranks: Ranks | None,
+        ranks: RankGroup | None,
     ) -> tuple[Alert, Alert | None]:
         """All ranks come here. The second alert says that the spike does not repeat."""
         watched, saved, batch, layers = track.watched, [], None, []
@@ -113,7 +115,7 @@ class Spikes:
             layers, calls = layers_of_the_rise(track), self.reruns.calls()
             names, saved = watched.names_of(watched.parameters()), calls.of_model
             previous = [] if detector.in_a_row > 1 else self.reruns.previous_calls()
-            own, batch = look_into_spike(self.reruns, calls, previous, leaps, names, scale)
+            own, batch = look_into_spike(self.reruns, calls, previous, outliers, names, scale)
         except Exception as error:  # The other ranks are waiting, and the run may be healthy.
             own = RankFinding(obstacle=describe_failure(error))
         if (loss := self.reruns.observer.losses.last_taken) is not None:
@@ -124,15 +126,15 @@ class Spikes:
         cause, are_rows_to_blame = describe_cause(worst, track, ranks is not None)
         doubt = _doubt_of_forward(worst, alert.step, names, ranks is not None)
         # The mean of the ranks' gradients is no larger than the largest of them.
-        replayed, leap = max(one.repeatable_norm for one in findings), leaps[-1]
-        if doubt is None and leap.label != "loss" and replayed <= leap.limit:
+        replayed, outlier = max(one.repeatable_norm for one in findings), outliers[-1]
+        if doubt is None and outlier.label != "loss" and replayed <= outlier.limit:
             are_rows_to_blame = False
             if ranks is None and self.reruns.layouts.find().ranks is not None:
                 cause = _ON_ANOTHER_RANK
-            elif leaps[1:]:  # A faulty backward would have left the loss as it was.
+            elif outliers[1:]:  # A faulty backward would have left the loss as it was.
                 cause = _OUTSIDE.format(replayed)
             else:
-                message = describe_other_gradient(leap.value, replayed)
+                message = describe_other_gradient(outlier.value, replayed)
                 doubt = Alert(NOT_REPRODUCIBLE, alert.step, names, message)
         if doubt is not None:
             cause, are_rows_to_blame = "A replay does not give the same result.", False
@@ -147,9 +149,9 @@ class Spikes:
         return alert, doubt and replace(doubt, path=alert.path)
 
 
-def _describe_leaps(leaps: list[Leap]) -> str:
+def _describe_leaps(outliers: list[Outlier]) -> str:
     parts = [
-        f"{one.label} has leapt from about {one.usual:.3g} to {one.value:.3g}" for one in leaps
+        f"{one.label} has leapt from about {one.usual:.3g} to {one.value:.3g}" for one in outliers
     ]
     return f"The {', and the '.join(parts)}."
 

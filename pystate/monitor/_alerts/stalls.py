@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pystate._common.anatomy import owner_of
 from pystate._common.distributed import is_dtensor
+from pystate._common.model_index import owner_of
 from pystate.kernels import scan
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import NO_GRADIENT, ZERO_GRADIENT, Alert
@@ -154,7 +154,7 @@ class Stalls:
             return Cause(NO_GRADIENT, f"{_NO_BACKWARD} {_describe_end(end)}")
         if end is not None:
             reason = _describe_end(end)
-        elif name not in self._reruns.anatomy.parameters():
+        elif name not in self._reruns.model_index.parameters():
             reason = _NOT_THE_MODELS
         elif not any(owner_of(name) in one.outputs for one in self._history.samples):
             is_seen = self._history.samples and not self._reruns.is_compiled

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
+from pystate._common.model_index import ModelIndex
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import BAD_STATE, Alert
@@ -33,15 +33,15 @@ _CAUSES = _NEGATIVE, _UNDERFLOWED, _INFINITE, _INFINITE_VARIANCE
 class StateCheck:
     """Each tensor is reported once, however often it is loaded."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy = anatomy
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index = model_index
         self._reported: set[str] = set()
 
     def look(self, step: int, optimizers: list[WatchedOptimizer], buffers: bool) -> Iterator[Alert]:
         counts: dict[str, dict[str, int]] = defaultdict(dict)
         with unobserved():
             found = [entry for one in optimizers for entry in _bad_moments(one)]
-            found += _bad_variances(self._anatomy) if buffers else ()
+            found += _bad_variances(self._model_index) if buffers else ()
         for cause, name, count in found:
             if count and name not in self._reported:
                 self._reported.add(name)
@@ -76,8 +76,8 @@ def _bad_moments(watched: WatchedOptimizer) -> Iterator[tuple[str, str, int]]:
                 yield _UNDERFLOWED, label, int((is_large & (second == 0)).sum())
 
 
-def _bad_variances(anatomy: Anatomy) -> Iterator[tuple[str, str, int]]:
-    for name, buffer in anatomy.buffers().items():
+def _bad_variances(model_index: ModelIndex) -> Iterator[tuple[str, str, int]]:
+    for name, buffer in model_index.buffers().items():
         if name.endswith("running_var") and (variance := _plain(buffer)) is not None:
             yield _INFINITE_VARIANCE, name, variance.numel() - int(variance.isfinite().sum())
 

@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
+from pystate._common.model_index import ModelIndex
 from pystate.kernels._backend import checksums_of
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import NOT_IN_OPTIMIZER, UPDATE_LOST, Alert
 from pystate.monitor._live.levels import rate_in
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.outputs import glimpse_of
+from pystate.monitor._live.outputs import excerpt_of
 
 # Another library's optimizer may gather what rounds away, or round at random.
 _PLAINLY_ROUNDING = "torch", "transformers", "bitsandbytes"
 _FEWEST_UPDATES = 2
 
 
-class Strays:
+class UnoptimizedParameters:
     """The parameters that no watched optimizer holds. Those that move have another one."""
 
-    def __init__(self, anatomy: Anatomy, optimizers: list[WatchedOptimizer]) -> None:
-        self._anatomy, self._optimizers = anatomy, optimizers
+    def __init__(self, model_index: ModelIndex, optimizers: list[WatchedOptimizer]) -> None:
+        self._model_index, self._optimizers = model_index, optimizers
         self._checksums: dict[str, int] = {}
         self._settled: set[str] = set()
         self._looked_at = 0
@@ -37,7 +37,7 @@ class Strays:
             held = {id(x) for one in self._optimizers for x in one.parameters()}
             strays = {
                 name: values
-                for name, one in self._anatomy.parameters().items()
+                for name, one in self._model_index.parameters().items()
                 if id(one) not in held and one.requires_grad and name not in self._settled
                 if (one.is_leaf and one.grad is not None) or (is_last and name in self._checksums)
                 if has_memory(values := local(one)) and values.numel()
@@ -69,7 +69,7 @@ class LostUpdates:
 
     def __init__(self, watched: WatchedOptimizer) -> None:
         self._watched = watched
-        self._glimpses: dict[int, tuple[Tensor, float]] = {}
+        self._excerpts: dict[int, tuple[Tensor, float]] = {}
         self._settled: set[int] = set()
         self._highest_rates: dict[int, float] = {}
 
@@ -78,7 +78,7 @@ class LostUpdates:
         package = inspect.unwrap(type(watched.inner).step).__module__.partition(".")[0]
         if package not in _PLAINLY_ROUNDING or watched.inner is not watched.optimizer:
             return
-        before, self._glimpses, lost = self._glimpses, {}, list[_Loss]()
+        before, self._excerpts, lost = self._excerpts, {}, list[_Loss]()
         with unobserved():
             for number, group in enumerate(watched.groups()):
                 rate = rate_in(dict(group)) or 0
@@ -99,10 +99,10 @@ class LostUpdates:
     def _judge(self, parameter: Tensor, group: Any, rate: float, before: Any) -> _Loss | None:
         if id(parameter) in self._settled or parameter.grad is None:
             return None
-        now, gradient = glimpse_of(local(parameter)), glimpse_of(local(parameter.grad))
+        now, gradient = excerpt_of(local(parameter)), excerpt_of(local(parameter.grad))
         if now is None or gradient is None:
             return None
-        self._glimpses[id(parameter)] = now, rate
+        self._excerpts[id(parameter)] = now, rate
         then, rate_then = before.get(id(parameter), (None, 0))
         if then is None or then.shape != now.shape or rate > rate_then:
             return None
@@ -125,7 +125,7 @@ def _direction_of(optimizer: Any, state: Any, group: Any, gradient: Tensor) -> T
     """The latest update over the rate, at the glimpsed elements. None if its rule is not known."""
 
     def of(key: str) -> Any:
-        values = glimpse_of(local(state[key])) if isinstance(state.get(key), Tensor) else None
+        values = excerpt_of(local(state[key])) if isinstance(state.get(key), Tensor) else None
         return None if values is None else values.float()
 
     if isinstance(optimizer, torch.optim.SGD):

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.tracing import Site, named_arguments
+from pystate._common.tracing import OpLocation, named_arguments
 from pystate.kernels import scan
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._blame import advice, diagnosis
-from pystate.monitor._blame.origins import Ledger, Parts
-from pystate.monitor._blame.rerun import Experiment
+from pystate.monitor._blame.origins import OriginTracker, Parts
+from pystate.monitor._blame.rerun import RepeatableOp
 from pystate.monitor._blame.shadow import (
-    Nature,
     Origin,
-    by_rank,
+    OriginKind,
+    by_priority,
+    nonfinite_values,
     not_finite,
-    spoilt_values,
     values_of,
     widened,
 )
@@ -35,31 +35,35 @@ _LONGEST_TRAIL = 40
 class Attribution:
     """Shares out the non-finite elements of one operation's outputs among its inputs and itself."""
 
-    def __init__(self, ledger: Ledger, site: Site, experiment: Experiment) -> None:
-        self._ledger, self._site, self._experiment = ledger, site, experiment
-        self._op = str(experiment.func)
+    def __init__(
+        self, origin_tracker: OriginTracker, site: OpLocation, repeatable_op: RepeatableOp
+    ) -> None:
+        self._origin_tracker, self._site, self._repeatable_op = origin_tracker, site, repeatable_op
+        self._op = str(repeatable_op.func)
         self._inputs: dict[int, Parts] = {}
         self._scalars: dict[int, Origin] = {}
         self._made: dict[str, Origin] = {}
         self._trials: dict[tuple[Origin | None, float], list[Tensor] | None] = {}
-        for index, value in enumerate(experiment.before):
+        for index, value in enumerate(repeatable_op.before):
             if isinstance(value, float) and math.isinf(value):
-                self._scalars[index] = ledger.infinities.get(value) or ledger.written(None)
-            elif (values := spoilt_values(value)) is not None:
-                place = values_of(experiment.arguments[index])
+                self._scalars[index] = origin_tracker.infinities.get(
+                    value
+                ) or origin_tracker.written(None)
+            elif (values := nonfinite_values(value)) is not None:
+                place = values_of(repeatable_op.arguments[index])
                 # A sparse tensor that is changed in place gets new memory.
-                self._inputs[index] = ledger.parts(
+                self._inputs[index] = origin_tracker.parts(
                     values if place is None or place.shape != values.shape else place, values
                 )
         origins = {origin for parts in self._inputs.values() for origin, _ in parts}
-        self._origins = sorted({*origins, *self._scalars.values()}, key=by_rank)
+        self._origins = sorted({*origins, *self._scalars.values()}, key=by_priority)
 
     def explain(self, outputs: dict[int, Tensor]) -> None:
         shares = [(values, self._share_out(index, values)) for index, values in outputs.items()]
         for values, parts in shares:
-            self._ledger.shadow.write(values, parts)
+            self._origin_tracker.shadow.write(values, parts)
             for origin, mask in parts:
-                self._ledger.note_rows(origin, mask)
+                self._origin_tracker.note_rows(origin, mask)
                 self._extend_trail(origin)
         if self._op.startswith(("aten.mul.", "aten.mul_.")):
             self._note_masking()
@@ -67,7 +71,7 @@ class Attribution:
     def _note_masking(self) -> None:
         """Mark each fault whose elements all meet a 0 of a mask, or of a masked gradient."""
         for index, parts in self._inputs.items():
-            other = self._experiment.before[1 - index] if index < 2 else None
+            other = self._repeatable_op.before[1 - index] if index < 2 else None
             if not (isinstance(other, Tensor) and has_memory(other)):
                 continue
             is_set = widened(other) != 0
@@ -92,7 +96,7 @@ class Attribution:
             if origin is not candidates[-1]:
                 mask = rest & self._stays_bad(index, values, origin, _HARMLESS[0], True)
             rest = rest & ~mask
-            if origin.nature is Nature.WRITTEN:
+            if origin.origin_kind is OriginKind.INTENDED_INF:
                 parts += self._follow_written(index, values, origin, mask)
             elif mask.any():
                 parts.append((origin, mask))
@@ -100,20 +104,20 @@ class Attribution:
 
     def _follow_written(self, index: int, values: Tensor, origin: Origin, mask: Tensor) -> Parts:
         """An inf stays a mask while it is moved, or combined element by element."""
-        ledger, parts = self._ledger, []
+        origin_tracker, parts = self._origin_tracker, []
         nan = mask & widened(values).isnan()
         if (inf := mask & ~nan).any():
             trial = self._trial(index, values, None, _HARMLESS[0])
             if trial is None or (widened(trial)[inf] == _HARMLESS[0]).all():
                 parts.append((origin, inf))
             elif self._keeps_places(values, origin, inf):
-                parts.append((ledger.written(origin.source), inf))
+                parts.append((origin_tracker.written(origin.source), inf))
             elif origin.untouched:
                 place, held = next(self._holders(origin))
-                return [(ledger.bad_input(origin.source, place, held), mask)]
+                return [(origin_tracker.bad_input(origin.source, place, held), mask)]
             else:
                 parts.append((self._unmasked(index, values, origin, diagnosis.INF_AS_VALUE), inf))
-            if parts[0][0].nature is Nature.WRITTEN:
+            if parts[0][0].origin_kind is OriginKind.INTENDED_INF:
                 parts[0][0].site = self._site
         if nan.any():
             kind = diagnosis.kind_of_unmasked(self._op)
@@ -122,7 +126,7 @@ class Attribution:
 
     def _unmasked(self, index: int, values: Tensor, written: Origin, kind: str) -> Origin:
         """The fault of using an inf that was there before. In a buffer, only -inf is a mask."""
-        found = self._ledger.odd_buffers.get(written.source or "")
+        found = self._origin_tracker.odd_buffers.get(written.source or "")
         if found is None:
             return self._culprit(index, values, kind)
         if found.posinf_count:
@@ -136,7 +140,7 @@ class Attribution:
         return culprit
 
     def _keeps_places(self, values: Tensor, origin: Origin, inf: Tensor) -> bool:
-        if torch.Tag.pointwise in self._experiment.func.tags:
+        if torch.Tag.pointwise in self._repeatable_op.func.tags:
             return True
         for place, held in self._holders(origin):
             sizes = zip(reversed(held.shape), reversed(inf.shape), strict=False)
@@ -149,7 +153,7 @@ class Attribution:
         for index, parts in self._inputs.items():
             for origin, mask in parts:
                 if origin is wanted:
-                    yield values_of(self._experiment.before[index]), mask
+                    yield values_of(self._repeatable_op.before[index]), mask
 
     def _stays_bad(
         self, index: int, values: Tensor, kept: Origin | None, harmless: float, unknown: bool
@@ -171,20 +175,20 @@ class Attribution:
             return value
 
         if (kept, harmless) not in self._trials:
-            self._trials[kept, harmless] = self._experiment.repeat(replace)
+            self._trials[kept, harmless] = self._repeatable_op.repeat(replace)
         return _comparable(self._trials[kept, harmless], index, values)
 
     def _culprit(self, index: int, values: Tensor, kind: str | None) -> Origin:
-        operands = [x for x in self._experiment.before if isinstance(x, (Tensor, float))]
+        operands = [x for x in self._repeatable_op.before if isinstance(x, (Tensor, float))]
         if kind is None and any(isinstance(x, float) and math.isnan(x) for x in operands):
             kind = diagnosis.WRITTEN_NAN
         elif kind is None:
-            wide = _comparable(self._experiment.repeat(_in_float64), index, values)
+            wide = _comparable(self._repeatable_op.repeat(_in_float64), index, values)
             fits = wide is not None and bool(wide.isfinite()[not_finite(values)].any())
             kind = diagnosis.kind_of_computed(self._op, operands, scan(values), fits)
         if kind not in self._made:
-            self._made[kind] = self._ledger.shadow.new_origin(
-                Nature.FAULT,
+            self._made[kind] = self._origin_tracker.shadow.new_origin(
+                OriginKind.FAULT,
                 site=self._site,
                 kind=kind,
                 inner_op=self._op if self._op != self._site.op else None,
@@ -198,21 +202,26 @@ class Attribution:
         return self._made[kind]
 
     def _measured_advice(self, kind: str, operands: list[Any], values: Tensor) -> str | None:
-        ledger, experiment = self._ledger, self._experiment
+        origin_tracker, repeatable_op = self._origin_tracker, self._repeatable_op
         if "batch_norm" in self._op and not self._site.backward:
-            given = named_arguments(experiment.func, experiment.args, experiment.kwargs)
+            given = named_arguments(repeatable_op.func, repeatable_op.args, repeatable_op.kwargs)
             if (variance := given.get("running_var")) is not None and (variance < 0).any():
-                return (
-                    f"The buffer {ledger.source_of(variance)[1]} is negative. {advice.BAD_BUFFER}"
-                )
+                name = origin_tracker.source_of(variance)[1]
+                return f"The buffer {name} is negative. {advice.BAD_BUFFER}"
         if "ctc_loss." in self._op:
-            arguments = named_arguments(experiment.func, experiment.args, experiment.kwargs)
+            arguments = named_arguments(
+                repeatable_op.func, repeatable_op.args, repeatable_op.kwargs
+            )
             return advice.for_ctc(arguments, values)
-        if kind == diagnosis.ZERO_BY_ZERO and ledger.has_no_targets and values.numel() == 1:
+        if kind == diagnosis.ZERO_BY_ZERO and origin_tracker.has_no_targets and values.numel() == 1:
             return advice.NO_TARGETS
         tensors = [one for one in map(values_of, operands) if one is not None]
         largest = max((scan(one).max_finite for one in tensors), default=0)
-        absurd = {name: x for name, x in ledger.odd_buffers.items() if x.max_finite > advice.ABSURD}
+        absurd = {
+            name: x
+            for name, x in origin_tracker.odd_buffers.items()
+            if x.max_finite > advice.ABSURD
+        }
         if kind == diagnosis.OVERFLOW and absurd and largest > advice.ABSURD:
             name = min(absurd, key=lambda one: abs(math.log(absurd[one].max_finite / largest)))
             return advice.for_buffer(name, absurd[name])

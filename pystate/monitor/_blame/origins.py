@@ -12,11 +12,11 @@ from pystate.kernels import Scan, scan
 from pystate.kernels._unwrap import has_memory, plain_torch
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import (
-    Nature,
     Origin,
-    Shadow,
+    OriginKind,
+    ShadowMemory,
+    nonfinite_values,
     not_finite,
-    spoilt_values,
     values_of,
     widened,
 )
@@ -26,9 +26,9 @@ WEIGHT_ROLES = "weight", "other weight"
 _ADVICE_BY_ROLE = {"buffer": advice.BAD_BUFFER} | dict.fromkeys(WEIGHT_ROLES, advice.BAD_WEIGHT)
 
 
-class Ledger:
+class OriginTracker:
     def __init__(self) -> None:
-        self.shadow = Shadow()
+        self.shadow = ShadowMemory()
         self.batch_size: int | None = None
         self._sources: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
         self.buffers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -57,9 +57,9 @@ class Ledger:
 
     def mark_as_outside(self, tensor: Tensor, *, spare_masks: bool = False) -> None:
         with plain_torch():
-            if (values := spoilt_values(tensor)) is not None:
+            if (values := nonfinite_values(tensor)) is not None:
                 counted = widened(values) != -math.inf if spare_masks else True
-                origin = self.shadow.new_origin(Nature.OUTSIDE)
+                origin = self.shadow.new_origin(OriginKind.OUTSIDE)
                 self.shadow.write(values, [(origin, not_finite(values) & counted)])
 
     def origins_of(
@@ -67,7 +67,7 @@ class Ledger:
     ) -> list[Origin]:
         """Those of the elements `among`; with `spare_masks`, not of those that are -inf."""
         with plain_torch():
-            if (values := spoilt_values(tensor)) is None:
+            if (values := nonfinite_values(tensor)) is None:
                 return []
             counted = (widened(values) != -math.inf) & among if spare_masks else among
             return [origin for origin, mask in self.parts(values, values) if (mask & counted).any()]
@@ -77,13 +77,13 @@ class Ledger:
         key = f"{source} {untouched}"
         if key not in self._written:
             facts = {"source": source, "untouched": untouched}
-            self._written[key] = self.shadow.new_origin(Nature.WRITTEN, **facts)
+            self._written[key] = self.shadow.new_origin(OriginKind.INTENDED_INF, **facts)
         return self._written[key]
 
     def bad_input(self, source: str | None, values: Tensor, mask: Tensor) -> Origin:
         facts = {"source": source, "kind": diagnosis.BAD_INPUT}
         origin = self.shadow.new_origin(
-            Nature.FAULT, result=diagnosis.describe_tensor(values), **facts
+            OriginKind.FAULT, result=diagnosis.describe_tensor(values), **facts
         )
         role = self.source_of(values)[0]
         origin.advice = _ADVICE_BY_ROLE.get(role)

@@ -17,7 +17,7 @@ from pystate.monitor._blame.shadow import values_of
 _UNDECLARED = "running_mean", "running_var"
 
 
-class Experiment:
+class RepeatableOp:
     """Make it before the operation runs. `buffers` are storages that it may change unannounced."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any, buffers: Container[Any]) -> None:

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 
 from pystate._common.distributed import local
-from pystate._common.tracing import Site
+from pystate._common.tracing import OpLocation
 from pystate.kernels import scan
 from pystate.kernels._unwrap import has_memory
 
 
-class Nature(IntEnum):
+class OriginKind(IntEnum):
     """A lower one explains more."""
 
     FAULT = 0  # an operation made it, or it was in the data
     OUTSIDE = 1  # it came in as the gradient of the model's output
     REMOTE = 2  # it came from another rank
-    WRITTEN = 3  # an inf that the author wrote down
+    INTENDED_INF = 3  # an inf that the author wrote down
 
 
 @dataclass(eq=False)
 class Origin:
     number: int
-    nature: Nature
-    site: Site | None = None  # None for bad input; for a written inf, where it was last seen
+    origin_kind: OriginKind
+    site: OpLocation | None = None  # None for bad input; for a written inf, where it was last seen
     source: str | None = None  # the input that held it
     untouched: bool = False  # a written inf, still as it was in the batch or a weight
     kind: str | None = None
@@ -41,12 +41,12 @@ class Origin:
     trail: list[str] = field(default_factory=list)  # the modules that it then passed through
 
 
-def by_rank(origin: Origin) -> tuple[int, int]:
+def by_priority(origin: Origin) -> tuple[int, int]:
     """The one that explains most comes first, and of equals the earliest."""
-    return origin.nature, origin.number
+    return origin.origin_kind, origin.number
 
 
-class Shadow:
+class ShadowMemory:
     """By storage, so that views, in-place writes and saved tensors all agree.
 
     An entry is read only where the element is not finite, so a finite write need not clear it.
@@ -57,8 +57,8 @@ class Shadow:
         # One number for a whole storage, or one for each element; -1 where it is unknown.
         self._numbers: weakref.WeakKeyDictionary[Any, int | Tensor] = weakref.WeakKeyDictionary()
 
-    def new_origin(self, nature: Nature, **facts: Any) -> Origin:
-        self.origins.append(Origin(len(self.origins), nature, **facts))
+    def new_origin(self, origin_kind: OriginKind, **facts: Any) -> Origin:
+        self.origins.append(Origin(len(self.origins), origin_kind, **facts))
         return self.origins[-1]
 
     def read(self, values: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def values_of(value: Any) -> Tensor | None:
     return value if plain and (not on_kernels or has_memory(value)) else None
 
 
-def spoilt_values(value: Any) -> Tensor | None:
+def nonfinite_values(value: Any) -> Tensor | None:
     values = values_of(value)
     return None if values is None or scan(values).finite else values
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
-from pystate._common.tracing import Site, Tracer, named_arguments
+from pystate._common.tracing import OpLocation, Tracer, named_arguments
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.attribution import Attribution
-from pystate.monitor._blame.origins import WEIGHT_ROLES, Ledger
-from pystate.monitor._blame.rerun import Experiment
+from pystate.monitor._blame.origins import WEIGHT_ROLES, OriginTracker
+from pystate.monitor._blame.rerun import RepeatableOp
 from pystate.monitor._blame.shadow import (
-    Nature,
     Origin,
-    by_rank,
-    spoilt_values,
+    OriginKind,
+    by_priority,
+    nonfinite_values,
     values_of,
 )
 
@@ -28,7 +28,7 @@ class CollectiveReached(BaseException):
     """Ends a replay that the other ranks do not follow. `except Exception` must not catch it."""
 
 
-class Blame(Tracer):
+class BlameTracer(Tracer):
     """`before_collective` gets the name of each, and may end the replay."""
 
     is_replay = True
@@ -39,7 +39,7 @@ class Blame(Tracer):
         super().__init__(names)
         self._before_collective = before_collective
         self.saw_backward = False
-        self.ledger = Ledger()
+        self.origin_tracker = OriginTracker()
         self.other_modules: list[nn.Module] = []
         """Those that the replay has called, and that are not the model's."""
         self.last_number: Origin | None = None  # of the last non-finite .item()
@@ -52,9 +52,11 @@ class Blame(Tracer):
                 weight, before = self._overwritten.pop()
                 weight.data.copy_(before)
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if func is torch.ops.aten.lift_fresh.default:
-            self.ledger.introduce(
+            self.origin_tracker.introduce(
                 "constant", [(f"the tensor made at line {site.line[1]}", args[0])]
             )
         self.saw_backward |= site.backward
@@ -68,42 +70,54 @@ class Blame(Tracer):
         if func.name().startswith("aten::nll_loss") and not site.backward:
             given = named_arguments(func, args, kwargs)
             is_ignored = given["target"] == given["ignore_index"]
-            self.ledger.has_no_targets = bool(is_ignored.any() and is_ignored.all())
-        experiment = Experiment(func, args, kwargs, self.ledger.buffers)
-        for index in experiment.changed:
-            if self.ledger.source_of(experiment.arguments[index])[0] in WEIGHT_ROLES:
-                self._overwritten.append((experiment.arguments[index], experiment.before[index]))
+            self.origin_tracker.has_no_targets = bool(is_ignored.any() and is_ignored.all())
+        repeatable_op = RepeatableOp(func, args, kwargs, self.origin_tracker.buffers)
+        for index in repeatable_op.changed:
+            if self.origin_tracker.source_of(repeatable_op.arguments[index])[0] in WEIGHT_ROLES:
+                self._overwritten.append(
+                    (repeatable_op.arguments[index], repeatable_op.before[index])
+                )
         result = func(*args, **kwargs)
 
         if isinstance(result, float) and not math.isfinite(result):
-            self.last_number = min(self.ledger.origins_of(args[0]), key=by_rank, default=None)
-            if math.isinf(result) and self.last_number and self.last_number.nature is Nature.FAULT:
-                self.ledger.infinities[result] = self.last_number
-        outputs = dict(enumerate(map(spoilt_values, experiment.outputs(result))))
-        if spoilt := {index: values for index, values in outputs.items() if values is not None}:
-            Attribution(self.ledger, site, experiment).explain(spoilt)
+            self.last_number = min(
+                self.origin_tracker.origins_of(args[0]), key=by_priority, default=None
+            )
+            if (
+                math.isinf(result)
+                and self.last_number
+                and self.last_number.origin_kind is OriginKind.FAULT
+            ):
+                self.origin_tracker.infinities[result] = self.last_number
+        outputs = dict(enumerate(map(nonfinite_values, repeatable_op.outputs(result))))
+        if nonfinite := {index: values for index, values in outputs.items() if values is not None}:
+            Attribution(self.origin_tracker, site, repeatable_op).explain(nonfinite)
         return result
 
-    def _run_collective(self, site: Site, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_collective(self, site: OpLocation, func: Any, args: Any, kwargs: Any) -> Any:
         """It cannot be repeated, and may not be done when it returns. So all of its output is put
         down to a fault in this rank's input if there is one, and else to the other ranks."""
         if "wait" in str(func):
             return func(*args, **kwargs)
         if self._before_collective is not None:
             self._before_collective(str(func))
-        sent = [origin for tensor in tensors_in(args) for origin in self.ledger.origins_of(tensor)]
+        sent = [
+            origin
+            for tensor in tensors_in(args)
+            for origin in self.origin_tracker.origins_of(tensor)
+        ]
         own = [origin for origin in sent if origin.kind != diagnosis.UNINITIALISED]
         origin = (
-            min(own, key=by_rank)
+            min(own, key=by_priority)
             if own
-            else self.ledger.shadow.new_origin(Nature.REMOTE, site=site)
+            else self.origin_tracker.shadow.new_origin(OriginKind.REMOTE, site=site)
         )
         result = func(*args, **kwargs)
         for output in tensors_in(result) or tensors_in(args[0]):
             if (values := values_of(output)) is not None:
                 if "reduce_scatter" in str(func):
                     self._incoming.add(values.untyped_storage())
-                self.ledger.shadow.write(
+                self.origin_tracker.shadow.write(
                     values, [(origin, torch.ones_like(values, dtype=torch.bool))]
                 )
         return result

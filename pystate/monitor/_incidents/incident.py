@@ -11,15 +11,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from pystate._common.anatomy import owner_of
+from pystate._common.model_index import owner_of
 from pystate._common.text import listing
 from pystate.monitor._blame import advice, diagnosis
-from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.provenance import describe_differences, provenance_of
 from pystate.monitor._incidents.saved_step import read_step, replay_saved, rerun_saved
 from pystate.monitor._live.damage import Damage, describe_damage
-from pystate.monitor._replay.finding import Finding
-from pystate.monitor._replay.rows import find_carriers
+from pystate.monitor._replay.result import ReplayResult
+from pystate.monitor._replay.rows import find_spike_rows
 
 SPIKE, CAPTURE = "spike", "capture"
 _VERDICTS = {
@@ -242,13 +242,13 @@ def as_batch(call: tuple[Any, Any] | None) -> Any:
     return next(iter(args)) if len(args) == 1 else tuple(args) or dict(kwargs) or None
 
 
-def with_finding(incident: Incident, finding: Finding) -> Incident:
+def with_finding(incident: Incident, finding: ReplayResult) -> Incident:
     """`incident` holds what the live scans suggest, which stands unless the replay knows better."""
     origin, details = finding.origin, dict(incident.details)
-    if origin is None or origin.nature is Nature.REMOTE:
+    if origin is None or origin.origin_kind is OriginKind.REMOTE:
         verdict = "clean" if finding.failure is None else "failed"
         return replace(incident, verdict=verdict, details=details | {"reason": finding.failure})
-    if origin.nature is Nature.OUTSIDE:
+    if origin.origin_kind is OriginKind.OUTSIDE:
         return replace(incident, verdict="outside", module=None)
 
     details |= {"operands": origin.operands, "result": origin.result, "trail": origin.trail}
@@ -278,15 +278,15 @@ def with_finding(incident: Incident, finding: Finding) -> Incident:
 
 def _measured_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
     again, other_weights = rerun_saved(folder, model)
-    carriers = find_carriers(again.batches, incident.details.get("healthy_row"))
+    spike_rows = find_spike_rows(again.batches, incident.details.get("healthy_row"))
     measured = f"The gradient norm is {again.norm_of(again.norms):.3g}, with any loss scale in it."
     if again.failure is not None:
         measured = f"It failed: {again.failure}"
     elif not again.norms:
         measured = "Forward ran, but the step holds no backward."
     details = incident.details | {"measured": measured, "other_weights": other_weights}
-    is_telling = carriers is not None and (incident.kind == SPIKE or carriers.stand_out)
-    rows = carriers.rows or None if carriers is not None and is_telling else None
+    is_telling = spike_rows is not None and (incident.kind == SPIKE or spike_rows.stand_out)
+    rows = spike_rows.rows or None if spike_rows is not None and is_telling else None
     verdict = "found" if again.failure is None else "failed"
     notes = describe_differences(incident.details, provenance_of(model))
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))

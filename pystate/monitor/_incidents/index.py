@@ -47,7 +47,7 @@ class _OfIncident(TypedDict):
     details: _Details
 
 
-class _Index(_OfIncident):
+class _IncidentIndex(_OfIncident):
     written_by: dict[str, str]
     checksums: dict[str, int]
 
@@ -62,7 +62,9 @@ def read_index(folder: Path) -> dict[str, Any]:
             f"{folder} is no incident: it has no {INDEX}. Name one step-* or spike-* folder."
         )
     with parsing(file):
-        index: dict[str, Any] = dict(read_fields(_Index, read_versioned(file, FORMAT_VERSION)))
+        index: dict[str, Any] = dict(
+            read_fields(_IncidentIndex, read_versioned(file, FORMAT_VERSION))
+        )
         if index["format_version"] == 1:
             _upgrade(index)
     return index

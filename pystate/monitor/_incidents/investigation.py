@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pystate._common.anatomy import Anatomy, owner_of
 from pystate._common.distributed import CPU, own_rank
 from pystate._common.lines import NO_LINE, Line, warn_user
+from pystate._common.model_index import ModelIndex, owner_of
 from pystate.monitor._blame import diagnosis
-from pystate.monitor._blame.shadow import Nature
+from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.incident import (
     Incident,
     as_batch,
@@ -19,15 +19,15 @@ from pystate.monitor._incidents.incident import (
     with_note,
 )
 from pystate.monitor._incidents.provenance import provenance_of
-from pystate.monitor._incidents.saving import Evidence, save_incident
+from pystate.monitor._incidents.saving import IncidentData, save_incident
 from pystate.monitor._incidents.weights import choose_weights
 from pystate.monitor._live.compiled import CLEAN_EAGER_REPLAY
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.damage import Damage
-from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.ranks import RankGroup
 from pystate.monitor._live.step_scans import Readings, StepRanges
-from pystate.monitor._replay.finding import Finding, describe_failure
 from pystate.monitor._replay.lockstep import CUT_SHORT
+from pystate.monitor._replay.result import ReplayResult, describe_failure
 
 _PHASES = "input", "forward", "backward", "optimizer"
 _NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in every step"
@@ -72,7 +72,7 @@ def optimizer_impression(
 
 @dataclass
 class Investigator:
-    anatomy: Anatomy
+    model_index: ModelIndex
     out: Path | None
     max_weight_bytes: float
     max_incidents: int
@@ -88,9 +88,9 @@ class Investigator:
     def investigate(
         self,
         incident: Incident,
-        replay: Callable[[], Finding] | str,
-        evidence: Evidence,
-        ranks: Ranks | None,
+        replay: Callable[[], ReplayResult] | str,
+        incident_data: IncidentData,
+        ranks: RankGroup | None,
     ) -> Incident | None:
         """None if it is harmless after all. `replay` may be the reason why there is none.
 
@@ -106,20 +106,20 @@ class Investigator:
             try:
                 finding = replay()
             except Exception as error:  # nothing may take the place of the fault
-                finding = Finding(failure=describe_failure(error))
-            if not evidence.was_sampled and finding.origin and finding.readings:
-                incident = _with_replayed_ranges(incident, finding.readings, evidence)
+                finding = ReplayResult(failure=describe_failure(error))
+            if not incident_data.was_sampled and finding.origin and finding.readings:
+                incident = _with_replayed_ranges(incident, finding.readings, incident_data)
             incident = _conclude(incident, finding)
-            evidence.recordings = finding.recordings or evidence.recordings
-            evidence.batch = finding.batch or evidence.batch
+            incident_data.recordings = finding.recordings or incident_data.recordings
+            incident_data.batch = finding.batch or incident_data.batch
             if finding.unsaved_step:
                 incident = with_note(incident, finding.unsaved_step)
                 incident.details["unsaved_step"] = finding.unsaved_step
-        if (lockstep := evidence.lockstep) is not None:
+        if (lockstep := incident_data.lockstep) is not None:
             lockstep.finish()
         if ranks is not None:
             incident = _choose(ranks.share(incident))
-            if lockstep is not None and lockstep.has_failed and evidence.layout.shards_weights:
+            if lockstep is not None and lockstep.has_failed and incident_data.layout.shards_weights:
                 incident = with_note(incident, _BROKEN_OFF)
                 incident.details["cannot_go_on"] = True
         # Only an exception's words have pointed to such a value, so the replay has to confirm it.
@@ -130,15 +130,17 @@ class Investigator:
             is_clean = incident.verdict == "clean"
             incident = with_note(incident, CLEAN_EAGER_REPLAY) if is_clean else incident
             incident = with_note(incident, self.compiled_note)
-        incident = replace(incident, details=incident.details | provenance_of(self.anatomy.model))
+        incident = replace(
+            incident, details=incident.details | provenance_of(self.model_index.model)
+        )
         self.faults += 1
         if within_cap:
-            incident = self.save(incident, evidence, ranks) if self.out else incident
+            incident = self.save(incident, incident_data, ranks) if self.out else incident
             self.incidents.append(incident)
         is_seen = within_cap or self.always_replays
         if incident.path is None and incident.rank == own_rank() and is_seen:
             with suppress(RuntimeError):  # There may be no room for the copy.
-                vars(incident)["batch"] = as_batch(copy_batch(evidence.batch, CPU))
+                vars(incident)["batch"] = as_batch(copy_batch(incident_data.batch, CPU))
         return incident
 
     def warn(self, incident: Incident, action: str = "") -> None:
@@ -151,7 +153,9 @@ class Investigator:
             text = f"{action}{incident.headline} That makes {self.faults} faults."
             warn_user(text)
 
-    def save(self, incident: Incident, evidence: Evidence, ranks: Ranks | None) -> Incident:
+    def save(
+        self, incident: Incident, incident_data: IncidentData, ranks: RankGroup | None
+    ) -> Incident:
         """With `ranks` they all call this. If it fails, the incident gets a note and no path."""
         assert self.out is not None
         # After a replay that broke off, the ranks' wrappers would make different collectives.
@@ -159,12 +163,12 @@ class Investigator:
         try:
             if incident.phase != "optimizer":
                 weights = choose_weights(
-                    self.anatomy, evidence.layout, self.max_weight_bytes, may_gather
+                    self.model_index, incident_data.layout, self.max_weight_bytes, may_gather
                 )
                 incident = with_note(incident, weights.note) if weights.note else incident
-                evidence.weights = weights
+                incident_data.weights = weights
             if incident.rank == own_rank():
-                incident = save_incident(incident, evidence, self.anatomy, self.out)
+                incident = save_incident(incident, incident_data, self.model_index, self.out)
         except Exception as error:
             incident = with_note(incident, f"It could not be saved: {describe_failure(error)}")
         if ranks is None:
@@ -172,9 +176,14 @@ class Investigator:
         return next(one for rank, one in ranks.share((own_rank(), incident)) if rank == one.rank)
 
 
-def _with_replayed_ranges(incident: Incident, readings: Readings, evidence: Evidence) -> Incident:
+def _with_replayed_ranges(
+    incident: Incident, readings: Readings, incident_data: IncidentData
+) -> Incident:
     """The replay has repeated the fault, so its ranges stand in for those of a sample."""
-    evidence.history = [*evidence.history, StepRanges(incident.step, readings.ranges.outputs)]
+    incident_data.history = [
+        *incident_data.history,
+        StepRanges(incident.step, readings.ranges.outputs),
+    ]
     live = ["this step was not sampled, so its modules' ranges are those of the replay"]
     incident = replace(incident, details=incident.details | {"live": live})
     if readings.forward is None or incident.phase == "input":
@@ -182,13 +191,13 @@ def _with_replayed_ranges(incident: Incident, readings: Readings, evidence: Evid
     return replace(incident, phase="forward", module=readings.forward.module, file=None, line=None)
 
 
-def _conclude(incident: Incident, finding: Finding) -> Incident:
+def _conclude(incident: Incident, finding: ReplayResult) -> Incident:
     origin, targets = finding.origin, {target for target, _ in incident.damage}
-    if origin is not None and origin.nature is Nature.WRITTEN:
+    if origin is not None and origin.origin_kind is OriginKind.INTENDED_INF:
         if targets <= {"buffer", "optimizer state"}:  # such as a running minimum that was reset
             return replace(incident, damage=[])
         if finding.target == "buffer":
-            finding = Finding()
+            finding = ReplayResult()
     if origin is None and incident.phase == "input":
         return incident  # a bad weight that this batch did not use
     was_made_outside = incident.file is not None or targets == {"value"}

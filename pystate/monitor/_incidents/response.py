@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate.monitor._incidents.incident import Incident, NonFiniteError, with_note
 from pystate.monitor._incidents.investigation import Investigator
 from pystate.monitor._live.buffers import SavedBuffers
@@ -26,7 +26,7 @@ class Response:
     ) -> None:
         self.max_skips, self.dropped = max_skips, 0
         self._on_fault, self._investigator = on_fault, investigator
-        self._anatomy: Anatomy = investigator.anatomy
+        self._model_index: ModelIndex = investigator.model_index
         self._dropped_in_a_row: Counter[WatchedOptimizer] = Counter()
 
     def to_healthy_update(self, watched: WatchedOptimizer) -> None:
@@ -42,7 +42,7 @@ class Response:
         watched.drop_update()
         setattr(watched.optimizer, _DROPPED_MARK, True)
         if buffers is not None:
-            rewind_buffers(self._anatomy, buffers.by_name)
+            rewind_buffers(self._model_index, buffers.by_name)
         self.dropped += 1
         self._dropped_in_a_row[watched] += 1
 
@@ -68,7 +68,7 @@ class Response:
             return watched is not None
 
         if buffers is not None:
-            restore_buffers(self._anatomy, buffers.by_name, poisoned)
+            restore_buffers(self._model_index, buffers.by_name, poisoned)
         action = ""
         if watched is not None:
             self.drop_step(watched, buffers)
@@ -81,7 +81,7 @@ class Response:
         """The user may catch it and go on."""
         if self._on_fault == "skip" and buffers is not None:
             poisoned = [name for target, name in incident.damage if target == "buffer"]
-            restore_buffers(self._anatomy, buffers.by_name, poisoned)
+            restore_buffers(self._model_index, buffers.by_name, poisoned)
 
     def to_fault_in_update(self, incident: Incident) -> None:
         """It cannot be undone, so "skip" raises too."""

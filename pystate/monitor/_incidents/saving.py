@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, verify, write_archive
 from pystate._common.files import new_folder, write_text
+from pystate._common.model_index import ModelIndex
 from pystate._common.text import dtype_name
 from pystate._common.version import __version__
 from pystate.monitor._incidents.incident import Incident
@@ -19,40 +19,43 @@ from pystate.monitor._incidents.index import FORMAT_VERSION, INCIDENT_FIELDS, IN
 from pystate.monitor._incidents.report import REPORT, render
 from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.curves import Curves
-from pystate.monitor._live.recording import Recording, renamed
+from pystate.monitor._live.recording import RecordedCall, renamed, to_stored_fields
 from pystate.monitor._live.step_scans import Range, StepRanges
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import Update
-from pystate.monitor._stacks.layout import Layout
+from pystate.monitor._stacks.layout import StackLayout
 
 
 @dataclass
-class Evidence:
-    recordings: Sequence[Recording] = ()
+class IncidentData:
+    recordings: Sequence[RecordedCall] = ()
     batch: tuple[Any, Any] | None = None
     update: Update | None = None
     weights: Weights | None = None
     history: Iterable[StepRanges] = ()
     curves: Curves = field(default_factory=Curves)
     was_sampled: bool = True
-    layout: Layout = field(default_factory=lambda: Layout([], None))
+    layout: StackLayout = field(default_factory=lambda: StackLayout([], None))
     lockstep: Lockstep | None = None
 
 
-def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out: Path) -> Incident:
-    plain, curves = anatomy.plain_name, evidence.curves.as_data()
+def save_incident(
+    incident: Incident, incident_data: IncidentData, model_index: ModelIndex, out: Path
+) -> Incident:
+    plain, curves = model_index.plain_name, incident_data.curves.as_data()
     content = {
         "step": {
             "recordings": [
-                renamed(replace(one, function=None), plain) for one in evidence.recordings
+                to_stored_fields(renamed(replace(one, function=None), plain))
+                for one in incident_data.recordings
             ],
-            "batch": evidence.batch,
-            "update": evidence.update,
+            "batch": incident_data.batch,
+            "update": incident_data.update,
             "poisoned": [plain(name) for target, name in incident.damage if target == "buffer"],
         },
         "history": [
             {"step": one.step, "outputs": _rows(one.outputs), "gradients": _rows(one.gradients)}
-            for one in evidence.history
+            for one in incident_data.history
         ],
         "curves": curves,
     }
@@ -60,8 +63,8 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
     with new_folder(out, f"{prefix}-{incident.step:06d}-rank-{incident.rank}") as folder:
         checksums: dict[str, int] = {}
         frozen_digest = None
-        if evidence.weights is not None:
-            checksums, frozen_digest = write_weights(evidence.weights, folder.path)
+        if incident_data.weights is not None:
+            checksums, frozen_digest = write_weights(incident_data.weights, folder.path)
         for name, value in content.items():
             checksums |= write_archive(folder.path, name, value, keeps_sparse=True)
         index = {
@@ -72,7 +75,7 @@ def save_incident(incident: Incident, evidence: Evidence, anatomy: Anatomy, out:
             "frozen_digest": frozen_digest,
         }
         (folder.path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
-        page = render(incident, list(evidence.history), curves)
+        page = render(incident, list(incident_data.history), curves)
         (folder.path / REPORT).write_text(page, "utf-8")
     return replace(incident, path=folder.path)
 

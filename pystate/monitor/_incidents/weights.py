@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.archive import read_archive, verify, write_archive
 from pystate._common.frozen import digest_of, fingerprint, link_files
+from pystate._common.model_index import ModelIndex
 from pystate._common.subclasses import plain_parts
 from pystate._common.text import listing
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._incidents.index import read_index
-from pystate.monitor._stacks.base import WholeWeight
-from pystate.monitor._stacks.layout import Layout
+from pystate.monitor._stacks.base import FullWeight
+from pystate.monitor._stacks.layout import StackLayout
 
 _FROZEN_FILES = "frozen.json", "frozen.safetensors"
 
@@ -34,11 +34,13 @@ class Weights:
     note: str | None = None
 
 
-def choose_weights(anatomy: Anatomy, layout: Layout, max_bytes: float, may_gather: bool) -> Weights:
+def choose_weights(
+    model_index: ModelIndex, layout: StackLayout, max_bytes: float, may_gather: bool
+) -> Weights:
     """With `may_gather` and a sharded model, every rank has to call it."""
-    own, sharded = anatomy.parameters(), layout.whole_weights(anatomy)
+    own, sharded = model_index.parameters(), layout.full_weights(model_index)
     offers = {name: _as_it_is(one) for name, one in own.items()} | sharded
-    weights = {anatomy.plain_name(name): one for name, one in offers.items() if one is not None}
+    weights = {model_index.plain_name(name): one for name, one in offers.items() if one is not None}
     trainable = {name: one for name, one in weights.items() if one.is_trainable}
     chosen, note = weights, None
     if sharded and not may_gather:
@@ -48,7 +50,7 @@ def choose_weights(anatomy: Anatomy, layout: Layout, max_bytes: float, may_gathe
         what = "only the trainable ones were" if chosen else "not"
         note = f"The weights are over max_weight_bytes, so {what} saved."
     result = Weights(list(trainable), note=note)
-    whole = {anatomy.plain_name(name) for name in own if name not in sharded}
+    whole = {model_index.plain_name(name) for name in own if name not in sharded}
     for name, one in weights.items():
         if name in chosen:
             table = result.trainable if one.is_trainable else result.frozen
@@ -75,13 +77,13 @@ def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str |
 
 @contextmanager
 def with_saved_weights(
-    anatomy: Anatomy, folder: Path, checksums: Mapping[str, int]
+    model_index: ModelIndex, folder: Path, checksums: Mapping[str, int]
 ) -> Iterator[str | None]:
     """Load them for good. Inside, the same ones are trainable as then.
 
     Yields a sentence if the model's weights are not known to be those of the incident.
     """
-    own = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
+    own = {model_index.plain_name(name): one for name, one in model_index.parameters().items()}
     saved: dict[str, Tensor] = {}
     facts: dict[str, Any] = {"trainable": None, "fingerprints": None}  # Format 1 has neither.
     for name in ("weights", "frozen"):
@@ -150,10 +152,10 @@ def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
     return None
 
 
-def _bytes_of(weights: dict[str, WholeWeight]) -> int:
+def _bytes_of(weights: dict[str, FullWeight]) -> int:
     return sum(one.nbytes for one in weights.values())
 
 
-def _as_it_is(weight: Tensor) -> WholeWeight | None:
+def _as_it_is(weight: Tensor) -> FullWeight | None:
     nbytes = sum(one.numel() * one.element_size() for one in plain_parts("", weight).values())
-    return WholeWeight(nbytes, weight.requires_grad, lambda: weight)
+    return FullWeight(nbytes, weight.requires_grad, lambda: weight)

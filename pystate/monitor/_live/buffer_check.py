@@ -4,7 +4,7 @@ from typing import Any
 
 from pystate.kernels._norms import Norms
 from pystate.monitor._live.buffers import SavedBuffers
-from pystate.monitor._live.damage import Baseline, Damage
+from pystate.monitor._live.damage import Damage, KnownNonFinite
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
 
@@ -16,7 +16,9 @@ class BufferCheck:
     not to be, such as masks, the non-finite values are counted.
     """
 
-    def __init__(self, scope: Scope, at_start: SavedBuffers | None, baseline: Baseline) -> None:
+    def __init__(
+        self, scope: Scope, at_start: SavedBuffers | None, baseline: KnownNonFinite
+    ) -> None:
         self._names, self._buffers = scope.buffer_names, scope.buffers()
         self._at_start, self._baseline = at_start, baseline
         if at_start is None or at_start.others or at_start.left_out:

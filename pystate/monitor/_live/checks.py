@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate.kernels._norms import Norms
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame import advice
@@ -18,9 +18,9 @@ from pystate.monitor._live.bounds import Bounds
 from pystate.monitor._live.buffer_check import BufferCheck
 from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.clipping import PROBE_COUNT
-from pystate.monitor._live.damage import Baseline, Damage, Survey, damaged_results, survey
+from pystate.monitor._live.damage import Damage, GroupScan, KnownNonFinite, damaged_results, survey
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Concern, Ranks
+from pystate.monitor._live.ranks import PollRequest, RankGroup
 from pystate.monitor._live.scaling import Scaling, scaling_by_optimizer, scaling_by_scaler
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
@@ -38,7 +38,7 @@ class StepFacts:
     """A GradScaler has left out the update, so non-finite gradients are to be expected."""
     has_calls: bool
     is_last: bool = False
-    ranks: Ranks | None = None
+    ranks: RankGroup | None = None
     """They are all bound to come here, and are polled."""
     is_suspect: bool = False
     contribution: Contribution | None = None
@@ -56,9 +56,9 @@ class Verdict:
     notes: Sequence[str]
 
     @property
-    def concern(self) -> Concern:
+    def request(self) -> PollRequest:
         """That of all ranks, if they were polled."""
-        return Concern.NONE if self.totals is None else self.totals.concern
+        return PollRequest.NONE if self.totals is None else self.totals.request
 
     def peaks(self) -> dict[str, float]:
         """The largest magnitudes that every step measures."""
@@ -72,7 +72,7 @@ class Verdict:
 class Checks:
     def __init__(
         self,
-        anatomy: Anatomy,
+        model_index: ModelIndex,
         scans: StepScans,
         optimizers: list[WatchedOptimizer],
         scaler: Any,
@@ -85,8 +85,8 @@ class Checks:
         self._largest_gradient = 0.0
         self._scaler_round = self._current_scaler_round()
         with unobserved():
-            weights, buffers = anatomy.parameters(), anatomy.buffers()
-            self.baseline = Baseline(
+            weights, buffers = model_index.parameters(), model_index.buffers()
+            self.baseline = KnownNonFinite(
                 self._survey(list(weights.values()), partial(list, weights.keys())),
                 self._survey(list(buffers.values()), partial(list, buffers.keys())),
             )
@@ -114,33 +114,33 @@ class Checks:
                 one.wants_scan = True
         with unobserved():
             gradients = [] if watched is None else watched.gradients()
-            spoilt = [] if watched is None else watched.spent_gradients()
+            nonfinite = [] if watched is None else watched.spent_gradients()
             weights = watched.trained() if watched is not None and watched.wants_scan else []
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
             self._queue_scaler(watched)
             readings, totals, norms = self._read(
-                watched, facts, gradients, spoilt, buffers + weights
+                watched, facts, gradients, nonfinite, buffers + weights
             )
             gradient_norms, _, buffer_norms, weight_norms, _ = norms.split(
                 len(gradients), PROBE_COUNT if totals else 0, len(buffers), len(weights)
             )
 
-            concern = Concern.NONE if totals is None else totals.concern
+            request = PollRequest.NONE if totals is None else totals.request
             places = gradient_norms.nonfinite()
-            scaling = _scaling_of(watched, readings, facts, concern, bool(places))
+            scaling = _scaling_of(watched, readings, facts, request, bool(places))
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
             results = damaged_results(readings)
             if watched is not None:
-                spoilt += watched.gradient_names(places) if places else []
-                results += [Damage("gradient", name) for name in spoilt]
+                nonfinite += watched.gradient_names(places) if places else []
+                results += [Damage("gradient", name) for name in nonfinite]
                 divisor = scaling.divisor
                 largest = gradient_norms.overall_largest / divisor if divisor > 0 else math.inf
                 watched.try_to_prove_update(gradients, largest)
                 if self._largest_gradient < largest < math.inf:
                     self._largest_gradient = largest
                 # Gradients that were applied in backward have hit the weights already.
-                is_spent = bool(spoilt) and watched.replay_obstacle is not None
+                is_spent = bool(nonfinite) and watched.replay_obstacle is not None
                 if weights and not is_spent:
                     damage += self._damaged_weights(watched, weights, weight_norms)
                 elif (damage or results) and not is_spent:  # A bad weight may be the cause.
@@ -208,7 +208,7 @@ class Checks:
         watched: WatchedOptimizer | None,
         facts: StepFacts,
         gradients: list[Tensor | None],
-        spoilt: list[str],
+        nonfinite: list[str],
         others: list[Any],
     ) -> tuple[Readings, Totals | None, Norms]:
         """The step's one wait. The norms are of the gradients, any probes, and the others."""
@@ -218,7 +218,7 @@ class Checks:
             return readings, None, norms
         totals: OwnTotals | PolledTotals = OwnTotals(own, len(gradients))
         if facts.ranks is not None:
-            is_suspect = losses is None or bool(spoilt) or facts.is_suspect
+            is_suspect = losses is None or bool(nonfinite) or facts.is_suspect
             least, others = _least_concern(watched, gradients, is_suspect), others + (losses or [])
             totals = PolledTotals(own, len(gradients), facts.ranks, least)
         readings, norms = self._scans.take((*gradients, *own.probes, *others), totals.queue)
@@ -248,27 +248,33 @@ class Checks:
 
     def _survey(
         self, tensors: list[Tensor], names: Callable[[], list[Any]], norms: Norms | None = None
-    ) -> Survey:
+    ) -> GroupScan:
         norms = norms or self._own_scans.take(tuple(tensors))[1]
         return survey(tensors, norms, names, self._own_scans)
 
 
-def _least_concern(watched: WatchedOptimizer | None, gradients: Any, is_suspect: bool) -> Concern:
+def _least_concern(
+    watched: WatchedOptimizer | None, gradients: Any, is_suspect: bool
+) -> PollRequest:
     if is_suspect:
-        return Concern.SUSPICION
-    return Concern.NONE if watched is None or watched.expects_proof(gradients) else Concern.SCAN
+        return PollRequest.SUSPICION
+    return (
+        PollRequest.NONE
+        if watched is None or watched.expects_proof(gradients)
+        else PollRequest.SCAN
+    )
 
 
 def _scaling_of(
     watched: WatchedOptimizer | None,
     readings: Readings,
     facts: StepFacts,
-    concern: Concern,
+    request: PollRequest,
     overflows: bool,
 ) -> Scaling:
     if watched is None or (scale := watched.loss_scale()) is None:
         return scaling_by_scaler(readings, facts.skipped)
-    if facts.ranks is not None and concern is Concern.SUSPICION:
+    if facts.ranks is not None and request is PollRequest.SUSPICION:
         overflows = facts.ranks.flag(overflows)  # An overflow in any shard has them all skip.
     return scaling_by_optimizer(scale, overflows)
 

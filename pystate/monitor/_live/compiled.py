@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.lines import warn_user
+from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import keeping_random_state
 from pystate._common.wrappers import spreads_over_devices, wrapped_by
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
-from pystate.monitor._live.recording import RecordedModel, Recording
+from pystate.monitor._live.recording import RecordedCall, RecordedModel
 from pystate.monitor._live.step_scans import OUTPUT, StepScans
 
 PROBED = "Module ranges inside compiled regions come from an eager probe, every {} steps."
@@ -41,9 +41,12 @@ def eagerly() -> AbstractContextManager[Any]:
     return stack
 
 
-def scanning_outputs(anatomy: Anatomy, scans: StepScans) -> RemovableHandle:
+def scanning_outputs(model_index: ModelIndex, scans: StepScans) -> RemovableHandle:
     """While it is open, scan the output of each of the model's modules that this thread calls."""
-    names, thread = {id(one): name for one, name in anatomy.names.items()}, threading.get_ident()
+    names, thread = (
+        {id(one): name for one, name in model_index.names.items()},
+        threading.get_ident(),
+    )
 
     def scan(module: nn.Module, _: object, output: object) -> None:
         if id(module) in names and threading.get_ident() == thread:
@@ -53,19 +56,19 @@ def scanning_outputs(anatomy: Anatomy, scans: StepScans) -> RemovableHandle:
     return register_module_forward_hook(scan)
 
 
-def probe(anatomy: Anatomy, call: Recording, scans: StepScans) -> None:
+def probe(model_index: ModelIndex, call: RecordedCall, scans: StepScans) -> None:
     """Run a recorded call of a module again, and scan each module's output."""
     function = call.function
     function = wrapped_by(function) if spreads_over_devices(function) else function
     assert function is not None
-    recorded = RecordedModel(anatomy)
+    recorded = RecordedModel(model_index)
     with (
-        keeping_random_state(anatomy.devices()),
+        keeping_random_state(model_index.devices()),
         recorded.restored_afterwards(),
         recorded.as_recorded(call),
         torch.no_grad(),
         eagerly(),
-        scanning_outputs(anatomy, scans),
+        scanning_outputs(model_index, scans),
     ):
         try:
             args, kwargs = copy_batch((call.args, call.kwargs))

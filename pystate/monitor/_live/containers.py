@@ -23,7 +23,7 @@ class Attribute(str):
     """The key of an attribute among a container's children."""
 
 
-class _Layout(NamedTuple):
+class _ContainerLayout(NamedTuple):
     base: Any  # This is the built-in class that holds the items, or `object` if there are none.
     slots: dict[str, Any]
 
@@ -119,7 +119,7 @@ def _is_plain_list(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _layout_of(kind: type) -> _Layout | None:
+def _layout_of(kind: type) -> _ContainerLayout | None:
     classes = kind.__mro__[:-1]
     base = next((one for one in _BUILT_IN if one in classes), object)
     if base is object:
@@ -135,7 +135,7 @@ def _layout_of(kind: type) -> _Layout | None:
         for name, slot in vars(one).items()
         if isinstance(slot, MemberDescriptorType)
     }
-    return _Layout(base, slots)
+    return _ContainerLayout(base, slots)
 
 
 def _is_written_in_python(kind: type) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pystate._common.anatomy import owner_of
+from pystate._common.model_index import owner_of
 from pystate.monitor._live.levels import StepLevels
 from pystate.monitor._live.optimizers import WatchedOptimizer
 

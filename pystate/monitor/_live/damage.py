@@ -18,7 +18,7 @@ class Damage(NamedTuple):
     name: str
 
 
-class Survey(NamedTuple):
+class GroupScan(NamedTuple):
     """Of some tensors. Finding their names is slow, so `names` is called only when it must be."""
 
     nonfinite: dict[Any, Scan]
@@ -28,13 +28,13 @@ class Survey(NamedTuple):
     names: Callable[[], list[Any]]
 
 
-class Baseline:
+class KnownNonFinite:
     """Remembers existing non-finite values, so that only new ones count.
 
     A NaN in a weight always counts. An inf that a weight held from the start never does.
     """
 
-    def __init__(self, weights: Survey, buffers: Survey) -> None:
+    def __init__(self, weights: GroupScan, buffers: GroupScan) -> None:
         self._intended = {name: one for name, one in weights.nonfinite.items() if not one.nan_count}
         self.latest_weights = weights
         self._weights, self.buffers = weights.nonfinite, buffers.nonfinite
@@ -46,13 +46,13 @@ class Baseline:
         self.buffers = {name: x for name, x in {**self.buffers, **now}.items() if not x.finite}
         return damage
 
-    def judge_weights(self, now: Survey, *, only_new: bool) -> list[Damage]:
+    def judge_weights(self, now: GroupScan, *, only_new: bool) -> list[Damage]:
         """Without `only_new`, a weight counts each time, for as long as it stays damaged."""
         damage = _worsened("weight", now.nonfinite, self._weights if only_new else self._intended)
         self._weights = _updated(self._weights, now)
         return damage
 
-    def judge_state(self, now: Survey) -> list[Any]:
+    def judge_state(self, now: GroupScan) -> list[Any]:
         """The parameter's name and the key of each entry that is damaged."""
         damage = _worsened("optimizer state", now.nonfinite, self._state)
         self._state = _updated(self._state, now)
@@ -61,7 +61,7 @@ class Baseline:
 
 def survey(
     tensors: Sequence[Tensor], norms: Norms, names: Callable[[], list[Any]], scans: StepScans
-) -> Survey:
+) -> GroupScan:
     """`scans` is an empty log, for a second look at those that are not finite."""
     largest = norms.largest
     nonfinite: dict[Any, Scan] = {}
@@ -73,10 +73,10 @@ def survey(
             largest[place] = found.max_finite
             nonfinite.setdefault(own_names[place], found)
     place = int(largest.argmax()) if tensors else 0
-    return Survey(nonfinite, float(largest[place]) if tensors else 0, place, names)
+    return GroupScan(nonfinite, float(largest[place]) if tensors else 0, place, names)
 
 
-def _updated(known: dict[Any, Scan], now: Survey) -> dict[Any, Scan]:
+def _updated(known: dict[Any, Scan], now: GroupScan) -> dict[Any, Scan]:
     others = known.keys() - set(now.names()) if known else ()
     return {name: known[name] for name in others} | now.nonfinite
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.lines import Line, calling_line, own_calling_line
+from pystate._common.model_index import ModelIndex
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.recording import Recording, current_autocast, recording_of_now
+from pystate.monitor._live.recording import RecordedCall, current_autocast, recording_of_now
 
 _MOST_CALLS, _MOST_BYTES_OF_A_CALL = 8, 2 << 20
 
@@ -56,20 +56,20 @@ class RecentEvaluations:
             batch, lines = Outline((args, kwargs), keep), (calling_line(), own_calling_line())
         self._calls.append(_Evaluation(module, name, batch, *lines, current_autocast()))
 
-    def recordings(self, anatomy: Anatomy) -> list[Recording]:
+    def recordings(self, model_index: ModelIndex) -> list[RecordedCall]:
         """Of each module's last call, if its arguments are still alive."""
         recordings = []
         for call in {one.name: one for one in list(self._calls)}.values():
             with suppress(ReferenceError):
                 args, kwargs = call.batch.rebuild(_strongly)
                 recording = replace(
-                    recording_of_now(anatomy, call.module),
+                    recording_of_now(model_index, call.module),
                     module=call.name,
                     args=args,
                     kwargs=kwargs,
                     caller=call.caller,
                     own_caller=call.own_caller,
-                    in_eval=list(anatomy.names.values()),
+                    in_eval=list(model_index.names.values()),
                     autocast=call.autocast,
                     grad_enabled=False,
                 )

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.lines import Line, calling_line, own_calling_line
+from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import get_random_state
 from pystate._common.text import listing
 from pystate.kernels._unwrap import unobserved
@@ -20,7 +20,7 @@ from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.scope import Scope
 
 # Calls that no backward can follow may belong to an evaluation, which has no end in sight.
@@ -52,7 +52,7 @@ class _Inputs:
 
 
 @dataclass(eq=False)
-class _Seed:
+class _OutputGrad:
     gradient: Tensor
 
 
@@ -62,12 +62,12 @@ class KeptCall:
 
     module: str | None  # This is None for a step function.
     inputs: _Inputs | None = None
-    seeds: dict[int, _Seed | float] = field(default_factory=dict)
+    output_grads: dict[int, _OutputGrad | float] = field(default_factory=dict)
     saw_backward: bool = False
     loss_got_gradient: bool = False
     has_whole_backward: bool = True
     """Its seeds stand for all that backward did, which is not so after a gradient penalty."""
-    glimpse: Tensor | None = None
+    excerpt: Tensor | None = None
 
 
 class KeptCalls:
@@ -153,23 +153,23 @@ class KeptCalls:
             self._calls[call] = reference = _GraphReference(hook, self._graphless.append)
             reference.call = call
 
-    def keep_seed(self, call: KeptCall, index: int, gradient: Tensor) -> bool:
+    def keep_output_grad(self, call: KeptCall, index: int, gradient: Tensor) -> bool:
         """Hold the gradient that an output of the call has got, if there is room for it."""
         nbytes = gradient.numel() * gradient.element_size()
         with self._lock:
-            call.seeds.pop(index, None)
+            call.output_grads.pop(index, None)
             self._spared = call
             if nbytes > LARGEST_SEED_BYTES or not self.budget.make_room(nbytes):
                 return False
             if call in self._calls:
-                call.seeds[index] = seed = _Seed(_without_graph(gradient))
+                call.output_grads[index] = seed = _OutputGrad(_without_graph(gradient))
                 self.budget.charge(seed, nbytes)
             return True
 
     def discard(self, call: KeptCall) -> None:
         with self._lock:
             self._calls.pop(call, None)
-            call.inputs, call.seeds, call.glimpse = None, {}, None
+            call.inputs, call.output_grads, call.excerpt = None, {}, None
 
     def clear(self) -> None:
         with self._lock:
@@ -180,17 +180,17 @@ class KeptCalls:
             self.first_buffers, self.saw_backward = None, False
             self._dropped = self._dropped_without_backward = 0
 
-    def recordings(self, anatomy: Anatomy) -> tuple[list[Recording], "Omissions"]:
+    def recordings(self, model_index: ModelIndex) -> tuple[list[RecordedCall], "Omissions"]:
         """The calls in the form that a replay takes, and what is missing from them."""
         first = self.first_buffers or SavedBuffers()
         with self._lock, unobserved():
-            recordings: list[Recording] = []
+            recordings: list[RecordedCall] = []
             left_out = list(first.left_out)
             for call in self._calls:
                 assert call.inputs is not None
                 left_out += call.inputs.buffers.left_out
                 # The first sets the whole model up. A later one sets only the part that it calls.
-                recording = to_recording(call, anatomy, None if recordings else first)
+                recording = to_recording(call, model_index, None if recordings else first)
                 recordings += [] if recording is None else [recording]
             dropped = self._dropped + len(self._calls) - len(recordings)
         without_backward, buffers = self._dropped_without_backward, list(dict.fromkeys(left_out))
@@ -283,8 +283,8 @@ class Omissions(NamedTuple):
 
 
 def to_recording(
-    call: KeptCall, anatomy: Anatomy, whole_model: SavedBuffers | None
-) -> Recording | None:
+    call: KeptCall, model_index: ModelIndex, whole_model: SavedBuffers | None
+) -> RecordedCall | None:
     """None if a borrowed tensor is no longer as it was. Call it under `unobserved`.
 
     Given the buffers of the `whole_model`, it also covers the modules outside the call.
@@ -297,8 +297,10 @@ def to_recording(
     holders = Copy, Borrowed, Uncopied
     args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in holders else x)
     modes = {one: x for one, x in zip(inputs.modules, inputs.modes, strict=True) if x is not None}
-    covered = anatomy.names if whole_model else [x for x in inputs.modules if x in anatomy.names]
-    return Recording(
+    covered = (
+        model_index.names if whole_model else [x for x in inputs.modules if x in model_index.names]
+    )
+    return RecordedCall(
         function=inputs.function,
         module=call.module,
         args=args,
@@ -307,12 +309,13 @@ def to_recording(
         own_caller=inputs.own_caller,
         random=inputs.random,
         buffers=(whole_model.by_name if whole_model else {}) | inputs.buffers.by_name,
-        in_eval=[anatomy.names[one] for one in covered if not modes.get(one, one.training)],
+        in_eval=[model_index.names[one] for one in covered if not modes.get(one, one.training)],
         autocast=inputs.autocast,
         grad_enabled=inputs.grad_enabled,
-        seeds={
-            n: x.gradient.detach() if isinstance(x, _Seed) else x for n, x in call.seeds.items()
+        output_grads={
+            n: x.gradient.detach() if isinstance(x, _OutputGrad) else x
+            for n, x in call.output_grads.items()
         },
         saw_backward=call.saw_backward,
-        glimpse=call.glimpse,
+        excerpt=call.excerpt,
     )

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.budget import Uncopied
 from pystate.monitor._live.buffers import SavedBuffers
 from pystate.monitor._live.copies import Borrowed
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.scope import Scope
 
 _LARGEST_PREVIOUS_BYTES = 4 << 20
 
 
 class ModelRecordings(NamedTuple):
-    recordings: list[Recording]
+    recordings: list[RecordedCall]
     is_whole: bool
     """Their backward is all of the step's, as far as it went through the model's calls."""
 
@@ -50,23 +50,23 @@ class ModelCalls:
         self.inner.budget.limit = max(0, budget.limit - budget.used)
         self.inner.budget.make_room(0)
 
-    def of_this_step(self, anatomy: Anatomy) -> ModelRecordings:
+    def of_this_step(self, model_index: ModelIndex) -> ModelRecordings:
         calls = self._calls()
-        recordings = _recordings(calls, anatomy, self._outermost.first_buffers)
+        recordings = _recordings(calls, model_index, self._outermost.first_buffers)
         is_whole = (
             self._outermost.is_whole and self.inner.is_whole and len(recordings) == len(calls)
         )
-        return ModelRecordings(recordings, is_whole and all(map(_has_its_seeds, calls)))
+        return ModelRecordings(recordings, is_whole and all(map(_has_its_output_grads, calls)))
 
-    def of_previous_step(self, anatomy: Anatomy) -> list[Recording]:
-        return _recordings(self._previous, anatomy, self._previous_buffers)
+    def of_previous_step(self, model_index: ModelIndex) -> list[RecordedCall]:
+        return _recordings(self._previous, model_index, self._previous_buffers)
 
     def end_step(self) -> None:
         """Call it before the calls are cleared."""
         self._previous, self._previous_buffers = [], None
         if not self.keeps_previous:
             return
-        calls = [_without_spare_seeds(one) for one in self._calls() if one.saw_backward]
+        calls = [_without_spare_output_grads(one) for one in self._calls() if one.saw_backward]
         budget = self._outermost.budget
         nbytes = budget.used + self.inner.budget.used
         if nbytes <= min(_LARGEST_PREVIOUS_BYTES, budget.limit / 8) and all(map(_is_copied, calls)):
@@ -77,29 +77,30 @@ class ModelCalls:
 
 
 def _recordings(
-    calls: list[KeptCall], anatomy: Anatomy, buffers: SavedBuffers | None
-) -> list[Recording]:
-    recordings: list[Recording] = []
+    calls: list[KeptCall], model_index: ModelIndex, buffers: SavedBuffers | None
+) -> list[RecordedCall]:
+    recordings: list[RecordedCall] = []
     with unobserved():
         for call in calls:
             whole_model = None if recordings else buffers or SavedBuffers()
-            recordings += filter(None, [to_recording(call, anatomy, whole_model)])
+            recordings += filter(None, [to_recording(call, model_index, whole_model)])
     return recordings
 
 
-def _has_its_seeds(call: KeptCall) -> bool:
+def _has_its_output_grads(call: KeptCall) -> bool:
     """One that was too large to keep comes back by itself if the model computes the loss."""
-    are_kept = not any(isinstance(one, float) for one in call.seeds.values())
+    are_kept = not any(isinstance(one, float) for one in call.output_grads.values())
     return call.has_whole_backward and (are_kept or call.loss_got_gradient)
 
 
-def _without_spare_seeds(call: KeptCall) -> KeptCall:
+def _without_spare_output_grads(call: KeptCall) -> KeptCall:
     """Returns a copy. The model's own loss makes its logits' gradient again, so that is let go."""
-    if call.loss_got_gradient and len(call.seeds) > 1:
+    if call.loss_got_gradient and len(call.output_grads) > 1:
         with unobserved():
-            seeds = call.seeds.items()
-            call.seeds = {
-                n: x if isinstance(x, float) or not x.gradient.ndim else 0.0 for n, x in seeds
+            output_grads = call.output_grads.items()
+            call.output_grads = {
+                n: x if isinstance(x, float) or not x.gradient.ndim else 0.0
+                for n, x in output_grads
             }
     return KeptCall(**vars(call))
 

@@ -10,35 +10,35 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import is_redirection, unwrapped
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import Bypass, never_compiled, passes_to_the_compiler
 from pystate.monitor._live.evaluations import RecentEvaluations
+from pystate.monitor._live.intercepted_modules import InterceptedModules
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
 from pystate.monitor._live.losses import LossSource, LossValues
 from pystate.monitor._live.model_calls import ModelCalls
-from pystate.monitor._live.model_index import ModelIndex
+from pystate.monitor._live.output_grads import Losses, OutputGrads
 from pystate.monitor._live.outputs import (
     GradientHook,
     ReturnedLoss,
     add_gradient_hook,
+    excerpt_of_output,
     float_outputs,
-    glimpse_of_output,
     gradient_anchor,
     outputs_and_losses,
 )
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.scope import Scope
-from pystate.monitor._live.seeds import Losses, Seeds
 from pystate.monitor._live.step_scans import OUTPUT, OUTPUT_GRADIENT, StepScans
 
 _call_numbers = count(1)
 _NO_BYPASS = Bypass(())
 
 
-class _Thread(threading.local):
+class _ObserverThreadState(threading.local):
     is_inside = False  # It is inside an outermost call.
     scans_modules = False
     inner: KeptCall | None = None  # This is the model's call inside a step function.
@@ -53,7 +53,7 @@ class Observer:
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        model_index: ModelIndex,
         training: bool,
         max_replay_bytes: float,
         before: Callable[[nn.Module | None], bool],
@@ -63,7 +63,7 @@ class Observer:
     ) -> None:
         self.scans, self.calls = StepScans(), KeptCalls(max_replay_bytes)
         self.model_calls, self.losses = ModelCalls(self.calls), LossValues()
-        self.index = ModelIndex(anatomy, self._observe)
+        self.index = InterceptedModules(model_index, self._observe)
         self.paused = self._is_detached = False
         self.step_is_open = self.saw_module = self.is_sampled = False
         self.saw_compiled_caller = False
@@ -73,13 +73,13 @@ class Observer:
         self.last_call = 0
         """It is higher than that of any observer whose model was called earlier."""
         self.wants_probe = False
-        self.probe: Recording | None = None  # This is the step's first call of a module.
-        self._anatomy, self._training = anatomy, training
+        self.probe: RecordedCall | None = None  # This is the step's first call of a module.
+        self._model_index, self._training = model_index, training
         self._before, self._after, self._raised = before, after, raised
-        self._thread = _Thread()
-        self._seeds = Seeds(self.calls, self.scans, in_backward)
-        self._inner_seeds = Seeds(self.model_calls.inner, self.scans, in_backward)
-        self._step_root = anatomy.model
+        self._thread = _ObserverThreadState()
+        self._output_grads = OutputGrads(self.calls, self.scans, in_backward)
+        self._inner_output_grads = OutputGrads(self.model_calls.inner, self.scans, in_backward)
+        self._step_root = model_index.model
         self._calling_threads: set[int] = set()
 
     @contextmanager
@@ -106,18 +106,22 @@ class Observer:
 
     def step_scope(self) -> Scope:
         """The modules whose buffers may have changed since the last step."""
-        return self.index.scope_of(self._step_root if self.step_is_open else self._anatomy.model)
+        return self.index.scope_of(
+            self._step_root if self.step_is_open else self._model_index.model
+        )
 
     def start(self, function: Callable[..., Any], args: Any, kwargs: Any) -> KeptCall:
         """Keep a call of a step function."""
         self._prepare_call(None)
-        return self._keep(function, None, self.index.scope_of(self._anatomy.model), args, kwargs)
+        return self._keep(
+            function, None, self.index.scope_of(self._model_index.model), args, kwargs
+        )
 
     def await_outer_backward(self, call: KeptCall, result: Any) -> None:
         """A step function that has run no backward may have left that to its caller."""
         with unobserved():
             outputs = [] if call.saw_backward else float_outputs(result)
-            self._seeds.await_gradients(call, outputs, [], self.is_sampled)
+            self._output_grads.await_gradients(call, outputs, [], self.is_sampled)
 
     def finish_step(self, *, keep_calls: bool) -> None:
         """With `keep_calls`, they can still be replayed until the next call begins a step."""
@@ -205,7 +209,7 @@ class Observer:
         buffers = None
         if not (self.step_is_open and self.calls):
             # In inference each call is a step, which must not pay for the rest of the model.
-            self._step_root = self._anatomy.model if self._training and name else scope.root
+            self._step_root = self._model_index.model if self._training and name else scope.root
             is_own = self._step_root is scope.root
             self.clear_calls()
             self.calls.begin_step(scope if is_own else self.index.scope_of(self._step_root))
@@ -222,7 +226,7 @@ class Observer:
     ) -> None:
         kept = self.calls.keep(module, name, (args, kwargs), scope, self.index.devices())
         with unobserved():
-            self.probe = to_recording(kept, self._anatomy, self.calls.first_buffers)
+            self.probe = to_recording(kept, self._model_index, self.calls.first_buffers)
         self.wants_probe = False
 
     @never_compiled
@@ -238,11 +242,11 @@ class Observer:
                 self._note_result(kept, tensors, losses)
             if kept is self.running:
                 self.model_losses += [(key, loss.detach().clone()) for key, loss in losses]
-                self._seeds.await_backward(kept, tensors, losses)
+                self._output_grads.await_backward(kept, tensors, losses)
                 return
             if self._training:
                 self.scans.add_each("loss", losses)
-                self._seeds.await_gradients(kept, tensors, losses, self.is_sampled)
+                self._output_grads.await_gradients(kept, tensors, losses, self.is_sampled)
         self._after()
 
     def _note_result(self, kept: KeptCall, tensors: list[Tensor], losses: Losses) -> None:
@@ -250,9 +254,9 @@ class Observer:
         if losses:
             self.losses.add(LossSource.MODEL, losses[0][1], losses[0][0])
         if call is not None:
-            call.glimpse = glimpse_of_output(tensors, [loss for _, loss in losses])
+            call.excerpt = excerpt_of_output(tensors, [loss for _, loss in losses])
         if call is not None and call is not kept:
-            self._inner_seeds.await_gradients(call, tensors, losses, self.is_sampled)
+            self._inner_output_grads.await_gradients(call, tensors, losses, self.is_sampled)
 
     @never_compiled
     def _scan_module(self, name: str | None, output: Any) -> None:

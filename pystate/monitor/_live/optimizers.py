@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.subclasses import plain_parts
 from pystate.kernels._unwrap import unobserved
@@ -52,8 +52,8 @@ class WatchedOptimizer:
     wrapper: nn.Module | None = None
     """The module that it has put around the model."""
 
-    def __init__(self, optimizer: Any, anatomy: Anatomy) -> None:
-        self.optimizer, self._anatomy = optimizer, anatomy
+    def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
+        self.optimizer, self._model_index = optimizer, model_index
         self.proof = UpdateProof(type(self.inner))
         self.wants_scan = True
         """A sample has been taken since its weights and state were last scanned."""
@@ -158,7 +158,7 @@ class WatchedOptimizer:
             for number, group in enumerate(self.optimizer.param_groups)
             for index, one in enumerate(group["params"])
         }
-        own = {id(parameter): name for name, parameter in self._anatomy.parameters().items()}
+        own = {id(parameter): name for name, parameter in self._model_index.parameters().items()}
         return [own.get(id(one)) or places.get(id(one), "a parameter") for one in parameters]
 
     def state_of(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -11,7 +11,7 @@ from pystate._common.nested import Children, walk
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.containers import stored_children
 
-_GLIMPSED = 1024
+_EXCERPT_LENGTH = 1024
 
 
 def float_outputs(output: Any) -> list[Tensor]:
@@ -52,18 +52,18 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
     return tensors, losses
 
 
-def glimpse_of(tensor: Tensor) -> Tensor | None:
+def excerpt_of(tensor: Tensor) -> Tensor | None:
     """A copy of some elements from all over it. Call it under `unobserved`."""
     if not (has_memory(tensor) and tensor.is_contiguous()):
         return None
     if not tensor.ndim:
         return tensor.detach().clone()
-    return tensor.detach().view(-1)[:: tensor.numel() // _GLIMPSED | 1].clone()
+    return tensor.detach().view(-1)[:: tensor.numel() // _EXCERPT_LENGTH | 1].clone()
 
 
-def glimpse_of_output(tensors: list[Tensor], losses: list[Tensor]) -> Tensor | None:
+def excerpt_of_output(tensors: list[Tensor], losses: list[Tensor]) -> Tensor | None:
     """Of the loss if there is one, or else of the first tensor."""
-    return glimpse_of((losses or tensors)[0]) if tensors else None
+    return excerpt_of((losses or tensors)[0]) if tensors else None
 
 
 class ReturnedLoss:
@@ -90,11 +90,13 @@ def returned_losses(result: Any) -> list[Any]:
     return [named] if is_inexact(named) else losses_in(result)
 
 
-def used_losses(output: Any, seeds: Mapping[int, Tensor | float]) -> list[Tensor]:
+def used_losses(output: Any, output_grads: Mapping[int, Tensor | float]) -> list[Tensor]:
     """In a replay: those that backward has reached, or the first if there was no backward."""
-    if not seeds:
+    if not output_grads:
         return losses_in(output)[:1]
-    reached = {id(one) for n, one in matching_anchors(output, seeds).items() if n in seeds}
+    reached = {
+        id(one) for n, one in matching_anchors(output, output_grads).items() if n in output_grads
+    }
     return [loss for loss in losses_in(output) if id(gradient_anchor(loss)) in reached]
 
 
@@ -112,7 +114,7 @@ def seed_anchors(outputs: list[Tensor]) -> list[Tensor]:
     return list({id(anchor): anchor for anchor in anchors if anchor is not None}.values())
 
 
-def matching_anchors(output: Any, seeds: Mapping[int, Tensor | float]) -> dict[int, Tensor]:
+def matching_anchors(output: Any, output_grads: Mapping[int, Tensor | float]) -> dict[int, Tensor]:
     """The anchors that these seeds were kept for, by their numbers.
 
     A replay runs without DDP and the compiler, whose outputs need not be views where the model's
@@ -122,7 +124,7 @@ def matching_anchors(output: Any, seeds: Mapping[int, Tensor | float]) -> dict[i
     def fitting(anchors: dict[int, Tensor]) -> int:
         return sum(n in anchors and anchors[n].shape == getattr(x, "shape", None) for n, x in pairs)
 
-    pairs = seeds.items()
+    pairs = output_grads.items()
     outputs = [x for x in float_outputs(output) if gradient_anchor(x) is not None]
     return max(dict(enumerate(seed_anchors(outputs))), dict(enumerate(outputs)), key=fitting)
 

@@ -5,7 +5,7 @@ from collections import deque
 from statistics import median
 
 from pystate._common.text import table
-from pystate.monitor._live.damage import Survey
+from pystate.monitor._live.damage import GroupScan
 from pystate.monitor._live.levels import StepLevels
 
 _STEPS_KEPT, _STEPS_SHOWN = 64, 6
@@ -15,13 +15,13 @@ _QUICK_GROWTH, _GROWTH = 5, 100
 
 
 class Progress:
-    def __init__(self, weights: Survey) -> None:
+    def __init__(self, weights: GroupScan) -> None:
         self._steps: deque[StepLevels] = deque(maxlen=_STEPS_KEPT)
         self._weights = weights
         self._first_weight: float | None = weights.largest
         self._largest_weights: deque[float | None] = deque([weights.largest], maxlen=_STEPS_KEPT)
 
-    def add(self, levels: StepLevels, weights: Survey) -> None:
+    def add(self, levels: StepLevels, weights: GroupScan) -> None:
         """`weights` is the latest scan of them, which may be from an earlier step."""
         self._steps.append(levels)
         is_new, self._weights = weights is not self._weights, weights
@@ -29,7 +29,7 @@ class Progress:
         if is_new and self._first_weight is None:
             self._first_weight = weights.largest
 
-    def restart(self, weights: Survey) -> None:
+    def restart(self, weights: GroupScan) -> None:
         """After a load, nothing that came before shows a trend."""
         self._steps.clear()
         self._largest_weights.clear()
@@ -60,11 +60,11 @@ class Progress:
                     climbs.append(f"the {label} from {usual:.3g} to {max(finite[-3:]):.3g}")
         return f"The run had been climbing: {', and '.join(climbs)}." if climbs else None
 
-    def have_weights_moved(self, weights: Survey) -> bool:
+    def have_weights_moved(self, weights: GroupScan) -> bool:
         """If they have not, it is the data that has made the loss climb."""
         return self._first_weight is not None and weights.largest > 1.5 * self._first_weight
 
-    def describe_growth(self, weights: Survey) -> str | None:
+    def describe_growth(self, weights: GroupScan) -> str | None:
         """A sentence, if the weights look like those of a run that has diverged."""
         recent = next((x for x in self._largest_weights if x is not None), None)
         for earlier, factor in ((self._first_weight, _GROWTH), (recent, _QUICK_GROWTH)):

@@ -14,7 +14,7 @@ T = TypeVar("T")
 _MOST_RANKS = 1e6
 
 
-class Concern(IntEnum):
+class PollRequest(IntEnum):
     """What a rank brings to a poll. The highest of all ranks decides what they do next."""
 
     NONE = 0
@@ -34,12 +34,12 @@ class Concern(IntEnum):
         return -(_MOST_RANKS ** int(self))
 
     @classmethod
-    def of_total(cls, total: float) -> "Concern":
+    def of_total(cls, total: float) -> "PollRequest":
         return max(one for one in cls if one is cls.NONE or total <= 0.99 * one.ballot)
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RankGroup:
     groups: tuple[Any, ...]
     """As a rule there is one. A mesh that is a part of the world has one for each dimension."""
     members: tuple[int, ...]
@@ -63,10 +63,10 @@ class Ranks:
             dist.all_reduce(values, op, group)
         return values
 
-    def poll(self, own: Concern) -> Concern:
+    def poll(self, own: PollRequest) -> PollRequest:
         with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
             ballot = torch.full([1], own.ballot, dtype=torch.float32, device=self.device)
-            return Concern.of_total(self.reduce(ballot).item())
+            return PollRequest.of_total(self.reduce(ballot).item())
 
     def share(self, value: T) -> list[T]:
         """Every rank's, in the order of the ranks."""

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy, keeping_modes, owner_of
+from pystate._common.archive import AttrDict
 from pystate._common.lines import NO_LINE, Line
+from pystate._common.model_index import ModelIndex, keeping_modes, owner_of
 from pystate._common.randomness import get_random_state, set_random_state
 from pystate.kernels._unwrap import has_memory, unobserved
 
@@ -18,7 +19,7 @@ _LIKENESS = "shape", "dtype", "device"
 
 
 @dataclass
-class Recording:
+class RecordedCall:
     """A call of the user's step function, or an outermost call of a module."""
 
     function: Any
@@ -32,7 +33,7 @@ class Recording:
     in_eval: list[str]
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
-    seeds: dict[int, Tensor | float] = field(default_factory=dict)
+    output_grads: dict[int, Tensor | float] = field(default_factory=dict)
     """The gradient that each output of a module got; of a large one, the largest magnitude."""
     saw_backward: bool = False
     own_caller: Line = NO_LINE
@@ -40,15 +41,30 @@ class Recording:
     """It is the live tape, and so no call that a user's function could stand in for."""
     tape: dict[str, Any] | str | None = None
     """In a saved one: the function's calls as plain data, or why they could not be saved."""
-    glimpse: Tensor | None = None
+    excerpt: Tensor | None = None
     """Some of what the live call returned, to hold a replay against."""
 
 
-def recording_of_now(anatomy: Anatomy, function: Any) -> Recording:
+# Saved incidents have other names for these fields. Every other field is saved under its own.
+_STORED_NAMES = {"output_grads": "seeds", "excerpt": "glimpse"}
+
+
+def to_stored_fields(call: RecordedCall) -> AttrDict:
+    return AttrDict({_STORED_NAMES.get(name, name): value for name, value in vars(call).items()})
+
+
+def from_stored_fields(stored: Mapping[str, Any]) -> RecordedCall:
+    field_names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
+    return RecordedCall(**{field_names.get(name, name): value for name, value in stored.items()})
+
+
+def recording_of_now(model_index: ModelIndex, function: Any) -> RecordedCall:
     """For a call without arguments, on the model as it is now."""
-    in_eval = [name for module, name in anatomy.names.items() if not module.training]
-    random = get_random_state(anatomy.devices())
-    return Recording(function, None, (), {}, NO_LINE, random, anatomy.buffers(), in_eval, {}, True)
+    in_eval = [name for module, name in model_index.names.items() if not module.training]
+    random = get_random_state(model_index.devices())
+    return RecordedCall(
+        function, None, (), {}, NO_LINE, random, model_index.buffers(), in_eval, {}, True
+    )
 
 
 class RecordedModel:
@@ -58,10 +74,10 @@ class RecordedModel:
     share one saved copy of a buffer, each finds the buffer as the one before it has left it.
     """
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy, self._devices = anatomy, anatomy.devices()
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index, self._devices = model_index, model_index.devices()
         self._slots: dict[nn.Module, list[tuple[str, str, Tensor]]] = defaultdict(list)
-        for name, module, key, buffer in anatomy.buffer_slots():
+        for name, module, key, buffer in model_index.buffer_slots():
             self._slots[module].append((name, key, buffer))
         self._stand_ins: dict[tuple[int, int], Tensor] = {}
         self._is_set_up = False
@@ -69,9 +85,9 @@ class RecordedModel:
     @contextmanager
     def restored_afterwards(self) -> Iterator[None]:
         """Use `as_recorded` inside it. Random state is not put back."""
-        originals = [(module, dict(module._buffers.items())) for module in self._anatomy.names]
+        originals = [(module, dict(module._buffers.items())) for module in self._model_index.names]
         try:
-            with keeping_modes(self._anatomy.names):
+            with keeping_modes(self._model_index.names):
                 yield
         finally:
             for module, own in originals:
@@ -81,7 +97,7 @@ class RecordedModel:
                     module._buffers[key] = original
 
     @contextmanager
-    def as_recorded(self, recording: Recording) -> Iterator[dict[str, Tensor]]:
+    def as_recorded(self, recording: RecordedCall) -> Iterator[dict[str, Tensor]]:
         """Yields the stand-ins that it has put in place, by name."""
         kinds = {"cpu", *(device.type for device in self._devices)}
         with (
@@ -93,8 +109,8 @@ class RecordedModel:
             set_random_state(recording.random, self._devices)
             yield stand_ins
 
-    def _set_modules(self, recording: Recording) -> dict[str, Tensor]:
-        names, in_eval = self._anatomy.names, set(recording.in_eval)
+    def _set_modules(self, recording: RecordedCall) -> dict[str, Tensor]:
+        names, in_eval = self._model_index.names, set(recording.in_eval)
         modules: Iterable[nn.Module] = names
         if self._is_set_up and isinstance(recording.function, nn.Module) and recording.module:
             modules = [one for one in recording.function.modules() if one in names]
@@ -113,18 +129,20 @@ class RecordedModel:
         return placed
 
 
-def restore_buffers(anatomy: Anatomy, before: Mapping[str, Tensor], poisoned: list[str]) -> None:
+def restore_buffers(
+    model_index: ModelIndex, before: Mapping[str, Tensor], poisoned: list[str]
+) -> None:
     """With the others of their modules: beside an inf variance stands a mean that is no better."""
     owners = set(map(owner_of, poisoned))
-    for name, module, key, buffer in anatomy.buffer_slots():
+    for name, module, key, buffer in model_index.buffer_slots():
         if owner_of(name) in owners and (saved := before.get(name)) is not None:
             _restore(module, key, buffer, saved)
 
 
-def rewind_buffers(anatomy: Anatomy, before: Mapping[str, Tensor]) -> None:
+def rewind_buffers(model_index: ModelIndex, before: Mapping[str, Tensor]) -> None:
     """Undo what a step has done to them. A cache stays, as Python attributes may describe it."""
     with unobserved():
-        for name, module, key, buffer in anatomy.buffer_slots():
+        for name, module, key, buffer in model_index.buffer_slots():
             saved = before.get(name)
             if saved is None or key in module._non_persistent_buffers_set or not has_memory(buffer):
                 continue
@@ -156,7 +174,7 @@ def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[
         yield
 
 
-def renamed(recording: Recording, rename: Callable[[str], str]) -> Recording:
+def renamed(recording: RecordedCall, rename: Callable[[str], str]) -> RecordedCall:
     return replace(
         recording,
         module=recording.module and rename(recording.module),

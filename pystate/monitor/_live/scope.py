@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pystate._common.anatomy import qualified
+from pystate._common.model_index import qualified
 from pystate.kernels._attributes import read_entries
 from pystate.monitor._live.calls import Bypass, is_compiled
 

@@ -46,7 +46,7 @@ class StepRanges:
             self.sampled_at = self.step
 
 
-class Sighting(NamedTuple):
+class FirstNonFiniteModule(NamedTuple):
     """The first module at which the live scans saw something wrong."""
 
     module: str
@@ -63,8 +63,8 @@ class Readings:
     ranges: StepRanges
     scans: dict[str, dict[Any, Scan]] = field(default_factory=dict)
     """By kind and name. Of several under one name, the first that is not finite."""
-    forward: Sighting | None = None
-    backward: Sighting | None = None
+    forward: FirstNonFiniteModule | None = None
+    backward: FirstNonFiniteModule | None = None
 
     def of(self, kind: str) -> dict[Any, Scan]:
         return self.scans.get(kind, {})
@@ -156,9 +156,9 @@ def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, found: S
     if not found.finite:
         count = nonfinite_count(found)
         if backward and readings.backward is None:
-            readings.backward = Sighting(name, True, describe_scan(found))
+            readings.backward = FirstNonFiniteModule(name, True, describe_scan(found))
         elif not backward and readings.forward is None and count > found.neginf_count:
-            readings.forward = Sighting(name, False, describe_scan(found))
+            readings.forward = FirstNonFiniteModule(name, False, describe_scan(found))
     if (old := table.get(name)) is not None:
         dtype = dtype if high > old.max_finite else old.dtype
         low, high = min(low, old.min_nonzero), max(high, old.max_finite)

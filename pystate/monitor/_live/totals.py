@@ -15,7 +15,7 @@ from pystate._common.distributed import CPU
 from pystate.kernels._norms import Norms
 from pystate.monitor._live.bounds import ORDINARY_GRADIENT
 from pystate.monitor._live.clipping import PROBE_COUNT
-from pystate.monitor._live.ranks import Concern, Ranks
+from pystate.monitor._live.ranks import PollRequest, RankGroup
 
 Shares = Tensor | float
 """For each gradient, 1 over the number of ranks that hold the same."""
@@ -44,7 +44,7 @@ class Contribution(NamedTuple):
 
 
 class Totals(NamedTuple):
-    concern: Concern
+    request: PollRequest
     counts: Counts
     loss: float | None
     """The mean of the ranks."""
@@ -74,7 +74,7 @@ class OwnTotals:
         before = map(sum, zip(*(_squares_in(one) for one in self._probe_tables), strict=True))
         after = squares[count : count + PROBE_COUNT].tolist()
         return Totals(
-            Concern.NONE,
+            PollRequest.NONE,
             self._own.counts,
             None if self._loss is None else float(self._loss),
             math.sqrt(squares[:count].sum()),
@@ -87,7 +87,7 @@ class PolledTotals:
     """`least` is the concern that this rank has whatever its gradients hold."""
 
     def __init__(
-        self, own: Contribution, gradient_count: int, ranks: Ranks, least: Concern
+        self, own: Contribution, gradient_count: int, ranks: RankGroup, least: PollRequest
     ) -> None:
         self._own, self._count, self._ranks, self._least = own, gradient_count, ranks, least
 
@@ -117,11 +117,11 @@ class PolledTotals:
         norm, *probes = map(math.sqrt, numbers[len(counts) :])
         mean = loss / counts.with_loss if counts.with_loss else None
         before, after = probes[:PROBE_COUNT], probes[PROBE_COUNT:]
-        return Totals(Concern.of_total(ballot), counts, mean, norm, before, after)
+        return Totals(PollRequest.of_total(ballot), counts, mean, norm, before, after)
 
-    def _reduce(self, numbers: Tensor, largest: Tensor, ranks: Ranks) -> None:
+    def _reduce(self, numbers: Tensor, largest: Tensor, ranks: RankGroup) -> None:
         is_usual = (largest[: self._count] <= ORDINARY_GRADIENT).all() & (largest < math.inf).all()
-        numbers[0] = numbers[0].where(is_usual, Concern.SUSPICION.ballot)
+        numbers[0] = numbers[0].where(is_usual, PollRequest.SUSPICION.ballot)
         if ranks.may_join:  # One that has joined waits in an all-reduce of a single float32.
             numbers[:1] = ranks.reduce(numbers[:1].float())
         else:

@@ -31,7 +31,7 @@ class Trends:
         self._peaks: dict[str, float] = {}
         self._alarms: dict[str, float] = {}
         self._least_headroom = math.inf
-        self._spoilt_forwards = 0  # in a row, among the steps that the scaler has skipped
+        self._nonfinite_forwards = 0  # in a row, among the steps that the scaler has skipped
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
@@ -40,7 +40,7 @@ class Trends:
 
         These are all that an ordinary step knows of a climb that begins between two samples.
         """
-        self._spoilt_forwards = 0
+        self._nonfinite_forwards = 0
         for name, level in peaks.items():
             self._peaks[name] = max(level, self._peaks.get(name, 0) * _FORGETTING)
             if sample is None and level > self._alarms.get(name, math.inf) > 0:
@@ -58,8 +58,8 @@ class Trends:
         # A leap matters if it is a quarter of the way to a limit, in orders of magnitude.
         headrooms = (x for x in map(_headroom, risen.values()) if x > 1)  # Others are masks.
         self._least_headroom = min([self._least_headroom, *headrooms])
-        leap = max(_SMALLEST_LEAP, self._least_headroom**0.25)
-        self._alarms = {name: leap * peak for name, peak in self._peaks.items()}
+        outlier = max(_SMALLEST_LEAP, self._least_headroom**0.25)
+        self._alarms = {name: outlier * peak for name, peak in self._peaks.items()}
         warned = len(self._warned)
         self._warn_of_climbing(ranges, [n for n, one in risen.items() if self._climbs(n, one)])
         self._warn_of_fading(ranges)
@@ -104,11 +104,11 @@ class Trends:
 
     def follow_skipped(self, step: int, readings: Readings) -> None:
         """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
-        spoilt = any(not found.finite for found in readings.losses())
-        self._spoilt_forwards = self._spoilt_forwards + 1 if spoilt else 0
-        if spoilt:
+        nonfinite = any(not found.finite for found in readings.losses())
+        self._nonfinite_forwards = self._nonfinite_forwards + 1 if nonfinite else 0
+        if nonfinite:
             self._sampler.request(step)  # The next try will show which module it begins in.
-        if self._spoilt_forwards == _SKIPS and self._first_new("skipping", [""]):
+        if self._nonfinite_forwards == _SKIPS and self._first_new("skipping", [""]):
             first = f" At first, {readings.forward}." if readings.forward else ""
             self._notices.warn(
                 "skipping",

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import keeping_random_state
 from pystate._common.tracing import without_tracers
 from pystate.kernels._unwrap import plain_torch
-from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.compiled import eagerly
 from pystate.monitor._stacks.base import StepReached
 from pystate.monitor._tape.boundaries import without_tape
@@ -23,7 +23,7 @@ from pystate.monitor._tape.boundaries import without_tape
 
 @contextmanager
 def isolated(
-    blame: Blame, anatomy: Anatomy, parameters: Iterable[Tensor], may_step: Any = None
+    blame: BlameTracer, model_index: ModelIndex, parameters: Iterable[Tensor], may_step: Any = None
 ) -> Iterator[None]:
     """Whatever runs inside changes no weight, gradient or random state, and steps no optimizer."""
 
@@ -34,15 +34,15 @@ def isolated(
     gradients = {parameter: parameter.grad for parameter in parameters}
     with ExitStack() as stack:
         stack.enter_context(without_tape())
-        stack.enter_context(keeping_random_state(anatomy.devices()))
+        stack.enter_context(keeping_random_state(model_index.devices()))
         stack.enter_context(register_optimizer_step_pre_hook(block))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # they have all been given once
-        stack.enter_context(_sparing_other_modules(blame, anatomy, gradients))
+        stack.enter_context(_sparing_other_modules(blame, model_index, gradients))
         stack.enter_context(eagerly())
         stack.enter_context(without_tracers())  # A recording must not take it for an iteration.
-        blame.ledger.introduce("weight", anatomy.parameters().items())
+        blame.origin_tracker.introduce("weight", model_index.parameters().items())
         try:
             for parameter in gradients:
                 parameter.grad = None
@@ -56,11 +56,11 @@ def isolated(
 
 @contextmanager
 def _sparing_other_modules(
-    blame: Blame, anatomy: Anatomy, gradients: dict[Tensor, Any]
+    blame: BlameTracer, model_index: ModelIndex, gradients: dict[Tensor, Any]
 ) -> Iterator[None]:
     """Such as a discriminator or a loss. Their gradients are set aside with the model's."""
     # By id, and without `modules()`, because a module that is a dataclass cannot be hashed.
-    seen = {id(module): module for module in anatomy.names}
+    seen = {id(module): module for module in model_index.names}
     buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def set_aside(module: nn.Module | None, *_: Any) -> None:
@@ -71,7 +71,9 @@ def _sparing_other_modules(
         label = f"the {{}} of a {type(module).__name__} outside the model"
         weights = dict(module._parameters.items()).items()
         unknown = [(key, x) for key, x in weights if x is not None and x not in gradients]
-        blame.ledger.introduce("other weight", [(label.format(key), x) for key, x in unknown])
+        blame.origin_tracker.introduce(
+            "other weight", [(label.format(key), x) for key, x in unknown]
+        )
         with plain_torch():
             for key, buffer in list(module._buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):

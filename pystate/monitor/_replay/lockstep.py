@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from pystate.monitor._blame.tracer import CollectiveReached
-from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.ranks import RankGroup
 
 CUT_SHORT = "another rank's replay ended before a collective."
 _ENDED, _FAILED = -1, -2
@@ -18,7 +18,7 @@ class Lockstep:
     Without `ranks` the others take no part, so the first collective ends the replay.
     """
 
-    def __init__(self, ranks: Ranks | None) -> None:
+    def __init__(self, ranks: RankGroup | None) -> None:
         self.has_failed = False
         """This rank's replay has raised. After `finish`: any rank's has, or has been cut short."""
         self._ranks, self._is_over = ranks, ranks is None

@@ -4,14 +4,14 @@ import inspect
 
 from torch import nn
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.lines import Line
+from pystate._common.model_index import ModelIndex
 
 
-def module_at(line: Line, anatomy: Anatomy, others: list[nn.Module]) -> str | None:
+def module_at(line: Line, model_index: ModelIndex, others: list[nn.Module]) -> str | None:
     """The module whose method holds this line, if the step has only one of that class."""
     names: dict[type, list[str | None]] = {}
-    for module, name in (*anatomy.names.items(), *((one, None) for one in others)):
+    for module, name in (*model_index.names.items(), *((one, None) for one in others)):
         for kind in type(module).__mro__:
             names.setdefault(kind, []).append(name)
     return next(

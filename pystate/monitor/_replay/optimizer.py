@@ -12,17 +12,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
 from pystate._common.lines import NO_LINE, Line, calling_line, own_calling_line
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves, map_leaves, tensors_in
 from pystate.kernels import scan
 from pystate.monitor._blame import advice
 from pystate.monitor._blame.diagnosis import describe_tensor
-from pystate.monitor._blame.shadow import Nature, Origin, by_rank, spoilt_values
-from pystate.monitor._blame.tracer import Blame
-from pystate.monitor._replay.finding import Finding, describe_failure
+from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority, nonfinite_values
+from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._replay.isolation import isolated
+from pystate.monitor._replay.result import ReplayResult, describe_failure
 
 
 @dataclass
@@ -63,19 +63,21 @@ def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update
     )
 
 
-def replay_update(anatomy: Anatomy, optimizer: Optimizer, update: Update) -> Finding:
+def replay_update(model_index: ModelIndex, optimizer: Optimizer, update: Update) -> ReplayResult:
     mended = replace(update, weight=update.weight.nan_to_num())
     try:
-        origin = _find_origin(anatomy, optimizer, replace(mended, state=_mended(update.state)))
+        origin = _find_origin(model_index, optimizer, replace(mended, state=_mended(update.state)))
         # If finite values make nothing of the kind, then the state has brought it along.
-        if origin is None and any(spoilt_values(x) is not None for x in tensors_in(update.state)):
-            origin = _find_origin(anatomy, optimizer, mended)
+        if origin is None and any(
+            nonfinite_values(x) is not None for x in tensors_in(update.state)
+        ):
+            origin = _find_origin(model_index, optimizer, mended)
             origin = origin and _as_bad_state(origin)
     except Exception as error:
-        return Finding(failure=describe_failure(error))
+        return ReplayResult(failure=describe_failure(error))
     if origin is not None and origin.site is not None:
         _describe_as_measured(origin, update)
-    return Finding(origin, target="update")
+    return ReplayResult(origin, target="update")
 
 
 def _mended(state: dict[str, Any]) -> Any:
@@ -83,7 +85,7 @@ def _mended(state: dict[str, Any]) -> Any:
 
 
 def _as_bad_state(origin: Origin) -> Origin | None:
-    if origin.source is None or origin.nature is not Nature.FAULT:
+    if origin.source is None or origin.origin_kind is not OriginKind.FAULT:
         return None
     return replace(origin, result=None, rows=None, advice=advice.BAD_STATE)
 
@@ -95,7 +97,7 @@ def _describe_as_measured(origin: Origin, update: Update) -> None:
     origin.operands = [] if gradient is None else [f"the gradient: {describe_tensor(gradient)}"]
     origin.operands += [", ".join(numbers)] if numbers else []
     tensors = update.weight, *tensors_in(update.state)
-    damaged = next((one for one in tensors if spoilt_values(one) is not None), None)
+    damaged = next((one for one in tensors if nonfinite_values(one) is not None), None)
     origin.result = without_values(origin.result) if damaged is None else describe_tensor(damaged)
     if update.optimizer is not None and gradient is not None:
         origin.advice = advice.for_state(update.name, update.state, scan(gradient).max_finite)
@@ -106,21 +108,23 @@ def without_values(description: str | None) -> str | None:
     return description and "".join(description.partition("]")[:2])
 
 
-def _find_origin(anatomy: Anatomy, optimizer: Optimizer, update: Update) -> Origin | None:
-    blame = Blame(anatomy.names)
+def _find_origin(model_index: ModelIndex, optimizer: Optimizer, update: Update) -> Origin | None:
+    blame = BlameTracer(model_index.names)
     weight = update.weight.clone().requires_grad_()
     weight.grad = None if update.gradient is None else update.gradient.clone()
     scratch = _scratch_optimizer(optimizer, weight, update)
     state = [
         (f"{path[0]} of {update.name}", x) for path, x in leaves(scratch.state.get(weight, {}))
     ]
-    blame.ledger.introduce("batch", [(f"the gradient of {update.name}", weight.grad), *state])
+    blame.origin_tracker.introduce(
+        "batch", [(f"the gradient of {update.name}", weight.grad), *state]
+    )
     blame.own_caller = update.own_caller
-    with isolated(blame, anatomy, (), may_step=scratch), blame:
+    with isolated(blame, model_index, (), may_step=scratch), blame:
         blame.call(update.caller, type(optimizer).step, scratch)
     results = [weight, *(leaf for _, leaf in leaves(scratch.state[weight]))]
-    origins = [origin for tensor in results for origin in blame.ledger.origins_of(tensor)]
-    return min(origins, key=by_rank, default=None)
+    origins = [origin for tensor in results for origin in blame.origin_tracker.origins_of(tensor)]
+    return min(origins, key=by_priority, default=None)
 
 
 def _scratch_optimizer(optimizer: Optimizer, weight: Tensor, update: Update) -> Optimizer:

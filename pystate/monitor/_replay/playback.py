@@ -1,4 +1,4 @@
-"""Plays a tape under `Blame`."""
+"""Plays a tape under `BlameTracer`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,18 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy, keeping_modes
+from pystate._common.model_index import ModelIndex, keeping_modes
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.randomness import set_random_state
 from pystate._common.wrappers import unwrapped
 from pystate.kernels._unwrap import has_memory, unobserved
-from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.budget import Uncopied
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.recording import autocast_as
 from pystate.monitor._stacks.adapters import stacks_of_wrappers
-from pystate.monitor._tape.entries import Entry, Held, Result, Tape, restored, results_in
+from pystate.monitor._tape.entries import (
+    EntryOutput,
+    ExternalValue,
+    Tape,
+    TapeEntry,
+    restored,
+    results_in,
+)
 from pystate.monitor._tape.functions import Effect, traits_of
 
 
@@ -28,8 +35,8 @@ class TapePlayer:
     def __init__(
         self,
         tape: Tape,
-        blame: Blame,
-        anatomy: Anatomy,
+        blame: BlameTracer,
+        model_index: ModelIndex,
         parameters: list[Tensor],
         on_batch: Callable[[int, Any], None],
     ) -> None:
@@ -37,11 +44,14 @@ class TapePlayer:
         self.inputs: list[Tensor] = []
         """The copies that take gradients in the place of tensors from outside."""
         self._tape, self._blame, self._on_batch = tape, blame, on_batch
-        self._own_modules, self._own_weights = set(map(id, anatomy.names)), set(map(id, parameters))
-        self._kinds = {"cpu", *(device.type for device in anatomy.devices())}
+        self._own_modules, self._own_weights = (
+            set(map(id, model_index.names)),
+            set(map(id, parameters)),
+        )
+        self._kinds = {"cpu", *(device.type for device in model_index.devices())}
         self._values: dict[Any, Any] = {}
         self._first_module: nn.Module | None = None
-        self._first_origin = len(blame.ledger.shadow.origins)
+        self._first_origin = len(blame.origin_tracker.shadow.origins)
 
     def play(self) -> Any:
         tape = self._tape
@@ -49,8 +59,8 @@ class TapePlayer:
         wanted: list[Any] = [*tape.suspects, *tape.losses]
         restored(tape.returned, wanted.append)
         for leaf in wanted:
-            if isinstance(leaf, (Result, Held)):
-                last_readers.pop(leaf.entry if isinstance(leaf, Result) else leaf, None)
+            if isinstance(leaf, (EntryOutput, ExternalValue)):
+                last_readers.pop(leaf.entry if isinstance(leaf, EntryOutput) else leaf, None)
         for entry in tape.entries:
             self._values[entry] = self._play(entry)
             for source in entry.sources:
@@ -62,17 +72,17 @@ class TapePlayer:
     def suspects(self) -> list[Any]:
         return self._values_of(self._tape.suspects)
 
-    def _values_of(self, results: list[Result]) -> list[Any]:
+    def _values_of(self, results: list[EntryOutput]) -> list[Any]:
         return [self._values.get(one.entry, {}).get(one.path) for one in results]
 
-    def _play(self, entry: Entry) -> dict[Any, Any]:
+    def _play(self, entry: TapeEntry) -> dict[Any, Any]:
         function, blame = entry.function, self._blame
         args, kwargs = self._arguments_of(entry)
         if isinstance(function, nn.Module):
             self._note_batch(function, args, kwargs)
         elif traits_of(function).effect is Effect.DIFFERENTIATES:
             self.losses += [one for one in tensors_in(args[0]) if one.numel() == 1]
-            self._first_module, self._first_origin = None, len(blame.ledger.shadow.origins)
+            self._first_module, self._first_origin = None, len(blame.origin_tracker.shadow.origins)
         with (
             torch.set_grad_enabled(entry.grad_enabled),
             autocast_as(self._kinds, entry.autocast),
@@ -94,13 +104,15 @@ class TapePlayer:
         if self._first_module is None and id(unwrapped(module)) in self._own_modules:
             self._first_module = module
         elif module is self._first_module:
-            self._first_origin = len(self._blame.ledger.shadow.origins)
+            self._first_origin = len(self._blame.origin_tracker.shadow.origins)
         else:
             return
         self._on_batch(self._first_origin, copy_batch((args, kwargs)))
 
-    def _arguments_of(self, entry: Entry) -> tuple[Any, dict[str, Any]]:
-        is_new = {x for x in entry.sources if isinstance(x, Held) and x not in self._values}
+    def _arguments_of(self, entry: TapeEntry) -> tuple[Any, dict[str, Any]]:
+        is_new = {
+            x for x in entry.sources if isinstance(x, ExternalValue) and x not in self._values
+        }
         args = [restored(one, lambda leaf: self._value_of(leaf, entry)) for one in entry.args]
         kwargs = {
             name: restored(one, lambda leaf: self._value_of(leaf, entry))
@@ -109,20 +121,22 @@ class TapePlayer:
         if isinstance(entry.function, nn.Module):
             unnamed = {id(self._values[one]) for one in is_new if one.source is None}
             batch = [(f"the batch's {n}", x) for n, x in batch_tensors(args, kwargs)]
-            self._blame.ledger.introduce("batch", [one for one in batch if id(one[1]) in unnamed])
+            self._blame.origin_tracker.introduce(
+                "batch", [one for one in batch if id(one[1]) in unnamed]
+            )
         if entry.generator is not None:
             device, state = entry.generator
             with unobserved():
                 kwargs["generator"] = torch.Generator(device).set_state(state)
         return args, kwargs
 
-    def _value_of(self, leaf: Any, reader: Entry | None) -> Any:
-        if isinstance(leaf, Result):
+    def _value_of(self, leaf: Any, reader: TapeEntry | None) -> Any:
+        if isinstance(leaf, EntryOutput):
             if reader is not None and leaf.path not in self._values[leaf.entry]:
                 raise LookupError(f"a call has not returned {list(leaf.path)} this time")
             return self._values.get(leaf.entry, {}).get(leaf.path)
         leaf = leaf.restored if isinstance(leaf, Uncopied) else leaf
-        if isinstance(leaf, Held):
+        if isinstance(leaf, ExternalValue):
             if leaf not in self._values:
                 self._values[leaf] = self._copy_of(leaf, reader)
             return self._values[leaf]
@@ -135,24 +149,26 @@ class TapePlayer:
             return self._values[id(leaf)]
         return copy_object(leaf) if reader and isinstance(reader.function, nn.Module) else leaf
 
-    def _copy_of(self, held: Held, reader: Entry | None) -> Any:
-        ledger, copy = self._blame.ledger, copy_batch(held.values)
+    def _copy_of(self, held: ExternalValue, reader: TapeEntry | None) -> Any:
+        origin_tracker, copy = self._blame.origin_tracker, copy_batch(held.values)
         if not isinstance(copy, Tensor):
             return copy
         with unobserved():
-            known = ledger.source_of(held.values) if has_memory(held.values) else ("other", "")
+            known = (
+                origin_tracker.source_of(held.values) if has_memory(held.values) else ("other", "")
+            )
             self.inputs.append(copy.requires_grad_(held.requires_grad))
         held.source = held.source or (None if known[0] == "other" else known)
         line = "the step" if reader is None else f"line {reader.line[1]}"
         role, name = held.source or ("batch", f"the data that {line} read")
-        ledger.introduce("batch" if role == "weight" else role, [(name, copy)])
+        origin_tracker.introduce("batch" if role == "weight" else role, [(name, copy)])
         if held.has_history:
-            ledger.mark_as_outside(copy, spare_masks=True)
+            origin_tracker.mark_as_outside(copy, spare_masks=True)
         return copy
 
 
 @contextmanager
-def _as_it_was_called(entry: Entry) -> Iterator[None]:
+def _as_it_was_called(entry: TapeEntry) -> Iterator[None]:
     with ExitStack() as stack:
         if isinstance(module := entry.function, nn.Module):
             if module.training != entry.training:

@@ -40,7 +40,7 @@ class BatchRows:
         return np.zeros(0) if squares is None else np.nan_to_num(squares.sqrt().cpu().numpy())
 
 
-class Carriers(NamedTuple):
+class SpikeRows(NamedTuple):
     batch: BatchRows
     place: str
     """As in "the batch of call 2 of 4", or "the batch"."""
@@ -83,7 +83,7 @@ class RowMeter:
                 anchor.register_hook(partial(_add, batch, shape, is_swapped, features, *spread))
 
 
-def find_carriers(batches: list[BatchRows], healthy: float | None) -> Carriers | None:
+def find_spike_rows(batches: list[BatchRows], healthy: float | None) -> SpikeRows | None:
     """`healthy` is the largest norm of a row in a batch that made no spike, if that is known."""
     if not (batches := [one for one in batches if one.norms.any()]):
         return None
@@ -97,7 +97,7 @@ def find_carriers(batches: list[BatchRows], healthy: float | None) -> Carriers |
     least = norms[gaps[-1] - 1] if gaps else max(usual, _SLIGHTEST * norms[0])
     number = next(n for n, one in enumerate(peers, 1) if one is worst)
     place = f"the batch of call {number} of {len(peers)}" if peers[1:] else "the batch"
-    return Carriers(worst, place, np.flatnonzero(worst.norms >= least).tolist(), bool(gaps))
+    return SpikeRows(worst, place, np.flatnonzero(worst.norms >= least).tolist(), bool(gaps))
 
 
 def _is_matrix(parameter: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a step again under `Blame`, and leaves the model as it was."""
+"""Runs a step again under `BlameTracer`, and leaves the model as it was."""
 
 import copy
 import math
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import local
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.wrappers import unwrapped
 from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch, unobserved
-from pystate.monitor._blame.shadow import Nature, spoilt_values, values_of, widened
-from pystate.monitor._blame.tracer import Blame, CollectiveReached
+from pystate.monitor._blame.shadow import OriginKind, nonfinite_values, values_of, widened
+from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
 from pystate.monitor._live.compiled import scanning_outputs
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.outputs import (
@@ -30,13 +30,13 @@ from pystate.monitor._live.outputs import (
     used_losses,
 )
 from pystate.monitor._live.raised import frames_of, nonfinite_variables
-from pystate.monitor._live.recording import RecordedModel, Recording, autocast_as
+from pystate.monitor._live.recording import RecordedCall, RecordedModel, autocast_as
 from pystate.monitor._live.step_scans import StepScans
-from pystate.monitor._replay.finding import Finding, describe_failure
 from pystate.monitor._replay.isolation import isolated, with_scratch_scaler
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.methods import module_at
 from pystate.monitor._replay.playback import TapePlayer
+from pystate.monitor._replay.result import ReplayResult, describe_failure
 from pystate.monitor._replay.transcript import Transcriber
 from pystate.monitor._stacks.adapters import stacks_of
 from pystate.monitor._stacks.base import StepReached
@@ -48,8 +48,8 @@ TARGETS = "value", "buffer", "loss", "output", "gradient"
 
 
 def replay_step(
-    anatomy: Anatomy,
-    recordings: Sequence[Recording],
+    model_index: ModelIndex,
+    recordings: Sequence[RecordedCall],
     damage: Iterable[tuple[str, str]],
     extra_parameters: Iterable[Tensor] = (),
     scaler: Any = None,
@@ -57,21 +57,21 @@ def replay_step(
     *,
     lockstep: Lockstep | None = None,
     transcript_bytes: float | None = None,
-) -> Finding:
+) -> ReplayResult:
     """Find the origin of `damage`, whose entries are a target and a name.
 
     With `transcript_bytes`, code that another process will lack is written down as a tape, which
     may hold so many bytes.
     """
-    blame = Blame(anatomy.names, None if lockstep is None else lockstep.before_collective)
-    replay = _Replay(anatomy, blame, list(damage), list(extra_parameters), transcript_bytes)
+    blame = BlameTracer(model_index.names, None if lockstep is None else lockstep.before_collective)
+    replay = _Replay(model_index, blame, list(damage), list(extra_parameters), transcript_bytes)
     failure, scans = None, StepScans()
     try:
-        with isolated(blame, anatomy, replay.parameters), ExitStack() as stack:
+        with isolated(blame, model_index, replay.parameters), ExitStack() as stack:
             stack.enter_context(with_scratch_scaler(scaler))
-            stack.enter_context(scanning_outputs(anatomy, scans))
+            stack.enter_context(scanning_outputs(model_index, scans))
             stack.enter_context(replay.asking_of_each_backward())
-            for own in stacks_of(anatomy, wrappers):
+            for own in stacks_of(model_index, wrappers):
                 stack.enter_context(own.replaying())
             stack.enter_context(replay.model.restored_afterwards())
             stack.callback(replay.examine_gradients, replay.parameters)
@@ -84,13 +84,13 @@ def replay_step(
         failure = describe_failure(error)
     if lockstep is not None and failure is not None:
         lockstep.has_failed = True
-    finding = replay.best() or Finding(failure=failure)
+    finding = replay.best() or ReplayResult(failure=failure)
     lacks_backward = any(one.saw_backward for one in recordings) and not blame.saw_backward
     if finding.origin is None and failure is None and lacks_backward:
-        finding.origin = blame.ledger.shadow.new_origin(Nature.OUTSIDE)
+        finding.origin = blame.origin_tracker.shadow.new_origin(OriginKind.OUTSIDE)
     if finding.origin is not None and (site := finding.origin.site) and site.module is None:
         finding.origin.site = site._replace(
-            module=module_at(site.line, anatomy, blame.other_modules)
+            module=module_at(site.line, model_index, blame.other_modules)
         )
     saved = [replace(one, tape=replay.transcripts.get(id(one))) for one in recordings]
     return replace(finding, readings=scans.peek(), recordings=saved, batch=replay.batch_of(finding))
@@ -99,32 +99,32 @@ def replay_step(
 class _Replay:
     def __init__(
         self,
-        anatomy: Anatomy,
-        blame: Blame,
+        model_index: ModelIndex,
+        blame: BlameTracer,
         damage: list[tuple[str, str]],
         extra: list[Tensor],
         transcript_bytes: float | None,
     ) -> None:
-        self.blame, self.model = blame, RecordedModel(anatomy)
-        self.parameters = list(dict.fromkeys([*anatomy.parameters().values(), *extra]))
+        self.blame, self.model = blame, RecordedModel(model_index)
+        self.parameters = list(dict.fromkeys([*model_index.parameters().values(), *extra]))
         self.transcripts: dict[int, Any] = {}
-        self._anatomy, self._transcript_bytes = anatomy, transcript_bytes
+        self._model_index, self._transcript_bytes = model_index, transcript_bytes
         self._damage = damage
         self._targets = {target for target, _ in damage}
-        self._findings: list[Finding] = []
+        self._findings: list[ReplayResult] = []
         self._batches: list[tuple[int, Any]] = []  # Each follows the number of its first origin.
 
-    def best(self) -> Finding | None:
-        def order(finding: Finding) -> tuple[int, int, int]:
+    def best(self) -> ReplayResult | None:
+        def order(finding: ReplayResult) -> tuple[int, int, int]:
             assert finding.origin is not None
-            nature: int = finding.origin.nature
-            if nature == Nature.WRITTEN and finding.target in ("loss", "output"):
-                nature = Nature.FAULT  # it counts there, wherever it came from
-            return nature, TARGETS.index(finding.target), finding.origin.number
+            origin_kind: int = finding.origin.origin_kind
+            if origin_kind == OriginKind.INTENDED_INF and finding.target in ("loss", "output"):
+                origin_kind = OriginKind.FAULT  # it counts there, wherever it came from
+            return origin_kind, TARGETS.index(finding.target), finding.origin.number
 
         return min(self._findings, key=order, default=None)
 
-    def batch_of(self, finding: Finding) -> Any:
+    def batch_of(self, finding: ReplayResult) -> Any:
         number = math.inf if finding.origin is None else finding.origin.number
         return next((batch for first, batch in reversed(self._batches) if first <= number), None)
 
@@ -135,21 +135,23 @@ class _Replay:
         def ask_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("accumulate_grad") and self.blame.is_active_here():
                 with unobserved():
-                    only = None if "loss" in self._targets else Nature.FAULT
+                    only = None if "loss" in self._targets else OriginKind.FAULT
                     self._ask("loss", [x for x in tensors_in(roots) if x.numel() == 1], only=only)
             return run(roots, *args, **kwargs)
 
         return replaced(torch.autograd, "_engine_run_backward", ask_and_run)
 
-    def run(self, recording: Recording) -> None:
+    def run(self, recording: RecordedCall) -> None:
         blame, function, player = self.blame, recording.function, None
-        blame.ledger.has_no_targets, blame.own_caller = False, recording.own_caller
+        blame.origin_tracker.has_no_targets, blame.own_caller = False, recording.own_caller
         with self.model.as_recorded(recording) as buffers:
-            blame.ledger.introduce("buffer", buffers.items())
+            blame.origin_tracker.introduce("buffer", buffers.items())
             batch = self._copy_batch(recording)
             inputs = [one for one in tensors_in(batch) if one.is_leaf]
             if isinstance(function, Tape):
-                player = TapePlayer(function, blame, self._anatomy, self.parameters, self._on_batch)
+                player = TapePlayer(
+                    function, blame, self._model_index, self.parameters, self._on_batch
+                )
                 function, inputs = player.play, player.inputs
             transcriber = self._transcriber_for(recording, batch)
             result, suspects = None, []
@@ -157,7 +159,7 @@ class _Replay:
                 with suppress(StepReached), blame:
                     with nullcontext() if transcriber is None else transcriber.writing():
                         result = blame.call(recording.caller, function, *batch[0], **batch[1])
-                    if recording.module is not None or recording.seeds:
+                    if recording.module is not None or recording.output_grads:
                         self._examine_output(recording, result)
                         self._run_backward(recording, result)
             except (Exception, SystemExit) as error:
@@ -168,16 +170,16 @@ class _Replay:
             finally:
                 losses = [] if player is None else player.losses
                 suspects += [] if player is None else player.suspects()
-                self._ask("value", suspects, only=Nature.FAULT)
+                self._ask("value", suspects, only=OriginKind.FAULT)
                 self._ask("loss", losses)
                 self._examine(recording, result, inputs)
                 if transcriber is not None:
                     self.transcripts[id(recording)] = transcriber.finish(result, suspects, losses)
 
-    def _copy_batch(self, recording: Recording) -> tuple[Any, Any]:
-        ledger, original = self.blame.ledger, (recording.args, recording.kwargs)
+    def _copy_batch(self, recording: RecordedCall) -> tuple[Any, Any]:
+        origin_tracker, original = self.blame.origin_tracker, (recording.args, recording.kwargs)
         if any(original) or not isinstance(recording.function, Tape):
-            self._on_batch(len(ledger.shadow.origins), original)
+            self._on_batch(len(origin_tracker.shadow.origins), original)
         if isinstance(recording.function, Tape):
             return (), {}  # The tape holds what it reads.
         other = (lambda leaf: leaf) if recording.module is None else copy_object
@@ -187,19 +189,21 @@ class _Replay:
         is_unknown = recording.module and not recording.grad_enabled
         label = f"the input {{}} of {recording.module}" if is_unknown else "the batch's {}"
         role = "input" if recording.module else "batch"
-        ledger.introduce(role, [(label.replace("{}", name, 1), leaf) for name, leaf in batch])
+        origin_tracker.introduce(
+            role, [(label.replace("{}", name, 1), leaf) for name, leaf in batch]
+        )
         for _, leaf in batch if recording.module else ():
             if leaf.requires_grad:  # no data: code between the calls of the parts has made it
-                ledger.mark_as_outside(leaf, spare_masks=True)
+                origin_tracker.mark_as_outside(leaf, spare_masks=True)
         return args, kwargs
 
     def _on_batch(self, first_origin: int, batch: Any) -> None:
         self._batches.append((first_origin, batch))
         with plain_torch():
             sizes = (one.size(0) for one in tensors_in(batch) if one.ndim)
-            self.blame.ledger.batch_size = next(sizes, None)
+            self.blame.origin_tracker.batch_size = next(sizes, None)
 
-    def _transcriber_for(self, recording: Recording, copies: Any) -> Transcriber | None:
+    def _transcriber_for(self, recording: RecordedCall, copies: Any) -> Transcriber | None:
         function = recording.function
         is_plain = isinstance(function, nn.Module) and "forward" not in vars(unwrapped(function))
         if self._transcript_bytes is None or (is_plain and recording.module is not None):
@@ -208,41 +212,45 @@ class _Replay:
             tensors_in(copies), tensors_in((recording.args, recording.kwargs)), strict=False
         )
         originals = {id(copy): original for copy, original in pairs}
-        return Transcriber(self.blame, self._anatomy, self._transcript_bytes, originals)
+        return Transcriber(self.blame, self._model_index, self._transcript_bytes, originals)
 
     def _is_computed(self, tensor: Tensor) -> bool:
-        return self.blame.ledger.source_of(tensor)[0] == "other"
+        return self.blame.origin_tracker.source_of(tensor)[0] == "other"
 
-    def _examine_output(self, recording: Recording, output: Any) -> None:
+    def _examine_output(self, recording: RecordedCall, output: Any) -> None:
         if "output" in self._targets:
             self._ask("output", float_outputs(output), spare_masks=True)
         elif "value" in self._targets:
-            self._ask("output", float_outputs(output), only=Nature.FAULT, spare_masks=True)
-        self._ask("loss", used_losses(output, recording.seeds))
+            self._ask("output", float_outputs(output), only=OriginKind.FAULT, spare_masks=True)
+        self._ask("loss", used_losses(output, recording.output_grads))
         # The loss is outside, and may have been spoilt by what the model gave it.
         with plain_torch():
-            fed_back = any(map(_is_spoilt, recording.seeds.values()))
+            fed_back = any(map(_is_spoilt, recording.output_grads.values()))
         if fed_back or "loss" in self._targets:
-            self._ask("output", float_outputs(output), only=Nature.FAULT, spare_masks=not fed_back)
+            self._ask(
+                "output", float_outputs(output), only=OriginKind.FAULT, spare_masks=not fed_back
+            )
         # A loss such as a mean has a finite gradient all the same. It is 0 for what is not used.
-        for index, anchor in matching_anchors(output, recording.seeds).items():
-            seed = recording.seeds.get(index, 0.0)
+        for index, anchor in matching_anchors(output, recording.output_grads).items():
+            seed = recording.output_grads.get(index, 0.0)
             if not isinstance(seed, Tensor):
-                self._ask("output", [anchor], only=Nature.FAULT, spare_masks=True, among=seed != 0)
+                self._ask(
+                    "output", [anchor], only=OriginKind.FAULT, spare_masks=True, among=seed != 0
+                )
                 continue
             with plain_torch():
                 values, gradient = values_of(anchor), values_of(seed)
                 if values is not None and gradient is not None and values.shape == gradient.shape:
                     used = widened(gradient).to(values.device) != 0
-                    self._ask("output", [anchor], only=Nature.FAULT, among=used)
+                    self._ask("output", [anchor], only=OriginKind.FAULT, among=used)
 
-    def _run_backward(self, recording: Recording, output: Any) -> None:
+    def _run_backward(self, recording: RecordedCall, output: Any) -> None:
         """With the gradients that the outputs got from a loss that we cannot run."""
-        anchors = matching_anchors(output, recording.seeds)
-        roots = [anchors[index] for index in recording.seeds if index in anchors]
+        anchors = matching_anchors(output, recording.output_grads)
+        roots = [anchors[index] for index in recording.output_grads if index in anchors]
         with plain_torch():
             zeros = [torch.zeros_like(root) for root in roots]
-        for index, seed in recording.seeds.items():
+        for index, seed in recording.output_grads.items():
             if index in anchors:
                 anchors[index].register_hook(partial(self._seed, seed))
         if roots:
@@ -252,7 +260,7 @@ class _Replay:
     def _seed(self, seed: Tensor | float, inner: Tensor) -> Tensor:
         """`inner` is what has reached this output through the model's other outputs."""
         with plain_torch():
-            if spoilt_values(inner) is not None:
+            if nonfinite_values(inner) is not None:
                 return inner
             if isinstance(seed, Tensor) and seed.numel() == inner.numel():
                 gradient = seed.to(inner.device, copy=True).reshape(inner.shape)
@@ -262,11 +270,11 @@ class _Replay:
                     return inner  # The model's own loss accounts for it.
                 generator = torch.Generator().manual_seed(0)
                 gradient = ((torch.rand(inner.shape, generator=generator) * 2 - 1) * seed).to(inner)
-        self.blame.ledger.mark_as_outside(gradient)
+        self.blame.origin_tracker.mark_as_outside(gradient)
         return gradient
 
-    def _examine(self, recording: Recording, result: Any, inputs: list[Tensor]) -> None:
-        buffers = self._anatomy.buffers() if "buffer" in self._targets else {}
+    def _examine(self, recording: RecordedCall, result: Any, inputs: list[Tensor]) -> None:
+        buffers = self._model_index.buffers() if "buffer" in self._targets else {}
         for target, name in self._damage if buffers else ():
             if target == "buffer":
                 self._ask("buffer", [buffers.get(name)])
@@ -277,7 +285,7 @@ class _Replay:
                 self._ask("output", float_outputs(result), spare_masks=True)
             spoilt_number = any(isinstance(x, float) and not math.isfinite(x) for x in losses)
             if spoilt_number and self.blame.last_number is not None:
-                self._findings.append(Finding(self.blame.last_number, target="loss"))
+                self._findings.append(ReplayResult(self.blame.last_number, target="loss"))
         # Those of other parts wait until the end, or many parts would take quadratic time.
         part = recording.function if recording.module else None
         own = part.parameters() if isinstance(part, nn.Module) else self.parameters
@@ -292,18 +300,24 @@ class _Replay:
         target: str,
         tensors: Iterable[Any],
         *,
-        only: Nature | None = None,
+        only: OriginKind | None = None,
         spare_masks: bool = False,
         among: Tensor | bool = True,
     ) -> None:
-        ledger = self.blame.ledger
+        origin_tracker = self.blame.origin_tracker
         for tensor in tensors:
-            for origin in ledger.origins_of(tensor, spare_masks=spare_masks, among=among):
-                if only in (None, origin.nature):
+            for origin in origin_tracker.origins_of(tensor, spare_masks=spare_masks, among=among):
+                if only in (None, origin.origin_kind):
                     # A copy, as a written inf's site moves on.
-                    kept = copy.copy(origin) if origin.nature is Nature.WRITTEN else origin
-                    self._findings.append(Finding(kept, target=target))
+                    kept = (
+                        copy.copy(origin)
+                        if origin.origin_kind is OriginKind.INTENDED_INF
+                        else origin
+                    )
+                    self._findings.append(ReplayResult(kept, target=target))
 
 
 def _is_spoilt(seed: Tensor | float) -> bool:
-    return spoilt_values(seed) is not None if isinstance(seed, Tensor) else not math.isfinite(seed)
+    return (
+        nonfinite_values(seed) is not None if isinstance(seed, Tensor) else not math.isfinite(seed)
+    )

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
-from pystate._common.tracing import Site, written_arguments
+from pystate._common.tracing import OpLocation, written_arguments
 from pystate.kernels._unwrap import has_memory, unobserved
-from pystate.monitor._blame.tracer import Blame, CollectiveReached
+from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
 
 
-class TracelessTracer(Blame):
+class TracelessTracer(BlameTracer):
     """It follows no value. It undoes each write to memory that the replay has not made itself."""
 
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
@@ -30,7 +30,9 @@ class TracelessTracer(Blame):
         while self._generators:
             self._generators.pop()()
 
-    def run(self, site: Site, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if "c10d" in func.namespace:
             raise CollectiveReached("the model needs a collective, as SyncBatchNorm does.")
         self.saw_backward |= site.backward

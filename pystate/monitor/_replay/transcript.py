@@ -14,29 +14,32 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.wrappers import wrapped_by
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._blame.tracer import Blame
+from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.recording import current_autocast
 from pystate.monitor._tape import boundaries
-from pystate.monitor._tape.book import EntryBook
-from pystate.monitor._tape.entries import Entry, Held, results_in
+from pystate.monitor._tape.entries import ExternalValue, TapeEntry, results_in
 from pystate.monitor._tape.portable import NotPortable, to_data
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
+from pystate.monitor._tape.registry import TensorRegistry
 
 # Of a larger module outside the model, such as a teacher, only the results are held.
 _LARGEST_OPENED_BYTES = 16 << 20
 
 
-class _CopyingBook(EntryBook):
-    def __init__(self, max_bytes: float, blame: Blame, originals: dict[int, Any]) -> None:
+class _CopyingRegistry(TensorRegistry):
+    def __init__(self, max_bytes: float, blame: BlameTracer, originals: dict[int, Any]) -> None:
         super().__init__(max_bytes)
-        self._ledger, self._originals = blame.ledger, originals
+        self._origin_tracker, self._originals = blame.origin_tracker, originals
 
-    def _keep_object(self, value: Any, entry: Entry) -> Any:
-        if not isinstance(value, nn.Parameter) or self._ledger.source_of(value)[0] == "weight":
+    def _keep_object(self, value: Any, entry: TapeEntry) -> Any:
+        if (
+            not isinstance(value, nn.Parameter)
+            or self._origin_tracker.source_of(value)[0] == "weight"
+        ):
             return value
         held = self._hold(value.detach())
         held.requires_grad = value.requires_grad
@@ -44,9 +47,9 @@ class _CopyingBook(EntryBook):
         entry.sources.append(held)
         return held
 
-    def _hold(self, value: Any) -> Held:
+    def _hold(self, value: Any) -> ExternalValue:
         held = super()._hold(value)
-        if (source := self._ledger.source_of(value))[0] != "other":
+        if (source := self._origin_tracker.source_of(value))[0] != "other":
             held.source = source
         if id(value) in self._originals:  # The incident holds the batch anyway.
             held.values, held.is_copy = self._originals[id(value)], True
@@ -58,10 +61,18 @@ class Transcriber(TapeRecorder):
     """`originals` has the saved batch's tensors, by the ids of the copies that the replay uses."""
 
     def __init__(
-        self, blame: Blame, anatomy: Anatomy, max_bytes: float, originals: dict[int, Any]
+        self,
+        blame: BlameTracer,
+        model_index: ModelIndex,
+        max_bytes: float,
+        originals: dict[int, Any],
     ) -> None:
-        super().__init__(_CopyingBook(max_bytes, blame, originals))
-        self._blame, self._anatomy, self._own = blame, anatomy, set(map(id, anatomy.names))
+        super().__init__(_CopyingRegistry(max_bytes, blame, originals))
+        self._blame, self._model_index, self._own = (
+            blame,
+            model_index,
+            set(map(id, model_index.names)),
+        )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -78,8 +89,8 @@ class Transcriber(TapeRecorder):
         """The tape as plain data, or the reason why it cannot be saved."""
         try:
             with unobserved():
-                self.losses = list(filter(None, map(self.book.result_for, losses)))
-            return to_data(self.cut(returned, suspects, has_raised=True), self._anatomy)
+                self.losses = list(filter(None, map(self.registry.result_for, losses)))
+            return to_data(self.cut(returned, suspects, has_raised=True), self._model_index)
         except NotPortable as reason:
             return str(reason)
 
@@ -123,7 +134,7 @@ def _runs_its_own_forward(module: nn.Module) -> bool:
     return getattr(forward, "__func__", forward) is own
 
 
-def _noting_the_wrapper(entry: Entry, call: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_the_wrapper(entry: TapeEntry, call: Callable[..., Any]) -> Callable[..., Any]:
     """accelerate wraps a forward in autocast, and casts its results. A new model has no wrapper."""
 
     def noting(*args: Any, **kwargs: Any) -> Any:
@@ -139,9 +150,9 @@ def _noting_the_wrapper(entry: Entry, call: Callable[..., Any]) -> Callable[...,
 class _AutocastProbe(TorchFunctionMode):
     """Gives the entry the autocast of its first operation."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: TapeEntry) -> None:
         super().__init__()
-        self._entry: Entry | None = entry
+        self._entry: TapeEntry | None = entry
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         autocast, result = current_autocast(), func(*args, **kwargs or {})

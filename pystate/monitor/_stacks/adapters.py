@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.distributed import is_dtensor
+from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import loaded_class
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.base import Stack
@@ -56,9 +56,11 @@ def refuse_unknown_gradients(model: nn.Module) -> None:
             raise TypeError(_MEGATRON.format(f"the gradient of {name} lies in its main_grad"))
 
 
-def adapt_optimizers(optimizers: list[Any], anatomy: Anatomy) -> list[WatchedOptimizer]:
+def adapt_optimizers(optimizers: list[Any], model_index: ModelIndex) -> list[WatchedOptimizer]:
     """One that is a part of another gets no adapter of its own."""
-    adapters = list({id(x.optimizer): x for x in (_adapt(y, anatomy) for y in optimizers)}.values())
+    adapters = list(
+        {id(x.optimizer): x for x in (_adapt(y, model_index) for y in optimizers)}.values()
+    )
     inner = {id(part) for one in adapters for part in one.parts() if part is not one.optimizer}
     return [one for one in adapters if id(one.optimizer) not in inner]
 
@@ -77,21 +79,21 @@ def stacks_of_wrappers(modules: Iterable[nn.Module]) -> list[Stack]:
     return [adapter(one) for one in modules for kind, adapter in kinds if isinstance(one, kind)]
 
 
-def stacks_of(anatomy: Anatomy, wrappers: Iterable[nn.Module]) -> list[Stack]:
-    shards = list(filter(is_dtensor, anatomy.model.parameters()))
+def stacks_of(model_index: ModelIndex, wrappers: Iterable[nn.Module]) -> list[Stack]:
+    shards = list(filter(is_dtensor, model_index.model.parameters()))
     meshes = [MeshStack(shards)] if shards else []
-    return [*stacks_of_wrappers(dict.fromkeys([*wrappers, *anatomy.names])), *meshes]
+    return [*stacks_of_wrappers(dict.fromkeys([*wrappers, *model_index.names])), *meshes]
 
 
-def _adapt(optimizer: Any, anatomy: Anatomy) -> WatchedOptimizer:
+def _adapt(optimizer: Any, model_index: ModelIndex) -> WatchedOptimizer:
     if (engine := find_engine(optimizer)) is not None:
-        return adapt_engine(engine, anatomy)
+        return adapt_engine(engine, model_index)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"watch: no engine steps this {type(optimizer).__name__}. Keep it alive.")
     if getattr(optimizer, "is_paged", False):
-        return WatchedPages(optimizer, anatomy)
+        return WatchedPages(optimizer, model_index)
     known = (_BY_CLASS.get(kind.__name__) for kind in type(optimizer).__mro__)
-    return next(filter(None, known), WatchedOptimizer)(optimizer, anatomy)
+    return next(filter(None, known), WatchedOptimizer)(optimizer, model_index)
 
 
 def _is_optimizer(value: Any) -> bool:

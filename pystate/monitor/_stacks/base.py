@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 
 
 class StepReached(BaseException):
@@ -26,18 +26,18 @@ class Span(NamedTuple):
         return cls(frozenset(dist.get_process_group_ranks(group)), (group,))
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """The part of a weight that this rank holds. Ranks with the same piece are replicas."""
 
     number: int = 0
     out_of: int = 1
 
     @classmethod
-    def in_group(cls, group: Any = None) -> "Piece":
+    def in_group(cls, group: Any = None) -> "Shard":
         return cls(dist.get_rank(group), dist.get_world_size(group))
 
 
-class WholeWeight(NamedTuple):
+class FullWeight(NamedTuple):
     nbytes: int
     is_trainable: bool
     fetch: Callable[[], Tensor]
@@ -59,7 +59,7 @@ class Stack:
         """The ranks that must agree."""
         raise NotImplementedError
 
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         """By the ids of the parameters that it holds."""
         raise NotImplementedError
 
@@ -71,6 +71,6 @@ class Stack:
         """A sentence, if a fault has reached state of its own that dropping the update leaves."""
         return None
 
-    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+    def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
         """For those that it shards, by their names. None stands for a parameter of its own."""
         return {}

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.patching import replaced
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Concern
-from pystate.monitor._stacks.base import Piece, Span, Stack
+from pystate.monitor._live.ranks import PollRequest
+from pystate.monitor._stacks.base import Shard, Span, Stack
 
 
 class DataParallelStack(Stack):
@@ -35,11 +35,11 @@ class DataParallelStack(Stack):
     def spans(self) -> list[Span]:
         return [Span.of(self._wrapper.process_group)]
 
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         """Those that it is told to ignore, such as experts, are each rank's own."""
         reduced = set(map(id, self._wrapper._module_parameters))
-        own = Piece.in_group(self._wrapper.process_group)
-        return {id(x): Piece() if id(x) in reduced else own for x in self._wrapper.parameters()}
+        own = Shard.in_group(self._wrapper.process_group)
+        return {id(x): Shard() if id(x) in reduced else own for x in self._wrapper.parameters()}
 
     def skip_obstacle(self) -> str | None:
         for _, state in self._wrapper._comm_hooks:
@@ -71,8 +71,8 @@ class WatchedRedundancyOptimizer(WatchedOptimizer):
 
     splits_state = True
 
-    def __init__(self, optimizer: Any, anatomy: Anatomy) -> None:
-        super().__init__(optimizer, anatomy)
+    def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
+        super().__init__(optimizer, model_index)
         self.can_stop_update = self.shows_gradients = not optimizer._overlap_with_ddp
         self.shows_state = self.can_stop_update
 
@@ -88,15 +88,15 @@ class WatchedRedundancyOptimizer(WatchedOptimizer):
         return [] if self.can_stop_update else [overlapping]
 
 
-class Follower(Protocol):
-    def follow(self, wrappers: list[nn.Module], concern: Concern) -> None:
+class JoinedRank(Protocol):
+    def follow(self, wrappers: list[nn.Module], request: PollRequest) -> None:
         """Do as the other ranks do after this poll, if one of these wraps the own model."""
 
 
-_followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+_followers: weakref.WeakSet[JoinedRank] = weakref.WeakSet()
 
 
-def follow_when_joined(follower: Follower) -> Callable[[], None]:
+def follow_when_joined(follower: JoinedRank) -> Callable[[], None]:
     """Returns the function that ends it."""
     _patch_join()
     _followers.add(follower)
@@ -113,7 +113,7 @@ def _patch_join() -> None:
         wrappers = [one for one in join._joinables if isinstance(one, nn.Module)]
         while (total := count(join)) < 0:
             for follower in list(_followers):
-                follower.follow(wrappers, Concern.of_total(total))
+                follower.follow(wrappers, PollRequest.of_total(total))
         return total
 
     Join._get_num_nonjoined_procs = count_and_answer_polls  # type: ignore[method-assign]

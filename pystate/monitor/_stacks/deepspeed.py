@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.patching import replaced
 from pystate._common.wrappers import loaded_class
 from pystate.kernels import scan
 from pystate.monitor._live.bounds import Groups
 from pystate.monitor._live.optimizers import LossScale, StepListener, WatchedOptimizer
-from pystate.monitor._stacks.base import Piece, Span, Stack, StepReached, WholeWeight
+from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack, StepReached
 from pystate.monitor._tape.boundaries import without_tape
 
 # A replay under stage 3 keeps so many whole gradients, as all of them would not fit.
@@ -36,18 +36,18 @@ def find_engine(optimizer: Any) -> Any:
     return None
 
 
-def adapt_engine(engine: Any, anatomy: Anatomy) -> WatchedOptimizer:
+def adapt_engine(engine: Any, model_index: ModelIndex) -> WatchedOptimizer:
     if engine.pipeline_parallelism:
         raise TypeError(
             "watch cannot follow DeepSpeed's pipeline engine, whose schedule it cannot replay. "
             "Use ZeRO, or DebugUnderflowOverflow for the forward alone."
         )
     if isinstance(engine.optimizer, Optimizer):
-        return WatchedEngine(engine, anatomy)
+        return WatchedEngine(engine, model_index)
     classes = {kind.__name__ for kind in type(engine.optimizer).__mro__}
     for name, adapter in _ADAPTERS.items():
         if name in classes:
-            return adapter(engine, anatomy)
+            return adapter(engine, model_index)
     raise TypeError(f"watch does not know DeepSpeed's {type(engine.optimizer).__name__}. Use ZeRO.")
 
 
@@ -60,11 +60,11 @@ class EngineStack(Stack):
     def spans(self) -> list[Span]:
         return [Span.of(None)]  # Without pipeline stages, one engine spans all ranks.
 
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         """It marks the parameters of experts as not being reduced."""
-        own = Piece.in_group()
+        own = Shard.in_group()
         return {
-            id(one): own if self.shards_weights or not getattr(one, "allreduce", True) else Piece()
+            id(one): own if self.shards_weights or not getattr(one, "allreduce", True) else Shard()
             for one in self._engine.module.parameters()
         }
 
@@ -106,12 +106,12 @@ class EngineStack(Stack):
                 stack.callback(engine.optimizer._partition_all_parameters)
             yield
 
-    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+    def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
         shards: dict[str, Any] = {
-            name: one for name, one in anatomy.parameters().items() if hasattr(one, "ds_numel")
+            name: one for name, one in model_index.parameters().items() if hasattr(one, "ds_numel")
         }
         return {
-            name: WholeWeight(x.ds_numel * x.element_size(), x.requires_grad, partial(_gather, x))
+            name: FullWeight(x.ds_numel * x.element_size(), x.requires_grad, partial(_gather, x))
             for name, x in shards.items()
         }
 
@@ -121,9 +121,9 @@ class WatchedEngine(WatchedOptimizer):
 
     sees_loss = True
 
-    def __init__(self, engine: Any, anatomy: Anatomy) -> None:
+    def __init__(self, engine: Any, model_index: ModelIndex) -> None:
         self.wrapper = self._engine = engine
-        super().__init__(engine.optimizer, anatomy)
+        super().__init__(engine.optimizer, model_index)
 
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
         own = self._engine.backward
@@ -156,7 +156,7 @@ class WatchedHalfPrecision(WatchedEngine):
 
     def names_of(self, parameters: Any) -> list[str]:
         places = {id(one): f"master partition {n}" for n, one in enumerate(self.trained())}
-        own = {id(parameter): name for name, parameter in self._anatomy.parameters().items()}
+        own = {id(parameter): name for name, parameter in self._model_index.parameters().items()}
         return [own.get(id(one)) or places.get(id(one), "a parameter") for one in parameters]
 
     def updated(self, gradients: list[Tensor | None]) -> list[Tensor]:
@@ -244,8 +244,8 @@ class WatchedStages1And2(WatchedPartitions):
 
 
 class WatchedStage3(WatchedPartitions):
-    def __init__(self, engine: Any, anatomy: Anatomy) -> None:
-        super().__init__(engine, anatomy)
+    def __init__(self, engine: Any, model_index: ModelIndex) -> None:
+        super().__init__(engine, model_index)
         self.shows_gradients = self.shows_state = not self.optimizer.swap_optimizer
 
     def blind_spots(self) -> list[str]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy, qualified
 from pystate._common.distributed import is_dtensor, own_rank
-from pystate.monitor._stacks.base import Piece, Span, Stack, WholeWeight
+from pystate._common.model_index import ModelIndex, qualified
+from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
 
 
 class MeshStack(Stack):
@@ -26,13 +26,13 @@ class MeshStack(Stack):
             for mesh in self._meshes
         ]
 
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         return {id(one): _piece_of(one) for one in self._shards}
 
-    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
-        shards = {name: one for name, one in anatomy.parameters().items() if is_dtensor(one)}
+    def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
+        shards = {name: one for name, one in model_index.parameters().items() if is_dtensor(one)}
         return {
-            name: WholeWeight(x.numel() * x.element_size(), x.requires_grad, partial(_gather, x))
+            name: FullWeight(x.numel() * x.element_size(), x.requires_grad, partial(_gather, x))
             for name, x in shards.items()
         }
 
@@ -57,24 +57,24 @@ class FlatStack(Stack):
         )
         return [Span(grid, (*shards.groups, *replicas.groups))]
 
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         if (flat := self._unit._flat_param) is None:
             return {}
         is_sharded = self._unit._handle.uses_sharded_strategy
-        piece = Piece.in_group(self._unit.process_group) if is_sharded else Piece()
+        piece = Shard.in_group(self._unit.process_group) if is_sharded else Shard()
         return {id(one): piece for one in (flat, *(flat._params or ()))}
 
-    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
+    def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
         if (flat := self._unit._flat_param) is None:
             return {}
-        weights: dict[str, WholeWeight | None] = {
-            name: None for name, one in anatomy.parameters().items() if one is flat
+        weights: dict[str, FullWeight | None] = {
+            name: None for name, one in model_index.parameters().items() if one is flat
         }
         originals = flat._params or [flat] * len(flat._shapes)
         for (key, module, _), shape, original in zip(
             flat._param_infos, flat._shapes, originals, strict=True
         ):
-            weights[qualified(anatomy.names[module], key)] = WholeWeight(
+            weights[qualified(model_index.names[module], key)] = FullWeight(
                 shape.numel() * flat.element_size(),
                 original.requires_grad,
                 partial(self._summon, module, key),
@@ -87,14 +87,14 @@ class FlatStack(Stack):
         return whole
 
 
-def _piece_of(shard: Any) -> Piece:
+def _piece_of(shard: Any) -> Shard:
     mesh, number, out_of = shard.device_mesh, 0, 1
     for placement, place, size in zip(
         shard.placements, mesh.get_coordinate() or (), mesh.shape, strict=False
     ):
         if not placement.is_replicate():
             number, out_of = number * size + place, out_of * size
-    return Piece(number, out_of)
+    return Shard(number, out_of)
 
 
 def _gather(shard: Any) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.tracing import is_replaying
 from pystate.monitor._live.bounds import Groups
 from pystate.monitor._live.optimizers import StepListener, WatchedOptimizer
@@ -25,8 +25,8 @@ class WatchedLayers(WatchedOptimizer):
     can_stop_update = False
     replay_obstacle = "the updates in backward have already changed the weights."
 
-    def __init__(self, optimizer: Any, anatomy: Anatomy) -> None:
-        super().__init__(optimizer, anatomy)
+    def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
+        super().__init__(optimizer, model_index)
         self._layers: dict[Tensor, Any] = optimizer.optimizer_dict
         self._scans = StepScans()
 

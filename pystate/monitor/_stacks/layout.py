@@ -9,20 +9,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pystate._common.anatomy import Anatomy
-from pystate._common.distributed import carrier, has_group
+from pystate._common.distributed import collective_device, has_group
+from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import running_wrapper_of, spreads_over_devices
 from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import Ranks
+from pystate.monitor._live.ranks import RankGroup
 from pystate.monitor._live.totals import Shares
 from pystate.monitor._stacks.adapters import stacks_of
-from pystate.monitor._stacks.base import Piece, Span, Stack, WholeWeight
+from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
 
 
 @dataclass(frozen=True)
-class Layout:
+class StackLayout:
     stacks: list[Stack]
-    ranks: Ranks | None
+    ranks: RankGroup | None
     """None if no other rank is known to train this model. They may be doing something else."""
     is_given: bool = False
     """The user has named the ranks."""
@@ -51,7 +51,7 @@ class Layout:
         )
 
     @cached_property
-    def pieces(self) -> dict[int, Piece]:
+    def pieces(self) -> dict[int, Shard]:
         """By the ids of the parameters that some stack holds. One may shard what another copies."""
         pairs = (pair for one in self.stacks for pair in one.pieces().items())
         return dict(sorted(pairs, key=lambda pair: pair[1].out_of))
@@ -61,14 +61,14 @@ class Layout:
             return 1.0
         parameters, size = watched.parameters(), len(self.ranks.members)
         if (key := (watched, len(parameters))) not in self._shares:
-            shares = [self.pieces.get(id(one), Piece()).out_of / size for one in parameters]
+            shares = [self.pieces.get(id(one), Shard()).out_of / size for one in parameters]
             self._shares[key] = next(iter(shares), 1.0)
             if len(set(shares)) > 1:
                 self._shares[key] = torch.tensor(shares, device=self.ranks.device)
         return self._shares[key]
 
-    def whole_weights(self, anatomy: Anatomy) -> dict[str, WholeWeight | None]:
-        return {n: x for one in self.stacks for n, x in one.whole_weights(anatomy).items()}
+    def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
+        return {n: x for one in self.stacks for n, x in one.full_weights(model_index).items()}
 
 
 class LayoutFinder:
@@ -77,20 +77,22 @@ class LayoutFinder:
     `group` is a process group, "world", "alone", or None to go by the stacks.
     """
 
-    def __init__(self, anatomy: Anatomy, wrappers: Collection[nn.Module], group: Any) -> None:
-        self._anatomy, self._wrappers, self._group = anatomy, wrappers, group
-        self._layout = Layout([], None)
+    def __init__(
+        self, model_index: ModelIndex, wrappers: Collection[nn.Module], group: Any
+    ) -> None:
+        self._model_index, self._wrappers, self._group = model_index, wrappers, group
+        self._layout = StackLayout([], None)
         self._seen: tuple[int, Any] | None = None
 
-    def find(self, renew: bool = False) -> Layout:
+    def find(self, renew: bool = False) -> StackLayout:
         now = len(self._wrappers), id(dist.group.WORLD) if has_group() else None
         if renew or now != self._seen:
-            stacks = stacks_of(self._anatomy, self._wrappers)
-            self._layout = Layout(stacks, self._ranks_of(stacks), self._group is not None)
+            stacks = stacks_of(self._model_index, self._wrappers)
+            self._layout = StackLayout(stacks, self._ranks_of(stacks), self._group is not None)
             self._seen = now
         return self._layout
 
-    def _ranks_of(self, stacks: list[Stack]) -> Ranks | None:
+    def _ranks_of(self, stacks: list[Stack]) -> RankGroup | None:
         if not has_group() or self._group == "alone":
             return None
         if self._group is None:
@@ -101,9 +103,9 @@ class LayoutFinder:
         if len(members) < 2:
             return None
         groups = _fewest_groups(spans, members)
-        parameters = list(self._anatomy.model.parameters())
-        device = carrier(parameters, any(not one.is_cpu for one in parameters), groups[0])
-        return Ranks(groups, tuple(sorted(members)), device, any(x.may_join for x in stacks))
+        parameters = list(self._model_index.model.parameters())
+        device = collective_device(parameters, any(not one.is_cpu for one in parameters), groups[0])
+        return RankGroup(groups, tuple(sorted(members)), device, any(x.may_join for x in stacks))
 
 
 def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ _MOST_VALUES_IN_A_RESULT = 2000
 
 
 @dataclass(eq=False)
-class Entry:
+class TapeEntry:
     """One call: of a torch function, or of a module, a compiled function or a custom Function.
 
     An entry lives as long as something that depends on it does. So the entries of an evaluation
@@ -31,7 +31,7 @@ class Entry:
     """None once the entry has been dropped."""
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    sources: list["Entry | Held"] = field(default_factory=list)
+    sources: list["TapeEntry | ExternalValue"] = field(default_factory=list)
     """What it reads, and the latest in-place writes to that."""
     line: Line = NO_LINE
     own_line: Line = NO_LINE
@@ -55,16 +55,16 @@ class Entry:
         self.args, self.kwargs, self.sources = (), {}, []
 
 
-class Result:
+class EntryOutput:
     """Stands for a tensor or an object that an earlier entry returned."""
 
     __slots__ = "entry", "path"
 
-    def __init__(self, entry: Entry, path: ResultPath) -> None:
+    def __init__(self, entry: TapeEntry, path: ResultPath) -> None:
         self.entry, self.path = entry, path
 
 
-class Held:
+class ExternalValue:
     """A tensor or an array from outside the step. A plain tensor is not copied until it must be."""
 
     source: tuple[str, str] | None = None
@@ -92,12 +92,12 @@ class Held:
 class Tape:
     """The entries that a replay needs, in their order."""
 
-    entries: list[Entry]
+    entries: list[TapeEntry]
     returned: Any = None
     """What a replay returns, in the form of an entry's argument."""
-    suspects: list[Result] = field(default_factory=list)
+    suspects: list[EntryOutput] = field(default_factory=list)
     """Results that were not finite when an exception was raised."""
-    losses: list[Result] = field(default_factory=list)
+    losses: list[EntryOutput] = field(default_factory=list)
     """Those that were given to `check`. Each backward has its own besides."""
     dropped: int = 0
     """So many needed entries cannot be played, as they or their inputs have been dropped."""
@@ -105,17 +105,17 @@ class Tape:
     """So many cannot, as an input has been changed where the tape could not see it."""
 
     @classmethod
-    def leading_to(cls, roots: Iterable[Entry]) -> "Tape":
+    def leading_to(cls, roots: Iterable[TapeEntry]) -> "Tape":
         needed, waiting = set(), list(roots)
         while waiting:
             if (entry := waiting.pop()) not in needed:
                 needed.add(entry)
-                waiting += [one for one in entry.sources if isinstance(one, Entry)]
+                waiting += [one for one in entry.sources if isinstance(one, TapeEntry)]
         dropped: set[Any] = set()
         overwritten: set[Any] = set()
         entries = []
         for entry in sorted(needed, key=lambda one: one.number):
-            held = [one for one in entry.sources if isinstance(one, Held)]
+            held = [one for one in entry.sources if isinstance(one, ExternalValue)]
             if entry.function is None or not dropped.isdisjoint(entry.sources):
                 dropped.add(entry)
             elif any(one.is_stale for one in held) or not overwritten.isdisjoint(entry.sources):
@@ -126,7 +126,9 @@ class Tape:
 
     @property
     def has_gaps(self) -> bool:
-        held = (one for entry in self.entries for one in entry.sources if isinstance(one, Held))
+        held = (
+            one for entry in self.entries for one in entry.sources if isinstance(one, ExternalValue)
+        )
         return bool(self.dropped or self.overwritten) or any(one.has_history for one in held)
 
 

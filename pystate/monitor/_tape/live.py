@@ -12,9 +12,9 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.outputs import is_inexact
 from pystate.monitor._tape import boundaries
-from pystate.monitor._tape.book import EntryBook
-from pystate.monitor._tape.entries import Entry
+from pystate.monitor._tape.entries import TapeEntry
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
+from pystate.monitor._tape.registry import TensorRegistry
 
 _MOST_LOSSES = 256
 
@@ -30,7 +30,7 @@ class LiveTape(TapeRecorder):
     """It gets the callee of each call that is one entry, and may replace the call."""
 
     def __init__(self) -> None:
-        super().__init__(EntryBook(0))
+        super().__init__(TensorRegistry(0))
         self.users: weakref.WeakSet[TapeUser] = weakref.WeakSet()
         self._thread = threading.get_ident()
         self._is_paused = self._roots_are_old = False
@@ -46,7 +46,7 @@ class LiveTape(TapeRecorder):
             tape = this_thread.recorder = cls()
             tape.put_on()
         tape.users.add(user)
-        tape.book.budget.limit = max(tape.book.budget.limit, max_bytes)
+        tape.registry.budget.limit = max(tape.registry.budget.limit, max_bytes)
         return tape
 
     def leave(self, user: TapeUser) -> None:
@@ -82,14 +82,14 @@ class LiveTape(TapeRecorder):
     def add_loss(self, loss: Any) -> None:
         """Have a replay compute it, although no backward may follow."""
         with unobserved():
-            if (result := self.book.result_for(loss)) is not None:
+            if (result := self.registry.result_for(loss)) is not None:
                 self.losses = [*self.losses[-_MOST_LOSSES:], result]
 
     def note_backward(self, loss: Tensor) -> None:
         """For a backward that a library runs in its own way, with the tape off."""
         self._noting(self._before, Tensor.backward, (loss,), {})
 
-    def add_root(self, entry: Entry) -> None:
+    def add_root(self, entry: TapeEntry) -> None:
         if self._roots_are_old:
             self.roots, self._roots_are_old = [], False
         super().add_root(entry)
@@ -105,7 +105,7 @@ class LiveTape(TapeRecorder):
             self.roots = []
         if is_update:
             with unobserved():
-                self.book.end_step(others)
+                self.registry.end_step(others)
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
         losses = [one for one in outputs if is_inexact(one) and one.numel() == 1]
@@ -119,4 +119,4 @@ class LiveTape(TapeRecorder):
             this_thread.recorder = None
         self._patches.close()
         with unobserved():
-            self.book.end_step(0)
+            self.registry.end_step(0)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Reference, is_storable
+from pystate._common.model_index import ModelIndex
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import copy_batch
-from pystate.monitor._tape.entries import Entry, Held, Result, Tape, restored
+from pystate.monitor._tape.entries import EntryOutput, ExternalValue, Tape, TapeEntry, restored
 from pystate.monitor._tape.functions import OPERATORS, VIEWING_ATTRIBUTES
 
 # These are tensor operations too, although aten has none of that name.
@@ -35,19 +35,21 @@ class NotPortable(Exception):
     """The message completes the sentence "The step could not be saved, because it ..."."""
 
 
-def to_data(tape: Tape, anatomy: Anatomy) -> dict[str, Any]:
+def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
     if tape.has_gaps:
         overfull = "does not fit max_replay_bytes"
         raise NotPortable(overfull if tape.dropped else "runs code that a tape cannot see")
-    modules = {id(one): anatomy.plain_name(name) for one, name in anatomy.names.items()}
-    parameters = {id(one): anatomy.plain_name(name) for name, one in anatomy.parameters().items()}
-    is_on_cpu = all(device.type == "cpu" for device in anatomy.devices())
-    held: dict[Held, int] = {}
+    modules = {id(one): model_index.plain_name(name) for one, name in model_index.names.items()}
+    parameters = {
+        id(one): model_index.plain_name(name) for name, one in model_index.parameters().items()
+    }
+    is_on_cpu = all(device.type == "cpu" for device in model_index.devices())
+    held: dict[ExternalValue, int] = {}
 
     def encode_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Result):
+        if isinstance(leaf, EntryOutput):
             return Reference(("result", leaf.entry.number, leaf.path))
-        if isinstance(leaf, Held):
+        if isinstance(leaf, ExternalValue):
             return Reference(("held", held.setdefault(leaf, len(held))))
         if id(leaf) in parameters:
             return Reference(("parameter", parameters[id(leaf)]))
@@ -55,7 +57,7 @@ def to_data(tape: Tape, anatomy: Anatomy) -> dict[str, Any]:
             raise NotPortable(f"passes on a {type(leaf).__name__}")
         return leaf
 
-    def encode(entry: Entry) -> dict[str, Any]:
+    def encode(entry: TapeEntry) -> dict[str, Any]:
         is_module = id(entry.function) in modules
         return {
             "number": entry.number,
@@ -85,14 +87,18 @@ def to_data(tape: Tape, anatomy: Anatomy) -> dict[str, Any]:
     return data
 
 
-def from_data(data: dict[str, Any], anatomy: Anatomy, device: torch.device) -> Tape:
+def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.device) -> Tape:
     """For a model that lies on `device`."""
-    modules = {anatomy.plain_name(name): one for one, name in anatomy.names.items()}
-    parameters = {anatomy.plain_name(name): one for name, one in anatomy.parameters().items()}
-    entries: dict[int, Entry] = {}
+    modules = {model_index.plain_name(name): one for one, name in model_index.names.items()}
+    parameters = {
+        model_index.plain_name(name): one for name, one in model_index.parameters().items()
+    }
+    entries: dict[int, TapeEntry] = {}
     held = []
     for stored in data["held"]:
-        held.append(Held(copy_batch(stored["values"], None if stored["stays_on_cpu"] else device)))
+        held.append(
+            ExternalValue(copy_batch(stored["values"], None if stored["stays_on_cpu"] else device))
+        )
         held[-1].requires_grad, held[-1].source = stored["requires_grad"], stored["source"]
 
     def decode(value: Any, sources: list[Any]) -> Outline:
@@ -103,14 +109,14 @@ def from_data(data: dict[str, Any], anatomy: Anatomy, device: torch.device) -> T
             if kind == "parameter":
                 return _own(parameters, key, "parameter")
             sources.append(held[key] if kind == "held" else entries[key])
-            return held[key] if kind == "held" else Result(entries[key], *path)
+            return held[key] if kind == "held" else EntryOutput(entries[key], *path)
 
         return Outline(value, decode_leaf)
 
     for stored in data["entries"]:
         name = stored["function"]
         function = _own(modules, name, "module") if stored["is_module"] else _function_named(name)
-        entry = Entry(stored["number"], function, **{key: stored[key] for key in _SETTINGS})
+        entry = TapeEntry(stored["number"], function, **{key: stored[key] for key in _SETTINGS})
         entry.args = tuple(decode(one, entry.sources) for one in stored["args"])
         entry.kwargs = {key: decode(one, entry.sources) for key, one in stored["kwargs"].items()}
         entry.devices = [device]
@@ -122,7 +128,7 @@ def from_data(data: dict[str, Any], anatomy: Anatomy, device: torch.device) -> T
 
 
 def _is_made(leaf: Any) -> bool:
-    return isinstance(leaf, (Result, Held, float))
+    return isinstance(leaf, (EntryOutput, ExternalValue, float))
 
 
 def _own(table: dict[str, Any], name: str, kind: str) -> Any:

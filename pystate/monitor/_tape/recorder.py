@@ -19,29 +19,29 @@ from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.copies import SMALL_BYTES
 from pystate.monitor._live.observer import is_traced
 from pystate.monitor._live.recording import current_autocast
-from pystate.monitor._tape.book import EntryBook
-from pystate.monitor._tape.entries import Entry, Result, Tape, results_in
+from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry, results_in
 from pystate.monitor._tape.functions import Effect, traits_of
+from pystate.monitor._tape.registry import TensorRegistry
 
 
-class _Thread(threading.local):
+class _TapeThreadState(threading.local):
     recorder: "TapeRecorder | None" = None
 
 
-this_thread = _Thread()
+this_thread = _TapeThreadState()
 
 
 class TapeRecorder(TorchFunctionMode):
     """Each function runs just as it was called. A call that cannot be noted leaves a gap."""
 
-    def __init__(self, book: EntryBook) -> None:
+    def __init__(self, registry: TensorRegistry) -> None:
         super().__init__()
-        self.book = book
-        self.roots: list[Entry] = []
+        self.registry = registry
+        self.roots: list[TapeEntry] = []
         """The entries that count by themselves, such as each backward."""
-        self.unfinished: Entry | None = None
+        self.unfinished: TapeEntry | None = None
         """The call that is running, or that an exception has left."""
-        self.losses: list[Result] = []
+        self.losses: list[EntryOutput] = []
         """Those that count although no backward may follow."""
         self.is_stopped = False
 
@@ -85,16 +85,16 @@ class TapeRecorder(TorchFunctionMode):
         return call, self.unfinished
 
     @never_compiled
-    def end_call(self, entry: Entry | None, result: Any) -> None:
+    def end_call(self, entry: TapeEntry | None, result: Any) -> None:
         self.unfinished = None
         if entry is not None:
             self._noting(self._add_results, entry, result)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self._noting(self.book.forget, tensor)
+            self._noting(self.registry.forget, tensor)
 
-    def add_root(self, entry: Entry) -> None:
+    def add_root(self, entry: TapeEntry) -> None:
         self.roots.append(entry)
         # A loop may run backward for ever without an update. The budget has dropped those entries.
         if len(self.roots) > 2 and self.roots[1].function is None:
@@ -105,12 +105,12 @@ class TapeRecorder(TorchFunctionMode):
     ) -> Tape:
         """The entries that lead to the roots, to these values, and to a call that has raised."""
         with unobserved():
-            last = Entry(-1, None)
-            kept = self.book.keep(returned, last)
-            results = list(filter(None, map(self.book.result_for, suspects)))
+            last = TapeEntry(-1, None)
+            kept = self.registry.keep(returned, last)
+            results = list(filter(None, map(self.registry.result_for, suspects)))
             roots = [*self.roots, self.unfinished if has_raised else None, *last.sources]
             roots += [one.entry for one in (*results, *self.losses)]
-            tape = Tape.leading_to(one for one in roots if isinstance(one, Entry))
+            tape = Tape.leading_to(one for one in roots if isinstance(one, TapeEntry))
         tape.returned, tape.suspects, tape.losses = kept, results, list(self.losses)
         return tape
 
@@ -132,13 +132,13 @@ class TapeRecorder(TorchFunctionMode):
         except Exception:  # A tensor of a class that we do not know must not end the run.
             return None
 
-    def _before(self, func: Any, args: Any, kwargs: Any) -> tuple[Entry | None, Any] | None:
+    def _before(self, func: Any, args: Any, kwargs: Any) -> tuple[TapeEntry | None, Any] | None:
         """Returns the entry if it has to be made now, or else the state that `_after` needs."""
         effect, draws = traits_of(func)
         if effect is Effect.REPLACES:
             for tensor in tensors_in((args, kwargs)):
                 if tensor.is_leaf:
-                    self.book.forget(tensor)
+                    self.registry.forget(tensor)
             return None
         state = _state_now(args, kwargs, draws)
         if effect is Effect.DIFFERENTIATES:
@@ -151,13 +151,13 @@ class TapeRecorder(TorchFunctionMode):
         if not isinstance(target, Tensor):
             return None, state
         needs_grad = any(isinstance(one, Tensor) and one.requires_grad for one in args)
-        if not self.book.is_worth_writing(target, needs_grad):
-            self.book.forget(target)
+        if not self.registry.is_worth_writing(target, needs_grad):
+            self.registry.forget(target)
             return None
         func = Tensor.requires_grad_ if func.__name__ == "__set__" else func
         entry = self._new_entry(func, args, kwargs, state)
-        self.book.before_write(target)
-        self.book.after_write(target, entry)
+        self.registry.before_write(target)
+        self.registry.after_write(target, entry)
         return entry, None
 
     def _after(self, func: Any, args: Any, kwargs: Any, result: Any, state: Any) -> None:
@@ -181,23 +181,23 @@ class TapeRecorder(TorchFunctionMode):
             are_plain = has_memory(source) and has_memory(output)
             return are_plain and output.untyped_storage() is source.untyped_storage()
         is_large = source.numel() * source.element_size() > SMALL_BYTES
-        return effect is Effect.SELECTS and is_large and self.book.result_for(source) is None
+        return effect is Effect.SELECTS and is_large and self.registry.result_for(source) is None
 
-    def _begin_call(self, callee: Any, args: Any, kwargs: Any) -> Entry | None:
+    def _begin_call(self, callee: Any, args: Any, kwargs: Any) -> TapeEntry | None:
         state = _state_now(args, kwargs, draws=True)
         if isinstance(callee, nn.Module):
             state |= {"training": callee.training}
             state |= {"forward": vars(unwrapped(callee)).get("forward")}
         return self._new_entry(callee, args, kwargs, state)
 
-    def _new_entry(self, func: Any, args: Any, kwargs: Any, state: dict[str, Any]) -> Entry:
+    def _new_entry(self, func: Any, args: Any, kwargs: Any, state: dict[str, Any]) -> TapeEntry:
         if "generator" in state:
             kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
-        return self.book.new_entry(func, args, kwargs, **state, **self._position())
+        return self.registry.new_entry(func, args, kwargs, **state, **self._position())
 
-    def _add_results(self, entry: Entry, result: Any) -> None:
+    def _add_results(self, entry: TapeEntry, result: Any) -> None:
         for path, value in [((), result)] if isinstance(result, Tensor) else results_in(result):
-            self.book.add_result(value, entry, path)
+            self.registry.add_result(value, entry, path)
 
 
 def _state_now(args: Any, kwargs: Any, draws: bool) -> dict[str, Any]:

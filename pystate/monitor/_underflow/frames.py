@@ -28,7 +28,7 @@ class Frame(NamedTuple):
     starts_batch: int | None
 
 
-class _Value(NamedTuple):
+class _FrameValue(NamedTuple):
     name: str
     result: object  # that of a tensor, or the text for what was none
     quiet: bool = False
@@ -54,18 +54,18 @@ def _lines(frame: Frame) -> Iterator[str]:
             yield _line(value.result, value.name)
 
 
-def _values(frame: Frame) -> Iterator[_Value]:
-    def shown(root: str, path: Path, part: Any) -> Iterator[_Value]:
+def _values(frame: Frame) -> Iterator[_FrameValue]:
+    def shown(root: str, path: Path, part: Any) -> Iterator[_FrameValue]:
         if isinstance(part, int):
-            yield _Value(describe_path(root, path), frame.results[part])
+            yield _FrameValue(describe_path(root, path), frame.results[part])
         else:
-            yield _Value(describe_path(root, path), "None" if part is None else "not a tensor")
+            yield _FrameValue(describe_path(root, path), "None" if part is None else "not a tensor")
             yield from quiet(root, path, part)
 
-    def quiet(root: str, path: Path, part: Any) -> Iterator[_Value]:
+    def quiet(root: str, path: Path, part: Any) -> Iterator[_FrameValue]:
         for own, place in leaves(part, path):
             if isinstance(place, int):
-                yield _Value(describe_path(root, own), frame.results[place], True)
+                yield _FrameValue(describe_path(root, own), frame.results[place], True)
 
     parameters, args, kwargs, output = frame.outline
     first_names = {place: name for name, place in reversed(parameters.items())}

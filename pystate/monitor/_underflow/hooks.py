@@ -12,20 +12,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 
 Pattern = str | re.Pattern[str]
 
 
 class Listener(Protocol):
-    def _module_entered(self, site: "Site", module: nn.Module) -> None: ...
+    def _module_entered(self, site: "ModuleHooks", module: nn.Module) -> None: ...
 
     def _module_left(
-        self, site: "Site", module: nn.Module, args: Any, kwargs: Any, output: Any
+        self, site: "ModuleHooks", module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None: ...
 
 
-class Site:
+class ModuleHooks:
     """One module's hooks. A replica or a deep copy of the module calls the same site."""
 
     def __init__(self, listener: Listener | None = None) -> None:
@@ -62,17 +62,20 @@ class Site:
         elif self.listener is not None:
             self.listener._module_left(self, module, args, kwargs, output)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleHooks":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, ()  # a pickled model loads with hooks that do nothing
+        return ModuleHooks, ()  # a pickled model loads with hooks that do nothing
 
 
-class Sites:
+Site = ModuleHooks  # Models that earlier releases have pickled use this name.
+
+
+class ModelHooks:
     def __init__(self, model: nn.Module, listener: Listener, ignore: Sequence[Pattern]) -> None:
-        self.by_module: dict[nn.Module, Site] = {}
-        self._model, self._anatomy = model, Anatomy(model)
+        self.by_module: dict[nn.Module, ModuleHooks] = {}
+        self._model, self._model_index = model, ModelIndex(model)
         self._listener = listener
         self._ignore = ignore
         self._attach()
@@ -80,7 +83,7 @@ class Sites:
 
     def follow_changes(self) -> None:
         """Hook the modules that were added since the last call. Cheap when there are none."""
-        if self._anatomy.refresh():
+        if self._model_index.refresh():
             self._attach()
 
     def detach(self) -> None:
@@ -97,7 +100,7 @@ class Sites:
     def _attach(self) -> None:
         names = {
             module: name
-            for module, name in self._anatomy.names.items()
+            for module, name in self._model_index.names.items()
             # TorchScript allows no hooks; its parent's frame still covers what it returns.
             if module is self._model or not isinstance(module, torch.jit.ScriptModule)
         }
@@ -106,7 +109,7 @@ class Sites:
         routes = Counter(_visits(self._model))
         for module, name in names.items():
             if module not in self.by_module:
-                self.by_module[module] = Site(self._listener)
+                self.by_module[module] = ModuleHooks(self._listener)
                 self.by_module[module].attach(module)
             site = self.by_module[module]
             if module._modules or module is self._model:
@@ -134,7 +137,7 @@ def _drop_copied_hooks(module: nn.Module, listener: Listener | None) -> None:
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             site = getattr(hook, "__self__", None)
-            if isinstance(site, Site) and site.listener in (listener, None):
+            if isinstance(site, ModuleHooks) and site.listener in (listener, None):
                 del hooks[key]
                 module._forward_hooks_with_kwargs.pop(key, None)
                 module._forward_hooks_always_called.pop(key, None)

@@ -12,7 +12,7 @@ from pystate._common.checks import check_model
 from pystate.kernels import Scan
 from pystate.kernels._backend import new_log
 from pystate.monitor._underflow.frames import COLUMNS, Frame, complaints, format_frame
-from pystate.monitor._underflow.hooks import Pattern, Site, Sites
+from pystate.monitor._underflow.hooks import ModelHooks, ModuleHooks, Pattern
 
 # A forward that makes more module calls than this reads its log on the way.
 MOST_UNREAD_CALLS = 16384
@@ -24,16 +24,16 @@ _DETECTED = (
 
 # Where it was, the module's class, the outline of its values, how many tensors are among them, and
 # whether it ends a batch.
-Call = tuple[Site, type, Any, int, bool]
+Call = tuple[ModuleHooks, type, Any, int, bool]
 
 
-class _Thread(threading.local):
+class _HookThreadState(threading.local):
     """One thread's forward so far. DataParallel runs each replica in a thread of its own."""
 
     def __init__(self) -> None:
         self.log = new_log(shards=True)
         self.unread: list[Call] = []
-        self.outermost: Site | None = None
+        self.outermost: ModuleHooks | None = None
 
 
 class DebugUnderflowOverflow:
@@ -73,8 +73,8 @@ class DebugUnderflowOverflow:
         self._batch_starts = True
         self._abort_due = False
         self._reviewing = threading.Lock()
-        self._thread = _Thread()
-        self._sites = Sites(model, self, patterns)
+        self._thread = _HookThreadState()
+        self._sites = ModelHooks(model, self, patterns)
         for pattern in self._sites.unused_patterns():
             warnings.warn(
                 f"DebugUnderflowOverflow: ignore={pattern!r} matches no module. Patterns are tried "
@@ -106,7 +106,7 @@ class DebugUnderflowOverflow:
     def close(self) -> None:
         """Remove the hooks."""
         self._sites.detach()
-        self._thread = _Thread()
+        self._thread = _HookThreadState()
 
     def __enter__(self) -> "DebugUnderflowOverflow":
         return self
@@ -114,7 +114,7 @@ class DebugUnderflowOverflow:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _module_entered(self, site: Site, module: nn.Module) -> None:
+    def _module_entered(self, site: ModuleHooks, module: nn.Module) -> None:
         thread = self._thread
         if module is self.model:
             self._sites.follow_changes()
@@ -123,7 +123,7 @@ class DebugUnderflowOverflow:
             thread.outermost = site
 
     def _module_left(
-        self, site: Site, module: nn.Module, args: Any, kwargs: Any, output: Any
+        self, site: ModuleHooks, module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None:
         thread = self._thread
         outermost, unread = thread.outermost, thread.unread
@@ -153,7 +153,7 @@ class DebugUnderflowOverflow:
         ) and (reason := self._review(thread)):
             raise ValueError(reason)
 
-    def _review(self, thread: _Thread) -> str | None:
+    def _review(self, thread: _HookThreadState) -> str | None:
         """Read the log and go through its calls in order, up to one that gives reason to abort."""
         calls, thread.unread = thread.unread, []
         with self._reviewing:

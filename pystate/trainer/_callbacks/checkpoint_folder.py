@@ -24,7 +24,7 @@ class _Score(TypedDict):
     value: str  # JSON has no NaN.
 
 
-class _Index(TypedDict):
+class _CheckpointIndex(TypedDict):
     step: int
     ranks: int
     sharded: bool
@@ -60,7 +60,7 @@ def read_index(checkpoint: Path) -> dict[str, Any]:
     file = checkpoint / _INDEX
     try:
         with parsing(file):
-            index = read_fields(_Index, read_versioned(file, FORMAT_VERSION))
+            index = read_fields(_CheckpointIndex, read_versioned(file, FORMAT_VERSION))
             if index["ranks"] < 1:
                 raise WrongField(f"ranks is {index['ranks']}, but must be 1 or more")
             return {"frozen_digest": None, **index}  # Format 1 has none.

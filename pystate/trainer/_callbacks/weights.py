@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.anatomy import Anatomy
 from pystate._common.archive import Reference, read_archive
 from pystate._common.distributed import is_dtensor, local
+from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import unwrapped
 from pystate.trainer._callbacks import shards
 from pystate.trainer._callbacks.checkpoint_folder import newest_whole, read_index
@@ -21,7 +21,7 @@ from pystate.trainer._core.fsdp1 import outermost_units, whole_state_dicts
 def weights_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """All that may change from step to step, and the frozen parameters, by their plain names."""
     with _holder_of_weights(model) as holder:
-        plain = Anatomy(holder).plain_name
+        plain = ModelIndex(holder).plain_name
         weights = {plain(name): value for name, value in holder.state_dict().items()}
         parameters = holder.named_parameters(remove_duplicate=False)
         names = [plain(name) for name, one in parameters if not one.requires_grad]
@@ -49,7 +49,7 @@ def load_model(model: nn.Module, folder: Path, index: dict[str, Any], rank: int)
     }
     has_own_shards = index["sharded"] and index["format_version"] == 1
     with _holder_of_weights(model) as holder:
-        state, plain = holder.state_dict(), Anatomy(holder).plain_name
+        state, plain = holder.state_dict(), ModelIndex(holder).plain_name
         keys = {plain(key): key for key in state}
         own = {name: state[key] for name, key in keys.items()}
         buffers = {plain(name): name for name, _ in holder.named_buffers(remove_duplicate=False)}

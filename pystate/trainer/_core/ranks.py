@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pystate._common.distributed import carrier, reduce_number
+from pystate._common.distributed import collective_device, reduce_number
 from pystate.gathering import gather_object
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class TrainerRanks:
         """The sum, or with `op` another reduction, over the ranks."""
         if self.size == 1:
             return number
-        return reduce_number(number, dist.ReduceOp.SUM if op is None else op, carrier())
+        return reduce_number(number, dist.ReduceOp.SUM if op is None else op, collective_device())
 
     def largest(self, number: float) -> float:
         return self.total(number, dist.ReduceOp.MAX)

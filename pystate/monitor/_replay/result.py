@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pystate.monitor._blame.shadow import Origin
-from pystate.monitor._live.recording import Recording
+from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.step_scans import Readings
 
 
 @dataclass
-class Finding:
+class ReplayResult:
     """With neither an origin nor a failure, the replay was clean."""
 
     origin: Origin | None = None
@@ -19,7 +19,7 @@ class Finding:
     """The kind of damage that the origin explains."""
     readings: Readings | None = None
     """Of the modules' outputs during the replay."""
-    recordings: Sequence[Recording] = ()
+    recordings: Sequence[RecordedCall] = ()
     """Those that were replayed, as they are to be saved."""
     batch: tuple[Any, Any] | None = None
     """The arguments of the call in which it arose, or else of the last."""

@@ -14,7 +14,13 @@ from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import SMALL_BYTES, bytes_to_copy, is_copied
-from pystate.monitor._tape.entries import Entry, Held, Result, ResultPath, version_of
+from pystate.monitor._tape.entries import (
+    EntryOutput,
+    ExternalValue,
+    ResultPath,
+    TapeEntry,
+    version_of,
+)
 
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size, slice}
 _BYTES_OF_AN_ENTRY = 1 << 10
@@ -26,11 +32,11 @@ class _Slot(weakref.ref):  # type: ignore[type-arg]
 
     __slots__ = "key", "stand_in", "version"
     key: int
-    stand_in: Result | Held
+    stand_in: EntryOutput | ExternalValue
     version: int | None
 
 
-class EntryBook:
+class TensorRegistry:
     """Call its methods under `unobserved`."""
 
     _is_exiting = staticmethod(sys.is_finalizing)  # By then, this file's globals may be gone.
@@ -38,7 +44,7 @@ class EntryBook:
     def __init__(self, max_bytes: float) -> None:
         self.budget = Budget(max_bytes, self._drop_oldest)
         self._numbers = count()
-        self._entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+        self._entries: weakref.WeakValueDictionary[int, TapeEntry] = weakref.WeakValueDictionary()
         self._oldest = self._first_of_step = 0
         self._earlier_steps: deque[int] = deque()
         self._slots: dict[int, _Slot] = {}
@@ -46,8 +52,8 @@ class EntryBook:
         self._uncharged: deque[weakref.ref[Uncopied]] = deque()
         self._forget_storages()
 
-    def new_entry(self, function: Any, args: Any, kwargs: Any, **facts: Any) -> Entry:
-        entry = Entry(next(self._numbers), function, **facts)
+    def new_entry(self, function: Any, args: Any, kwargs: Any, **facts: Any) -> TapeEntry:
+        entry = TapeEntry(next(self._numbers), function, **facts)
         entry.args = tuple([self.keep(value, entry) for value in args])
         entry.kwargs = {name: self.keep(value, entry) for name, value in kwargs.items()}
         self._entries[entry.number] = entry
@@ -56,7 +62,7 @@ class EntryBook:
         self.budget.make_room(0)
         return entry
 
-    def keep(self, value: Any, entry: Entry) -> Any:
+    def keep(self, value: Any, entry: TapeEntry) -> Any:
         """What stands for one of the entry's arguments."""
         if type(value) in _PLAIN:
             return value
@@ -64,13 +70,13 @@ class EntryBook:
             return self._keep_leaf(value, entry)
         return Outline(value, lambda leaf: self._keep_leaf(leaf, entry))
 
-    def add_result(self, value: Any, entry: Entry, path: ResultPath) -> None:
+    def add_result(self, value: Any, entry: TapeEntry, path: ResultPath) -> None:
         if not isinstance(value, nn.Parameter):
-            self._set(value, Result(entry, path))
+            self._set(value, EntryOutput(entry, path))
 
-    def result_for(self, value: Any) -> Result | None:
+    def result_for(self, value: Any) -> EntryOutput | None:
         found = self._stand_in(value)
-        return found if isinstance(found, Result) else None
+        return found if isinstance(found, EntryOutput) else None
 
     def forget(self, tensor: Tensor) -> None:
         """From now on it counts as having come from outside."""
@@ -94,7 +100,7 @@ class EntryBook:
             for held in list(self._holders.get(target.untyped_storage(), ())):
                 self._copy(held)
 
-    def after_write(self, target: Tensor, entry: Entry) -> None:
+    def after_write(self, target: Tensor, entry: TapeEntry) -> None:
         if has_memory(target):
             self._writes[target.untyped_storage()] = entry
 
@@ -112,17 +118,17 @@ class EntryBook:
         self._slots = {
             key: slot
             for key, slot in list(self._slots.items())
-            if isinstance(slot.stand_in, Result)
+            if isinstance(slot.stand_in, EntryOutput)
             and slot.stand_in.entry.function is not None
             and getattr(slot(), "requires_grad", False)
         }
         self._forget_storages()
 
     def _forget_storages(self) -> None:
-        self._writes: weakref.WeakKeyDictionary[Any, Entry] = weakref.WeakKeyDictionary()
+        self._writes: weakref.WeakKeyDictionary[Any, TapeEntry] = weakref.WeakKeyDictionary()
         self._holders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def _keep_leaf(self, value: Any, entry: Entry) -> Any:
+    def _keep_leaf(self, value: Any, entry: TapeEntry) -> Any:
         found = self._stand_in(value)
         if found is None and not is_copied(value):
             return self._keep_object(value, entry)
@@ -130,10 +136,10 @@ class EntryBook:
             found = self._hold(value)
         elif (write := self._latest_write(value)) is not None:
             entry.sources.append(write)
-        entry.sources.append(found.entry if isinstance(found, Result) else found)
+        entry.sources.append(found.entry if isinstance(found, EntryOutput) else found)
         return found
 
-    def _keep_object(self, value: Any, entry: Entry) -> Any:
+    def _keep_object(self, value: Any, entry: TapeEntry) -> Any:
         """It costs memory once the user has let go of it. A loop has, after a few more like it."""
         kept = value if type(value) in _PLAIN else Uncopied.holding(value)
         if kept is not value and kept not in self._known_objects:
@@ -143,8 +149,8 @@ class EntryBook:
                 self.budget.charge(earlier, exclusive_bytes([earlier.restored]))
         return kept
 
-    def _hold(self, value: Any) -> Held:
-        held = Held(value)
+    def _hold(self, value: Any) -> ExternalValue:
+        held = ExternalValue(value)
         # NumPy's memory cannot be resized, and a write to it would leave no sign.
         if type(value) is Tensor and has_memory(value) and value.untyped_storage().resizable():
             self._holders.setdefault(value.untyped_storage(), weakref.WeakSet()).add(held)
@@ -154,13 +160,13 @@ class EntryBook:
             self._set(value, held)
         return held
 
-    def _copy(self, held: Held) -> None:
+    def _copy(self, held: ExternalValue) -> None:
         nbytes = bytes_to_copy(held.values)
         if not (held.is_copy or held.is_stale) and self.budget.make_room(nbytes):
             held.make_copy()
             self.budget.charge(held, nbytes)
 
-    def _stand_in(self, value: Any) -> Result | Held | None:
+    def _stand_in(self, value: Any) -> EntryOutput | ExternalValue | None:
         slot = self._slots.get(id(value))
         if slot is None or slot() is not value:
             return None
@@ -170,12 +176,12 @@ class EntryBook:
             return None
         return slot.stand_in if write or slot.version == version_of(value) else None
 
-    def _latest_write(self, value: Any) -> Entry | None:
+    def _latest_write(self, value: Any) -> TapeEntry | None:
         if self._writes and has_memory(value):
             return self._writes.get(value.untyped_storage())
         return None
 
-    def _set(self, value: Any, stand_in: Result | Held) -> None:
+    def _set(self, value: Any, stand_in: EntryOutput | ExternalValue) -> None:
         slot = self._slots[id(value)] = _Slot(value, self._after_death)
         slot.key, slot.stand_in, slot.version = id(value), stand_in, version_of(value)
 
@@ -185,7 +191,7 @@ class EntryBook:
             return
         if self._slots.get(slot.key) is slot:
             del self._slots[slot.key]
-        if isinstance(held := slot.stand_in, Held) and not held.is_copy:
+        if isinstance(held := slot.stand_in, ExternalValue) and not held.is_copy:
             with torch_internals.DisableTorchFunction():
                 self.budget.charge(held, bytes_to_copy(held.values))
 

@@ -7,19 +7,19 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common import torch_internals
-from pystate._common.anatomy import Anatomy
+from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import running_wrapper_of, unwrapped, wrapped_by
 from pystate.monitor._live.calls import Interception, Listener
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.wrapper_search import report_existing_wrappers, report_new_wrappers
 
 
-class ModelIndex:
-    def __init__(self, anatomy: Anatomy, listener: Listener) -> None:
+class InterceptedModules:
+    def __init__(self, model_index: ModelIndex, listener: Listener) -> None:
         self.names: dict[nn.Module, str] = {}
         self.wrappers: set[nn.Module] = set()
         """Those around the model or its parts, once they have been called."""
-        self._anatomy = anatomy
+        self._model_index = model_index
         self._interception = Interception(listener)
         self._scopes: dict[nn.Module, Scope] = {}
         self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -59,8 +59,8 @@ class ModelIndex:
 
     def look_closely(self) -> None:
         """Find the changes that `scope_of` is too quick to see, such as a whole table replaced."""
-        self._anatomy.refresh()
-        if self._anatomy.names is not self.names:
+        self._model_index.refresh()
+        if self._model_index.names is not self.names:
             self._rebuild()
 
     def search_for_wrappers(self) -> None:
@@ -92,14 +92,14 @@ class ModelIndex:
         }
 
     def _rebuild(self) -> None:
-        self._anatomy.refresh()
-        self.names = self._anatomy.names
+        self._model_index.refresh()
+        self.names = self._model_index.names
         for module in self._interception.modules():
             if module not in self.names and module not in self._adopted:
                 self._interception.remove(module)
         for module in self.names:
             self._interception.add(module)
-        self._scopes = {self._anatomy.model: Scope(self._anatomy.model, self.names)}
+        self._scopes = {self._model_index.model: Scope(self._model_index.model, self.names)}
         with torch_internals.DisableTorchFunction():
             self._find_devices()
 
@@ -111,7 +111,7 @@ class ModelIndex:
 
     def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
         core = unwrapped(inner)
-        if any(core is module for module in self._anatomy.names):  # It may not be hashable.
+        if any(core is module for module in self._model_index.names):  # It may not be hashable.
             self._adopted.add(wrapper)
             self._interception.add(wrapper)
 

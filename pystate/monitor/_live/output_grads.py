@@ -25,7 +25,7 @@ _SAMPLE_SIZE = 1 << 16  # So many elements are read of a large gradient that a l
 Losses = list[tuple[ReturnedLoss, Tensor]]
 
 
-class Seeds:
+class OutputGrads:
     def __init__(self, calls: KeptCalls, scans: StepScans, in_backward: Callable[[], None]) -> None:
         self._calls, self._scans, self._in_backward = calls, scans, in_backward
 
@@ -70,10 +70,12 @@ class Seeds:
         if call not in self._calls:
             return
         call.loss_got_gradient |= bool(losses)
-        call.has_whole_backward &= index not in call.seeds and not torch.is_grad_enabled()
-        if self._calls.keep_seed(call, index, gradient):
+        call.has_whole_backward &= index not in call.output_grads and not torch.is_grad_enabled()
+        if self._calls.keep_output_grad(call, index, gradient):
             return
-        call.seeds[index] = 0.0  # `fill_in_magnitudes` replaces this once the scan has been read.
+        call.output_grads[index] = (
+            0.0  # `fill_in_magnitudes` replaces this once the scan has been read.
+        )
         with unobserved():
             # The replay makes this gradient again from the model's own loss. Reading all of it,
             # as for logits, could cost as much as all the parameters' gradients together.
@@ -86,8 +88,8 @@ class Seeds:
 def fill_in_magnitudes(scans: Mapping[Any, Scan]) -> None:
     """Of the gradients that were too large to keep."""
     for (call, index), found in scans.items():
-        if isinstance(call.seeds.get(index), float):
-            call.seeds[index] = float(found.abs_max)
+        if isinstance(call.output_grads.get(index), float):
+            call.output_grads[index] = float(found.abs_max)
 
 
 def _by_anchor(losses: Losses) -> dict[int, list[ReturnedLoss]]:

@@ -15,7 +15,7 @@ from pystate.monitor._live.totals import Contribution, Counts, Shares
 _STEPS_BETWEEN_CHOICES = 128
 
 
-class Gauge:
+class UpdateMeter:
     def __init__(self, observer: Observer, probes: GradientProbes) -> None:
         self.curves = Curves()
         self.was_reloaded = False

@@ -13,7 +13,7 @@ from pystate._common.wrappers import spreads_over_devices, wrapped_by
 _CHILDREN = attrgetter("_modules")
 
 
-class Anatomy:
+class ModelIndex:
     """With `hides_parallel`, a module has the same name as the DDP or FSDP around it."""
 
     def __init__(self, model: nn.Module, *, hides_parallel: bool = False) -> None:
