@@ -32,7 +32,7 @@ def current_api():
                 api |= {f"{path}.{key}": parameters_of(x) for key, x in members_of(value).items()}
     for command in re.findall(r"^    (\w+)", help_text(), re.M):
         api[f"pystate {command}"] = []
-        flags = re.findall(r"(?<![\w-])--?[a-z][\w-]*", help_text(command).split("\n\n")[0])
+        flags = re.findall(r"(?<![\w-])--?[a-z][\w-]*", help_text(command))
         api |= {f"pystate {command} {flag}": [] for flag in flags}
     return dict(sorted(api.items()))
 
