@@ -48,6 +48,7 @@ struct CopyJob {
   int itemsize = 1;                     // a power of two, up to kWidestItem
   std::byte padding[kWidestItem] = {};  // one element, repeated
   bool pad_left = false;
+  bool bypass_cache = false;  // On a CPU, long rows are then written with non-temporal stores.
   std::vector<CopyPlan> plans;
   std::vector<CopyDim> dims;
 

@@ -8,6 +8,10 @@
 #include <unistd.h>
 #endif
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "cpu/parallel.h"
 
 namespace pystate::cpu {
@@ -37,11 +41,30 @@ void transfer(std::byte* to, const std::byte* from, CopyDim row, int64_t count) 
   }
 }
 
+// An ordinary store first reads its cache line from memory, which a non-temporal one does not.
+// `from_step` is 16 to copy, or 0 to repeat one vector. Returns false, having written nothing, for
+// a short or unaligned run.
+#ifdef __SSE2__
+bool stream(std::byte* to, const std::byte* from, int64_t from_step, int64_t bytes) {
+  if (bytes < 4096 || bytes % 16 || reinterpret_cast<uintptr_t>(to) % 16) return false;
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < bytes; at += 16, from += from_step) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+  _mm_sfence();
+  return true;
+}
+#else
+bool stream(std::byte*, const std::byte*, int64_t, int64_t) { return false; }
+#endif
+
 // Writes the elements [first, last) of a block.
 template <int Itemsize>
 void copy_range(const CopyJob& job, const CopyPlan& plan, int64_t first, int64_t last) {
   const CopyDim* dims = job.dims_of(plan);
   const CopyDim row = dims[0];
+  const bool may_stream = job.bypass_cache && row.to_stride == Itemsize;
   for (int64_t index = first / row.size; index * row.size < last; ++index) {
     const int64_t start = std::max<int64_t>(first - index * row.size, 0);
     const int64_t stop = std::min(last - index * row.size, row.size);
@@ -49,12 +72,18 @@ void copy_range(const CopyJob& job, const CopyPlan& plan, int64_t first, int64_t
     const int64_t begin = place.covered ? std::clamp(row.begin, start, stop) : stop;
     const int64_t end = std::clamp(row.end, begin, stop);
     const auto at = [&](int64_t column) { return plan.to + (place.to + column * row.to_stride); };
-    if (start < begin) fill<Itemsize>(at(start), row.to_stride, begin - start, job.padding);
+    const auto pad = [&](int64_t column, int64_t count) {
+      if (may_stream && stream(at(column), job.padding, 0, count * Itemsize)) return;
+      fill<Itemsize>(at(column), row.to_stride, count, job.padding);
+    };
+    if (start < begin) pad(start, begin - start);
     if (begin < end) {
-      const int64_t offset = place.from + (begin - row.begin) * row.from_stride;
-      transfer<Itemsize>(at(begin), plan.from + offset, row, end - begin);
+      const std::byte* from = plan.from + (place.from + (begin - row.begin) * row.from_stride);
+      const bool streamed = may_stream && row.from_stride == Itemsize &&
+                            stream(at(begin), from, 16, (end - begin) * Itemsize);
+      if (!streamed) transfer<Itemsize>(at(begin), from, row, end - begin);
     }
-    if (end < stop) fill<Itemsize>(at(end), row.to_stride, stop - end, job.padding);
+    if (end < stop) pad(end, stop - end);
   }
 }
 

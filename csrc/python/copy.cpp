@@ -18,6 +18,8 @@ namespace pystate::python {
 namespace {
 
 constexpr int64_t kBytesWorthThreads = 128 * 1024;
+// The pages of so large a result have left the cache since the system cleared them.
+constexpr int64_t kBytesBeyondCache = 64 << 20;
 
 struct Array {
   RawView view;
@@ -166,7 +168,9 @@ bool reorder(py::handle result, const py::tuple& objects, int64_t ranks, int64_t
   const std::vector<Array> chunks = borrow_all(objects, false);
   if (!out || chunks.empty() || !out->goes_with(chunks[0]) || !out->has_dtype_of(chunks[0]))
     return false;
-  run(plan(*out, chunks, {ranks, rank_step, row_step}, done, padding, pad_left), out->device);
+  CopyJob job = plan(*out, chunks, {ranks, rank_step, row_step}, done, padding, pad_left);
+  job.bypass_cache = out->view.shape[0] * out->view.stride(0) >= kBytesBeyondCache;
+  run(job, out->device);
   return true;
 }
 

@@ -397,6 +397,16 @@ def test_a_large_gatherer_is_widened_where_it_lies(widths, interleaved, side):
     assert np.array_equal(collect(gatherer, batches), expected)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("last_dimension", [1024, 1023])
+def test_a_result_beyond_the_cache_is_written_with_streaming_stores(side, last_dimension):
+    rng = np.random.default_rng(0)
+    batches = [rng.random((4, width, last_dimension), "f4") for width in [300, 0, 1, 299, 77] * 3]
+    result = collect(Gatherer(2, 60, padding_side=side), batches)
+    assert result.nbytes > 64 << 20
+    assert np.array_equal(result, in_dataset_order(batches, 2, False, side))
+
+
 def test_widening_spares_an_earlier_result_and_survives_pickling_and_a_wider_dtype():
     batches = gathered_batches(range(40, 72))
     gatherer, untouched = Gatherer(2, 128), Gatherer(2, 128)

@@ -149,7 +149,8 @@ def test_a_sigterm_that_reaches_the_workers_too_still_saves(tmp_path):
 
     others = set(multiprocessing.active_children())
     with pytest.raises(SystemExit, match="143"):
-        run(tmp_path / "parts", "workers", every=None, during=at(1, signal_the_job))
+        # By step 2 each worker has delivered a batch, and so has finished starting.
+        run(tmp_path / "parts", "workers", every=None, during=at(2, signal_the_job))
     assert run(tmp_path / "parts", "workers") == run(tmp_path / "whole", "workers")
 
 
