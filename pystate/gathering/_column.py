@@ -74,8 +74,8 @@ class Column:
     """Each rank's first `_done` rows are in the result; the later ones wait as unpadded copies.
 
     Where the length is known, batches go straight into the result. A wider batch waits, with all
-    that follow it, until they are an eighth of the result's size. The result is then widened in
-    its reserved addresses, so rising widths move it only about eight times. Without such a
+    that follow it, until they are a sixth of the result's size. The result is then widened
+    in its reserved addresses, so even rising widths move a row only a few times. Without such a
     reservation, the first batch that differs turns the result back into a waiting copy.
 
     Where the length is unknown, the result is built once, when it is asked for: in the copies' own
@@ -106,10 +106,8 @@ class Column:
 
     def prepare(self, leaf: Any) -> PreparedBatch:
         """Do all that can fail. Until `accept` is called, the batch does not count."""
-        if self._reservation is not None and self._waiting:
-            assert self._result is not None
-            if self._arena.taken > self._result.nbytes // _STEPS:
-                self._write_waiting_rows()
+        if self._reservation is not None and self._waiting and self._is_time_to_widen():
+            self._write_waiting_rows()
         # A batch like one that waits already needs no checks, which cost more than a small copy.
         if self._waiting and self._first_on_device == _NONE:
             shape = leaf.shape
@@ -218,6 +216,11 @@ class Column:
                 return np.ndarray(shape, dtype, memory)
         return self._allocate()
 
+    def _is_time_to_widen(self) -> bool:
+        """Widening sooner moves more rows, and widening later copies more batches twice."""
+        assert self._result is not None
+        return self._arena.taken > self._result.nbytes // 6
+
     def _widen_in_place(self) -> None:
         self._finish_moves()
         memory, narrow, shape = self._reservation, self._result, self._shape()
@@ -234,10 +237,10 @@ class Column:
         while self._moves:
             assert self._result is not None
             place, rows = self._moves[-1]
-            target = self._result[place]
-            if np.may_share_memory(rows, target):
+            if np.may_share_memory(rows, self._result[place]):
                 self._moves[-1] = place, (rows := rows.copy())
-            reorder(target, [rows], RowOrder(), 0, self._settings.padding, self._settings.left)
+            settings = self._settings
+            reorder(self._result, [rows], RowOrder(), place.start, settings.padding, settings.left)
             self._moves.pop()
 
     def _give_up_result(self) -> None:
