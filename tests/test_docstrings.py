@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+from functools import cached_property
 from importlib import import_module
 
 import pytest
@@ -45,7 +46,7 @@ def gaps_in_docstring(value):
     # A dataclass or a named tuple without a docstring gets its signature in place of one.
     if not text or re.match(r"\w+\(.*\)$", text):
         return ["no docstring"]
-    if isinstance(value, property) or value.__name__ in MADE_BY_PYSTATE:
+    if isinstance(value, (property, cached_property)) or value.__name__ in MADE_BY_PYSTATE:
         return []
     if inspect.isclass(value):
         text, value = text + (inspect.getdoc(value.__init__) or ""), value.__init__
