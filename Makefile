@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS ?= -DPYSTATE_WERROR=ON
 NATIVE_SOURCES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: build demo test lint format bench bench-once gpu-check clean
+.PHONY: build demo test test-all lint format bench bench-once gpu-check clean
 
 $(VENV)/ready: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -19,8 +19,16 @@ build: $(VENV)/ready
 demo: build
 	$(BIN)/pystate demo
 
+# A file's tests share their ranks and models, so each file stays on one worker.
+# Tests start many interpreters, which would each compile the package without its bytecode.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses auto --maxprocesses 8 --dist loadfile
+
 test: build
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: build
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check

@@ -2,12 +2,7 @@
 # Installs the last commit as a user would, in a new environment, and runs the demo from outside.
 # Usage: scripts/check_install.sh [wheel] [sdist] [git]
 # Each is built without nvcc and with it, unless PYSTATE_CUDA is 0 or 1.
-set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-git clone --quiet "$root" source
+source "$(dirname "$0")/fresh_clone.sh"
 python3 -m venv env
 env/bin/pip install --quiet build "$(grep '^torch==' source/requirements-dev.txt)"
 

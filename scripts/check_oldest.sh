@@ -1,12 +1,7 @@
 #!/usr/bin/env bash
 # Tests the last commit beside the oldest version of every dependency that pyproject.toml admits.
 # Usage: scripts/check_oldest.sh [TESTS]...
-set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-git clone --quiet "$root" source
+source "$(dirname "$0")/fresh_clone.sh"
 python3 -m venv env
 
 required=$(grep -E '^(optional-)?dependencies' source/pyproject.toml | grep -oP '"\K[^", ]+(?=")')

@@ -4,12 +4,7 @@
 # TORCH is a requirement for pip, or the python of an environment that has torch and may be changed.
 # That python must be of the same version as python3, which builds the wheel.
 # By default: the oldest torch that pystate admits, and the newest. TESTS= names other tests.
-set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-git clone --quiet "$root" source
+source "$(dirname "$0")/fresh_clone.sh"
 python3 -m venv builder
 builder/bin/pip wheel --quiet --no-deps --wheel-dir wheel ./source
 rm -r source/pystate source/build  # so that the tests can only find the installed package

@@ -1,3 +1,4 @@
+import gc
 import sys
 from functools import partial
 
@@ -14,6 +15,13 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_heap_walks():
+    """Each watch searches the heap for wrappers. What is imported so far need not be searched."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

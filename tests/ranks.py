@@ -1,5 +1,6 @@
 """Runs a function on several real processes, which talk over gloo on loopback."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -27,9 +28,25 @@ LAUNCHER_PREFIXES = (
     "SLURM_",
 )
 
-# A fork of a server that has imported torch starts in milliseconds instead of seconds.
+PRELOADED = [
+    "pytest",
+    "torch",
+    "torch._dynamo",  # Every optimizer imports it.
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "accelerate",
+    "transformers.modeling_utils",
+    "pystate.gathering",
+    "pystate.monitor",
+    "pystate.parallel",
+    "pystate.state",
+    "pystate.trainer",
+]
+
+# A fork of a server that has imported these starts in milliseconds instead of seconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "accelerate", "pystate.state", __name__])
+_context.set_forkserver_preload([*PRELOADED, __name__])
 
 
 def free_port():
@@ -133,6 +150,7 @@ def _serve(pipe, env):
     os.environ.update(env)
     sys.path.insert(0, str(ROOT))
     warnings.simplefilter("error", UserWarning)
+    gc.freeze()  # Neither the collector nor watch need search the preloaded modules.
     while True:
         try:
             message = pipe.recv_bytes()

@@ -55,6 +55,7 @@ def test_the_doctor_prints_what_build_info_holds(capsys):
     assert rows["cuda"].startswith(info.cuda or "not built")
 
 
+@pytest.mark.slow
 def test_the_t5_example_finds_the_overflow_in_real_weights():
     report = run_example("t5.py").stdout.partition("Detected inf/nan")[2]
     assert "encoder.block.5.layer.1.DenseReluDense.wo Linear" in report

@@ -49,9 +49,30 @@ def run_script(folder, code, *flags, **options):
     ("name", "library", "watched", "op", "factory"),
     [
         ("plain", "torch", "Sequential with AdamW, and a GradScaler", "div", None),
-        ("trainer_with_peft", "peft", "PeftModelForCausalLM with AdamW", "div", "build"),
-        ("lightning_module", "lightning", "Regressor with Adam", "sqrt", "Regressor"),
-        ("ppo", "stable_baselines3", "ActorCriticPolicy with Adam", "div", None),
+        pytest.param(
+            "trainer_with_peft",
+            "peft",
+            "PeftModelForCausalLM with AdamW",
+            "div",
+            "build",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "lightning_module",
+            "lightning",
+            "Regressor with Adam",
+            "sqrt",
+            "Regressor",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "ppo",
+            "stable_baselines3",
+            "ActorCriticPolicy with Adam",
+            "div",
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_planted_fault_is_named_and_the_healthy_twin_is_unchanged(

@@ -12,6 +12,7 @@ from tests.monitor.test_blame import line_of
 from tests.ranks import torchrun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "stack"),
     [

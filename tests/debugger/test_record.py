@@ -196,6 +196,7 @@ def test_a_healthy_gpt2_is_unchanged_by_recording_and_has_no_hits(tmp_path, caps
     assert main(["check", str(tmp_path)]) == 0, capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_layer_that_was_left_out(tmp_path):
     output = run_example("frozen_layer.py", tmp_path).stdout
     assert output.split() == [f"transformer.h.3.mlp.c_proj.{name}" for name in ("weight", "bias")]

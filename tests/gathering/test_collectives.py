@@ -306,6 +306,7 @@ def test_nccl_carries_tensors_from_any_device(tmp_path):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_the_example_prints_the_same_on_1_2_and_3_ranks():
     def output(ranks):
         printed = run_example("evaluate.py", **torchrun(ranks)).stdout

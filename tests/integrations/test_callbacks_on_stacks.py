@@ -38,6 +38,7 @@ def train(name, strategy, folder, numbers, fault=None, on_fault=None):
     return answer, [(one.step, one.rank, one.phase, one.op, one.line) for one in incidents]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", TRAINERS)
 def test_all_ranks_are_unchanged_or_raise_or_skip_together(name, strategy, tmp_path):

@@ -166,6 +166,7 @@ def train_a_lightning_module(folder):
     fit(True, callbacks=[WatchCallback()], default_root_dir=folder, precision="bf16-mixed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "factory", "op"),
     [

@@ -15,7 +15,21 @@ from tests.monitor.stacks import FAULTS, STACKS, Model, batch, train
 from tests.monitor.test_blame import line_of
 from tests.ranks import started
 
-EACH_STACK = pytest.mark.parametrize("name", STACKS)
+
+def each_of(names):
+    """Those that need DeepSpeed or four ranks are slow."""
+    return pytest.mark.parametrize(
+        "name",
+        [
+            pytest.param(name, marks=pytest.mark.slow)
+            if "deepspeed" in name or "tensor parallel" in name
+            else name
+            for name in names
+        ],
+    )
+
+
+EACH_STACK = each_of(STACKS)
 NUMBERS = range(6)
 
 
@@ -116,9 +130,7 @@ def test_an_ordinary_step_adds_one_collective_and_coverage_names_all_ranks(ranks
         assert coverage.loss and coverage.gradients and coverage.optimizer_state  # noqa: PT018
 
 
-@pytest.mark.parametrize(
-    "name", ["ddp", "zero redundancy", "fsdp1", "deepspeed zero 2", "deepspeed zero 3"]
-)
+@each_of(["ddp", "zero redundancy", "fsdp1", "deepspeed zero 2", "deepspeed zero 3"])
 def test_a_fault_in_one_ranks_part_of_the_state_raises_on_all(ranks_for, name):
     def spoil():
         PartialState()
@@ -272,6 +284,7 @@ def test_pipeline_stages_agree_among_their_own_ranks_and_the_others_need_not_wat
         assert ranks.run(stage, seconds=120) == [None] * 4 + [(7, "aten.div.Tensor")] * 4
 
 
+@pytest.mark.slow
 def test_deepspeed_in_fp16_skips_an_overflow_until_its_scale_is_lowest(ranks_for):
     def in_fp16(stage, is_hopeless, how):
         scaling = {
@@ -291,6 +304,7 @@ def test_deepspeed_in_fp16_skips_an_overflow_until_its_scale_is_lowest(ranks_for
             assert [(one.rank, one.op) for one in outcome.incidents] == [(1, "aten.sqrt.default")]
 
 
+@pytest.mark.slow
 def test_deepspeed_that_is_set_up_after_the_watch_and_accumulates(ranks_for):
     def late():
         PartialState()

@@ -336,6 +336,7 @@ def test_bad_arguments_are_named(options):
         watch(**{"model": nn.Identity()} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "distilbert/distilgpt2"])
 def test_50_steps_of_a_real_model_on_padded_batches_are_silent(name):
     transformers = pytest.importorskip("transformers")

@@ -29,6 +29,7 @@ def programs():
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "backend"),
     [
@@ -46,6 +47,7 @@ def test_kernels_match_the_oracle_under_sanitizers(programs, program, backend):
     assert (result.returncode, result.stdout) == (0, "all right\n"), result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mutant", "symptom"),
     [

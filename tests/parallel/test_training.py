@@ -116,6 +116,7 @@ def test_any_legal_choice_of_cuts_gives_the_same_results(group, name, seed):
     check(group(4), name, drawn_at_random(name, 4, seed), steps=2)
 
 
+@pytest.mark.slow
 def test_a_mesh_of_three_axes():
     with started(8) as ranks:
         ranks.run(lambda: torch.set_num_threads(1))

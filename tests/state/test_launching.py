@@ -168,12 +168,14 @@ def launch(tmp_path, *commands):
     return [json.loads(path.read_text()) for path in sorted(tmp_path.glob("?.json"))]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes_and_the_group_is_gone_at_exit(tmp_path):
     common = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     agents = [f"torch.distributed.run {common} --node-rank {node}" for node in range(2)]
     assert launch(tmp_path, *agents) == [[rank % 2, [rank], "no", False] for rank in range(4)]
 
 
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     options = (
         f"--multi_gpu --num_processes 2 --mixed_precision bf16 --main_process_port {free_port()}"

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ with_cuda = pytest.mark.skipif(
 )
 
 
+@cache  # Disassembling takes seconds, and every kernel's test reads the same listing.
 def output_of(*command):
     wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
     env = {**os.environ, "PATH": os.pathsep.join([*map(str, wheels), os.environ["PATH"]])}
@@ -54,6 +56,7 @@ def loop_bodies(listing):
             yield "\n".join(text for at, text in code if start <= at <= end)
 
 
+@pytest.mark.slow
 @with_cuda
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_the_inner_loop_has_128_bit_loads_and_no_other(kernel):

@@ -210,6 +210,7 @@ def test_watch_names_the_rank(group):
         assert (type(error), error.incident.rank, error.incident.step) == (NonFiniteError, 1, 1)
 
 
+@pytest.mark.slow
 def test_the_examples(tmp_path):
     def run(*arguments):
         return run_example(*arguments, cwd=tmp_path).stdout

@@ -141,7 +141,9 @@ def test_sigterm_saves_and_exits(tmp_path, step):
     assert run(tmp_path / "parts") == run(tmp_path / "whole")
 
 
-def test_a_sigterm_that_reaches_the_workers_too_still_saves(tmp_path):
+def test_a_sigterm_that_reaches_the_workers_too_still_saves(tmp_path, set_threads):
+    set_threads(2)  # Each worker then has a thread of torch's, which could get the signal too.
+
     def signal_the_job():
         workers = set(multiprocessing.active_children()) - others
         pids = " ".join(str(one.pid) for one in workers)
@@ -149,8 +151,7 @@ def test_a_sigterm_that_reaches_the_workers_too_still_saves(tmp_path):
 
     others = set(multiprocessing.active_children())
     with pytest.raises(SystemExit, match="143"):
-        # By step 2 each worker has delivered a batch, and so has finished starting.
-        run(tmp_path / "parts", "workers", every=None, during=at(2, signal_the_job))
+        run(tmp_path / "parts", "workers", every=None, during=at(1, signal_the_job))
     assert run(tmp_path / "parts", "workers") == run(tmp_path / "whole", "workers")
 
 
