@@ -1,1 +1,1 @@
-"""What runs during a healthy step: scanning, and keeping what a replay would need."""
+"""The code that runs in a healthy step: it scans values, and keeps what a replay would need."""

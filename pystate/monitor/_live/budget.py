@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from pystate.kernels._unwrap import has_memory
 
-_MOST_OBJECTS = 10_000
-_PLAIN = int, float, bool, str, type(None)
+_MAX_OBJECTS_VISITED = 10_000
+_PLAIN_TYPES = int, float, bool, str, type(None)
 
 
 class Budget:
-    """Bytes are charged to a holder, and are given back when it dies."""
+    """A limit on bytes. Bytes are charged to a holder, and refunded when the holder is freed.
+
+    `free_something` releases some charged memory, and returns False if it has nothing to release.
+    """
 
     def __init__(self, limit: float, free_something: Callable[[], bool]) -> None:
         self.limit = limit
@@ -33,7 +36,7 @@ class Budget:
         return self._used
 
     def make_room(self, nbytes: int) -> bool:
-        """Free what it takes for so many more bytes. Returns whether they fit."""
+        """Free memory until `nbytes` more would fit, and return whether they do."""
         while nbytes <= self.limit < self.used + nbytes and self._free_something():
             pass
         return self.used + nbytes <= self.limit
@@ -44,13 +47,16 @@ class Budget:
         self._used += nbytes
 
     def refund(self, holder: object) -> None:
-        """It lives on, but holds nothing any more."""
+        """Take back the charge of a holder that is still alive, but no longer holds the memory."""
         self._used -= self._charges.pop(weakref.ref(holder), 0)
 
 
 class Uncopied:
-    """Holds an object that cannot be copied. The kept calls and the tape share one such holder, so
-    that neither takes the other's reference for the user's."""
+    """Holds an object that cannot be copied.
+
+    The kept calls and the tape share one holder for each object. Otherwise `exclusive_bytes` would
+    mistake the other holder's reference for one of the user's.
+    """
 
     _by_id: ClassVar["weakref.WeakValueDictionary[int, Uncopied]"] = weakref.WeakValueDictionary()
 
@@ -59,8 +65,11 @@ class Uncopied:
 
     @classmethod
     def holding(cls, value: Any) -> Any:
-        """A plain value and a parameter cost nothing to keep, and stand for themselves."""
-        if type(value) in _PLAIN or issubclass(type(value), nn.Parameter):
+        """The shared holder of `value`, or `value` itself if it is a scalar, string or parameter.
+
+        Those cost nothing to keep, so they need no holder.
+        """
+        if type(value) in _PLAIN_TYPES or issubclass(type(value), nn.Parameter):
             return value
         return cls._by_id.setdefault(id(value), cls(value))
 
@@ -68,26 +77,29 @@ class Uncopied:
 def exclusive_bytes(objects: list[Any]) -> int:
     """The bytes of the tensors and arrays that would be freed with the holder of these objects.
 
-    The list must name an object once for each reference that its holder has to it. What the user
-    still refers to, such as a data set, costs nothing to keep.
+    The list must contain an object once for each reference that the holder has to it. An object
+    that the user still refers to, such as a dataset, costs nothing to keep.
     """
-    total, waiting = 0, _unshared(objects)
-    for _ in range(_MOST_OBJECTS):
-        if not waiting:
+    total = 0
+    pending = _unshared(objects)
+    for _ in range(_MAX_OBJECTS_VISITED):
+        if not pending:
             break
-        value = waiting.pop()
+        value = pending.pop()
         if has_memory(value) or type(value) is np.ndarray:
             total += value.nbytes
-        elif issubclass(type(value), Tensor):  # Such as a jagged tensor, which wraps plain ones.
-            total += sum(one.nbytes for one in vars(value).values() if has_memory(one))
+        elif issubclass(type(value), Tensor):
+            # A subclass, such as a jagged tensor, wraps plain tensors.
+            total += sum(part.nbytes for part in vars(value).values() if has_memory(part))
         else:
             children = gc.get_referents(value)
-            waiting += _unshared(children)
+            pending += _unshared(children)
     return total
 
 
 def _unshared(objects: list[Any]) -> list[Any]:
-    # A new object that is held in the same ways shows how many references the counting adds.
+    """The objects that nothing refers to except their holder and this list."""
+    # A new object, held in the same ways, gives the reference count of an unshared object.
     holder = [object()]
     objects += holder
     *counts, baseline = map(sys.getrefcount, objects)
@@ -95,8 +107,8 @@ def _unshared(objects: list[Any]) -> list[Any]:
     repeats = Counter(map(id, objects))
     # Each repeat adds two references: the holder's and the list's.
     unshared = {
-        id(one): one
-        for one, count in zip(objects, counts, strict=True)
-        if count == baseline + 2 * (repeats[id(one)] - 1)
+        id(value): value
+        for value, count in zip(objects, counts, strict=True)
+        if count == baseline + 2 * (repeats[id(value)] - 1)
     }
     return list(unshared.values())

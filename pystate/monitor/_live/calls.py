@@ -1,9 +1,10 @@
 """Intercepts the calls of chosen modules, and of no others.
 
 `Module.__call__` hands the call to the module's `_compiled_call_impl` if that is set, which is how
-`module.compile()` works. An interceptor stands there. Forward hooks would not do: global ones slow
-every module in the process, and a module's own are copied with it, turn off the fast path of
-TransformerEncoderLayer, and do not run after Ctrl-C.
+`module.compile()` works. An interceptor is stored in that attribute, called the slot here.
+
+Forward hooks would not do. Global hooks slow every module in the process. A module's own hooks are
+copied with it, turn off TransformerEncoderLayer's fast path, and do not run after Ctrl-C.
 """
 
 import sys
@@ -22,18 +23,18 @@ from pystate.kernels._attributes import swap_entries
 
 F = TypeVar("F", bound=Callable[..., Any])
 Listener = Callable[..., Any]
-"""Gets the module, the function that makes the call, and the call's arguments."""
+"""A listener gets the module, the function that makes the call, and the call's arguments."""
 
 _SLOT = "_compiled_call_impl"
 
 
 def never_compiled(function: F) -> F:
-    """When torch.compile is active around it, it and all that it calls still run as Python."""
+    """Make a function, and all that it calls, run eagerly even under torch.compile."""
     return _skip_compiling(function, also_callees=True)
 
 
 def passes_to_the_compiler(function: F) -> F:
-    """It runs as Python, but torch.compile may compile what it calls."""
+    """Make a function run eagerly, but let torch.compile compile what it calls."""
     return _skip_compiling(function, also_callees=False)
 
 
@@ -49,15 +50,19 @@ def _skip_compiling(function: F, *, also_callees: bool) -> F:
 
 @cache
 def _hide_from_torchscript() -> None:
-    """`torch.jit.script` would fail on the annotation that nn.Module has for the slot."""
+    """Make `torch.jit.script` skip the slot, since it would fail on nn.Module's annotation."""
     torch_internals.unscripted_attributes.append(_SLOT)
 
 
 class _Interceptor:
-    """One for each module, however many listeners it has."""
+    """Passes a module's calls through its listeners. A module has at most one interceptor.
+
+    `inner` is what the slot held before, such as the result of `module.compile()`.
+    """
 
     changes = 0  # This counts every listener that was added or removed, in the whole process.
-    around: Listener | None = None  # It gets the calls of all modules, before their own listeners.
+    # This listener gets the calls of all modules, before their own listeners do.
+    around: Listener | None = None
 
     def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
         self.module, self.inner = module, inner
@@ -68,7 +73,8 @@ class _Interceptor:
         call = self.inner or self.module._call_impl
         if is_compiling():
             return call(*args, **kwargs)
-        # DataParallel's replicas share the attributes of their original, this one included.
+        # DataParallel's replicas share their original's attributes, including this interceptor. So
+        # only the caller's frame shows which module is being called.
         caller = sys._getframe(1)
         is_module_call = caller.f_code is torch_internals.module_call_code
         module = caller.f_locals["self"] if is_module_call else self.module
@@ -81,7 +87,7 @@ class _Interceptor:
         return call(*args, **kwargs)
 
     def __bool__(self) -> bool:
-        return self.inner is not None  # PEFT takes a true value here for a compiled module.
+        return self.inner is not None  # PEFT treats a module with a truthy slot as compiled.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy or a pickle of the module is not intercepted.
@@ -95,16 +101,16 @@ def _intercept_any_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> An
 
 
 def intercept_all_modules(listener: Listener | None) -> None:
-    """Have one listener get the calls of every module in the process, unless it is bypassed."""
+    """Pass the calls of every module that is not bypassed to `listener`. None turns this off."""
     _hide_from_torchscript()
     _Interceptor.around = listener
     setattr(nn.Module, _SLOT, listener and _intercept_any_module)
 
 
 class Interception:
-    """One listener's share in the interceptors. The modules keep it alive, not the reverse."""
+    """Attaches one listener to modules. The modules keep it alive, but it holds them weakly."""
 
-    _is_exiting = staticmethod(sys.is_finalizing)  # By then, this file's globals may be gone.
+    _is_exiting = staticmethod(sys.is_finalizing)  # At exit, this file's globals may be gone.
 
     def __init__(self, listener: Listener) -> None:
         _hide_from_torchscript()
@@ -115,27 +121,34 @@ class Interception:
         return list(self._guards)
 
     def add(self, module: nn.Module) -> None:
-        found = vars(module).get(_SLOT)
-        if type(found) is not _Interceptor or found.module is not module:
-            found = vars(module)[_SLOT] = _Interceptor(module, found)
-        if self._listener not in found.listeners:
-            found.listeners += (self._listener,)
+        interceptor = vars(module).get(_SLOT)
+        if type(interceptor) is not _Interceptor or interceptor.module is not module:
+            interceptor = vars(module)[_SLOT] = _Interceptor(module, interceptor)
+        if self._listener not in interceptor.listeners:
+            interceptor.listeners += (self._listener,)
             _Interceptor.changes += 1
-            # A later `module.compile()` overwrites the interceptor. Its death tells us so.
-            self._guards[module] = weakref.ref(found, partial(self._renew, weakref.ref(module)))
+            # A later `module.compile()` overwrites the interceptor. The weak reference's callback
+            # then installs a new one.
+            self._guards[module] = weakref.ref(
+                interceptor, partial(self._renew, weakref.ref(module))
+            )
 
     def remove(self, module: nn.Module) -> None:
         del self._guards[module]
         _Interceptor.changes += 1
-        found = vars(module).get(_SLOT)
-        if type(found) is _Interceptor:
-            found.listeners = tuple(one for one in found.listeners if one != self._listener)
-            if not found.listeners:
+        interceptor = vars(module).get(_SLOT)
+        if type(interceptor) is _Interceptor:
+            interceptor.listeners = tuple(
+                other for other in interceptor.listeners if other != self._listener
+            )
+            if not interceptor.listeners:
                 del vars(module)[_SLOT]
-                vars(module).update({} if found.inner is None else {_SLOT: found.inner})
+                if interceptor.inner is not None:
+                    vars(module)[_SLOT] = interceptor.inner
 
     @never_compiled
     def _renew(self, reference: "weakref.ref[nn.Module]", _: object) -> None:
+        """Intercept a module again after its interceptor has been overwritten."""
         if (
             not self._is_exiting()
             and (module := reference()) is not None
@@ -145,40 +158,47 @@ class Interception:
 
 
 class Bypass:
-    """Takes the interceptors off some modules during a call, so that these cost nothing."""
+    """Takes the interceptors off some modules during a call, so that their calls cost nothing."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        # Where there is a second listener, it may want to see the calls.
-        found = [vars(module).get(_SLOT) for module in modules]
-        own = [one for one in found if type(one) is _Interceptor and len(one.listeners) == 1]
-        self._attributes = tuple(vars(one.module) for one in own)
-        self._inner = [one.inner for one in own]
+        slots = [vars(module).get(_SLOT) for module in modules]
+        # An interceptor with a second listener stays, because that listener may need the calls.
+        interceptors = [
+            slot for slot in slots if type(slot) is _Interceptor and len(slot.listeners) == 1
+        ]
+        self._attributes = tuple(vars(interceptor.module) for interceptor in interceptors)
+        self._inner = [interceptor.inner for interceptor in interceptors]
         self._changes = _Interceptor.changes
 
     @property
     def is_current(self) -> bool:
+        """Whether no listener has been added or removed since this bypass was built."""
         return self._changes == _Interceptor.changes
 
     @never_compiled
     def begin(self) -> list[Any]:
-        """Returns what `end` needs. If that is lost, the interceptors are renewed as they die."""
+        """Take the interceptors off, and return them for `end`.
+
+        If the result is lost, the interceptors are freed, and `Interception` installs new ones.
+        """
         return swap_entries(self._attributes, _SLOT, self._inner)
 
     @never_compiled
     def end(self, interceptors: list[Any]) -> None:
-        # If the call has compiled a module or closed the watch, the old ones must not come back.
+        """Put back the interceptors that `begin` returned."""
+        # The old interceptors must not return if the call compiled a module or closed the watch.
         if (
             self.is_current
-            and (found := swap_entries(self._attributes, _SLOT, interceptors)) != self._inner
+            and (replaced := swap_entries(self._attributes, _SLOT, interceptors)) != self._inner
         ):
-            swap_entries(self._attributes, _SLOT, found)
+            swap_entries(self._attributes, _SLOT, replaced)
         interceptors.clear()
 
 
 def compiled_call_of(module: nn.Module) -> Callable[..., Any] | None:
-    """What `module.compile()` has made."""
-    own = vars(module).get(_SLOT)
-    return own.inner if type(own) is _Interceptor else own
+    """The function that `module.compile()` has installed, or None."""
+    slot = vars(module).get(_SLOT)
+    return slot.inner if type(slot) is _Interceptor else slot
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -186,7 +206,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def uncompile(module: nn.Module) -> None:
-    """Only the module's own attributes are changed, and the caller has to put them back."""
+    """Make a compiled module run eagerly. The caller must restore `vars(module)` afterwards."""
     if (inner := module._modules.get("_orig_mod")) is not None:
         vars(module)["forward"] = inner.__call__
     else:

@@ -1,4 +1,4 @@
-"""Reads what a step has made, and finds the damage. Only what is not finite gets a second look."""
+"""Reads a step's results and finds the damage. Only a non-finite tensor gets a full scan."""
 
 import copy
 import math
@@ -29,47 +29,53 @@ from pystate.monitor._live.totals import Contribution, OwnTotals, PolledTotals, 
 
 @dataclass
 class StepFacts:
-    """What the observer knows of the calls since the last check."""
+    """What the observer knows about the calls since the last check."""
 
     scope: Scope
     buffers_at_start: SavedBuffers | None
     sampled: bool
     skipped: bool
-    """A GradScaler has left out the update, so non-finite gradients are to be expected."""
+    """Whether a GradScaler has skipped the update, so that non-finite gradients are expected."""
     has_calls: bool
     is_last: bool = False
+    """Whether this is the final check, made when the watch closes."""
     ranks: RankGroup | None = None
-    """They are all bound to come here, and are polled."""
+    """The ranks to poll. All of them are certain to reach this check."""
     is_suspect: bool = False
+    """Whether this rank has earlier damage that the other ranks have not been told about."""
     contribution: Contribution | None = None
-    """There is one for each update, and for each poll."""
+    """This rank's part of the totals. Every update and every poll has one."""
 
 
 @dataclass
 class Verdict:
+    """The outcome of one check: the damage, and the measurements that were read with it."""
+
     damage: list[Damage]
     readings: Readings
     gradients: Norms
-    """Of the optimizer's parameters, in the order of its groups."""
+    """The norms of the optimizer's gradients, in the order of its parameter groups."""
     scaling: Scaling
     totals: Totals | None
     notes: Sequence[str]
 
     @property
     def request(self) -> PollRequest:
-        """That of all ranks, if they were polled."""
+        """The highest request of any rank, or NONE if the ranks were not polled."""
         return PollRequest.NONE if self.totals is None else self.totals.request
 
     def peaks(self) -> dict[str, float]:
         """The largest magnitudes that every step measures."""
         results = (*self.readings.of("loss").values(), *self.readings.of("output").values())
         return {
-            "result": max((one.max_finite for one in results), default=0),
+            "result": max((scan.max_finite for scan in results), default=0),
             "gradient": self.gradients.overall_largest,
         }
 
 
 class Checks:
+    """Looks for non-finite values before and after each update."""
+
     def __init__(
         self,
         model_index: ModelIndex,
@@ -78,10 +84,11 @@ class Checks:
         scaler: Any,
     ) -> None:
         self._scans = scans
-        self._optimizers, self.scaler = optimizers, scaler
-        self._own_scans = StepScans()
+        self._optimizers = optimizers
+        self.scaler = scaler
+        self._own_scans = StepScans()  # Reading this log does not empty the step's log.
         self.absurd_state: str | None = None
-        """The advice, once a scan has met a moment that no gradient so far can have made."""
+        """Advice for the user, once a scan finds a moment too large for any gradient so far."""
         self._largest_gradient = 0.0
         self._scaler_round = self._current_scaler_round()
         with unobserved():
@@ -98,70 +105,76 @@ class Checks:
                 )
 
     def parameters(self) -> list[Tensor]:
-        return [one for watched in self._optimizers for one in watched.parameters()]
+        return [parameter for watched in self._optimizers for parameter in watched.parameters()]
 
     def scaler_has_updated(self) -> bool:
-        """Since `note_scaler_round`."""
+        """Whether the GradScaler's `update()` has run since `note_scaler_round`."""
         return self._current_scaler_round() is not self._scaler_round
 
     def note_scaler_round(self) -> None:
+        """Record the GradScaler's current round, which lasts until its next `update()`."""
         self._scaler_round = self._current_scaler_round()
 
     def before_update(self, watched: WatchedOptimizer | None, facts: StepFacts) -> Verdict:
-        """If there is an optimizer, it is about to apply the gradients."""
+        """Check the step's loss, outputs and buffers, and the gradients of `watched`.
+
+        `watched` is the optimizer that is about to update, or None for a check without an update.
+        """
         if facts.sampled:
-            for one in self._optimizers:
-                one.wants_scan = True
+            for optimizer in self._optimizers:
+                optimizer.wants_scan = True
         with unobserved():
             gradients = [] if watched is None else watched.gradients()
-            nonfinite = [] if watched is None else watched.spent_gradients()
+            bad_gradients = [] if watched is None else watched.spent_gradients()
             weights = watched.trained() if watched is not None and watched.wants_scan else []
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
             self._queue_scaler(watched)
             readings, totals, norms = self._read(
-                watched, facts, gradients, nonfinite, buffers + weights
+                watched, facts, gradients, bad_gradients, buffers + weights
             )
             gradient_norms, _, buffer_norms, weight_norms, _ = norms.split(
                 len(gradients), PROBE_COUNT if totals else 0, len(buffers), len(weights)
             )
 
             request = PollRequest.NONE if totals is None else totals.request
-            places = gradient_norms.nonfinite()
-            scaling = _scaling_of(watched, readings, facts, request, bool(places))
+            bad_indices = gradient_norms.nonfinite()
+            scaling = _scaling_of(watched, readings, facts, request, bool(bad_indices))
             damage = buffer_check.finish(readings, buffer_norms, self._own_scans)
-            results = damaged_results(readings)
+            bad_results = damaged_results(readings)
             if watched is not None:
-                nonfinite += watched.gradient_names(places) if places else []
-                results += [Damage("gradient", name) for name in nonfinite]
+                if bad_indices:
+                    bad_gradients += watched.gradient_names(bad_indices)
+                bad_results += [Damage("gradient", name) for name in bad_gradients]
                 divisor = scaling.divisor
                 largest = gradient_norms.overall_largest / divisor if divisor > 0 else math.inf
                 watched.try_to_prove_update(gradients, largest)
                 if self._largest_gradient < largest < math.inf:
                     self._largest_gradient = largest
-                # Gradients that were applied in backward have hit the weights already.
-                is_spent = bool(nonfinite) and watched.replay_obstacle is not None
-                if weights and not is_spent:
+                # Gradients that were applied during backward have already damaged the weights.
+                were_applied = bool(bad_gradients) and watched.replay_obstacle is not None
+                if weights and not were_applied:
                     damage += self._damaged_weights(watched, weights, weight_norms)
-                elif (damage or results) and not is_spent:  # A bad weight may be the cause.
+                elif (damage or bad_results) and not were_applied:  # A bad weight may be the cause.
                     damage += self._damaged_weights(watched, watched.trained())
-            for one in self._optimizers if facts.is_last else ():
-                damage += self._damaged_weights(one, one.trained(), only_new=True)
+            if facts.is_last:
+                for optimizer in self._optimizers:
+                    damage += self._damaged_weights(optimizer, optimizer.trained(), only_new=True)
 
-        exhausted = scaling.skips and facts.has_calls and scaling.is_lowest
-        if damage or exhausted or not scaling.skips:
-            damage += results
-        if exhausted and not damage:
+        # A step that the scaler skips is healthy, unless the scale can fall no further or a buffer
+        # or weight is damaged.
+        scale_exhausted = scaling.skips and facts.has_calls and scaling.is_lowest
+        if damage or scale_exhausted or not scaling.skips:
+            damage += bad_results
+        if scale_exhausted and not damage:
             damage.append(Damage("gradient", "a parameter"))
-        notes = (
-            [f"The GradScaler's scale is down to {scaling.scale:g}."]
-            if exhausted
-            else scaling.notes
-        )
+        notes = scaling.notes
+        if scale_exhausted:
+            notes = [f"The GradScaler's scale is down to {scaling.scale:g}."]
         return Verdict(damage, readings, gradient_norms, scaling, totals, notes)
 
     def look(self, scope: Scope, buffers_at_start: SavedBuffers | None) -> list[Damage]:
-        """The damage so far, in a step that has been interrupted. Nothing is used up."""
+        """The damage so far in an interrupted step. The step's log and the baseline are kept."""
         with unobserved():
             buffer_check = BufferCheck(scope, buffers_at_start, copy.copy(self.baseline))
             buffers = buffer_check.start(self._own_scans)
@@ -169,12 +182,15 @@ class Checks:
             damage = buffer_check.finish(readings, norms, self._own_scans)
             damage += damaged_results(self._scans.peek())
             for watched in self._optimizers:
-                if places := self._own_scans.take(tuple(watched.gradients()))[1].nonfinite():
-                    damage += [Damage("gradient", name) for name in watched.gradient_names(places)]
+                if indices := self._own_scans.take(tuple(watched.gradients()))[1].nonfinite():
+                    damage += [Damage("gradient", name) for name in watched.gradient_names(indices)]
         return damage
 
     def after_update(self, watched: WatchedOptimizer, skipped: bool) -> tuple[list[Damage], Any]:
-        """The damage, and the name of the first parameter that is concerned, or None."""
+        """Check the updated weights and state, unless the update has been proven finite.
+
+        Returns the damage, and the name of the first affected parameter or None.
+        """
         if watched.update_is_proven:
             return [], None
         with unobserved():
@@ -211,29 +227,40 @@ class Checks:
         nonfinite: list[str],
         others: list[Any],
     ) -> tuple[Readings, Totals | None, Norms]:
-        """The step's one wait. The norms are of the gradients, any probes, and the others."""
-        losses, own = self._scans.take_losses(), facts.contribution
-        if own is None:
+        """Read the log, the totals and the norms, in the step's one device sync.
+
+        The norms are in this order: the gradients, the clipping probes if there are totals, and
+        `others`.
+        """
+        losses = self._scans.take_losses()
+        contribution = facts.contribution
+        if contribution is None:
             readings, norms = self._scans.take((*gradients, *others))
             return readings, None, norms
-        totals: OwnTotals | PolledTotals = OwnTotals(own, len(gradients))
+        totals: OwnTotals | PolledTotals = OwnTotals(contribution, len(gradients))
         if facts.ranks is not None:
             is_suspect = losses is None or bool(nonfinite) or facts.is_suspect
-            least, others = _least_concern(watched, gradients, is_suspect), others + (losses or [])
-            totals = PolledTotals(own, len(gradients), facts.ranks, least)
-        readings, norms = self._scans.take((*gradients, *own.probes, *others), totals.queue)
+            min_request = _minimum_request(watched, gradients, is_suspect)
+            others = others + (losses or [])
+            totals = PolledTotals(contribution, len(gradients), facts.ranks, min_request)
+        readings, norms = self._scans.take(
+            (*gradients, *contribution.probes, *others), totals.queue
+        )
         return readings, totals.result(norms), norms
 
     def _current_scaler_round(self) -> object:
-        """An object that each `update()` replaces."""
+        """An object that the GradScaler replaces in each `update()`."""
         return getattr(self.scaler, "_per_optimizer_states", None)
 
     def _queue_scaler(self, watched: WatchedOptimizer | None) -> None:
-        # A fused optimizer is called even for a step that the scaler has it skip.
-        own = {} if watched is None else vars(watched.optimizer)
-        if self.scaler is not None or "found_inf" in own or "grad_scale" in own:
+        """Queue scans of the GradScaler's tensors, so that reading them needs no extra sync."""
+        # A fused optimizer is called even in a skipped step, and gets these attributes for it.
+        attributes = {} if watched is None else vars(watched.optimizer)
+        if self.scaler is not None or "found_inf" in attributes or "grad_scale" in attributes:
             self._scans.add_each("scaler", [("scale", getattr(self.scaler, "_scale", None))])
-            self._scans.add_each("scaler", [(x, own.get(x)) for x in ("found_inf", "grad_scale")])
+            self._scans.add_each(
+                "scaler", [(name, attributes.get(name)) for name in ("found_inf", "grad_scale")]
+            )
 
     def _damaged_weights(
         self,
@@ -242,9 +269,9 @@ class Checks:
         norms: Norms | None = None,
         only_new: bool = False,
     ) -> list[Damage]:
-        found = self._survey(weights, partial(watched.names_of, weights), norms)
-        self.baseline.latest_weights = found
-        return self.baseline.judge_weights(found, only_new=only_new)
+        scan = self._survey(weights, partial(watched.names_of, weights), norms)
+        self.baseline.latest_weights = scan
+        return self.baseline.judge_weights(scan, only_new=only_new)
 
     def _survey(
         self, tensors: list[Tensor], names: Callable[[], list[Any]], norms: Norms | None = None
@@ -253,16 +280,15 @@ class Checks:
         return survey(tensors, norms, names, self._own_scans)
 
 
-def _least_concern(
+def _minimum_request(
     watched: WatchedOptimizer | None, gradients: Any, is_suspect: bool
 ) -> PollRequest:
+    """What this rank requests in the poll even if its gradients turn out to be ordinary."""
     if is_suspect:
         return PollRequest.SUSPICION
-    return (
-        PollRequest.NONE
-        if watched is None or watched.expects_proof(gradients)
-        else PollRequest.SCAN
-    )
+    if watched is None or watched.expects_proof(gradients):
+        return PollRequest.NONE
+    return PollRequest.SCAN
 
 
 def _scaling_of(
@@ -272,14 +298,16 @@ def _scaling_of(
     request: PollRequest,
     overflows: bool,
 ) -> Scaling:
+    """The step's loss scaling, from the optimizer if it scales the loss, else from a GradScaler."""
     if watched is None or (scale := watched.loss_scale()) is None:
         return scaling_by_scaler(readings, facts.skipped)
     if facts.ranks is not None and request is PollRequest.SUSPICION:
-        overflows = facts.ranks.flag(overflows)  # An overflow in any shard has them all skip.
+        overflows = facts.ranks.flag(overflows)  # An overflow in any shard makes all ranks skip.
     return scaling_by_optimizer(scale, overflows)
 
 
 def _state_names(
     watched: WatchedOptimizer, parameters: list[Tensor], tensors: list[Tensor]
 ) -> Callable[[], list[Any]]:
+    """A function that lists the parameter name and the state key of each of `tensors`."""
     return lambda: list(map(watched.state_names(parameters).get, map(id, tensors)))

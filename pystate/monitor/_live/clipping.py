@@ -1,7 +1,7 @@
-"""Recovers the factor by which gradients were clipped, from a few small ones.
+"""Recovers the factor by which the gradients were clipped, from a few small gradients.
 
-They are measured at the end of backward, and again at the step. Clipping by the norm multiplies all
-gradients by one factor, so no second pass over the others is needed.
+These probes are measured at the end of backward, and again at the optimizer's step. Clipping by
+norm multiplies all gradients by one factor, so the other gradients need no second pass.
 """
 
 import math
@@ -19,43 +19,54 @@ from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.optimizers import WatchedOptimizer
 
 PROBE_COUNT = 4
-_MOST_ELEMENTS = 1 << 18
-_AGREEMENT = 1.02  # This allows for the rounding of a gradient in bf16.
+_MAX_PROBE_ELEMENTS = 1 << 18
+_MAX_RATIO_SPREAD = 1.02  # This allows for the rounding of a gradient in bf16.
 
 
 class GradientProbes:
+    """Chooses each optimizer's probes, and measures them when backward ends."""
+
     def __init__(self, optimizers: list[WatchedOptimizer]) -> None:
         self._optimizers = optimizers
         self._chosen: dict[WatchedOptimizer, list[Tensor]] = {}
         self._tables: dict[WatchedOptimizer, list[Tensor]] = {}
-        self._backward = -1
+        self._graph_task_id = -1
 
     @never_compiled
     def during_backward(self) -> None:
-        """Have them measured when it ends. Of several backwards in a step, the last counts."""
-        backward = torch_internals.current_graph_task_id()
-        if backward not in (-1, self._backward):
-            self._backward, queue = backward, torch_internals.autograd_engine.queue_callback
+        """Measure the probes when this backward ends. Of several in a step, the last one counts."""
+        task_id = torch_internals.current_graph_task_id()
+        if task_id not in (-1, self._graph_task_id):
+            self._graph_task_id = task_id
+            queue = torch_internals.autograd_engine.queue_callback
             # The second callback runs after those in which DDP and FSDP finish their reductions.
             queue(lambda: queue(self._measure))
 
     def take(self, watched: WatchedOptimizer) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The tables of their norms at the end of backward, and the gradients as they are now."""
+        """The probes' norms from the end of backward, and their gradients as they are now."""
         return self._tables.pop(watched, []), self._gradients(watched)
 
     def choose(self, watched: WatchedOptimizer, largest: NDArray[np.float64] | None = None) -> None:
-        """The smallest of each quarter of the model, among those whose gradient was not 0."""
+        """Choose the smallest parameter in each quarter of the model as a probe.
+
+        `largest` holds each gradient's largest magnitude. If it is given, parameters whose gradient
+        was 0 are left out.
+        """
         parameters = watched.parameters() if watched.has_gradients_by_parameter else []
         if largest is not None and parameters:
-            parameters = [parameters[place] for place in largest.nonzero()[0]]
+            parameters = [parameters[index] for index in largest.nonzero()[0]]
         with unobserved():
-            small = [x for x in parameters if x.requires_grad and 0 < x.numel() <= _MOST_ELEMENTS]
+            small = [
+                param
+                for param in parameters
+                if param.requires_grad and 0 < param.numel() <= _MAX_PROBE_ELEMENTS
+            ]
             length = max(1, math.ceil(len(small) / PROBE_COUNT))
             parts = (small[start : start + length] for start in range(0, len(small), length))
             self._chosen[watched] = [min(part, key=Tensor.numel) for part in parts]
 
     def _gradients(self, watched: WatchedOptimizer) -> list[Tensor | None]:
-        gradients = [one.grad for one in self._chosen.get(watched, ())]
+        gradients = [parameter.grad for parameter in self._chosen.get(watched, ())]
         return gradients + [None] * (PROBE_COUNT - len(gradients))
 
     @never_compiled
@@ -69,8 +80,8 @@ class GradientProbes:
 
 
 def clip_factor(before: Sequence[float], after: Sequence[float]) -> float | None:
-    """From the probes' norms. It is None unless they agree on one that is positive."""
+    """The ratio of the probes' norms, or None unless they agree on a positive, finite ratio."""
     ratios = [now / then for then, now in zip(before, after, strict=True) if then > 0]
-    if not (ratios and all(0 < x < math.inf for x in ratios)):
+    if not (ratios and all(0 < ratio < math.inf for ratio in ratios)):
         return None
-    return median(ratios) if max(ratios) <= _AGREEMENT * min(ratios) else None
+    return median(ratios) if max(ratios) <= _MAX_RATIO_SPREAD * min(ratios) else None

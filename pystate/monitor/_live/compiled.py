@@ -1,4 +1,8 @@
-"""Hooks see nothing inside a compiled region, so its modules' ranges come from an eager probe."""
+"""Runs compiled code eagerly.
+
+Hooks see nothing inside a compiled region, so the ranges of its modules come from a probe: an
+extra, eager run of a recorded call.
+"""
 
 import sys
 import threading
@@ -29,8 +33,8 @@ CLEAN_EAGER_REPLAY = (
 
 
 def eagerly() -> AbstractContextManager[Any]:
-    """While it is open, compiled code runs as plain Python, and nothing new is compiled."""
-    # Importing the compiler is slow, and nothing is compiled before someone has.
+    """A context in which compiled code runs as plain Python, and nothing new is compiled."""
+    # Importing dynamo is slow, and nothing can have been compiled until it has been imported.
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     stack = ExitStack()
@@ -42,11 +46,9 @@ def eagerly() -> AbstractContextManager[Any]:
 
 
 def scanning_outputs(model_index: ModelIndex, scans: StepScans) -> RemovableHandle:
-    """While it is open, scan the output of each of the model's modules that this thread calls."""
-    names, thread = (
-        {id(one): name for one, name in model_index.names.items()},
-        threading.get_ident(),
-    )
+    """Scan each module's output in this thread, until the returned handle is removed."""
+    names = {id(module): name for module, name in model_index.names.items()}
+    thread = threading.get_ident()
 
     def scan(module: nn.Module, _: object, output: object) -> None:
         if id(module) in names and threading.get_ident() == thread:
@@ -73,5 +75,5 @@ def probe(model_index: ModelIndex, call: RecordedCall, scans: StepScans) -> None
         try:
             args, kwargs = copy_batch((call.args, call.kwargs))
             function(*args, **kwargs)
-        except Exception as error:  # A look at the ranges must not end the run.
+        except Exception as error:  # A failed probe must not end the run.
             warn_user(f"watch's eager probe failed: {error!r}")

@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 from pystate._common.nested import Children, walk
 
 _BUILT_IN: tuple[Any, ...] = OrderedDict, dict, list, tuple
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # These are CPython's flags of a class.
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # These are bits of CPython's `type.__flags__`.
 _PLAIN_VALUES = {int, float, bool, str, bytes, type(None)}
 
 
 class Attribute(str):
-    """The key of an attribute among a container's children."""
+    """A key that marks a container's child as an attribute, rather than an item."""
 
 
 class _ContainerLayout(NamedTuple):
+    """Where the instances of a container class store their children."""
+
     base: Any  # This is the built-in class that holds the items, or `object` if there are none.
     slots: dict[str, Any]
 
@@ -41,28 +43,33 @@ def stored_children(value: Any, attributes: bool = True) -> Children | None:
         children += layout.base.items(value)
     if kind is not layout.base and (attributes or layout.base is object):
         with suppress(AttributeError):
-            own = object.__getattribute__(value, "__dict__")
-            children += [(Attribute(name), x) for name, x in dict.items(own) if type(name) is str]
+            instance_dict = object.__getattribute__(value, "__dict__")
+            children += [
+                (Attribute(name), child)
+                for name, child in dict.items(instance_dict)
+                if type(name) is str
+            ]
         for name, slot in layout.slots.items():
             with suppress(AttributeError):
                 children.append((Attribute(name), slot.__get__(value)))
     return children
 
 
-# A node is a key, the value's id, its class and its number of children. The class is None for a
-# leaf, and for a value that has stood before.
+# A node holds a key, the value's id, its class and its number of children. The class is None for a
+# leaf, and for a value that has appeared earlier in the tree.
 _Node = tuple[Any, int, type | None, int]
 
 
 class Outline:
-    """The structure of nested values as it is now, and `keep(leaf)` for each leaf."""
+    """A snapshot of a nested structure, which holds `keep(leaf)` in place of each leaf."""
 
     def __init__(self, tree: Any, keep: Callable[[Any], Any]) -> None:
         self._nodes: list[_Node] = []
         self.leaves: dict[int, Any] = {}
         seen: dict[int, Any] = {}
 
-        # A value that stands twice is kept once. Attention takes another path if query is key.
+        # A value that appears twice is kept once, because identity can matter: attention takes
+        # another code path if `query is key`.
         def children_of(value: Any) -> Children | None:
             return None if id(value) in seen or _is_plain_list(value) else stored_children(value)
 
@@ -77,12 +84,16 @@ class Outline:
             seen[id(value)] = value
 
     def rebuild(self, restore: Callable[[Any], Any]) -> Any:
-        """New containers of the same classes, around `restore(kept leaf)` for each leaf."""
-        built = {n: x[:] if _is_plain_list(x) else restore(x) for n, x in self.leaves.items()}
+        """Build new containers of the same classes, with `restore(kept)` for each kept leaf."""
+        built = {
+            identity: kept[:] if _is_plain_list(kept) else restore(kept)
+            for identity, kept in self.leaves.items()
+        }
         return _build(iter(self._nodes), built)[1]
 
 
 def _build(nodes: Iterator[_Node], built: dict[int, Any]) -> tuple[Any, Any]:
+    """Consume the nodes of one subtree, and return its key and its rebuilt value."""
     key, identity, kind, count = next(nodes)
     if kind is None:
         return key, built.get(identity)
@@ -90,7 +101,8 @@ def _build(nodes: Iterator[_Node], built: dict[int, Any]) -> tuple[Any, Any]:
     assert layout is not None
     base = layout.base
     if base is not tuple:
-        built[identity] = base.__new__(kind)  # It comes first, as its children may refer to it.
+        # The container is registered first, because its children may refer to it.
+        built[identity] = base.__new__(kind)
     children = [_build(nodes, built) for _ in range(count)]
     items = [(name, child) for name, child in children if type(name) is not Attribute]
     if base is tuple:
@@ -114,30 +126,36 @@ def _new_tuple(kind: Any, items: list[Any]) -> Any:
 
 
 def _is_plain_list(value: Any) -> bool:
-    """Token ids and the like are many, and are copied without a look at each."""
+    """Whether this is a list or tuple of plain values, such as token ids.
+
+    Such lists can be long, so they are copied in one slice, without a node for each item.
+    """
     return type(value) in (list, tuple) and set(map(type, value)) <= _PLAIN_VALUES
 
 
 @lru_cache(maxsize=1024)
 def _layout_of(kind: type) -> _ContainerLayout | None:
+    """The layout of a container class, or None if its instances are treated as leaves."""
     classes = kind.__mro__[:-1]
-    base = next((one for one in _BUILT_IN if one in classes), object)
+    base = next((cls for cls in _BUILT_IN if cls in classes), object)
     if base is object:
-        is_data = dataclasses.is_dataclass(kind) and not any("__call__" in vars(c) for c in classes)
+        is_data = dataclasses.is_dataclass(kind) and not any(
+            "__call__" in vars(parent) for parent in classes
+        )
         if not (
             (is_data or issubclass(kind, Mapping)) and all(map(_is_written_in_python, classes))
         ):
             return None
     slots = {
         name: slot
-        for one in classes
-        if "__slots__" in vars(one) or one is defaultdict
-        for name, slot in vars(one).items()
+        for cls in classes
+        if "__slots__" in vars(cls) or cls is defaultdict
+        for name, slot in vars(cls).items()
         if isinstance(slot, MemberDescriptorType)
     }
     return _ContainerLayout(base, slots)
 
 
 def _is_written_in_python(kind: type) -> bool:
-    is_struct = hasattr(kind, "n_sequence_fields")  # Such are the results of torch.max.
+    is_struct = hasattr(kind, "n_sequence_fields")  # A structseq, as torch.max returns, is native.
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not is_struct

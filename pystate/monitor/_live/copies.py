@@ -1,4 +1,4 @@
-"""Copies of the tensors and arrays in a batch, which a loader may reuse and a step may write to."""
+"""Copies the tensors and arrays of a batch, which a loader may reuse and a step may write to."""
 
 import copy
 import weakref
@@ -16,20 +16,21 @@ from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.budget import Budget
 from pystate.monitor._live.containers import Outline
 
-# Up to this size a tensor is always copied. Finding an earlier copy would cost more.
+# A tensor up to this size is always copied, because finding an earlier copy would cost more.
 SMALL_BYTES = 64 << 10
 _SPARSE_LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 
 
 class Copy:
-    """The values of a tensor or an array, as they were. Make it under `unobserved`."""
+    """A snapshot of a tensor's or an array's values. Create it under `unobserved`."""
 
     def __init__(self, original: Any, device: torch.device | None = None) -> None:
         self._subclass: tuple[type, dict[str, Any]] | None = None
         if isinstance(original, np.ndarray):
-            distinct = _without_repeats(original).copy()
-            is_whole = distinct.shape == original.shape
-            self.values: Any = distinct if is_whole else np.broadcast_to(distinct, original.shape)
+            distinct = _unbroadcast(original).copy()
+            self.values: Any = distinct
+            if distinct.shape != original.shape:
+                self.values = np.broadcast_to(distinct, original.shape)
             return
         self._requires_grad = original.requires_grad
         is_bare = type(original) is Tensor and not self._requires_grad
@@ -42,20 +43,22 @@ class Copy:
             base = tensor.as_strided([span], [1]).to(device or tensor.device, copy=True)
             self.values = base.as_strided(tensor.shape, tensor.stride())
 
-    def still_shows(self, original: Any) -> bool:
-        """For a value whose `write_stamp` is unchanged. On a GPU, a comparison would wait."""
-        ours = self.values
+    def still_matches(self, original: Any) -> bool:
+        """Whether the copy still equals `original`, whose `write_stamp` is unchanged.
+
+        On a GPU a comparison would synchronize, so the stamp is trusted there, except for an
+        inference tensor, which has no version counter.
+        """
+        copied = self.values
         if isinstance(original, np.ndarray):
-            same = original.dtype.kind in "biufc" and _without_repeats(ours) == _without_repeats(
-                original
-            )
-            return bool(np.all(same))
+            is_numeric = original.dtype.kind in "biufc"
+            return bool(np.all(is_numeric and _unbroadcast(copied) == _unbroadcast(original)))
         if not original.is_cpu:
             return not original.is_inference()
         if (span := _overlapping_span(original)) is not None:
-            ours, original = ours.as_strided([span], [1]), original.as_strided([span], [1])
+            copied, original = copied.as_strided([span], [1]), original.as_strided([span], [1])
         try:
-            return torch.equal(ours, original)
+            return torch.equal(copied, original)
         except NotImplementedError:  # Some narrow dtypes cannot be compared.
             return False
 
@@ -72,20 +75,24 @@ class Copy:
 
 
 class Borrowed:
-    """Stands for a copy that did not fit. It serves for as long as the user keeps the original."""
+    """A weak reference in place of a copy that did not fit. It works while the original lives."""
 
     def __init__(self, original: Any) -> None:
-        self._reference, self._stamp = weakref.ref(original), write_stamp(original)
+        self._reference = weakref.ref(original)
+        self._stamp = write_stamp(original)
 
     @property
     def restored(self) -> Any:
-        """None if the original is gone, or has been written to."""
+        """The original, or None if it has been freed or written to."""
         original = self._reference()
         return original if original is not None and write_stamp(original) == self._stamp else None
 
 
 class Copier:
-    """Makes the copies of one step within a budget. Call its methods under `unobserved`."""
+    """Makes the copies of one step within a budget. Call its methods under `unobserved`.
+
+    It shares its copies of large values with the copier given as `beside`.
+    """
 
     def __init__(self, budget: Budget, beside: "Copier | None" = None) -> None:
         self.budget = budget
@@ -93,45 +100,48 @@ class Copier:
         self._large = weakref.WeakValueDictionary() if beside is None else beside._large
 
     def forget(self) -> None:
-        """No copy serves a later step, since a write through `.data` would leave no sign."""
+        """Stop reusing the copies. Between steps, a write through `.data` would go unnoticed."""
         if self._large:
             self._large.clear()
 
     def copy(self, original: Any, *, compare: bool) -> Copy | None:
-        """None if there is no room for it in the budget, or in the device's memory.
+        """A copy of `original`, or None if it does not fit the budget or the device's memory.
 
-        A large value that shows no sign of a write shares its earlier copy. With `compare`, their
-        elements must be equal too, where that can be checked without a wait.
+        A large value that shows no sign of a write reuses its earlier copy. With `compare`, their
+        elements must also be equal, where that can be checked without a device sync.
         """
         nbytes = bytes_to_copy(original)
-        key = _identity(original) if nbytes > SMALL_BYTES else None
+        key = _sharing_key(original) if nbytes > SMALL_BYTES else None
         earlier = None if key is None else self._large.get(key)
-        if earlier is not None and (not compare or earlier.still_shows(original)):
+        if earlier is not None and (not compare or earlier.still_matches(original)):
             return earlier
         if nbytes > SMALL_BYTES and not self.budget.make_room(nbytes):
             return None
         try:
-            made = Copy(original)
+            new_copy = Copy(original)
         except (torch.OutOfMemoryError, MemoryError, NotImplementedError):
             return None
-        self.budget.charge(made, nbytes)
+        self.budget.charge(new_copy, nbytes)
         if key is not None:
-            self._large[key] = made
-        return made
+            self._large[key] = new_copy
+        return new_copy
 
 
-def _identity(value: Any) -> Any:
-    """Equal for two views of the same memory, unless it is known to have been written to."""
+def _sharing_key(value: Any) -> Any:
+    """A key that is equal for two views of the same memory, unless a write is known in between."""
     if isinstance(value, np.ndarray):
         return value.__array_interface__["data"], value.shape, value.strides, value.dtype
     if not has_memory(value):
         return None
-    # The storage itself is part of it, as a new one may lie at the address of one that was freed.
+    # The key includes the storage, because a new storage may reuse the address of a freed one.
     return weakref.ref(value.untyped_storage()), write_stamp(value), value.requires_grad
 
 
 def is_copied(value: Any) -> bool:
-    """Not a parameter, a tensor without values, or one whose operations are the user's code."""
+    """Whether `value` is an array or a tensor that is copied for a replay.
+
+    Parameters are not, nor tensors without data, nor tensors whose operations run the user's code.
+    """
     kind = type(value)
     if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter):
         return kind is np.ndarray
@@ -146,14 +156,14 @@ def is_copied(value: Any) -> bool:
 
 def bytes_to_copy(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return int(_without_repeats(value).nbytes)
+        return int(_unbroadcast(value).nbytes)
     if value.layout in _SPARSE_LAYOUTS:
         return int(value._nnz() * (value.element_size() + 8 * value.ndim))
     return int((_overlapping_span(value) or value.numel()) * value.element_size())
 
 
 def write_stamp(value: Any) -> Any:
-    """This changes with most writes to a tensor, but not with those through `.data` or NumPy."""
+    """A value that changes with most writes to a tensor, but not those through `.data` or NumPy."""
     if not has_memory(value):
         return None if isinstance(value, np.ndarray) or value.is_inference() else value._version
     version = None if value.is_inference() else value._version
@@ -163,7 +173,7 @@ def write_stamp(value: Any) -> Any:
 def copy_batch(
     batch: Any, device: torch.device | None = None, other: Callable[[Any], Any] = lambda x: x
 ) -> Any:
-    """A copy to replay with. `other` is applied to the leaves that are no tensors or arrays."""
+    """Copy a batch for a replay. `other` is applied to each leaf that `is_copied` rejects."""
 
     def copy_leaf(leaf: Any) -> Any:
         return Copy(leaf, device).restored if is_copied(leaf) else other(leaf)
@@ -173,14 +183,14 @@ def copy_batch(
 
 
 def copy_object(leaf: Any) -> Any:
-    """A model may write to an object that it is given, such as a cache of keys and values."""
+    """Deep-copy an object if possible, since a model may write to it, as it does to a KV cache."""
     if not isinstance(leaf, Tensor) and not callable(leaf):
         with suppress(Exception):
             return copy.deepcopy(leaf)
     return leaf
 
 
-def _without_repeats(array: Any) -> Any:
+def _unbroadcast(array: Any) -> Any:
     """The part of a broadcast array that holds all its values."""
     if 0 not in array.strides:
         return array
@@ -188,7 +198,10 @@ def _without_repeats(array: Any) -> Any:
 
 
 def _overlapping_span(tensor: Tensor) -> int | None:
-    """The elements in memory under an expanded or unfolded view, if it shows more than that."""
+    """The number of elements in memory under an expanded or unfolded view.
+
+    It is None if the view has no more elements than that, so that a plain copy is as small.
+    """
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
         return None
     if is_dtensor(tensor):

@@ -1,4 +1,4 @@
-"""What a report's curves and its map of gradients are drawn from."""
+"""Keeps the data for a report's curves, and for its map of the gradient norm by layer."""
 
 from collections import defaultdict, deque
 from typing import Any
@@ -10,21 +10,27 @@ from pystate._common.model_index import owner_of
 from pystate.monitor._live.levels import StepLevels
 from pystate.monitor._live.optimizers import WatchedOptimizer
 
-_STEPS_OF_A_CURVE, _STEPS_IN_DETAIL = 2000, 128
-_CURVES = "steps", "rate", "loss", "gradient_norm"  # These are the first of a step's levels.
+_CURVE_LENGTH = 2000
+_STEPS_IN_DETAIL = 128
+# These name the first fields of StepLevels, in order.
+_CURVES = "steps", "rate", "loss", "gradient_norm"
 
 
 class Track:
-    """One optimizer's latest updates."""
+    """The measurements of one optimizer's latest updates."""
 
     def __init__(self, watched: WatchedOptimizer) -> None:
         self.watched = watched
         self.levels: deque[StepLevels] = deque(maxlen=_STEPS_IN_DETAIL)
         self.squares: deque[NDArray[np.float64]] = deque(maxlen=_STEPS_IN_DETAIL)
-        """Each gradient's sum of squares, as the optimizer got it, for the last of the levels."""
+        """Per update, each gradient's sum of squares as the optimizer got it.
+
+        It may be shorter than `levels`. Their last entries belong to the same update.
+        """
         self.loaded_at: int | None = None
         """The step before which the model's weights were last loaded."""
-        self._ring, self.count = np.zeros((_STEPS_OF_A_CURVE, len(_CURVES))), 0
+        self.count = 0
+        self._ring = np.zeros((_CURVE_LENGTH, len(_CURVES)))
 
     def add(self, levels: StepLevels, squares: NDArray[np.float64]) -> None:
         if self.squares and len(self.squares[-1]) != len(squares):
@@ -39,6 +45,7 @@ class Track:
         self._ring[(self.count - 1) % len(self._ring)] = levels[: len(_CURVES)]
 
     def curves(self) -> dict[str, NDArray[np.float64]]:
+        """The values of each curve, oldest first."""
         rows = np.roll(self._ring[: self.count], -self.count, axis=0)
         return dict(zip(_CURVES, rows.T, strict=True))
 
@@ -47,7 +54,7 @@ class Track:
         if not (self.squares and self.watched.has_gradients_by_parameter):
             return {}
         names = self.watched.names_of(self.watched.parameters())
-        multipliers = np.array([one.multiplier for one in self.levels][-len(self.squares) :])
+        multipliers = np.array([levels.multiplier for levels in self.levels][-len(self.squares) :])
         layers: dict[str, Any] = defaultdict(float)
         with np.errstate(all="ignore"):
             for name, squares in zip(names, np.stack(self.squares, 1), strict=False):
@@ -56,6 +63,8 @@ class Track:
 
 
 class Curves:
+    """A track for each optimizer, and the alerts to mark on the curves."""
+
     def __init__(self) -> None:
         self.marks: list[tuple[str, int, str]] = []
         """The kind, the step and the message of each alert."""
@@ -76,16 +85,18 @@ class Curves:
         self._last.add(levels, squares)
 
     def note_load(self, step: int) -> None:
+        """Record that the model's weights were loaded before `step`."""
         for track in self._tracks.values():
             track.loaded_at = step
 
     def fill_in_loss(self, loss: float | None) -> None:
+        """Set the loss of the latest update, if that has none yet."""
         if self._last is not None and (latest := self._last.levels[-1]).loss is None:
             self._last.replace_latest(latest._replace(loss=loss))
 
     def as_data(self) -> dict[str, Any]:
-        """As plain data, which is how an incident holds them. NaN stands for what was not seen."""
-        tracks = [_as_data(one) for one in self._tracks.values()]
+        """The curves as plain data, as an incident stores them. NaN marks a missing value."""
+        tracks = [_as_data(track) for track in self._tracks.values()]
         return {"optimizers": tracks, "alerts": list(map(list, self.marks))}
 
 

@@ -1,4 +1,7 @@
-"""Which of a step's non-finite values are fatal: those in something that counts or lasts."""
+"""Decides which of a step's non-finite values are fatal.
+
+Those are the ones in a result or a gradient, and new ones in a weight, buffer or optimizer state.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +16,15 @@ from pystate.monitor._live.step_scans import Readings, StepScans, nonfinite_coun
 
 
 class Damage(NamedTuple):
+    """One place that holds a fatal non-finite value."""
+
     target: str
-    """One of buffer, loss, output, gradient, weight and optimizer state; or a variable's value."""
+    """One of buffer, loss, output, gradient, weight, optimizer state and value (a variable)."""
     name: str
 
 
 class GroupScan(NamedTuple):
-    """Of some tensors. Finding their names is slow, so `names` is called only when it must be."""
+    """A summary of several tensors. Finding their names is slow, so `names` does it on demand."""
 
     nonfinite: dict[Any, Scan]
     largest: float
@@ -35,19 +40,28 @@ class KnownNonFinite:
     """
 
     def __init__(self, weights: GroupScan, buffers: GroupScan) -> None:
-        self._intended = {name: one for name, one in weights.nonfinite.items() if not one.nan_count}
+        self._intended = {
+            name: scan for name, scan in weights.nonfinite.items() if not scan.nan_count
+        }
         self.latest_weights = weights
-        self._weights, self.buffers = weights.nonfinite, buffers.nonfinite
+        self._weights = weights.nonfinite
+        self.buffers = buffers.nonfinite
         self._state: dict[Any, Scan] = {}
 
     def judge_buffers(self, now: Mapping[str, Scan], earlier: Mapping[str, Scan]) -> list[Damage]:
-        """`earlier` is from the step's start. What was set between two steps was meant."""
+        """The buffers that have got worse, given scans from `now` and from the start of the step.
+
+        A value that was set between two steps is taken to be intended, so `earlier` overrides the
+        remembered scans.
+        """
         damage = _worsened("buffer", now, {**self.buffers, **earlier})
-        self.buffers = {name: x for name, x in {**self.buffers, **now}.items() if not x.finite}
+        self.buffers = {
+            name: scan for name, scan in {**self.buffers, **now}.items() if not scan.finite
+        }
         return damage
 
     def judge_weights(self, now: GroupScan, *, only_new: bool) -> list[Damage]:
-        """Without `only_new`, a weight counts each time, for as long as it stays damaged."""
+        """The damaged weights. With `only_new`, those that were as bad last time are left out."""
         damage = _worsened("weight", now.nonfinite, self._weights if only_new else self._intended)
         self._weights = _updated(self._weights, now)
         return damage
@@ -62,57 +76,60 @@ class KnownNonFinite:
 def survey(
     tensors: Sequence[Tensor], norms: Norms, names: Callable[[], list[Any]], scans: StepScans
 ) -> GroupScan:
-    """`scans` is an empty log, for a second look at those that are not finite."""
+    """Summarize tensors from their norms. `scans` is an empty log, to rescan non-finite ones."""
     largest = norms.largest
     nonfinite: dict[Any, Scan] = {}
-    if places := norms.nonfinite():
-        largest, own_names = largest.copy(), names()
-        largest[places] = 0
-        scans.add_each("closer", [(place, tensors[place]) for place in places])
-        for place, found in scans.take()[0].of("closer").items():
-            largest[place] = found.max_finite
-            nonfinite.setdefault(own_names[place], found)
-    place = int(largest.argmax()) if tensors else 0
-    return GroupScan(nonfinite, float(largest[place]) if tensors else 0, place, names)
+    if indices := norms.nonfinite():
+        largest = largest.copy()
+        tensor_names = names()
+        largest[indices] = 0
+        scans.add_each("rescan", [(index, tensors[index]) for index in indices])
+        for index, scan in scans.take()[0].of("rescan").items():
+            largest[index] = scan.max_finite
+            nonfinite.setdefault(tensor_names[index], scan)
+    index = int(largest.argmax()) if tensors else 0
+    return GroupScan(nonfinite, float(largest[index]) if tensors else 0, index, names)
 
 
 def _updated(known: dict[Any, Scan], now: GroupScan) -> dict[Any, Scan]:
+    """`known`, with the entries of the tensors in `now` replaced, or dropped if now finite."""
     others = known.keys() - set(now.names()) if known else ()
     return {name: known[name] for name in others} | now.nonfinite
 
 
 def _worsened(target: str, now: Mapping[Any, Scan], before: Mapping[Any, Scan]) -> list[Damage]:
-    """Those with more non-finite values than they had."""
+    """The damage in each tensor that has more non-finite values than it had before."""
     return [
         Damage(target, name)
-        for name, found in now.items()
-        if not found.finite and _is_worse(found, before.get(name))
+        for name, scan in now.items()
+        if not scan.finite and _is_worse(scan, before.get(name))
     ]
 
 
 def damaged_results(readings: Readings) -> list[Damage]:
-    """The loss and the output. A -inf in the output is a mask."""
+    """The damage in the loss and the output. A -inf in the output is taken to be a mask."""
     damage = []
-    if not all(found.finite for found in readings.losses()):
+    if not all(scan.finite for scan in readings.losses()):
         damage.append(Damage("loss", ""))
-    if any(found.nan_count or found.posinf_count for found in readings.of("output").values()):
+    if any(scan.nan_count or scan.posinf_count for scan in readings.of("output").values()):
         damage.append(Damage("output", ""))
     return damage
 
 
 def describe_damage(damage: list[Damage]) -> str:
+    """A phrase that lists the damage, such as "the loss; the gradient of fc.weight"."""
     names = defaultdict(list)
     for target, name in damage:
         names[target].append(name)
-    # A variable that an exception has shown says little beside any other damage.
+    # A variable from an exception's frames is mentioned only if there is no other damage.
     variables = names.pop("value", None)
     if variables and not names:
         return f"the variable {variables[0]}" if variables[0] else "a result of the model"
     parts = []
-    for target, own in names.items():
-        noun = f"{target}s" if len(own) > 1 and target != "optimizer state" else target
+    for target, target_names in names.items():
+        noun = f"{target}s" if len(target_names) > 1 and target != "optimizer state" else target
         link = "of " if target == "gradient" else ""
-        parts.append(f"the {noun} {link}{listing(own, 2)}".rstrip())
+        parts.append(f"the {noun} {link}{listing(target_names, 2)}".rstrip())
     return "; ".join(parts)
 
 
@@ -121,6 +138,6 @@ def _is_worse(now: Scan, before: Scan | None) -> bool:
         return True
     if now.nan_count > before.nan_count:
         return True
-    # One that held an inf and has been resized is a mask that has grown.
+    # A tensor that was already non-finite and has been resized is a mask that has grown.
     resized = now.numel != before.numel and not before.finite
     return nonfinite_count(now) > nonfinite_count(before) and not resized

@@ -1,6 +1,7 @@
-"""The latest calls under `eval()` and `no_grad()`, as in a rollout, in case an exception follows.
+"""Remembers the latest calls under `eval()` and `no_grad()`, in case an exception follows.
 
-Nothing is copied, and only small arguments are kept alive. The caller usually holds the others.
+An RL rollout makes such calls. Nothing is copied, and only small arguments are kept alive. The
+caller usually still holds the others.
 """
 
 import weakref
@@ -18,10 +19,13 @@ from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.recording import RecordedCall, current_autocast, recording_of_now
 
-_MOST_CALLS, _MOST_BYTES_OF_A_CALL = 8, 2 << 20
+_MAX_CALLS = 8
+_MAX_BYTES_PER_CALL = 2 << 20
 
 
 class _Evaluation(NamedTuple):
+    """One call of a module under `eval()` and `no_grad()`."""
+
     module: nn.Module
     name: str
     batch: Outline
@@ -31,19 +35,21 @@ class _Evaluation(NamedTuple):
 
 
 class _Weak(weakref.ref):  # type: ignore[type-arg]
-    """This tells our own references from any that a batch holds."""
+    """A subclass that distinguishes our weak references from any that the batch itself holds."""
 
 
 class RecentEvaluations:
+    """The last few evaluation calls, which can be turned into recordings for a replay."""
+
     def __init__(self) -> None:
-        self._calls: deque[_Evaluation] = deque(maxlen=_MOST_CALLS)
+        self._calls: deque[_Evaluation] = deque(maxlen=_MAX_CALLS)
         self.clear = self._calls.clear
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
     def add(self, module: nn.Module, name: str, args: Any, kwargs: Any) -> None:
-        room = _MOST_BYTES_OF_A_CALL
+        room = _MAX_BYTES_PER_CALL
 
         def keep(leaf: Any) -> Any:
             nonlocal room
@@ -53,15 +59,17 @@ class RecentEvaluations:
             return _Weak(leaf) if type(leaf).__weakrefoffset__ else leaf
 
         with unobserved():
-            batch, lines = Outline((args, kwargs), keep), (calling_line(), own_calling_line())
-        self._calls.append(_Evaluation(module, name, batch, *lines, current_autocast()))
+            batch = Outline((args, kwargs), keep)
+            caller = calling_line()
+            own_caller = own_calling_line()
+        self._calls.append(_Evaluation(module, name, batch, caller, own_caller, current_autocast()))
 
     def recordings(self, model_index: ModelIndex) -> list[RecordedCall]:
-        """Of each module's last call, if its arguments are still alive."""
+        """A recording of each module's last call, if that call's arguments are still alive."""
         recordings = []
-        for call in {one.name: one for one in list(self._calls)}.values():
+        for call in {evaluation.name: evaluation for evaluation in list(self._calls)}.values():
             with suppress(ReferenceError):
-                args, kwargs = call.batch.rebuild(_strongly)
+                args, kwargs = call.batch.rebuild(_dereference)
                 recording = replace(
                     recording_of_now(model_index, call.module),
                     module=call.name,
@@ -77,7 +85,8 @@ class RecentEvaluations:
         return recordings
 
 
-def _strongly(leaf: Any) -> Any:
+def _dereference(leaf: Any) -> Any:
+    """The value behind a kept leaf. Raises ReferenceError if the value has been freed."""
     if type(leaf) is not _Weak:
         return leaf
     if (value := leaf()) is None:

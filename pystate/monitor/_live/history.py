@@ -1,4 +1,4 @@
-"""The module ranges of the latest steps, and the samples that they come from."""
+"""Keeps the module ranges of the latest steps, and the samples that they come from."""
 
 from collections import deque
 
@@ -6,14 +6,16 @@ from pystate.monitor._live.step_scans import StepRanges
 
 
 class History:
+    """The latest `length` steps, and the latest `length` samples."""
+
     def __init__(self, length: int) -> None:
         self.steps: deque[StepRanges] = deque(maxlen=length)
         """An entry for every step, with the ranges of the latest sample."""
         self.samples: deque[StepRanges] = deque(maxlen=length)
-        """Reports show these, so that no range stands under a step in which it was not measured."""
+        """The sampled steps only. Reports use these, to show a range where it was measured."""
 
     def add(self, step: int, scanned: StepRanges, saw_module: bool) -> StepRanges | None:
-        """Returns the step's sample, if it has one."""
+        """Record a step, and return its sample, or None if no module's output was scanned."""
         sample = StepRanges(step, scanned.outputs, scanned.gradients) if scanned.outputs else None
         if sample is not None:
             self.samples.append(sample)
@@ -23,8 +25,8 @@ class History:
         return sample
 
     def recent_samples(self) -> list[StepRanges]:
-        """If the user has cleared `steps`, the samples from before that are left out."""
+        """The samples, without those from before the user last cleared `steps`."""
         if len(self.steps) == self.steps.maxlen:
             return list(self.samples)
-        shown = {id(one.outputs) for one in self.steps}
-        return [one for one in self.samples if id(one.outputs) in shown]
+        shown = {id(entry.outputs) for entry in self.steps}
+        return [sample for sample in self.samples if id(sample.outputs) in shown]

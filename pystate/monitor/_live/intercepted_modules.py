@@ -15,22 +15,24 @@ from pystate.monitor._live.wrapper_search import report_existing_wrappers, repor
 
 
 class InterceptedModules:
+    """Passes the calls of a model's modules, and of wrappers such as DDP, to one listener."""
+
     def __init__(self, model_index: ModelIndex, listener: Listener) -> None:
         self.names: dict[nn.Module, str] = {}
         self.wrappers: set[nn.Module] = set()
-        """Those around the model or its parts, once they have been called."""
+        """The wrappers around the model or its parts, once they have been called."""
         self._model_index = model_index
         self._interception = Interception(listener)
         self._scopes: dict[nn.Module, Scope] = {}
-        self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._new_wrappers: RemovableHandle | None = None
+        self._known_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._new_wrapper_hook: RemovableHandle | None = None
         self._has_searched = True  # No call has been seen since the last search for wrappers.
-        self._reasons_to_search = 0
+        self._search_requests = 0
         self._device_slots: dict[torch.device, tuple[nn.Module, str]] = {}
 
     def attach(self) -> None:
-        report_existing_wrappers(self._adopt)
-        self._new_wrappers = report_new_wrappers(self._adopt)
+        report_existing_wrappers(self._intercept_wrapper)
+        self._new_wrapper_hook = report_new_wrappers(self._intercept_wrapper)
         self._rebuild()
 
     def detach(self) -> None:
@@ -39,9 +41,12 @@ class InterceptedModules:
             self._interception.remove(module)
 
     def identify(self, module: nn.Module) -> str | None:
-        """The name for an outermost call. A wrapper outside the model has that of what it wraps."""
+        """The module name for an outermost call, or None if the module is not part of the model.
+
+        A wrapper outside the model gets the name of the module that it wraps.
+        """
         self._has_searched = False
-        # One that was made in mid-run is not intercepted, but it may still be known by this.
+        # A DDP that was created in mid-run is not intercepted, but it shows while it is running.
         if (running := running_wrapper_of(module)) is not None:
             self.wrappers.add(running)
         inner: nn.Module | None = module
@@ -51,35 +56,41 @@ class InterceptedModules:
         return None if inner is None else self.names[inner]
 
     def scope_of(self, module: nn.Module) -> Scope:
+        """The cached scope of a module, rebuilt if the model's structure has changed."""
         if (scope := self._scopes.get(module)) is not None and not scope.is_current():
             self._rebuild()
         if module not in self._scopes:
             self._scopes[module] = Scope(module, self.names)
         return self._scopes[module]
 
-    def look_closely(self) -> None:
-        """Find the changes that `scope_of` is too quick to see, such as a whole table replaced."""
+    def refresh_thoroughly(self) -> None:
+        """Find the changes that `scope_of`'s quick check misses, such as a replaced `_modules`."""
         self._model_index.refresh()
         if self._model_index.names is not self.names:
             self._rebuild()
 
     def search_for_wrappers(self) -> None:
-        """An update without any call may mean that the model has been compiled in mid-run."""
+        """Search for new wrappers after an update for which no call was seen.
+
+        Such an update may mean that the model has been compiled in mid-run.
+        """
         self.stop_awaiting_wrappers()
         if not self._has_searched:
             self._has_searched = True
-            self._reasons_to_search += 1
-            # The search is slow, and some loops make such an update in every round.
-            if self._reasons_to_search.bit_count() == 1:
-                report_existing_wrappers(self._adopt)
+            self._search_requests += 1
+            # The search is slow, and some loops make such an update in every iteration. So it runs
+            # only on requests 1, 2, 4, 8 and so on.
+            if self._search_requests.bit_count() == 1:
+                report_existing_wrappers(self._intercept_wrapper)
 
     def devices(self) -> set[torch.device]:
-        """Those of the parameters. One parameter for each shows whether the model has moved."""
+        """The parameters' devices. One parameter per device is checked, to notice a moved model."""
         with torch_internals.DisableTorchFunction():
-            witnesses = [
-                dict(one._parameters.items()).get(key) for one, key in self._device_slots.values()
+            parameters = [
+                dict(module._parameters.items()).get(key)
+                for module, key in self._device_slots.values()
             ]
-            if [getattr(one, "device", None) for one in witnesses] != list(self._device_slots):
+            if [getattr(param, "device", None) for param in parameters] != list(self._device_slots):
                 self._find_devices()
         return set(self._device_slots)
 
@@ -95,7 +106,7 @@ class InterceptedModules:
         self._model_index.refresh()
         self.names = self._model_index.names
         for module in self._interception.modules():
-            if module not in self.names and module not in self._adopted:
+            if module not in self.names and module not in self._known_wrappers:
                 self._interception.remove(module)
         for module in self.names:
             self._interception.add(module)
@@ -104,19 +115,21 @@ class InterceptedModules:
             self._find_devices()
 
     def add_wrapper(self, wrapper: nn.Module) -> None:
-        """For one that is known to be in use, although it may not have been called."""
+        """Intercept a wrapper that is known to be in use, even if it has not been called yet."""
         if wrapper not in self.names:
-            self._adopt(wrapper, wrapper)
+            self._intercept_wrapper(wrapper, wrapper)
             self.wrappers.add(wrapper)
 
-    def _adopt(self, wrapper: nn.Module, inner: nn.Module) -> None:
+    def _intercept_wrapper(self, wrapper: nn.Module, inner: nn.Module) -> None:
+        """Intercept `wrapper` if `inner`, once unwrapped, is one of the model's modules."""
         core = unwrapped(inner)
-        if any(core is module for module in self._model_index.names):  # It may not be hashable.
-            self._adopted.add(wrapper)
+        # The module may not be hashable, so it is compared by identity.
+        if any(core is module for module in self._model_index.names):
+            self._known_wrappers.add(wrapper)
             self._interception.add(wrapper)
 
     def stop_awaiting_wrappers(self) -> None:
-        """Training begins, and must not pay for that hook."""
-        if self._new_wrappers is not None:
-            self._new_wrappers.remove()
-            self._new_wrappers = None
+        """Remove the global hook that reports new wrappers, which would slow training."""
+        if self._new_wrapper_hook is not None:
+            self._new_wrapper_hook.remove()
+            self._new_wrapper_hook = None

@@ -23,20 +23,20 @@ from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
 from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.scope import Scope
 
-# Calls that no backward can follow may belong to an evaluation, which has no end in sight.
-MOST_WITHOUT_BACKWARD = 32
-# The gradient that enters the model is kept for the replay, unless that would cost real memory.
+# Calls that no backward can follow may belong to an evaluation loop of any length.
+_MAX_CALLS_WITHOUT_BACKWARD = 32
+# An output's gradient is kept for the replay only up to this size.
 LARGEST_SEED_BYTES = 16 << 20
-_BYTES_OF_A_CALL = 36 << 10  # Most of this is the state of the random generators.
+_BYTES_PER_CALL = 36 << 10  # Most of this is the state of the random generators.
 
 
 class _Charge:
-    """It lives as long as the memory that has been charged to it."""
+    """A holder for a charge to the budget. It lives as long as the memory that it accounts for."""
 
 
 @dataclass(eq=False)
 class _Inputs:
-    """All that a call started from."""
+    """Everything that a call started from."""
 
     function: Callable[..., Any]
     batch: Outline
@@ -48,41 +48,54 @@ class _Inputs:
     modes: list[bool | None]
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
-    held_alone: _Charge | None = None
+    objects_charge: _Charge | None = None
+    """The charge for the uncopied objects that only this call keeps alive, once measured."""
 
 
 @dataclass(eq=False)
 class _OutputGrad:
+    """A kept output gradient. The budget is charged to this holder."""
+
     gradient: Tensor
 
 
 @dataclass(eq=False)
 class KeptCall:
-    """Hooks in the autograd graph refer to it, so it is emptied when it is no longer kept."""
+    """A call that is kept for a replay, with what backward did to its outputs.
+
+    Hooks in the autograd graph refer to it, so it is emptied when it is no longer kept.
+    """
 
     module: str | None  # This is None for a step function.
     inputs: _Inputs | None = None
     output_grads: dict[int, _OutputGrad | float] = field(default_factory=dict)
+    """Each output's gradient, or only its largest magnitude if it was too large to keep."""
     saw_backward: bool = False
     loss_got_gradient: bool = False
-    has_whole_backward: bool = True
-    """Its seeds stand for all that backward did, which is not so after a gradient penalty."""
+    has_complete_backward: bool = True
+    """Whether `output_grads` reproduces all of backward. After a gradient penalty, it does not."""
     excerpt: Tensor | None = None
+    """A few elements of the call's output, to compare a replay with."""
 
 
 class KeptCalls:
-    """It shares the copies of large tensors with those `beside` it."""
+    """The kept calls of one step, oldest first.
+
+    It shares its copies of large tensors with the `KeptCalls` given as `beside`.
+    """
 
     def __init__(self, max_bytes: float, beside: "KeptCalls | None" = None) -> None:
         self.budget = Budget(max_bytes, self._drop_oldest)
         self._copier: Copier = Copier(self.budget, None if beside is None else beside._copier)
         self.first_buffers: SavedBuffers | None = None
-        """As they were when the step began. A skipped step goes back to them."""
+        """The buffers as they were when the step began. Skipping the step restores them."""
         self.saw_backward = False
         self._calls: OrderedDict[KeptCall, Any] = OrderedDict()
+        # These are the calls that no backward can follow any more, or `_GraphReference`s to them.
         self._graphless: deque[Any] = deque()
         self._dropped = self._dropped_without_backward = 0
-        self._spared: KeptCall | None = None  # A call is not dropped to make room for its own seed.
+        # This call must not be dropped, because room is being made for its own output gradient.
+        self._spared: KeptCall | None = None
         self._lock = threading.RLock()  # Hooks in backward may run in other threads.
 
     def __bool__(self) -> bool:
@@ -96,15 +109,15 @@ class KeptCalls:
 
     @property
     def is_whole(self) -> bool:
-        """No call that may have had a backward has been dropped."""
+        """Whether no call has been dropped to stay within the budget."""
         return not self._dropped
 
     def smallest_batch(self) -> int:
-        """A batch has as many rows as its first tensor. Call it under `unobserved`."""
+        """The smallest batch size among the calls, or 0. Call this under `unobserved`."""
         return min(filter(None, map(_rows_of, self._calls)), default=0)
 
     def begin_step(self, scope: Scope) -> None:
-        """Call it after `clear`."""
+        """Save the buffers at the start of a step. Call this after `clear`."""
         with self._lock, unobserved():
             self.first_buffers = save_buffers(scope, self._copier)
 
@@ -118,8 +131,14 @@ class KeptCalls:
         buffers: SavedBuffers | None = None,
     ) -> KeptCall:
         """Copy what the coming call starts from. `add` then makes it part of the step."""
-        kinds = filter(torch.amp.is_autocast_available, {"cpu", *(one.type for one in devices)})
-        autocast = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+        kinds = filter(
+            torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)}
+        )
+        autocast = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in kinds
+            if torch.is_autocast_enabled(kind)
+        }
         grad_enabled = torch.is_grad_enabled()
         with self._lock, unobserved():
             self._spared = None
@@ -138,7 +157,7 @@ class KeptCalls:
                 autocast=autocast,
                 grad_enabled=grad_enabled,
             )
-            self.budget.charge(inputs, _BYTES_OF_A_CALL + 8 * len(inputs.modes))
+            self.budget.charge(inputs, _BYTES_PER_CALL + 8 * len(inputs.modes))
             self.budget.make_room(0)
         return KeptCall(module, inputs)
 
@@ -146,7 +165,11 @@ class KeptCalls:
         self._calls[call] = None
 
     def expect_backward(self, call: KeptCall, hook: object | None) -> None:
-        """`hook` lives in the call's autograd graph. Once it has died, no backward can follow."""
+        """Track whether a backward can still reach the call.
+
+        `hook` lives in the call's autograd graph, so no backward can follow once it has been freed.
+        It is None if the call has no graph.
+        """
         if hook is None:
             self._graphless.append(call)
         elif call in self._calls:
@@ -154,7 +177,7 @@ class KeptCalls:
             reference.call = call
 
     def keep_output_grad(self, call: KeptCall, index: int, gradient: Tensor) -> bool:
-        """Hold the gradient that an output of the call has got, if there is room for it."""
+        """Keep the gradient of one of the call's outputs, and return whether there was room."""
         nbytes = gradient.numel() * gradient.element_size()
         with self._lock:
             call.output_grads.pop(index, None)
@@ -162,13 +185,14 @@ class KeptCalls:
             if nbytes > LARGEST_SEED_BYTES or not self.budget.make_room(nbytes):
                 return False
             if call in self._calls:
-                call.output_grads[index] = seed = _OutputGrad(_without_graph(gradient))
-                self.budget.charge(seed, nbytes)
+                call.output_grads[index] = holder = _OutputGrad(_without_graph(gradient))
+                self.budget.charge(holder, nbytes)
             return True
 
     def discard(self, call: KeptCall) -> None:
         with self._lock:
             self._calls.pop(call, None)
+            # One statement empties the call, so that Ctrl-C cannot leave it half emptied.
             call.inputs, call.output_grads, call.excerpt = None, {}, None
 
     def clear(self) -> None:
@@ -177,7 +201,8 @@ class KeptCalls:
                 self.discard(next(iter(self._calls)))
             self._graphless.clear()
             self._copier.forget()
-            self.first_buffers, self.saw_backward = None, False
+            self.first_buffers = None
+            self.saw_backward = False
             self._dropped = self._dropped_without_backward = 0
 
     def recordings(self, model_index: ModelIndex) -> tuple[list[RecordedCall], "Omissions"]:
@@ -189,11 +214,13 @@ class KeptCalls:
             for call in self._calls:
                 assert call.inputs is not None
                 left_out += call.inputs.buffers.left_out
-                # The first sets the whole model up. A later one sets only the part that it calls.
+                # The first recording sets up the whole model, and a later one only its own part.
                 recording = to_recording(call, model_index, None if recordings else first)
-                recordings += [] if recording is None else [recording]
+                if recording is not None:
+                    recordings.append(recording)
             dropped = self._dropped + len(self._calls) - len(recordings)
-        without_backward, buffers = self._dropped_without_backward, list(dict.fromkeys(left_out))
+        without_backward = self._dropped_without_backward
+        buffers = list(dict.fromkeys(left_out))
         return recordings, Omissions(len(recordings), dropped, without_backward, buffers)
 
     def _keep_leaf(self, leaf: Any) -> Any:
@@ -202,21 +229,22 @@ class KeptCalls:
         return self._copier.copy(leaf, compare=True) or Borrowed(leaf)
 
     def _charge_for_objects(self) -> None:
-        """What is kept without a copy costs memory only once the user has let go of it.
+        """Charge the budget for the uncopied objects of the call before the last.
 
-        A loop has usually done so for the call before the last.
+        An uncopied object costs memory only once the user has released it, and a loop has usually
+        done so two calls later.
         """
         call = next(islice(reversed(self._calls), 1, None), None)
-        if call is not None and call.inputs is not None and call.inputs.held_alone is None:
+        if call is not None and call.inputs is not None and call.inputs.objects_charge is None:
             inputs = call.inputs
             objects = [
                 inputs.function,
-                *[one.restored for one in inputs.batch.leaves.values() if type(one) is Uncopied],
+                *[leaf.restored for leaf in inputs.batch.leaves.values() if type(leaf) is Uncopied],
                 *inputs.buffers.others.values(),
             ]
-            objects = [one for one in objects if type(one) is not Copy]
-            inputs.held_alone = _Charge()
-            self.budget.charge(inputs.held_alone, exclusive_bytes(objects))
+            objects = [value for value in objects if type(value) is not Copy]
+            inputs.objects_charge = _Charge()
+            self.budget.charge(inputs.objects_charge, exclusive_bytes(objects))
 
     def _drop_oldest(self) -> bool:
         oldest = next(iter(self._calls), None)
@@ -227,7 +255,8 @@ class KeptCalls:
         return True
 
     def _drop_graphless(self) -> None:
-        while len(self._graphless) > MOST_WITHOUT_BACKWARD:
+        """Drop the oldest calls that can get no backward and have had none, beyond the limit."""
+        while len(self._graphless) > _MAX_CALLS_WITHOUT_BACKWARD:
             entry = self._graphless.popleft()
             call = entry.call if isinstance(entry, _GraphReference) else entry
             if call in self._calls and not call.saw_backward:
@@ -236,12 +265,13 @@ class KeptCalls:
 
 
 def _rows_of(call: KeptCall) -> int:
+    """A call's batch size: the length of its first copied non-scalar tensor or array, or 0."""
     leaves = () if call.inputs is None else call.inputs.batch.leaves.values()
-    return next((len(x.values) for x in leaves if type(x) is Copy and x.values.ndim), 0)
+    return next((len(leaf.values) for leaf in leaves if type(leaf) is Copy and leaf.values.ndim), 0)
 
 
 def _without_graph(gradient: Tensor) -> Tensor:
-    """After `create_graph=True` a gradient has a graph, which must not be kept alive."""
+    """Detach a gradient. With `create_graph=True` it has a graph, which must not be kept alive."""
     if not gradient.requires_grad:
         return gradient
     with unobserved():
@@ -249,18 +279,24 @@ def _without_graph(gradient: Tensor) -> Tensor:
 
 
 class _GraphReference(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference to a hook in a call's autograd graph, which remembers the call."""
+
     call: KeptCall
 
 
 class Omissions(NamedTuple):
+    """What the recordings of a step lack: dropped calls, and buffers that were not copied."""
+
     kept_calls: int
     calls_over_budget: int
     calls_without_backward: int
     buffers: list[str]
 
     def notes(self, max_bytes: float) -> list[str]:
+        """Sentences that explain the omissions in an incident's report."""
         total = self.kept_calls + self.calls_over_budget + self.calls_without_backward
-        budget, notes = f"max_replay_bytes ({max_bytes:,.0f})", []
+        budget = f"max_replay_bytes ({max_bytes:,.0f})"
+        notes = []
 
         def dropped(count: int) -> str:
             if total == 1:
@@ -272,7 +308,7 @@ class Omissions(NamedTuple):
         if self.calls_without_backward:
             notes.append(
                 f"{dropped(self.calls_without_backward)}: of those without a backward, only the "
-                f"last {MOST_WITHOUT_BACKWARD} are kept."
+                f"last {_MAX_CALLS_WITHOUT_BACKWARD} are kept."
             )
         if self.buffers:
             notes.append(
@@ -285,20 +321,29 @@ class Omissions(NamedTuple):
 def to_recording(
     call: KeptCall, model_index: ModelIndex, whole_model: SavedBuffers | None
 ) -> RecordedCall | None:
-    """None if a borrowed tensor is no longer as it was. Call it under `unobserved`.
+    """Convert a kept call for a replay. Call this under `unobserved`.
 
-    Given the buffers of the `whole_model`, it also covers the modules outside the call.
+    Returns None if a borrowed tensor has been freed or changed. If `whole_model` gives the whole
+    model's buffers, the recording also covers the modules outside the call.
     """
     inputs = call.inputs
     assert inputs is not None
     kept = inputs.batch.leaves.values()
-    if any(isinstance(one, Borrowed) and one.restored is None for one in kept):
+    if any(isinstance(leaf, Borrowed) and leaf.restored is None for leaf in kept):
         return None
     holders = Copy, Borrowed, Uncopied
-    args, kwargs = inputs.batch.rebuild(lambda x: x.restored if type(x) in holders else x)
-    modes = {one: x for one, x in zip(inputs.modules, inputs.modes, strict=True) if x is not None}
+    args, kwargs = inputs.batch.rebuild(
+        lambda leaf: leaf.restored if type(leaf) in holders else leaf
+    )
+    modes = {
+        module: training
+        for module, training in zip(inputs.modules, inputs.modes, strict=True)
+        if training is not None
+    }
     covered = (
-        model_index.names if whole_model else [x for x in inputs.modules if x in model_index.names]
+        model_index.names
+        if whole_model
+        else [module for module in inputs.modules if module in model_index.names]
     )
     return RecordedCall(
         function=inputs.function,
@@ -309,12 +354,16 @@ def to_recording(
         own_caller=inputs.own_caller,
         random=inputs.random,
         buffers=(whole_model.by_name if whole_model else {}) | inputs.buffers.by_name,
-        in_eval=[model_index.names[one] for one in covered if not modes.get(one, one.training)],
+        in_eval=[
+            model_index.names[module]
+            for module in covered
+            if not modes.get(module, module.training)
+        ],
         autocast=inputs.autocast,
         grad_enabled=inputs.grad_enabled,
         output_grads={
-            n: x.gradient.detach() if isinstance(x, _OutputGrad) else x
-            for n, x in call.output_grads.items()
+            index: grad.gradient.detach() if isinstance(grad, _OutputGrad) else grad
+            for index, grad in call.output_grads.items()
         },
         saw_backward=call.saw_backward,
         excerpt=call.excerpt,

@@ -1,4 +1,4 @@
-"""The rate, the loss and the gradient norm of an update."""
+"""Computes the levels of an update: its learning rate, its loss and its gradient norm."""
 
 import math
 from typing import NamedTuple
@@ -12,39 +12,45 @@ from pystate.monitor._live.totals import Totals
 
 
 class StepLevels(NamedTuple):
+    """The learning rate, the loss and the gradient norm of one update."""
+
     step: int
     rate: float | None
     loss: float | None
-    """A loss that lies outside the model is not always seen."""
+    """None if no loss was seen, as can happen when it is computed outside the model."""
     gradient_norm: float | None
-    """Without the loss scale, and from before the clipping unless it `is_as_clipped`."""
+    """The norm without the loss scale, and before clipping unless `is_as_clipped` is true."""
     is_as_clipped: bool = False
+    """Whether the clipping factor is unknown, so that the norm is the one after any clipping."""
     rows: float = 0
-    """Of the smallest batch on each rank, added up; 0 if that is not known."""
+    """The sum over the ranks of each rank's smallest batch size, or 0 if it is unknown."""
     multiplier: float = 1.0
-    """It turns the norm of a gradient, as the optimizer got it, into the units of the above."""
+    """The factor from a norm as the optimizer got it to the units of `gradient_norm`."""
 
 
 def levels_of(
     step: int, optimizer: Optimizer, totals: Totals, scaling: Scaling, is_loss_scaled: bool
 ) -> StepLevels:
-    scale, divisor = scaling.scale or math.nan, scaling.divisor or math.nan
+    """The levels of an update, with the loss scale and any clipping undone."""
+    scale = scaling.scale or math.nan
+    divisor = scaling.divisor or math.nan
     before = [norm / scale for norm in totals.probes_before]
     factor = clip_factor(before, [norm / divisor for norm in totals.probes_after])
     loss = totals.loss / scale if is_loss_scaled and totals.loss is not None else totals.loss
     multiplier = 1 / divisor / (factor or 1)
-    norm, rows = totals.gradient_norm * multiplier, totals.counts.rows
+    norm = totals.gradient_norm * multiplier
+    rows = totals.counts.rows
     return StepLevels(step, rate_of(optimizer), loss, norm, factor is None, rows, multiplier)
 
 
 def rate_of(optimizer: Optimizer) -> float | None:
-    """The largest of its groups."""
+    """The largest learning rate among the optimizer's parameter groups."""
     rates = [rate for group in optimizer.param_groups if (rate := rate_in(group)) is not None]
     return max(rates, default=None)
 
 
 def rate_in(group: dict[str, object]) -> float | None:
-    """Reading one that lies on a GPU would wait for it."""
+    """A group's learning rate, or None if it has none or reading it would need a device sync."""
     rate = group.get("lr")
     if isinstance(rate, (int, float)) or (type(rate) is Tensor and rate.is_cpu):
         return float(rate)

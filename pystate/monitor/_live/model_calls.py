@@ -1,7 +1,8 @@
-"""The calls of the model itself, which can be run again without any side effect of the user's step.
+"""Keeps the calls of the model itself, which can be rerun without the step's side effects.
 
-Inside a step function they are kept beside its own call, in what that leaves of the budget. The
-calls of the previous step are kept too if they are small, to tell a bad batch from a bad update.
+Calls inside a step function are kept in addition to the step function's own call, in the part of
+the budget that it leaves. The previous step's calls are also kept if they are small, to tell a bad
+batch from a bad update.
 """
 
 from typing import Any, NamedTuple
@@ -17,16 +18,20 @@ from pystate.monitor._live.kept_calls import KeptCall, KeptCalls, to_recording
 from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._live.scope import Scope
 
-_LARGEST_PREVIOUS_BYTES = 4 << 20
+_MAX_PREVIOUS_STEP_BYTES = 4 << 20
 
 
 class ModelRecordings(NamedTuple):
+    """The recordings of the model's calls in one step."""
+
     recordings: list[RecordedCall]
     is_whole: bool
-    """Their backward is all of the step's, as far as it went through the model's calls."""
+    """Whether the recordings reproduce all of the step's backward through the model's calls."""
 
 
 class ModelCalls:
+    """The model's calls in this step and the previous one, outermost or inside a step function."""
+
     def __init__(self, outermost: KeptCalls) -> None:
         self.keeps_inner = self.keeps_previous = False
         self.inner = KeptCalls(0, beside=outermost)
@@ -37,7 +42,7 @@ class ModelCalls:
     def keep_inner(
         self, around: KeptCall, module: nn.Module, name: str, batch: Any, scope: Scope, devices: Any
     ) -> KeptCall | None:
-        """It starts from the buffers that were saved for the step function `around` it."""
+        """Keep a call inside the step function `around`, reusing the buffers saved for that."""
         if not self.keeps_inner or around.inputs is None:
             return None
         self.fit_budget()
@@ -46,6 +51,7 @@ class ModelCalls:
         return kept
 
     def fit_budget(self) -> None:
+        """Limit the inner calls to the part of the budget that the outermost calls leave."""
         budget = self._outermost.budget
         self.inner.budget.limit = max(0, budget.limit - budget.used)
         self.inner.budget.make_room(0)
@@ -62,18 +68,20 @@ class ModelCalls:
         return _recordings(self._previous, model_index, self._previous_buffers)
 
     def end_step(self) -> None:
-        """Call it before the calls are cleared."""
+        """Retain this step's calls if they are small. Call this before they are cleared."""
         self._previous, self._previous_buffers = [], None
         if not self.keeps_previous:
             return
-        calls = [_without_spare_output_grads(one) for one in self._calls() if one.saw_backward]
+        calls = [_without_spare_output_grads(call) for call in self._calls() if call.saw_backward]
         budget = self._outermost.budget
         nbytes = budget.used + self.inner.budget.used
-        if nbytes <= min(_LARGEST_PREVIOUS_BYTES, budget.limit / 8) and all(map(_is_copied, calls)):
+        if nbytes <= min(_MAX_PREVIOUS_STEP_BYTES, budget.limit / 8) and all(
+            map(_is_fully_copied, calls)
+        ):
             self._previous, self._previous_buffers = calls, self._outermost.first_buffers
 
     def _calls(self) -> list[KeptCall]:
-        return [one for one in (*self._outermost, *self.inner) if one.module is not None]
+        return [call for call in (*self._outermost, *self.inner) if call.module is not None]
 
 
 def _recordings(
@@ -83,29 +91,41 @@ def _recordings(
     with unobserved():
         for call in calls:
             whole_model = None if recordings else buffers or SavedBuffers()
-            recordings += filter(None, [to_recording(call, model_index, whole_model)])
+            recording = to_recording(call, model_index, whole_model)
+            if recording is not None:
+                recordings.append(recording)
     return recordings
 
 
 def _has_its_output_grads(call: KeptCall) -> bool:
-    """One that was too large to keep comes back by itself if the model computes the loss."""
-    are_kept = not any(isinstance(one, float) for one in call.output_grads.values())
+    """Whether a replay can reproduce the gradients of the call's outputs.
+
+    If the model computes the loss, the replay recomputes a gradient that was too large to keep.
+    """
+    are_kept = not any(isinstance(grad, float) for grad in call.output_grads.values())
     return call.has_whole_backward and (are_kept or call.loss_got_gradient)
 
 
 def _without_spare_output_grads(call: KeptCall) -> KeptCall:
-    """Returns a copy. The model's own loss makes its logits' gradient again, so that is let go."""
+    """Release the output gradients that a replay recomputes, and return a copy of the call.
+
+    If the model computes the loss, only the scalar gradients are needed, and not that of the
+    logits.
+    """
     if call.loss_got_gradient and len(call.output_grads) > 1:
         with unobserved():
             output_grads = call.output_grads.items()
             call.output_grads = {
-                n: x if isinstance(x, float) or not x.gradient.ndim else 0.0
-                for n, x in output_grads
+                index: grad if isinstance(grad, float) or not grad.gradient.ndim else 0.0
+                for index, grad in output_grads
             }
     return KeptCall(**vars(call))
 
 
-def _is_copied(call: KeptCall) -> bool:
-    """An object of the user's may hold any amount of memory, and must be freed with its step."""
+def _is_fully_copied(call: KeptCall) -> bool:
+    """Whether the call's batch refers to none of the user's objects.
+
+    Such an object may hold any amount of memory, so it must be freed with its step.
+    """
     assert call.inputs is not None
     return {Uncopied, Borrowed}.isdisjoint(map(type, call.inputs.batch.leaves.values()))

@@ -1,4 +1,4 @@
-"""Warnings that are given once, and by one rank only."""
+"""Gives a watch's warnings, each once and from one rank only."""
 
 from itertools import count
 
@@ -9,16 +9,19 @@ _watch_numbers = count()
 
 
 class Notices:
+    """The warnings of one watch, and the list of what it cannot see or stop."""
+
     def __init__(self) -> None:
         self.blind_spots: list[str] = []
         self._number = next(_watch_numbers)  # Ranks open their watches in the same order.
 
     def warn(self, topic: str, text: str) -> None:
-        """Of the ranks that have something to say on a topic, only the first does."""
+        """Warn, unless another rank has already warned about this topic."""
         if is_first_to_say(f"{self._number}/{topic}"):
             warn_user(text)
 
     def admit(self, blind_spot: str) -> None:
+        """Record something that the watch cannot see or stop, and warn of it the first time."""
         if blind_spot not in self.blind_spots:
             self.blind_spots.append(blind_spot)
             self.warn(blind_spot, f"watch: {blind_spot}")

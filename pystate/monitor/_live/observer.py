@@ -39,16 +39,19 @@ _NO_BYPASS = Bypass(())
 
 
 class _ObserverThreadState(threading.local):
-    is_inside = False  # It is inside an outermost call.
+    """What one thread is doing inside the model."""
+
+    is_inside = False  # This is true while the thread is inside an outermost call.
     scans_modules = False
     inner: KeptCall | None = None  # This is the model's call inside a step function.
 
 
 class Observer:
-    """`before` and `after` are called around each outermost call that counts.
+    """Listens to the model's calls. An outermost call is one that no other module call encloses.
 
-    `before` gets the module, or None for a step function, and returns whether the step is sampled.
-    `raised` gets an exception that leaves a call. `in_backward` is called as one reaches a result.
+    `before` and `after` are called around each outermost call that is watched. `before` gets the
+    module, or None for a step function, and returns whether the step is sampled. `raised` gets an
+    exception that leaves a call. `in_backward` is called when backward reaches a call's output.
     """
 
     def __init__(
@@ -61,21 +64,28 @@ class Observer:
         raised: Callable[[BaseException], None],
         in_backward: Callable[[], None],
     ) -> None:
-        self.scans, self.calls = StepScans(), KeptCalls(max_replay_bytes)
-        self.model_calls, self.losses = ModelCalls(self.calls), LossValues()
+        self.scans = StepScans()
+        self.calls = KeptCalls(max_replay_bytes)
+        self.model_calls = ModelCalls(self.calls)
+        self.losses = LossValues()
         self.index = InterceptedModules(model_index, self._observe)
         self.paused = self._is_detached = False
         self.step_is_open = self.saw_module = self.is_sampled = False
         self.saw_compiled_caller = False
-        self.running: KeptCall | None = None  # This is the step function's, while it runs.
-        self.model_losses: Losses = []  # These are from the calls inside it.
+        self.running: KeptCall | None = None
+        """The step function's call, while that is running."""
+        self.model_losses: Losses = []
+        """The losses that the model has returned inside the running step function."""
         self.evaluations = RecentEvaluations()
         self.last_call = 0
-        """It is higher than that of any observer whose model was called earlier."""
+        """The number of the model's latest call. All observers share one counter."""
         self.wants_probe = False
         self.probe: RecordedCall | None = None  # This is the step's first call of a module.
-        self._model_index, self._training = model_index, training
-        self._before, self._after, self._raised = before, after, raised
+        self._model_index = model_index
+        self._training = training
+        self._before = before
+        self._after = after
+        self._raised = raised
         self._thread = _ObserverThreadState()
         self._output_grads = OutputGrads(self.calls, self.scans, in_backward)
         self._inner_output_grads = OutputGrads(self.model_calls.inner, self.scans, in_backward)
@@ -118,13 +128,13 @@ class Observer:
         )
 
     def await_outer_backward(self, call: KeptCall, result: Any) -> None:
-        """A step function that has run no backward may have left that to its caller."""
+        """Hook a step function's result if it ran no backward, since its caller may run one."""
         with unobserved():
             outputs = [] if call.saw_backward else float_outputs(result)
             self._output_grads.await_gradients(call, outputs, [], self.is_sampled)
 
     def finish_step(self, *, keep_calls: bool) -> None:
-        """With `keep_calls`, they can still be replayed until the next call begins a step."""
+        """End the step. With `keep_calls`, its calls stay replayable until the next step begins."""
         self.step_is_open = self.saw_module = False
         self.evaluations.clear()
         if not keep_calls:
@@ -132,6 +142,7 @@ class Observer:
 
     @passes_to_the_compiler
     def _observe(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Make one intercepted call. This is the listener of all the model's modules."""
         thread = self._thread
         if thread.is_inside or self.paused:
             output = call(*args, **kwargs)
@@ -140,18 +151,18 @@ class Observer:
             return output
 
         # Ctrl-C may come between any two calls, so the flags are reset by plain statements.
-        kept = taken_off = None
+        kept = interceptors = None
         if torch_internals.get_eval_frame_callback():
             self.saw_compiled_caller = True
         try:
             thread.is_inside = True
             kept, name, bypass = self._enter(module, args, kwargs)
-            taken_off = bypass.begin()
+            interceptors = bypass.begin()
             output = call(*args, **kwargs)
         except BaseException as error:
             if self.running is None and _is_real_call():
                 self._raised(error)
-            # Its replay would raise too, and hide the later calls.
+            # A replay of the failed call would raise too, and hide the later calls.
             if kept is not None and kept is not self.running:
                 self.calls.discard(kept)
             if thread.inner is not None:
@@ -159,16 +170,22 @@ class Observer:
             raise
         finally:
             thread.is_inside = thread.scans_modules = False
-            if taken_off:
-                bypass.end(taken_off)
+            if interceptors:
+                bypass.end(interceptors)
         if kept is not None and not self.paused:
             self._leave(kept, name, output)
         return output
 
     @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """Returns the kept call (None if it is passed over), the module's name and its bypass."""
-        name, kept, self._thread.inner = self.index.identify(module), self.running, None
+        """Begin an outermost call.
+
+        Returns the kept call (None if the call is not watched), the module's name, and the bypass
+        to apply during the call.
+        """
+        name = self.index.identify(module)
+        kept = self.running
+        self._thread.inner = None
         if is_redirection(vars(unwrapped(module)).get("forward")):
             self._thread.is_inside = False  # The calls that the user's step makes are outermost.
             return None, name, _NO_BYPASS
@@ -186,11 +203,13 @@ class Observer:
         if kept is None:
             kept = self._keep(module, name, scope, args, kwargs)
         elif not evaluating:
-            call = module, name, (args, kwargs), scope, self.index.devices()
-            self._thread.inner = self.model_calls.keep_inner(kept, *call)
+            self._thread.inner = self.model_calls.keep_inner(
+                kept, module, name, (args, kwargs), scope, self.index.devices()
+            )
         if self.wants_probe:
             self._keep_probe(module, name, scope, args, kwargs)
-        self.saw_module, self._thread.scans_modules = True, self.is_sampled
+        self.saw_module = True
+        self._thread.scans_modules = self.is_sampled
         # A bypass would hide another thread's direct calls of the modules that it covers.
         if len(self._calling_threads) < 2:
             self._calling_threads.add(threading.get_ident())
@@ -201,19 +220,21 @@ class Observer:
         self.evaluations.clear()
         self.is_sampled = self._before(module)
         if self.is_sampled and not self.step_is_open:
-            self.index.look_closely()
+            self.index.refresh_thoroughly()
 
     def _keep(
         self, function: Any, name: str | None, scope: Scope, args: Any, kwargs: Any
     ) -> KeptCall:
+        """Keep an outermost call, and begin a step if none is open."""
         buffers = None
         if not (self.step_is_open and self.calls):
             # In inference each call is a step, which must not pay for the rest of the model.
             self._step_root = self._model_index.model if self._training and name else scope.root
-            is_own = self._step_root is scope.root
+            is_step_root = self._step_root is scope.root
             self.clear_calls()
-            self.calls.begin_step(scope if is_own else self.index.scope_of(self._step_root))
-            self.step_is_open, buffers = True, self.calls.first_buffers
+            self.calls.begin_step(scope if is_step_root else self.index.scope_of(self._step_root))
+            self.step_is_open = True
+            buffers = self.calls.first_buffers
         devices = self.index.devices()
         kept = self.calls.keep(function, name, (args, kwargs), scope, devices, buffers)
         self.calls.add(kept)
@@ -224,6 +245,7 @@ class Observer:
     def _keep_probe(
         self, module: nn.Module, name: str, scope: Scope, args: Any, kwargs: Any
     ) -> None:
+        """Record this call for the eager probe of a compiled model."""
         kept = self.calls.keep(module, name, (args, kwargs), scope, self.index.devices())
         with unobserved():
             self.probe = to_recording(kept, self._model_index, self.calls.first_buffers)
@@ -231,15 +253,16 @@ class Observer:
 
     @never_compiled
     def _leave(self, kept: KeptCall, name: str, output: Any) -> None:
+        """End an outermost call: scan its results, and hook them for their gradients."""
         with unobserved():
             tensors, scalars = outputs_and_losses(output)
-            losses = [(ReturnedLoss(kept, one is scalars[0]), one) for one in scalars]
+            losses = [(ReturnedLoss(kept, scalar is scalars[0]), scalar) for scalar in scalars]
             if self.is_sampled:
                 self._scan_module(name, output)
             if not self._training:
-                self.scans.add_each("output", [("", one) for one in tensors])
+                self.scans.add_each("output", [("", tensor) for tensor in tensors])
             else:
-                self._note_result(kept, tensors, losses)
+                self._record_result(kept, tensors, losses)
             if kept is self.running:
                 self.model_losses += [(key, loss.detach().clone()) for key, loss in losses]
                 self._output_grads.await_backward(kept, tensors, losses)
@@ -249,10 +272,12 @@ class Observer:
                 self._output_grads.await_gradients(kept, tensors, losses, self.is_sampled)
         self._after()
 
-    def _note_result(self, kept: KeptCall, tensors: list[Tensor], losses: Losses) -> None:
+    def _record_result(self, kept: KeptCall, tensors: list[Tensor], losses: Losses) -> None:
+        """Record the loss and an excerpt of the output, and hook an inner call's outputs."""
         call = self._thread.inner if kept is self.running else kept
         if losses:
-            self.losses.add(LossSource.MODEL, losses[0][1], losses[0][0])
+            returned, first_loss = losses[0]
+            self.losses.add(LossSource.MODEL, first_loss, returned)
         if call is not None:
             call.excerpt = excerpt_of_output(tensors, [loss for _, loss in losses])
         if call is not None and call is not kept:
@@ -260,6 +285,7 @@ class Observer:
 
     @never_compiled
     def _scan_module(self, name: str | None, output: Any) -> None:
+        """Scan a module's outputs and, in training, hook them to scan their gradients."""
         if name is None or self.paused:
             return
         with torch_internals.DisableTorchFunction():
@@ -276,13 +302,13 @@ class Observer:
 
 @never_compiled
 def _is_real_call() -> bool:
-    """Not one that is traced or replayed, and not a checkpoint that backward recomputes."""
+    """Whether the current call is not traced, replayed or recomputed by checkpointing."""
     is_replayed = torch_internals.count_dispatch_modes() and is_replaying()
     return torch_internals.current_graph_task_id() == -1 and not (is_replayed or is_traced())
 
 
 def is_capturing() -> bool:
-    """A CUDA graph is being captured, so nothing runs now, and no Python will run later."""
+    """Whether a CUDA graph is being captured: no kernel runs now, and no Python will run later."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

@@ -1,6 +1,7 @@
-"""Where an optimizer keeps its gradients, weights and state, when it steps, and how it skips.
+"""Describes an optimizer: where its tensors are, when it steps, and how to skip an update.
 
-This is how torch's own do it. The adapters in `_stacks` say what differs for others.
+The base class covers torch's own optimizers. The adapters in `_stacks` override what differs for
+others.
 """
 
 import inspect
@@ -27,6 +28,8 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class StepListener(Protocol):
+    """The callbacks that a watched optimizer makes."""
+
     def before_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> Any: ...
     def after_update(self, watched: "WatchedOptimizer", args: Any, kwargs: Any) -> None: ...
     def after_load(self, loaded: Any, *_: object) -> None: ...
@@ -34,32 +37,36 @@ class StepListener(Protocol):
 
 
 class LossScale(NamedTuple):
-    """Of an optimizer that scales the loss itself, and skips a step whose gradients overflow."""
+    """The scale of an optimizer that scales the loss itself, and skips a step that overflows."""
 
     value: float
     is_lowest: bool
 
 
 class WatchedOptimizer:
+    """An adapter through which the watch reads, hooks and stops one optimizer."""
+
     splits_state = False
-    """Each rank updates only a part, so no other sees a fault there."""
+    """Whether each rank updates only its shard, so that no other rank sees a fault there."""
     splits_gradients = False
-    """Its gradients are flat partitions, of which each rank holds others."""
+    """Whether the gradients are flat partitions, with different ones on each rank."""
     sees_loss = False
-    """It runs backward itself, and tells the listener of each loss."""
+    """Whether the optimizer runs backward itself, and reports each loss to the listener."""
     can_stop_update = shows_gradients = shows_state = True
     replay_obstacle: str | None = None
+    """Why a faulty step cannot be replayed, or None if it can."""
     wrapper: nn.Module | None = None
-    """The module that it has put around the model."""
+    """The module that the optimizer's library has wrapped around the model."""
 
     def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
-        self.optimizer, self._model_index = optimizer, model_index
+        self.optimizer = optimizer
+        self._model_index = model_index
         self.proof = UpdateProof(type(self.inner))
         self.wants_scan = True
-        """A sample has been taken since its weights and state were last scanned."""
+        """Whether a step has been sampled since the weights and the state were last scanned."""
         self.update_is_proven = False
         self._hook_ids = -1, -1
-        self._has_gradient: Tensor | None = None
+        self._last_with_gradient: Tensor | None = None
         steps = {
             inspect.unwrap(kind.step) for kind in type(optimizer).__mro__ if hasattr(kind, "step")
         }
@@ -72,7 +79,7 @@ class WatchedOptimizer:
 
     @property
     def has_gradient_norm(self) -> bool:
-        """Whether all of a step's gradients are still there when it updates."""
+        """Whether all of a step's gradients are still available at the update."""
         return self.shows_gradients and self.can_stop_update
 
     @property
@@ -80,7 +87,7 @@ class WatchedOptimizer:
         return self.has_gradient_norm and not self.splits_gradients
 
     def parts(self) -> list[Any]:
-        """Every optimizer that it covers."""
+        """Every optimizer object that this adapter covers."""
         return [self.optimizer, self.inner]
 
     def blind_spots(self) -> list[str]:
@@ -88,7 +95,7 @@ class WatchedOptimizer:
         return []
 
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
-        """The listener is called until these are left, and is never compiled."""
+        """Register the listener, never compiled. Exiting the returned contexts removes it."""
         hooks = listener.before_update, listener.after_update
         pre, post = (torch_internals.disable_dynamo(self._outermost(hook)) for hook in hooks)
         handles = [
@@ -100,27 +107,29 @@ class WatchedOptimizer:
         return handles
 
     def drop_update(self) -> None:
-        """Have the step that is under way change nothing."""
+        """Make the update that is under way change nothing."""
         for parameter in self.parameters():
             parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
 
     def abandon_step(self) -> None:
-        """Call it before raising. That skips a GradScaler's cleanup of these attributes."""
+        """Remove GradScaler's attributes before raising, which would skip its own cleanup."""
         for name in ("grad_scale", "found_inf"):
             vars(self.optimizer).pop(name, None)
 
     def loss_scale(self) -> LossScale | None:
+        """The optimizer's own loss scale, or None if it does not scale the loss."""
         return None
 
     def gradients(self) -> list[Tensor | None]:
         return list(map(_GRADIENT, self.parameters()))
 
     def gradient_names(self, places: list[int]) -> list[str]:
+        """The names of the gradients at these indices of `gradients()`."""
         parameters = self.parameters()
-        return self.names_of(parameters[place] for place in places)
+        return self.names_of(parameters[index] for index in places)
 
     def spent_gradients(self) -> list[str]:
-        """The names of those that were not finite, and have been applied already."""
+        """The names of the non-finite gradients that have already been applied."""
         return []
 
     def updated(self, gradients: list[Tensor | None]) -> list[Tensor]:
@@ -128,10 +137,11 @@ class WatchedOptimizer:
         return list(compress(self.parameters(), map(is_not, gradients, repeat(None))))
 
     def groups(self) -> Groups:
+        """The parameter groups that are not empty."""
         return filter(_PARAMETERS, self.optimizer.param_groups)
 
     def try_to_prove_update(self, gradients: list[Tensor | None], largest_gradient: float) -> None:
-        """Sets `update_is_proven`. If that is false, the update's results have to be scanned."""
+        """Set `update_is_proven`. If it is false, the update's results have to be scanned."""
         is_covered = self.proof.advance(self.updated(gradients), self.groups(), largest_gradient)
         self.update_is_proven = is_covered and self._is_undisturbed() and not self.wants_scan
 
@@ -144,25 +154,32 @@ class WatchedOptimizer:
         )
 
     def parameters(self) -> list[Tensor]:
-        """Those of the model, and any others that a replay gives gradients to."""
+        """The parameters that a replay gives gradients to, whether or not they are the model's."""
         return list(chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups)))
 
     def trained(self) -> list[Tensor]:
-        """The weights that it updates, which may be master copies of the model's."""
-        return [one for one in self.parameters() if one.requires_grad or one.grad is not None]
+        """The weights that the optimizer updates, which may be master copies of the model's."""
+        return [
+            param for param in self.parameters() if param.requires_grad or param.grad is not None
+        ]
 
     def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
-        """One that is not the model's is named by its place."""
-        places = {
-            id(one): f"param_groups[{number}]['params'][{index}]"
+        """The parameters' names. One outside the model is named by its place in `param_groups`."""
+        in_groups = {
+            id(param): f"param_groups[{number}]['params'][{index}]"
             for number, group in enumerate(self.optimizer.param_groups)
-            for index, one in enumerate(group["params"])
+            for index, param in enumerate(group["params"])
         }
-        own = {id(parameter): name for name, parameter in self._model_index.parameters().items()}
-        return [own.get(id(one)) or places.get(id(one), "a parameter") for one in parameters]
+        in_model = {
+            id(parameter): name for name, parameter in self._model_index.parameters().items()
+        }
+        return [
+            in_model.get(id(param)) or in_groups.get(id(param), "a parameter")
+            for param in parameters
+        ]
 
     def state_of(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors in the state of these parameters, and apart from them the step counters."""
+        """These parameters' state tensors, as two lists: the moments and the step counters."""
         states = self.states_of(parameters)
         values = list(chain.from_iterable(map(methodcaller("values"), states)))
         is_counter = list(map(eq, chain.from_iterable(states), repeat("step")))
@@ -170,13 +187,14 @@ class WatchedOptimizer:
         return _tensors_among(list(moments)), _tensors_among(list(counters))
 
     def states_of(self, parameters: list[Tensor]) -> list[Any]:
-        # By id, because hashing a tensor runs Python.
+        """The state dict of each parameter, which is empty if the parameter has no state."""
+        # The lookup is by id, because hashing a tensor runs Python code.
         state = self.inner.state
         by_id = dict(zip(map(id, state), state.values(), strict=True))
         return list(map(by_id.get, map(id, parameters), repeat({})))
 
     def state_names(self, parameters: list[Tensor]) -> dict[int, tuple[str, Any]]:
-        """For the id of each tensor in their state, its parameter's name and its key."""
+        """Map the id of each state tensor to its parameter's name and its key in the state."""
         return {
             id(tensor): (name, key)
             for name, state in zip(
@@ -188,31 +206,35 @@ class WatchedOptimizer:
 
     def has_any_gradient(self) -> bool:
         with unobserved():
-            # The one that had a gradient last time usually still has, so the search is rare.
-            if self._has_gradient is None or self._has_gradient.grad is None:
+            # The parameter that had a gradient last time usually still has one, so searches are
+            # rare.
+            if self._last_with_gradient is None or self._last_with_gradient.grad is None:
                 parameters = self.parameters()
                 present = map(is_not, map(_GRADIENT, parameters), repeat(None))
-                self._has_gradient = next(compress(parameters, present), None)
-        return self._has_gradient is not None
+                self._last_with_gradient = next(compress(parameters, present), None)
+        return self._last_with_gradient is not None
 
     def _is_undisturbed(self) -> bool:
-        """A hook between ours could change the gradients that we have read, or the weights."""
+        """Whether no other hook runs between our pre-hook and our post-hook.
+
+        Such a hook could change the weights, or the gradients that have been read.
+        """
         last_before = next(reversed(self.optimizer._optimizer_step_pre_hooks), None)
         first_after = next(iter(self.optimizer._optimizer_step_post_hooks), None)
         return (last_before, first_after) == self._hook_ids
 
     def _outermost(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """A subclass that calls `super().step()` fires the hooks a second time."""
+        """Wrap a hook to run once per step. A subclass's `super().step()` fires the hooks again."""
 
         def outermost(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-            if optimizer is not self.optimizer or (self._steps_may_nest and self._depth() > 1):
+            if optimizer is not self.optimizer or (self._steps_may_nest and self._step_depth() > 1):
                 return None
             return hook(self, args, kwargs)
 
         return outermost
 
-    def _depth(self) -> int:
-        """The stack tells it, where a counter would be left wrong by an exception."""
+    def _step_depth(self) -> int:
+        """Count the nested `step` calls on the stack. An exception would leave a counter wrong."""
         return sum(
             frame.f_code.co_name == _STEP_WRAPPER.co_name
             and frame.f_code.co_filename == _STEP_WRAPPER.co_filename
@@ -222,7 +244,7 @@ class WatchedOptimizer:
 
 
 def _tensors_among(values: list[Any]) -> list[Tensor]:
-    """Quantised state stands for its codes and scales."""
+    """The tensors in `values`, with a quantised tensor replaced by its codes and scales."""
     if set(map(type, values)) <= {Tensor}:
         return values
-    return [part for one in tensors_in(values) for part in plain_parts("", one).values()]
+    return [part for tensor in tensors_in(values) for part in plain_parts("", tensor).values()]

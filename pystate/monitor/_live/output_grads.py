@@ -1,4 +1,4 @@
-"""Keeps the gradients that a call's outputs get, since a replay cannot run a loss outside it."""
+"""Keeps the gradients of a call's outputs, since a replay cannot rerun a loss outside the call."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,37 +15,44 @@ from pystate.monitor._live.outputs import (
     GradientHook,
     ReturnedLoss,
     add_gradient_hook,
+    distinct_anchors,
     gradient_anchor,
-    seed_anchors,
 )
 from pystate.monitor._live.step_scans import StepScans
 
-_SAMPLE_SIZE = 1 << 16  # So many elements are read of a large gradient that a loss accounts for.
+# About this many elements are scanned of a large gradient that a replay can recompute.
+_SAMPLE_SIZE = 1 << 16
 
 Losses = list[tuple[ReturnedLoss, Tensor]]
 
 
 class OutputGrads:
+    """Hooks the outputs of kept calls, to record what backward sends into them."""
+
     def __init__(self, calls: KeptCalls, scans: StepScans, in_backward: Callable[[], None]) -> None:
-        self._calls, self._scans, self._in_backward = calls, scans, in_backward
+        self._calls = calls
+        self._scans = scans
+        self._in_backward = in_backward
 
     def await_backward(self, call: KeptCall, outputs: list[Tensor], losses: Losses) -> None:
-        """For a step function, whose replay runs its own backward. Only note that there was one."""
+        """Record only whether backward arrives. A step function's replay runs its own backward."""
         by_anchor = _by_anchor(losses)
-        for anchor in seed_anchors(outputs):
-            hook = GradientHook(self._note_backward, call, by_anchor.get(id(anchor), []))
+        for anchor in distinct_anchors(outputs):
+            hook = GradientHook(self._record_backward, call, by_anchor.get(id(anchor), []))
             add_gradient_hook(anchor, hook)
 
     def await_gradients(
         self, call: KeptCall, outputs: list[Tensor], losses: Losses, sampled: bool
     ) -> None:
-        hook, by_anchor = None, _by_anchor(losses)
-        for index, anchor in enumerate(seed_anchors(outputs)):
+        """Keep each output's gradient when backward arrives."""
+        by_anchor = _by_anchor(losses)
+        hook = None
+        for index, anchor in enumerate(distinct_anchors(outputs)):
             hook = GradientHook(self._keep, call, index, by_anchor.get(id(anchor), []), sampled)
             add_gradient_hook(anchor, hook)
         self._calls.expect_backward(call, hook)
 
-    def _note_backward(
+    def _record_backward(
         self, call: KeptCall, losses: list[ReturnedLoss], gradient: Tensor | None
     ) -> None:
         if gradient is None:
@@ -54,7 +61,8 @@ class OutputGrads:
             loss.got_gradient = True
         self._in_backward()
         call.saw_backward = True
-        self._calls.saw_backward |= call in self._calls
+        if call in self._calls:
+            self._calls.saw_backward = True
 
     def _keep(
         self,
@@ -64,21 +72,25 @@ class OutputGrads:
         sampled: bool,
         gradient: Tensor | None,
     ) -> None:
+        """Keep the gradient of output `index`, or only scan it if there is no room for it."""
         if gradient is None or _is_batched(gradient) or is_replaying():
             return
-        self._note_backward(call, losses, gradient)
+        self._record_backward(call, losses, gradient)
         if call not in self._calls:
             return
-        call.loss_got_gradient |= bool(losses)
-        call.has_whole_backward &= index not in call.output_grads and not torch.is_grad_enabled()
+        if losses:
+            call.loss_got_gradient = True
+        # A second backward, or one with `create_graph=True`, cannot be replayed from one gradient.
+        if index in call.output_grads or torch.is_grad_enabled():
+            call.has_complete_backward = False
         if self._calls.keep_output_grad(call, index, gradient):
             return
-        call.output_grads[index] = (
-            0.0  # `fill_in_magnitudes` replaces this once the scan has been read.
-        )
+        # `fill_in_magnitudes` replaces this placeholder once the scan has been read.
+        call.output_grads[index] = 0.0
         with unobserved():
-            # The replay makes this gradient again from the model's own loss. Reading all of it,
-            # as for logits, could cost as much as all the parameters' gradients together.
+            # The replay recomputes this gradient from the model's own loss, so a sample is enough.
+            # Reading all of the logits' gradient could cost as much as reading all the parameters'
+            # gradients.
             can_sample = has_memory(gradient) and gradient.is_contiguous()
             if call.loss_got_gradient and can_sample and not sampled:
                 gradient = gradient.detach().view(-1)[:: gradient.numel() // _SAMPLE_SIZE | 1]
@@ -86,21 +98,25 @@ class OutputGrads:
 
 
 def fill_in_magnitudes(scans: Mapping[Any, Scan]) -> None:
-    """Of the gradients that were too large to keep."""
-    for (call, index), found in scans.items():
+    """Store the largest magnitude of each output gradient that was too large to keep."""
+    for (call, index), scan in scans.items():
         if isinstance(call.output_grads.get(index), float):
-            call.output_grads[index] = float(found.abs_max)
+            call.output_grads[index] = float(scan.abs_max)
 
 
 def _by_anchor(losses: Losses) -> dict[int, list[ReturnedLoss]]:
-    found: dict[int, list[ReturnedLoss]] = {}
-    for name, loss in losses:
-        found.setdefault(id(gradient_anchor(loss)), []).append(name)
-    return found
+    """Group the losses by the id of the tensor that is hooked for their gradient."""
+    groups: dict[int, list[ReturnedLoss]] = {}
+    for returned, loss in losses:
+        groups.setdefault(id(gradient_anchor(loss)), []).append(returned)
+    return groups
 
 
 def _is_batched(gradient: Tensor) -> bool:
-    """As for a Jacobian. It is no step's gradient, and cannot be used outside its vmap."""
+    """Whether a gradient is batched by vmap, as in a Jacobian.
+
+    Such a gradient does not belong to the step, and cannot be used outside its vmap.
+    """
     return bool(
         torch_internals.is_legacy_batched(gradient)
         or torch_internals.is_functorch_wrapped(gradient)

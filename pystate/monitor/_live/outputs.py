@@ -1,4 +1,4 @@
-"""Finds the tensors, the losses and the ways into backward among what a call returns."""
+"""Finds the tensors and losses in a call's output, and the tensors to hook for their gradients."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -23,16 +23,16 @@ def losses_in(output: Any) -> list[Tensor]:
 
 
 def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """The floating-point tensors, and the losses among them.
+    """The floating-point and complex tensors in `output`, and the losses among them.
 
-    A loss is what a model returns under the name "loss", or a scalar that can be differentiated.
-    A named one comes first.
+    A loss is a tensor that the model returns under the name "loss", or a scalar that requires grad.
+    A named loss comes first.
     """
 
     def children_of(value: Any) -> Children | None:
         if isinstance(value, Tensor):
             return None
-        # A dataclass is opened only if it is the whole output. One further in may be a cache.
+        # A dataclass is opened only if it is the whole output. A nested one may be a cache.
         is_open = (
             value is output
             or isinstance(value, (list, tuple, dict))
@@ -53,7 +53,10 @@ def outputs_and_losses(output: Any) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def excerpt_of(tensor: Tensor) -> Tensor | None:
-    """A copy of some elements from all over it. Call it under `unobserved`."""
+    """A copy of evenly spaced elements, or None if the tensor is not plain and contiguous.
+
+    Call this under `unobserved`.
+    """
     if not (has_memory(tensor) and tensor.is_contiguous()):
         return None
     if not tensor.ndim:
@@ -62,27 +65,30 @@ def excerpt_of(tensor: Tensor) -> Tensor | None:
 
 
 def excerpt_of_output(tensors: list[Tensor], losses: list[Tensor]) -> Tensor | None:
-    """Of the loss if there is one, or else of the first tensor."""
+    """An excerpt of the first loss, or of the first tensor if there is no loss."""
     return excerpt_of((losses or tensors)[0]) if tensors else None
 
 
 class ReturnedLoss:
-    """Names the scan of a scalar that the model returned. It is a loss unless backward left it out.
+    """The label for the scan of a scalar that the model returned.
 
-    If no backward has come at all, only the first of a call's scalars is taken for one.
+    The scalar counts as a loss if backward reaches it. If the call had no backward at all, only its
+    first scalar counts.
     """
 
     def __init__(self, call: Any, is_first: bool) -> None:
-        self._call, self.is_first = call, is_first
+        self._call = call
+        self.is_first = is_first
         self.got_gradient = False
 
     @property
     def counts(self) -> bool:
+        """Whether the scalar counts as a loss."""
         return self.got_gradient or (self.is_first and not self._call.saw_backward)
 
 
 def returned_losses(result: Any) -> list[Any]:
-    """Those among what a step function returns."""
+    """The losses in what a step function returns."""
     first = result[0] if isinstance(result, (tuple, list)) and result else result
     if isinstance(first, float) or (is_inexact(first) and (first is result or first.ndim == 0)):
         return [first]
@@ -91,50 +97,60 @@ def returned_losses(result: Any) -> list[Any]:
 
 
 def used_losses(output: Any, output_grads: Mapping[int, Tensor | float]) -> list[Tensor]:
-    """In a replay: those that backward has reached, or the first if there was no backward."""
+    """The losses of a replay that the live backward reached, or the first if there was none."""
     if not output_grads:
         return losses_in(output)[:1]
     reached = {
-        id(one) for n, one in matching_anchors(output, output_grads).items() if n in output_grads
+        id(anchor)
+        for index, anchor in matching_anchors(output, output_grads).items()
+        if index in output_grads
     }
     return [loss for loss in losses_in(output) if id(gradient_anchor(loss)) in reached]
 
 
 def gradient_anchor(output: Tensor) -> Tensor | None:
-    """The tensor to hook for an output's gradient. A view would lose it to an in-place change."""
+    """The anchor of an output: the tensor to hook for its gradient, or None if it has no graph.
+
+    For a view this is normally its base, because an in-place change would drop the view's hook.
+    """
     if not output.requires_grad or output.is_leaf:
         return None
     base = output._base
     return output if base is None or base.is_leaf else base
 
 
-def seed_anchors(outputs: list[Tensor]) -> list[Tensor]:
-    """Where the gradient enters a module from outside."""
+def distinct_anchors(outputs: list[Tensor]) -> list[Tensor]:
+    """The outputs' anchors, without repeats. Gradients enter the module through them."""
     anchors = map(gradient_anchor, outputs)
     return list({id(anchor): anchor for anchor in anchors if anchor is not None}.values())
 
 
 def matching_anchors(output: Any, output_grads: Mapping[int, Tensor | float]) -> dict[int, Tensor]:
-    """The anchors that these seeds were kept for, by their numbers.
+    """The tensors of a replay's output that the kept gradients belong to, by index.
 
     A replay runs without DDP and the compiler, whose outputs need not be views where the model's
-    own are. The seeds then belong to the outputs themselves.
+    own are. The gradients then belong to the outputs themselves, rather than to their anchors.
     """
 
-    def fitting(anchors: dict[int, Tensor]) -> int:
-        return sum(n in anchors and anchors[n].shape == getattr(x, "shape", None) for n, x in pairs)
+    def count_matches(anchors: dict[int, Tensor]) -> int:
+        return sum(
+            index in anchors and anchors[index].shape == getattr(grad, "shape", None)
+            for index, grad in output_grads.items()
+        )
 
-    pairs = output_grads.items()
-    outputs = [x for x in float_outputs(output) if gradient_anchor(x) is not None]
-    return max(dict(enumerate(seed_anchors(outputs))), dict(enumerate(outputs)), key=fitting)
+    outputs = [tensor for tensor in float_outputs(output) if gradient_anchor(tensor) is not None]
+    return max(
+        dict(enumerate(distinct_anchors(outputs))), dict(enumerate(outputs)), key=count_matches
+    )
 
 
 def is_inexact(value: Any) -> bool:
+    """Whether `value` is a floating-point or complex tensor."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def add_gradient_hook(anchor: Tensor, hook: "GradientHook") -> None:
-    """This is `register_hook` without the handle, whose making is most of that method's time."""
+    """Do what `register_hook` does, but skip creating the handle, which takes most of its time."""
     if anchor._backward_hooks is None:
         anchor._backward_hooks = OrderedDict()
         anchor.grad_fn._register_hook_dict(anchor)  # type: ignore[union-attr]
@@ -142,6 +158,9 @@ def add_gradient_hook(anchor: Tensor, hook: "GradientHook") -> None:
 
 
 class GradientHook(partial[None]):
-    """Its function may get None. torch warns of a hook lost in pickling, unless it is marked so."""
+    """A tensor hook. Its function must accept None as the gradient.
+
+    torch warns when pickling a tensor drops a hook, unless the hook is marked as unserializable.
+    """
 
     __torch_unserializable__ = True

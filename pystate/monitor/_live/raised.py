@@ -1,4 +1,4 @@
-"""What an exception shows of non-finite values: in its words, and in its frames' variables."""
+"""Looks for signs of non-finite values in an exception's message and its frames' variables."""
 
 import dis
 import re
@@ -17,33 +17,36 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.outputs import is_inexact
 from pystate.monitor._live.step_scans import StepScans
 
-_WORDS = re.compile(
+_NONFINITE_WORDS = re.compile(
     r"\b(nans?|infs?|infinit\w+|(non-?|not )finite|invalid (numeric|values)|between 0 and 1)\b",
     re.I,
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.I)
 # A mistake in the program raises these, whatever a tensor holds.
-_NOT_ABOUT_VALUES = LookupError, TypeError, AttributeError, NameError, OSError, ImportError
-_MOST_FRAMES, _MOST_VALUES_OF_A_VARIABLE = 6, 16
+_PROGRAMMING_ERRORS = LookupError, TypeError, AttributeError, NameError, OSError, ImportError
+_MAX_FRAMES = 6
+_MAX_VALUES_PER_VARIABLE = 16
 
 
 def is_worth_a_look(error: BaseException) -> bool:
-    """Not Ctrl-C, and not a lack of memory, which a replay would only make worse."""
+    """Whether to examine an exception. Ctrl-C is left alone, and a replay would worsen an OOM."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError, StopIteration)):
         return False
     return isinstance(error, (Exception, SystemExit)) and not _OUT_OF_MEMORY.search(text_of(error))
 
 
 def speaks_of_nonfinite(error: BaseException) -> bool:
-    return not is_a_slip(error) and bool(_WORDS.search(text_of(error)))
+    """Whether the exception's message suggests a NaN or an inf."""
+    return not is_a_slip(error) and bool(_NONFINITE_WORDS.search(text_of(error)))
 
 
 def is_a_slip(error: BaseException) -> bool:
-    return isinstance(error, _NOT_ABOUT_VALUES)
+    """Whether the exception is a programming error, which no tensor's values explain."""
+    return isinstance(error, _PROGRAMMING_ERRORS)
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
-    """It, and those that it was raised in the place of."""
+    """The exception, followed by its causes or contexts."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -51,64 +54,73 @@ def chain_of(error: BaseException) -> list[BaseException]:
 
 
 def text_of(error: BaseException) -> str:
-    """Its class and its message, on one line."""
+    """The exception's class and message, on one line."""
     lines = traceback.format_exception_only(type(error), error)
     return " ".join(lines[0].split())
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
-    """From the one that raised outwards."""
+    """The traceback's frames, innermost first."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
 
 
 def variables_in(frames: list[FrameType]) -> Iterator[tuple[FrameType, dict[str, Tensor]]]:
-    """The floating-point tensors in the innermost frames, each by a name such as "x in f"."""
+    """Yield the innermost frames, each with its floating-point tensors by names like "x in f()"."""
     outside = (frame for frame in frames if not is_pystates(frame.f_code.co_filename))
-    for frame in islice(outside, _MOST_FRAMES):
+    for frame in islice(outside, _MAX_FRAMES):
         function = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
         place = "" if function == "<module>" else f" in {function}()"
         with unobserved():
-            found = {
+            tensors = {
                 describe_path(name, path) + place: value
                 for name, variable in list(frame.f_locals.items())
-                for path, value, _ in islice(walk(variable, _items), _MOST_VALUES_OF_A_VARIABLE)
+                for path, value, _ in islice(walk(variable, _items), _MAX_VALUES_PER_VARIABLE)
                 if is_inexact(value) and not isinstance(value, nn.Parameter)
             }
-        yield frame, found
+        yield frame, tensors
 
 
 def nonfinite_variables(
     error: BaseException, frames: list[FrameType], is_computed: Callable[[Tensor], bool]
 ) -> dict[str, Tensor]:
-    """Those that the step has computed, in the innermost frame that has any.
+    """The non-finite tensors that the step has computed, in the innermost frame that has any.
 
-    Healthy runs hold masks of inf, and NaN for missing data. So unless the exception speaks of such
-    values, it has to come from a check, and only a loss or a NaN beside the check counts.
+    Healthy runs hold masks of inf, and NaN for missing data. So unless its message mentions such
+    values, the exception must be an exit or come from a `raise` or an `assert`. Then only a loss
+    counts, or a NaN in the frame that raised.
     """
-    is_about_them, is_exit = speaks_of_nonfinite(error), isinstance(error, SystemExit)
-    if is_a_slip(error) or not (is_about_them or is_exit or _is_from_a_check(error)):
+    mentions_nonfinite = speaks_of_nonfinite(error)
+    is_exit = isinstance(error, SystemExit)
+    if is_a_slip(error) or not (mentions_nonfinite or is_exit or _is_from_a_check(error)):
         return {}
     for frame, variables in variables_in(frames):
-        is_innermost, scans = frame is frames[0], StepScans()
-        # A library that refuses a value has been given it, whoever has computed it.
-        is_refused = is_about_them and is_innermost and not is_users_own(frame.f_code.co_filename)
+        is_innermost = frame is frames[0]
+        scans = StepScans()
+        # If a library rejects a value, the value counts even if the step did not compute it.
+        is_rejected = (
+            mentions_nonfinite and is_innermost and not is_users_own(frame.f_code.co_filename)
+        )
         with unobserved():
-            own = {name: x for name, x in variables.items() if is_refused or is_computed(x)}
-            scans.add_each("variable", own.items())
-            found = {}
-            for name, one in scans.take()[0].of("variable").items():
-                is_loss = one.numel == 1 and (is_exit or own[name].requires_grad)
-                is_beside = is_about_them or (is_innermost and not is_exit)
-                is_odd = one.nan_count or (is_about_them and one.posinf_count)
-                if (is_loss and not one.finite) or (is_beside and is_odd):
-                    found[name] = own[name]
-        if found:
-            return found
+            candidates = {
+                name: tensor
+                for name, tensor in variables.items()
+                if is_rejected or is_computed(tensor)
+            }
+            scans.add_each("variable", candidates.items())
+            nonfinite = {}
+            for name, scan in scans.take()[0].of("variable").items():
+                is_loss = scan.numel == 1 and (is_exit or candidates[name].requires_grad)
+                is_relevant_frame = mentions_nonfinite or (is_innermost and not is_exit)
+                is_suspicious = scan.nan_count or (mentions_nonfinite and scan.posinf_count)
+                if (is_loss and not scan.finite) or (is_relevant_frame and is_suspicious):
+                    nonfinite[name] = candidates[name]
+        if nonfinite:
+            return nonfinite
     return {}
 
 
 def _is_from_a_check(error: BaseException) -> bool:
-    """From a `raise` or an `assert`, and not from inside an operation."""
+    """Whether a `raise` or an `assert` raised the exception, rather than an operation."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
@@ -117,7 +129,7 @@ def _is_from_a_check(error: BaseException) -> bool:
 
 
 def _items(value: Any) -> Any:
-    """Only the built-in containers are opened, since any other would run the user's code."""
+    """The first items of a built-in container, or None. Other containers would run user code."""
     if type(value) in (list, tuple):
-        return list(enumerate(value[:_MOST_VALUES_OF_A_VARIABLE]))
-    return list(islice(value.items(), _MOST_VALUES_OF_A_VARIABLE)) if type(value) is dict else None
+        return list(enumerate(value[:_MAX_VALUES_PER_VARIABLE]))
+    return list(islice(value.items(), _MAX_VALUES_PER_VARIABLE)) if type(value) is dict else None

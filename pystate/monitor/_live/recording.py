@@ -1,4 +1,4 @@
-"""All that it takes to run one piece of a step again."""
+"""A recorded call, and the means to put a model back into the state that the call started from."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ from pystate._common.model_index import ModelIndex, keeping_modes, owner_of
 from pystate._common.randomness import get_random_state, set_random_state
 from pystate.kernels._unwrap import has_memory, unobserved
 
-_LIKENESS = "shape", "dtype", "device"
+_MUST_MATCH = "shape", "dtype", "device"
 
 
 @dataclass
@@ -23,7 +23,7 @@ class RecordedCall:
     """A call of the user's step function, or an outermost call of a module."""
 
     function: Any
-    """What is called. It may also be a tape."""
+    """The function or module to call, or a tape."""
     module: str | None  # None for a step function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -34,18 +34,19 @@ class RecordedCall:
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
     output_grads: dict[int, Tensor | float] = field(default_factory=dict)
-    """The gradient that each output of a module got; of a large one, the largest magnitude."""
+    """Each output's gradient, or only its largest magnitude if it was too large to keep."""
     saw_backward: bool = False
     own_caller: Line = NO_LINE
+    """The innermost calling line outside all libraries. `caller` skips only torch and pystate."""
     is_whole_step: bool = False
-    """It is the live tape, and so no call that a user's function could stand in for."""
+    """Whether `function` is the live tape, which no function of the user's can replace."""
     tape: dict[str, Any] | str | None = None
-    """In a saved one: the function's calls as plain data, or why they could not be saved."""
+    """In a saved call: the function's calls as plain data, or why they could not be saved."""
     excerpt: Tensor | None = None
-    """Some of what the live call returned, to hold a replay against."""
+    """A few elements of the live call's output, to compare a replay with."""
 
 
-# Saved incidents have other names for these fields. Every other field is saved under its own.
+# Saved incidents use other names for these fields. All other fields keep their names.
 _STORED_NAMES = {"output_grads": "seeds", "excerpt": "glimpse"}
 
 
@@ -59,7 +60,7 @@ def from_stored_fields(stored: Mapping[str, Any]) -> RecordedCall:
 
 
 def recording_of_now(model_index: ModelIndex, function: Any) -> RecordedCall:
-    """For a call without arguments, on the model as it is now."""
+    """A recording of a call without arguments, on the model as it is now."""
     in_eval = [name for module, name in model_index.names.items() if not module.training]
     random = get_random_state(model_index.devices())
     return RecordedCall(
@@ -68,14 +69,15 @@ def recording_of_now(model_index: ModelIndex, function: Any) -> RecordedCall:
 
 
 class RecordedModel:
-    """Sets a model as it was for each call of a step, with stand-ins for its buffers.
+    """Puts a model into the recorded state of each call, with stand-in copies of its buffers.
 
-    The first call sets the whole model, and a later one only the part that it calls. Where several
-    share one saved copy of a buffer, each finds the buffer as the one before it has left it.
+    The first call sets up the whole model, and a later call only the part that it runs. Calls that
+    share one saved copy of a buffer share its stand-in, so each sees the previous call's writes.
     """
 
     def __init__(self, model_index: ModelIndex) -> None:
-        self._model_index, self._devices = model_index, model_index.devices()
+        self._model_index = model_index
+        self._devices = model_index.devices()
         self._slots: dict[nn.Module, list[tuple[str, str, Tensor]]] = defaultdict(list)
         for name, module, key, buffer in model_index.buffer_slots():
             self._slots[module].append((name, key, buffer))
@@ -84,21 +86,21 @@ class RecordedModel:
 
     @contextmanager
     def restored_afterwards(self) -> Iterator[None]:
-        """Use `as_recorded` inside it. Random state is not put back."""
+        """A context around `as_recorded` that restores buffers and modes, but not random state."""
         originals = [(module, dict(module._buffers.items())) for module in self._model_index.names]
         try:
             with keeping_modes(self._model_index.names):
                 yield
         finally:
-            for module, own in originals:
-                for key in set(module._buffers.keys()) - own.keys():
+            for module, buffers in originals:
+                for key in set(module._buffers.keys()) - buffers.keys():
                     del module._buffers[key]
-                for key, original in own.items():
+                for key, original in buffers.items():
                     module._buffers[key] = original
 
     @contextmanager
     def as_recorded(self, recording: RecordedCall) -> Iterator[dict[str, Tensor]]:
-        """Yields the stand-ins that it has put in place, by name."""
+        """Apply a recording's modes, buffers and random state. Yields the stand-ins by name."""
         kinds = {"cpu", *(device.type for device in self._devices)}
         with (
             torch.inference_mode(False),
@@ -110,17 +112,18 @@ class RecordedModel:
             yield stand_ins
 
     def _set_modules(self, recording: RecordedCall) -> dict[str, Tensor]:
-        names, in_eval = self._model_index.names, set(recording.in_eval)
+        names = self._model_index.names
+        in_eval = set(recording.in_eval)
         modules: Iterable[nn.Module] = names
         if self._is_set_up and isinstance(recording.function, nn.Module) and recording.module:
-            modules = [one for one in recording.function.modules() if one in names]
+            modules = [module for module in recording.function.modules() if module in names]
         self._is_set_up = True
         sources: dict[Tensor, Tensor] = {}
         placed = {}
         for module in modules:
             module.training = names[module] not in in_eval
             for name, key, buffer in self._slots.get(module, ()):
-                # A buffer that stands under several names gets one stand-in.
+                # A buffer that is registered under several names gets one stand-in.
                 saved = sources.setdefault(buffer, recording.buffers.get(name, buffer))
                 if (id(buffer), id(saved)) not in self._stand_ins:
                     stand_in = saved.detach().to(buffer.device, copy=True)
@@ -130,23 +133,30 @@ class RecordedModel:
 
 
 def restore_buffers(
-    model_index: ModelIndex, before: Mapping[str, Tensor], poisoned: list[str]
+    model_index: ModelIndex, before: Mapping[str, Tensor], nonfinite: list[str]
 ) -> None:
-    """With the others of their modules: beside an inf variance stands a mean that is no better."""
-    owners = set(map(owner_of, poisoned))
+    """Restore every buffer of each module that has a non-finite one.
+
+    The finite buffers are suspect too: the mean that goes with an infinite variance is no better.
+    """
+    owners = set(map(owner_of, nonfinite))
     for name, module, key, buffer in model_index.buffer_slots():
         if owner_of(name) in owners and (saved := before.get(name)) is not None:
             _restore(module, key, buffer, saved)
 
 
 def rewind_buffers(model_index: ModelIndex, before: Mapping[str, Tensor]) -> None:
-    """Undo what a step has done to them. A cache stays, as Python attributes may describe it."""
+    """Undo a step's changes to the persistent buffers.
+
+    A non-persistent buffer stays as it is, because it may be a cache that Python attributes
+    describe.
+    """
     with unobserved():
         for name, module, key, buffer in model_index.buffer_slots():
             saved = before.get(name)
             if saved is None or key in module._non_persistent_buffers_set or not has_memory(buffer):
                 continue
-            is_alike = all(getattr(saved, x) == getattr(buffer, x) for x in _LIKENESS)
+            is_alike = all(getattr(saved, attr) == getattr(buffer, attr) for attr in _MUST_MATCH)
             if is_alike and not torch.equal(saved, buffer):
                 _restore(module, key, buffer, saved)
 
@@ -159,13 +169,17 @@ def _restore(module: nn.Module, key: str, buffer: Tensor, saved: Tensor) -> None
 
 
 def current_autocast() -> dict[str, torch.dtype]:
+    """The autocast dtype of each device type for which autocast is enabled."""
     kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 
 
 @contextmanager
 def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """A cast that came from autocast's cache would be invisible, so the cache starts empty."""
+    """Enable autocast for the device types in `dtypes`, and disable it for the other `kinds`.
+
+    The cache starts empty, because a replay would not see a cast that came from the cache.
+    """
     with ExitStack() as stack:
         for kind in filter(torch.amp.is_autocast_available, kinds):
             stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
@@ -175,6 +189,7 @@ def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[
 
 
 def renamed(recording: RecordedCall, rename: Callable[[str], str]) -> RecordedCall:
+    """A copy of a recording, with `rename` applied to the names of its modules and buffers."""
     return replace(
         recording,
         module=recording.module and rename(recording.module),

@@ -3,42 +3,42 @@
 import math
 
 USUAL_PERIOD = 100
-_LAST_OF_THE_FIRST_SAMPLES = 64
+_LAST_EARLY_SAMPLE = 64
 STEPS_AFTER_TROUBLE = 8
 
 
 class Sampler:
-    """With several optimizers, a sample lasts for one step of each."""
+    """The schedule of sampled steps. With several optimizers, a sample spans one step of each."""
 
     def __init__(self, period: int | None, optimizer_count: int) -> None:
         self._period = period
-        self._length = max(1, optimizer_count)
+        self._sample_length = max(1, optimizer_count)
         self._first_step: int | None = None
         self._requested = range(0)
-        self._gap = self._early_step = math.inf
+        self._climb_gap = self._climb_sample_step = math.inf
 
     def is_due(self, step: int) -> bool:
         if self._first_step is None:
             self._first_step = step  # A run that is resumed begins later than 0.
-        age = (step - self._first_step) // self._length
+        age = (step - self._first_step) // self._sample_length
         # Unless a period was given, the first samples are at 0, 1, 2, 4, 8 and so on.
         is_power_of_two = self._period is None and age.bit_count() == 1
         return (
             age == 0
-            or (is_power_of_two and 0 < age <= _LAST_OF_THE_FIRST_SAMPLES)
-            or step % (self._period or USUAL_PERIOD) < self._length
+            or (is_power_of_two and 0 < age <= _LAST_EARLY_SAMPLE)
+            or step % (self._period or USUAL_PERIOD) < self._sample_length
             or step in self._requested
-            or step >= self._early_step
+            or step >= self._climb_sample_step
         )
 
     def request(self, step: int, count: int = 1) -> None:
-        """Sample from `step` on, for at least so many steps."""
+        """Sample from `step` on, for at least `count` steps of each optimizer."""
         stop = self._requested.stop if step in self._requested else step
-        self._requested = range(step, max(stop, step + count * self._length))
+        self._requested = range(step, max(stop, step + count * self._sample_length))
 
     def follow_climb(self, step: int, safe_steps: float) -> None:
-        """After a sample, have the next within `safe_steps`. The gaps widen again by doubling."""
-        self._gap = max(1, min(safe_steps, 2 * self._gap))
-        if self._gap >= (self._period or USUAL_PERIOD):
-            self._gap = math.inf
-        self._early_step = step + self._gap
+        """Schedule the next sample within `safe_steps`. Each gap is at most twice the last."""
+        self._climb_gap = max(1, min(safe_steps, 2 * self._climb_gap))
+        if self._climb_gap >= (self._period or USUAL_PERIOD):
+            self._climb_gap = math.inf
+        self._climb_sample_step = step + self._climb_gap

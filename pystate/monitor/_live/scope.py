@@ -1,4 +1,4 @@
-"""What one outermost call involves, as flat lists that are built once."""
+"""The modules and buffers that one outermost call involves, as flat lists that are built once."""
 
 from collections.abc import Mapping
 from operator import getitem
@@ -12,33 +12,40 @@ from pystate.monitor._live.calls import Bypass, is_compiled
 
 
 class Scope:
-    """A module and those below it. No method runs Python for each of them.
+    """A module and its descendants. Once it is built, no method runs Python for each module.
 
-    So a step that calls the model's parts one by one pays for each part once.
+    A step that calls the model's parts one by one pays for each part only once.
     """
 
     def __init__(self, root: nn.Module, names: Mapping[nn.Module, str]) -> None:
-        self.root, tree = root, list(root.modules())
+        self.root = root
+        tree = list(root.modules())
         self.modules = [module for module in tree if module in names]
         self._attributes = tuple(map(vars, self.modules))
-        # A TorchScript module's table has keys, but cannot be iterated over.
-        slots = [(one, key) for one in self.modules for key in one._buffers.keys()]  # noqa: SIM118
+        # A TorchScript module's `_buffers` has keys, but cannot be iterated over.
+        slots = [
+            (module, key)
+            for module in self.modules
+            for key in module._buffers.keys()  # noqa: SIM118
+        ]
         self.buffer_names = [qualified(names[module], key) for module, key in slots]
-        self._tables, self._keys = [one._buffers for one, _ in slots], [key for _, key in slots]
+        self._tables = [module._buffers for module, _ in slots]
+        self._keys = [key for _, key in slots]
 
-        # Most tables are empty, and it is quickest to check that they still are.
-        children = [one._modules for one in tree if isinstance(one._modules, dict)]
-        buffers = [one._buffers for one in self.modules if isinstance(one._buffers, dict)]
+        # Most `_modules` and `_buffers` dicts are empty, and checking that they still are is quick.
+        children = [module._modules for module in tree if isinstance(module._modules, dict)]
+        buffers = [module._buffers for module in self.modules if isinstance(module._buffers, dict)]
         self._empty = [table for table in children + buffers if not table]
         self._children = list(filter(None, children))
-        self._children_then = list(map(dict, self._children))
+        self._children_snapshot = list(map(dict, self._children))
         self._buffers = list(filter(None, buffers))
         self._buffer_counts = list(map(len, self._buffers))
 
         self.bypass = Bypass(tree[1:])
-        # The compiler must meet the same modules in every step, or it would compile them again.
+        # Modules inside a compiled region are bypassed even in a sampled step. The compiler must
+        # see them the same way in every step, or it would recompile.
         regions = filter(is_compiled, tree)
-        compiled = {one for region in regions for one in region.modules() if one is not region}
+        compiled = {part for region in regions for part in region.modules() if part is not region}
         self.bypass_of_compiled = Bypass(compiled)
 
     def is_current(self) -> bool:
@@ -46,7 +53,7 @@ class Scope:
         return (
             self.bypass.is_current
             and not any(self._empty)
-            and self._children == self._children_then
+            and self._children == self._children_snapshot
             and list(map(len, self._buffers)) == self._buffer_counts
         )
 
@@ -55,11 +62,12 @@ class Scope:
         return read_entries(self._attributes, "training")
 
     def buffers(self) -> list[Any]:
-        """They are fetched anew, because a module may assign other tensors, or None."""
+        """The current buffers. They are fetched each time, since a module may reassign them."""
         try:
             return list(map(getitem, self._tables, self._keys))
         except KeyError:
-            self._buffer_counts = []  # One has been deleted, so this scope is out of date.
+            self._buffer_counts = []  # A buffer has been deleted, so mark the scope as stale.
             return [
-                dict(x.items()).get(key) for x, key in zip(self._tables, self._keys, strict=True)
+                dict(table.items()).get(key)
+                for table, key in zip(self._tables, self._keys, strict=True)
             ]

@@ -1,4 +1,4 @@
-"""The scans of the running step, and what they say once they are read."""
+"""Queues the scans of the running step, and collects their results when they are read."""
 
 import threading
 from collections.abc import Iterable
@@ -19,11 +19,18 @@ from pystate.monitor._live.outputs import ReturnedLoss, is_inexact
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.
 MOST_UNREAD = 1 << 17
-_MOST_LOSSES = 256
+_MAX_LOSS_COPIES = 256
 
 
 class Range(NamedTuple):
-    """What a module's outputs, or their gradients, held during a step."""
+    """The magnitudes in a module's outputs, or in their gradients, during one step.
+
+    Attributes:
+        min_nonzero: The smallest magnitude that is not zero.
+        max_finite: The largest finite magnitude.
+        nonfinite: The number of NaN and inf elements.
+        dtype: The dtype of the tensor that held the largest magnitude.
+    """
 
     min_nonzero: float
     max_finite: float
@@ -33,13 +40,19 @@ class Range(NamedTuple):
 
 @dataclass
 class StepRanges:
-    """By the modules' names."""
+    """The ranges of a model's modules in one step.
+
+    Attributes:
+        step: The step that this entry is for.
+        outputs: The range of each module's outputs, by module name.
+        gradients: The range of the gradients of each module's outputs, by module name.
+        sampled_at: The step in which the ranges were scanned: the latest sample up to `step`.
+    """
 
     step: int
     outputs: dict[str, Range] = field(default_factory=dict)
     gradients: dict[str, Range] = field(default_factory=dict)
     sampled_at: int = -1
-    """The step in which these ranges were scanned: the latest sample up to `step`."""
 
     def __post_init__(self) -> None:
         if self.sampled_at < 0:
@@ -47,7 +60,7 @@ class StepRanges:
 
 
 class FirstNonFiniteModule(NamedTuple):
-    """The first module at which the live scans saw something wrong."""
+    """The first module in whose output, or output gradient, the live scans saw a NaN or inf."""
 
     module: str
     backward: bool
@@ -60,9 +73,11 @@ class FirstNonFiniteModule(NamedTuple):
 
 @dataclass
 class Readings:
+    """The results of a step's scans."""
+
     ranges: StepRanges
     scans: dict[str, dict[Any, Scan]] = field(default_factory=dict)
-    """By kind and name. Of several under one name, the first that is not finite."""
+    """The scans by kind and name. Of several with one name, the first non-finite one is kept."""
     forward: FirstNonFiniteModule | None = None
     backward: FirstNonFiniteModule | None = None
 
@@ -70,13 +85,16 @@ class Readings:
         return self.scans.get(kind, {})
 
     def losses(self) -> list[Scan]:
-        """Without the scalars that the model returned and backward left out."""
+        """The scans of the losses, without returned scalars that backward did not reach."""
         scans = self.of("loss").items()
-        return [one for key, one in scans if not isinstance(key, ReturnedLoss) or key.counts]
+        return [scan for key, scan in scans if not isinstance(key, ReturnedLoss) or key.counts]
 
 
 class StepScans:
-    """Each scan follows its label in the log itself, so that Ctrl-C cannot part the two."""
+    """A log of labelled scans, which needs a device sync only when it is read.
+
+    A label and its scan are appended in one call, so that Ctrl-C cannot separate them.
+    """
 
     def __init__(self) -> None:
         self._log = new_log(shards=True)
@@ -89,19 +107,20 @@ class StepScans:
         with self._lock:
             self._log.append(((kind, name, tensor.dtype), tensor))
             self._unread += 1
-            if kind == "loss" and has_group() and len(self._losses) <= _MOST_LOSSES:
+            if kind == "loss" and has_group() and len(self._losses) <= _MAX_LOSS_COPIES:
                 with unobserved():
                     self._losses.append(tensor.detach().clone())
             if self._unread > MOST_UNREAD:
                 self.peek()
 
     def add_each(self, kind: str, tensors: Iterable[tuple[Any, Any]]) -> None:
-        """Those that are floating-point tensors, each under its own name."""
+        """Scan each floating-point or complex tensor among these (name, value) pairs."""
         for name, tensor in tensors:
             if is_inexact(tensor):
                 self.add(kind, name, tensor)
 
     def peek(self) -> Readings:
+        """The readings so far. They stay in place for the next `take`."""
         with self._lock:
             return self._fold(self._log.read())
 
@@ -109,56 +128,63 @@ class StepScans:
         self.peek().scans.pop(kind, None)
 
     def take_losses(self) -> list[Tensor] | None:
-        """Copies of them, if there are other ranks to poll. None if there were too many."""
+        """Take the loss copies that were kept for a poll, or None if there were too many."""
         losses, self._losses = self._losses, []
-        return losses if len(losses) <= _MOST_LOSSES else None
+        return losses if len(losses) <= _MAX_LOSS_COPIES else None
 
     def take(
         self, norms_of: tuple[Tensor | None, ...] = (), before_wait: Any = None
     ) -> tuple[Readings, Norms]:
-        """Empty the log, and measure some more tensors, with one wait for the device."""
+        """Empty the log and measure the tensors in `norms_of`, with one device sync.
+
+        `before_wait` gets the tables of norms before the sync, so that it can queue more work.
+        """
         with self._lock:
             entries, norms = self._log.read_with_norms(norms_of, before_wait)
             readings, self._readings = self._fold(entries), Readings(StepRanges(0))
             return readings, norms
 
     def _fold(self, entries: list[Any]) -> Readings:
+        """Merge log entries, in which labels and scans alternate, into the readings."""
         self._unread = 0
         ranges = self._readings.ranges
         tables = {OUTPUT: ranges.outputs, OUTPUT_GRADIENT: ranges.gradients}
-        for (kind, name, dtype), found in zip(entries[::2], entries[1::2], strict=True):
-            if type(found) is not Scan:
+        for (kind, name, dtype), scan in zip(entries[::2], entries[1::2], strict=True):
+            if type(scan) is not Scan:
                 continue
-            if kind in tables and found.finite and name not in tables[kind]:
+            if kind in tables and scan.finite and name not in tables[kind]:
                 # A sample has thousands of these, and a named tuple's own constructor is slow.
-                fields = found.min_nonzero, found.max_finite, 0, dtype
+                fields = scan.min_nonzero, scan.max_finite, 0, dtype
                 tables[kind][name] = tuple.__new__(Range, fields)
             else:
-                _fold(self._readings, kind, name, dtype, found)
+                _fold(self._readings, kind, name, dtype, scan)
         return self._readings
 
 
-def nonfinite_count(found: Scan) -> int:
-    return found.nan_count + found.posinf_count + found.neginf_count
+def nonfinite_count(scan: Scan) -> int:
+    return scan.nan_count + scan.posinf_count + scan.neginf_count
 
 
-def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, found: Scan) -> None:
+def _fold(readings: Readings, kind: str, name: Any, dtype: torch.dtype, scan: Scan) -> None:
+    """Merge one scan into the readings."""
     if kind is not OUTPUT and kind is not OUTPUT_GRADIENT:
-        if isinstance(name, ReturnedLoss) and found.finite:
+        # A finite loss needs no entry of its own, so finite losses share two names.
+        if isinstance(name, ReturnedLoss) and scan.finite:
             name = "" if name.is_first else "further"
         scans = readings.scans.setdefault(kind, {})
         if name not in scans or scans[name].finite:
-            scans[name] = found
+            scans[name] = scan
         return
     backward = kind is OUTPUT_GRADIENT
     table = readings.ranges.gradients if backward else readings.ranges.outputs
-    low, high, count = found.min_nonzero, found.max_finite, 0
-    if not found.finite:
-        count = nonfinite_count(found)
+    low, high = scan.min_nonzero, scan.max_finite
+    count = 0
+    if not scan.finite:
+        count = nonfinite_count(scan)
         if backward and readings.backward is None:
-            readings.backward = FirstNonFiniteModule(name, True, describe_scan(found))
-        elif not backward and readings.forward is None and count > found.neginf_count:
-            readings.forward = FirstNonFiniteModule(name, False, describe_scan(found))
+            readings.backward = FirstNonFiniteModule(name, True, describe_scan(scan))
+        elif not backward and readings.forward is None and count > scan.neginf_count:
+            readings.forward = FirstNonFiniteModule(name, False, describe_scan(scan))
     if (old := table.get(name)) is not None:
         dtype = dtype if high > old.max_finite else old.dtype
         low, high = min(low, old.min_nonzero), max(high, old.max_finite)

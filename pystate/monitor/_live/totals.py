@@ -1,7 +1,7 @@
-"""The few numbers that are added up over the ranks, in an ordinary step's one collective.
+"""Sums a few numbers over the ranks, in the one collective of an ordinary step.
 
-The device fills them in, so it needs no wait of its own. All ranks get the same sums, and so they
-reach the same verdict on a spike without another word.
+The device fills the numbers in, so they need no sync of their own. All ranks get the same sums, so
+they reach the same verdict on a spike without further communication.
 """
 
 import math
@@ -18,11 +18,11 @@ from pystate.monitor._live.clipping import PROBE_COUNT
 from pystate.monitor._live.ranks import PollRequest, RankGroup
 
 Shares = Tensor | float
-"""For each gradient, 1 over the number of ranks that hold the same."""
+"""For each gradient, 1 divided by the number of ranks that hold a replica of it."""
 
 
 class Counts(NamedTuple):
-    """A rank's own are 1 or 0, but for the rows. Their sums count the ranks."""
+    """A rank's flags, each 1 or 0, and its batch size in `rows`. Summed flags count ranks."""
 
     ranks: float = 1
     updating: float = 0
@@ -33,45 +33,51 @@ class Counts(NamedTuple):
 
 
 class Contribution(NamedTuple):
-    """What a rank brings besides its gradients."""
+    """What a rank adds to the totals, besides its gradients."""
 
     counts: Counts
     loss: Tensor | float | None = None
     probe_tables: Sequence[Tensor] = ()
-    """From the end of backward."""
+    """The norms of the clipping probes at the end of backward."""
     probes: Sequence[Tensor | None] = (None,) * PROBE_COUNT
     shares: Shares = 1.0
 
 
 class Totals(NamedTuple):
+    """The sums over all ranks. The norms are as measured, so they include any loss scale."""
+
     request: PollRequest
     counts: Counts
     loss: float | None
-    """The mean of the ranks."""
+    """The mean loss of the ranks that have one."""
     gradient_norm: float
     probes_before: list[float]
+    """The norms of the clipping probes at the end of backward."""
     probes_after: list[float]
-    """The norms are as they were measured, with any loss scale in them."""
+    """The norms of the clipping probes at the update."""
 
 
 class OwnTotals:
-    """For a rank that is alone. It has nothing to send, so the host does the sums."""
+    """The totals of a single rank. Nothing has to be sent, so the host computes the sums."""
 
     def __init__(self, own: Contribution, gradient_count: int) -> None:
-        self._own, self._count = own, gradient_count
-        self._loss, self._probe_tables = own.loss, own.probe_tables
+        self._own = own
+        self._gradient_count = gradient_count
+        self._loss = own.loss
+        self._probe_tables = own.probe_tables
 
     def queue(self, tables: Sequence[Tensor]) -> None:
-        """The step is about to wait for these tables of norms: the gradients, then the probes."""
-        if awaited := [one.device for one in tables if not one.is_cpu]:
-            self._probe_tables = [_fetched(one, awaited) for one in self._probe_tables]
+        """Start the copies to the host. `tables` holds the norms that the step is about to read."""
+        if awaited := [table.device for table in tables if not table.is_cpu]:
+            self._probe_tables = [_to_host(table, awaited) for table in self._probe_tables]
             if isinstance(self._loss, Tensor):
-                self._loss = _fetched(self._loss, awaited)
+                self._loss = _to_host(self._loss, awaited)
 
     def result(self, norms: Norms) -> Totals:
-        """Call it after the wait."""
-        squares, count = norms.sum_squares, self._count
-        before = map(sum, zip(*(_squares_in(one) for one in self._probe_tables), strict=True))
+        """The totals. Call this after the sync. `norms` has the gradients, then the probes."""
+        squares = norms.sum_squares
+        count = self._gradient_count
+        before = map(sum, zip(*(_squares_in(table) for table in self._probe_tables), strict=True))
         after = squares[count : count + PROBE_COUNT].tolist()
         return Totals(
             PollRequest.NONE,
@@ -84,34 +90,45 @@ class OwnTotals:
 
 
 class PolledTotals:
-    """`least` is the concern that this rank has whatever its gradients hold."""
+    """The totals of several ranks, summed in an all-reduce that is also the step's poll.
+
+    `min_request` is what this rank requests even if its gradients are ordinary.
+    """
 
     def __init__(
-        self, own: Contribution, gradient_count: int, ranks: RankGroup, least: PollRequest
+        self, own: Contribution, gradient_count: int, ranks: RankGroup, min_request: PollRequest
     ) -> None:
-        self._own, self._count, self._ranks, self._least = own, gradient_count, ranks, least
+        self._own = own
+        self._gradient_count = gradient_count
+        self._ranks = ranks
+        self._min_request = min_request
 
     def queue(self, tables: Sequence[Tensor]) -> None:
-        own, count, device = self._own, self._count, self._ranks.device
+        """Queue the all-reduce. `tables` holds the norms of the gradients, then of the probes."""
+        own = self._own
+        count = self._gradient_count
+        device = self._ranks.device
         with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
-            table = _merged(tables, count + PROBE_COUNT, device)
-            squares, loss = table[:, 1], own.loss if type(own.loss) is float else 0.0
-            known = torch.tensor(
-                [self._least.ballot, loss, *own.counts], dtype=table.dtype, device=CPU
+            table = _merge_tables(tables, count + PROBE_COUNT, device)
+            squares = table[:, 1]
+            loss = own.loss if type(own.loss) is float else 0.0
+            host_values = torch.tensor(
+                [self._min_request.ballot, loss, *own.counts], dtype=table.dtype, device=CPU
             )
             parts = (
-                _moved(known, device),
+                _to_device(host_values, device),
                 (squares[:count] * own.shares).sum(0, keepdim=True),
-                _merged(own.probe_tables, PROBE_COUNT, device)[:, 1],
+                _merge_tables(own.probe_tables, PROBE_COUNT, device)[:, 1],
                 squares[count : count + PROBE_COUNT],
             )
             numbers = torch.cat(parts)
             if isinstance(own.loss, Tensor):
-                numbers[1] = _moved(own.loss, device)
+                numbers[1] = _to_device(own.loss, device)
             self._reduce(numbers, table[:, 0], self._ranks)
-            self._numbers = _fetched(numbers, [one.device for one in tables])
+            self._numbers = _to_host(numbers, [norms.device for norms in tables])
 
     def result(self, _: Norms) -> Totals:
+        """The totals. Call this after the sync."""
         ballot, loss, *numbers = self._numbers.tolist()
         counts = Counts(*numbers[: len(Counts._fields)])
         norm, *probes = map(math.sqrt, numbers[len(counts) :])
@@ -120,32 +137,37 @@ class PolledTotals:
         return Totals(PollRequest.of_total(ballot), counts, mean, norm, before, after)
 
     def _reduce(self, numbers: Tensor, largest: Tensor, ranks: RankGroup) -> None:
-        is_usual = (largest[: self._count] <= ORDINARY_GRADIENT).all() & (largest < math.inf).all()
+        """All-reduce `numbers`. A huge gradient or non-finite value makes the request SUSPICION."""
+        is_usual = (largest[: self._gradient_count] <= ORDINARY_GRADIENT).all() & (
+            largest < math.inf
+        ).all()
         numbers[0] = numbers[0].where(is_usual, PollRequest.SUSPICION.ballot)
-        if ranks.may_join:  # One that has joined waits in an all-reduce of a single float32.
+        if ranks.may_join:  # A rank that has joined waits in an all-reduce of a single float32.
             numbers[:1] = ranks.reduce(numbers[:1].float())
         else:
             ranks.reduce(numbers)
 
 
-def _merged(tables: Sequence[Tensor], rows: int, device: torch.device) -> Tensor:
-    """A tensor's row is 0 in all the tables but that of its device."""
+def _merge_tables(tables: Sequence[Tensor], rows: int, device: torch.device) -> Tensor:
+    """Add up the per-device tables of norms. A tensor's row is 0 except in its device's table."""
     if len(tables) == 1 and tables[0].device == device:
         return tables[0]
     dtype = torch.float32 if device.type == "mps" else torch.float64
     zeros = torch.zeros(len(tables[0]) if tables else rows, 2, dtype=dtype, device=device)
-    return sum((_moved(one.to(dtype) if one.is_cpu else one, device) for one in tables), zeros)
+    return sum(
+        (_to_device(table.to(dtype) if table.is_cpu else table, device) for table in tables), zeros
+    )
 
 
 def _squares_in(table: Tensor) -> list[float]:
     return [squares for _, squares in table.tolist()]
 
 
-def _fetched(tensor: Tensor, awaited: list[torch.device]) -> Tensor:
-    """The copy from a device that the step will wait for needs no wait of its own."""
+def _to_host(tensor: Tensor, awaited: list[torch.device]) -> Tensor:
+    """Copy to the CPU, without blocking if the step will synchronize with that device anyway."""
     return tensor.to(CPU, non_blocking=tensor.is_cuda and tensor.device in awaited)
 
 
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """A blocking copy to a GPU would wait for all that is queued there."""
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device`. A blocking copy to a GPU would wait for all the work queued there."""
     return tensor.to(device, non_blocking=device.type == "cuda")

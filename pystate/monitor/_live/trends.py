@@ -1,4 +1,4 @@
-"""What the modules' ranges say before anything fails."""
+"""Warns of trends in the modules' ranges before anything fails, and requests extra samples."""
 
 import math
 from collections import Counter
@@ -10,124 +10,151 @@ from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Range, Readings, StepRanges
 
-# A range has been climbing once it has set this many records, and has doubled.
-_RECORDS = 3
-_SKIPS = 5
-# A climb may have begun just before the sample that shows it, and so be this much steeper.
-_CAUTION = 32
-_SMALLEST_LEAP = 4
-_FORGETTING = 0.99  # A level's peak fades by this factor in each step.
-# With its largest element below this, an fp16 gradient has six bits left.
-_FADING = torch.finfo(torch.float16).tiny / 16
+# An output counts as climbing once it has reached this many new highs, and has doubled.
+_MIN_NEW_HIGHS = 3
+_SKIPS_BEFORE_WARNING = 5
+# A climb may have begun just before the sample that shows it, so it is assumed to be up to this
+# many times steeper than it looks.
+_SAFETY_FACTOR = 32
+_MIN_SPIKE_FACTOR = 4
+_PEAK_DECAY = 0.99  # A remembered peak decays by this factor in each step.
+# An fp16 gradient whose largest element is below this has only six bits of precision left.
+_FP16_UNDERFLOW_THRESHOLD = torch.finfo(torch.float16).tiny / 16
 
 
 class Trends:
+    """Follows outputs that climb towards overflow, and fp16 gradients that underflow."""
+
     def __init__(self, sampler: Sampler, notices: Notices) -> None:
-        self._sampler, self._notices = sampler, notices
+        self._sampler = sampler
+        self._notices = notices
         self._highest: dict[str, float] = {}
         self._first: dict[str, float] = {}
-        self._records: Counter[str] = Counter()
+        self._new_highs: Counter[str] = Counter()
         self._last_sample = 0
         self._peaks: dict[str, float] = {}
-        self._alarms: dict[str, float] = {}
+        self._spike_thresholds: dict[str, float] = {}
         self._least_headroom = math.inf
-        self._nonfinite_forwards = 0  # in a row, among the steps that the scaler has skipped
+        # This counts consecutive skipped steps whose loss was non-finite.
+        self._nonfinite_forwards = 0
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
     def follow_step(self, step: int, peaks: dict[str, float], sample: StepRanges | None) -> None:
-        """Have the next step sampled if the loss or the largest gradient has leapt since the last.
+        """Follow a healthy step, and sample the next if the loss or the largest gradient spikes.
 
-        These are all that an ordinary step knows of a climb that begins between two samples.
+        These peaks are all that an ordinary step shows of a climb that begins between two samples.
         """
         self._nonfinite_forwards = 0
         for name, level in peaks.items():
-            self._peaks[name] = max(level, self._peaks.get(name, 0) * _FORGETTING)
-            if sample is None and level > self._alarms.get(name, math.inf) > 0:
+            self._peaks[name] = max(level, self._peaks.get(name, 0) * _PEAK_DECAY)
+            if sample is None and level > self._spike_thresholds.get(name, math.inf) > 0:
                 self._sampler.request(step + 1)
         if sample is not None:
             self._follow_sample(sample)
 
     def _follow_sample(self, ranges: StepRanges) -> None:
-        """Warn once of each module that nears its dtype's limit, or whose gradient fades."""
-        gap, self._last_sample = max(1, ranges.step - self._last_sample), ranges.step
+        """Warn once of each module that nears its dtype's limit, or whose gradient underflows."""
+        gap = max(1, ranges.step - self._last_sample)
+        self._last_sample = ranges.step
         highest = self._highest
-        risen = {n: x for n, x in ranges.outputs.items() if x.max_finite > highest.get(n, -1)}
+        risen = {
+            name: output
+            for name, output in ranges.outputs.items()
+            if output.max_finite > highest.get(name, -1)
+        }
         gaps = min(map(self._gaps_to_the_limit, risen, risen.values()), default=math.inf)
-        self._sampler.follow_climb(ranges.step, gap * gaps / _CAUTION)
-        # A leap matters if it is a quarter of the way to a limit, in orders of magnitude.
-        headrooms = (x for x in map(_headroom, risen.values()) if x > 1)  # Others are masks.
+        self._sampler.follow_climb(ranges.step, gap * gaps / _SAFETY_FACTOR)
+        # A spike matters if it is a quarter of the way to a limit, in orders of magnitude.
+        # An output without headroom is a mask, and is left out.
+        headrooms = (room for room in map(_headroom, risen.values()) if room > 1)
         self._least_headroom = min([self._least_headroom, *headrooms])
-        outlier = max(_SMALLEST_LEAP, self._least_headroom**0.25)
-        self._alarms = {name: outlier * peak for name, peak in self._peaks.items()}
+        spike_factor = max(_MIN_SPIKE_FACTOR, self._least_headroom**0.25)
+        self._spike_thresholds = {name: spike_factor * peak for name, peak in self._peaks.items()}
         warned = len(self._warned)
-        self._warn_of_climbing(ranges, [n for n, one in risen.items() if self._climbs(n, one)])
-        self._warn_of_fading(ranges)
+        climbing = [name for name, output in risen.items() if self._climbs(name, output)]
+        self._warn_of_climbing(ranges, climbing)
+        self._warn_of_underflow(ranges)
         if len(self._warned) > warned:
             self._sampler.request(ranges.step + 1, STEPS_AFTER_TROUBLE)
 
-    def _gaps_to_the_limit(self, name: str, one: Range) -> float:
-        """How often the output can grow again as it has since the last sample, and still fit."""
+    def _gaps_to_the_limit(self, name: str, output: Range) -> float:
+        """How many more times the output can repeat its latest growth before it overflows."""
         highest = self._highest.get(name)
         if not highest or ("climbing", name) in self._warned:
             return math.inf
-        room = math.log(_headroom(one))
-        return room / math.log(one.max_finite / highest) if room > 0 else math.inf
+        room = math.log(_headroom(output))
+        return room / math.log(output.max_finite / highest) if room > 0 else math.inf
 
     def _warn_of_climbing(self, ranges: StepRanges, climbing: list[str]) -> None:
-        if name := self._first_new("climbing", climbing):
-            one = ranges.outputs[name[0]]
+        if names := self._claim_unwarned("climbing", climbing):
+            output = ranges.outputs[names[0]]
             self._notices.warn(
-                f"climbing/{name[0]}",
-                f"The output of {_some(name)} has climbed to {one.max_finite:.3g} by step "
-                f"{ranges.step}. Its headroom is {_headroom(one):.3g} times, before {one.dtype} "
-                "overflows. Run it in a wider dtype, or find why it grows.",
+                f"climbing/{names[0]}",
+                f"The output of {_describe_modules(names)} has climbed to {output.max_finite:.3g} "
+                f"by step {ranges.step}. Its headroom is {_headroom(output):.3g} times, before "
+                f"{output.dtype} overflows. Run it in a wider dtype, or find why it grows.",
             )
 
-    def _warn_of_fading(self, ranges: StepRanges) -> None:
-        halves = {
-            n: r.max_finite
-            for n, r in ranges.gradients.items()
-            if r.dtype is torch.float16 and not r.nonfinite
+    def _warn_of_underflow(self, ranges: StepRanges) -> None:
+        fp16_highs = {
+            name: gradient.max_finite
+            for name, gradient in ranges.gradients.items()
+            if gradient.dtype is torch.float16 and not gradient.nonfinite
         }
-        # One step of zeros is no sign: a layer that starts at zero passes none back.
-        fading = [n for n, x in halves.items() if x < _FADING and (x or n in self._zero_before)]
-        self._zero_before = {name for name, high in halves.items() if high == 0}
-        if name := self._first_new("fading", fading):
-            high = halves[name[0]]
+        # Zeros count only in two samples running: a zero-initialised layer passes back zeros once.
+        underflowing = [
+            name
+            for name, high in fp16_highs.items()
+            if high < _FP16_UNDERFLOW_THRESHOLD and (high or name in self._zero_before)
+        ]
+        self._zero_before = {name for name, high in fp16_highs.items() if high == 0}
+        if names := self._claim_unwarned("fading", underflowing):
+            high = fp16_highs[names[0]]
             self._notices.warn(
-                f"fading/{name[0]}",
-                f"The fp16 gradient of {_some(name)} is flushing to zero at step {ranges.step}: "
-                f"its largest element is {high:.3g}, a headroom of {high / 2**-24:.3g} times "
-                "over the smallest that fp16 holds. Use a GradScaler, or bf16.",
+                f"fading/{names[0]}",
+                f"The fp16 gradient of {_describe_modules(names)} is flushing to zero at step "
+                f"{ranges.step}: its largest element is {high:.3g}, a headroom of "
+                f"{high / 2**-24:.3g} times over the smallest that fp16 holds. "
+                "Use a GradScaler, or bf16.",
             )
 
     def follow_skipped(self, step: int, readings: Readings) -> None:
         """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
-        nonfinite = any(not found.finite for found in readings.losses())
+        nonfinite = any(not scan.finite for scan in readings.losses())
         self._nonfinite_forwards = self._nonfinite_forwards + 1 if nonfinite else 0
         if nonfinite:
-            self._sampler.request(step)  # The next try will show which module it begins in.
-        if self._nonfinite_forwards == _SKIPS and self._first_new("skipping", [""]):
+            # Sampling the next attempt shows in which module the value originates.
+            self._sampler.request(step)
+        if self._nonfinite_forwards == _SKIPS_BEFORE_WARNING and self._claim_unwarned(
+            "skipping", [""]
+        ):
             first = f" At first, {readings.forward}." if readings.forward else ""
             self._notices.warn(
                 "skipping",
-                f"The GradScaler has skipped {_SKIPS} steps in a row whose loss was not finite, "
-                f"which no scale can mend.{first} It counts as a fault once the scale is below 1.",
+                f"The GradScaler has skipped {_SKIPS_BEFORE_WARNING} steps in a row whose loss was "
+                f"not finite, which no scale can mend.{first} It counts as a fault once the scale "
+                "is below 1.",
             )
 
-    def _climbs(self, name: str, one: Range) -> bool:
-        """For an output that is higher than it has ever been."""
-        high = self._highest[name] = one.max_finite
+    def _climbs(self, name: str, output: Range) -> bool:
+        """Record an output's new high, and return whether it has climbed close to overflow."""
+        high = self._highest[name] = output.max_finite
         first = self._first.setdefault(name, high)
         if high == first:
             return False
-        self._records[name] += 1
-        limit = _limit_of(one.dtype)
-        # Three quarters of the way, in orders of magnitude. The limit itself is a mask.
-        return self._records[name] >= _RECORDS and high >= 2 * first and limit**0.75 <= high < limit
+        self._new_highs[name] += 1
+        limit = _limit_of(output.dtype)
+        # Close means three quarters of the way to the limit, in orders of magnitude. A value at the
+        # limit itself is a mask.
+        return (
+            self._new_highs[name] >= _MIN_NEW_HIGHS
+            and high >= 2 * first
+            and limit**0.75 <= high < limit
+        )
 
-    def _first_new(self, kind: str, names: list[str]) -> list[str]:
+    def _claim_unwarned(self, kind: str, names: list[str]) -> list[str]:
+        """Return the names that have had no warning of this kind, and mark them as warned."""
         new = [name for name in names if (kind, name) not in self._warned]
         self._warned.update((kind, name) for name in new)
         return new
@@ -138,9 +165,10 @@ def _limit_of(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max
 
 
-def _headroom(one: Range) -> float:
-    return _limit_of(one.dtype) / one.max_finite if one.max_finite else float("inf")
+def _headroom(values: Range) -> float:
+    """The factor by which a range can grow before its dtype overflows."""
+    return _limit_of(values.dtype) / values.max_finite if values.max_finite else float("inf")
 
 
-def _some(names: list[str]) -> str:
+def _describe_modules(names: list[str]) -> str:
     return (names[0] or "the model") + (f" (and of {len(names) - 1} more)" if names[1:] else "")

@@ -1,4 +1,4 @@
-"""Measures the loss, the gradient norm and the rate of each update, within the step's one wait."""
+"""Measures each update's loss, gradient norm and learning rate, within the step's one sync."""
 
 from collections import Counter
 
@@ -16,29 +16,40 @@ _STEPS_BETWEEN_CHOICES = 128
 
 
 class UpdateMeter:
+    """Supplies this rank's part of a step's totals, and turns the totals into curves."""
+
     def __init__(self, observer: Observer, probes: GradientProbes) -> None:
         self.curves = Curves()
         self.was_reloaded = False
-        """An optimizer's state has been loaded since the last update."""
-        self._observer, self._probes = observer, probes
+        """Whether an optimizer's state has been loaded since the last update."""
+        self._observer = observer
+        self._probes = probes
         self._source: LossSource | None = None
         self._misses: Counter[WatchedOptimizer] = Counter()
 
     def contribution(
         self, watched: WatchedOptimizer | None, is_sampled: bool, shares: Shares
     ) -> Contribution:
-        """It uses up the losses that have been seen since the last one."""
+        """This rank's part of the totals. It consumes the losses seen since the last call."""
         with unobserved():
             loss, self._source = self._observer.losses.take()
             rows = self._observer.calls.smallest_batch()
-            is_update = watched is not None
-            counts = Counts(1, is_update, is_sampled, self.was_reloaded, loss is not None, rows)
+            counts = Counts(
+                ranks=1,
+                updating=watched is not None,
+                sampling=is_sampled,
+                reloaded=self.was_reloaded,
+                with_loss=loss is not None,
+                rows=rows,
+            )
             if watched is None:
                 return Contribution(counts, loss)
             self.was_reloaded = False
-            return Contribution(counts, loss, *self._probes.take(watched), shares)
+            probe_tables, probes = self._probes.take(watched)
+            return Contribution(counts, loss, probe_tables, probes, shares)
 
     def read(self, step: int, watched: WatchedOptimizer, verdict: Verdict) -> StepLevels:
+        """Compute an update's levels from its verdict, and add them to the curves."""
         assert verdict.totals is not None
         is_scaled = self._source is LossSource.BACKWARD
         levels = levels_of(step, watched.inner, verdict.totals, verdict.scaling, is_scaled)
@@ -47,13 +58,14 @@ class UpdateMeter:
         # Where each parameter has an optimizer of its own, one track stands for them all.
         if watched.has_gradient_norm or levels.loss is not None:
             self.curves.add(watched, levels, verdict.gradients.sum_squares)
-        if levels.is_as_clipped:  # The probes may have had no gradient, so others are tried.
+        # The clipping factor may be unknown because the probes had no gradient, so try others.
+        if levels.is_as_clipped:
             misses = self._misses[watched] = self._misses[watched] + 1
             if misses.bit_count() == 1 or misses % _STEPS_BETWEEN_CHOICES == 0:
                 self._probes.choose(watched, verdict.gradients.largest)
         return levels
 
     def read_late_loss(self, verdict: Verdict) -> None:
-        """A step function that makes the update itself returns its loss only after that."""
+        """Fill in the loss of a step function that returned it only after making the update."""
         if verdict.totals is not None and self._source is LossSource.STEP_FUNCTION:
             self.curves.fill_in_loss(verdict.totals.loss)

@@ -1,6 +1,7 @@
-"""Finds the wrappers around a module, which holds no reference to them.
+"""Finds the wrappers around a module, although the module holds no reference to them.
 
-A compiled wrapper may never call the module inside it, so its own calls have to be intercepted.
+A compiled wrapper may never call the module inside it, so the wrapper's own calls have to be
+intercepted.
 """
 
 import gc
@@ -16,20 +17,26 @@ from torch.utils.hooks import RemovableHandle
 from pystate._common.wrappers import INNER_KEYS, wrapped_by, wrapper_classes
 
 Report = Callable[[nn.Module, nn.Module], None]
-"""Gets a wrapper, and the module directly inside it."""
+"""A callback that gets a wrapper, and the module directly inside it."""
 
 
 def report_existing_wrappers(report: Report) -> None:
-    """This walks the whole heap. An instance refers to its class, so one pass finds them all."""
+    """Report every wrapper in the process.
+
+    This walks the whole heap. An instance refers to its class, so one pass finds them all.
+    """
     classes = _with_subclasses(wrapper_classes())
-    for found in gc.get_referrers(*classes):
-        is_built = type(found) in classes and "_modules" in vars(found)
-        if is_built and (inner := wrapped_by(found)) is not None:
-            report(found, inner)
+    for referrer in gc.get_referrers(*classes):
+        is_built = type(referrer) in classes and "_modules" in vars(referrer)
+        if is_built and (inner := wrapped_by(referrer)) is not None:
+            report(referrer, inner)
 
 
 def report_new_wrappers(report: Report) -> RemovableHandle:
-    """Remove the hook before training begins: it runs whenever any module gets a child."""
+    """Report each wrapper as it is built, until the returned handle is removed.
+
+    Remove the handle before training begins: the hook runs whenever any module gets a child.
+    """
     reference = weakref.WeakMethod(report)
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -42,4 +49,4 @@ def report_new_wrappers(report: Report) -> RemovableHandle:
 
 
 def _with_subclasses(classes: Any) -> list[type]:
-    return [one for kind in classes for one in (kind, *_with_subclasses(kind.__subclasses__()))]
+    return [cls for kind in classes for cls in (kind, *_with_subclasses(kind.__subclasses__()))]
