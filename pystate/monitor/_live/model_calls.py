@@ -103,7 +103,7 @@ def _has_its_output_grads(call: KeptCall) -> bool:
     If the model computes the loss, the replay recomputes a gradient that was too large to keep.
     """
     are_kept = not any(isinstance(grad, float) for grad in call.output_grads.values())
-    return call.has_whole_backward and (are_kept or call.loss_got_gradient)
+    return call.has_complete_backward and (are_kept or call.loss_got_gradient)
 
 
 def _without_spare_output_grads(call: KeptCall) -> KeptCall:
