@@ -1,1 +1,1 @@
-"""What goes wrong without a NaN: spikes, stalls, bad state, and replicas that drift."""
+"""Alerts for problems that involve no NaN: spikes, stalls, bad state and diverging replicas."""

@@ -1,4 +1,4 @@
-"""A finding that is no fault, and the list that holds them."""
+"""The public `Alert` and `SpikeError`, the kinds of alert, and the log that collects alerts."""
 
 import textwrap
 from collections import Counter
@@ -18,28 +18,57 @@ BAD_STATE = "bad state"
 REPLICAS_DIFFER = "replicas differ"
 NOT_REPRODUCIBLE = "not reproducible"
 KINDS = (
-    *(SPIKE, NO_GRADIENT, NOT_IN_OPTIMIZER, ZERO_GRADIENT),
-    *(UPDATE_LOST, BAD_STATE, REPLICAS_DIFFER, NOT_REPRODUCIBLE),
+    SPIKE,
+    NO_GRADIENT,
+    NOT_IN_OPTIMIZER,
+    ZERO_GRADIENT,
+    UPDATE_LOST,
+    BAD_STATE,
+    REPLICAS_DIFFER,
+    NOT_REPRODUCIBLE,
 )
 
 
 @dataclass(frozen=True)
 class Alert:
-    """A sign that a run is going wrong, although all is finite. `str()` gives it in words."""
+    """A sign that a run is going wrong, such as a loss spike or a weight that does not learn.
+
+    `watch` warns about each alert and appends it to `Watch.alerts`. Unlike a fault, an alert does
+    not affect training, unless it is a spike and `on_spike` is "skip" or "raise". `str(alert)`
+    formats it for printing.
+
+    Attributes:
+        kind: One of:
+            "spike": the loss or the gradient norm rose far above its recent range.
+            "no gradient": a trainable parameter has had no gradient for many updates.
+            "not in optimizer": a parameter gets gradients, but no watched optimizer holds it.
+            "zero gradient": a parameter's gradient has been all zeros for many updates.
+            "update lost": the updates of an fp16 or bf16 weight are lost to rounding.
+            "bad state": optimizer state or a running variance is invalid, as after a bad load.
+            "replicas differ": a replicated weight differs between ranks.
+            "not reproducible": two replays agree with each other, but not with the live step.
+        step: The number of optimizer steps, over all watched optimizers, before the alert.
+        names: The parameters, modules or tensors involved, the most affected first. May be empty.
+        message: What was measured, the cause if it is known, and what to do.
+        rows: The indices of the batch rows that caused a spike. None for other kinds, and if the
+            spike was not traced to any rows.
+        path: The folder in which the step was saved, for `load_incident`. None if it was not saved.
+        rank: The rank with the spike's batch, the differing replica or the suspect device.
+            Defaults to this process's rank.
+
+    Example:
+        >>> from pystate import Alert
+        >>> print(Alert("zero gradient", step=15, names=["fc.weight"], message="fc is stuck."))
+        Step 15, zero gradient: fc is stuck.
+    """
 
     kind: str
     step: int
-    """The optimizer steps that were completed before it."""
     names: list[str]
-    """The parameters, modules or tensors, with the gravest first."""
     message: str
-    """What was measured, the cause where it is known, and what to do."""
     rows: list[int] | None = None
-    """Of a spike's batch, if these carry it."""
     path: Path | None = None
-    """The folder that a spike was saved in."""
     rank: int = field(default_factory=own_rank)
-    """Where a spike's batch, the odd replica or the suspect device is; or else the own."""
 
     def __str__(self) -> str:
         text = f"Step {self.step}, {self.kind}: {self.message}"
@@ -50,9 +79,19 @@ class Alert:
 
 
 class SpikeError(RuntimeError):
-    """The loss or the gradient norm has leapt, and the update was not applied. See `alert`."""
+    """The error that `watch` raises when the loss or the gradient norm spikes.
 
-    __module__ = "pystate"  # for tracebacks
+    It is raised from `optimizer.step()`, before the update is applied, if `on_spike` is "raise".
+    With `on_spike="skip"`, it is raised once `max_skips` consecutive updates have been dropped.
+
+    Args:
+        alert: The `Alert` that describes the spike. `str(error)` is the same as `str(alert)`.
+
+    Attributes:
+        alert: The same `Alert`.
+    """
+
+    __module__ = "pystate"  # Tracebacks show the public name.
 
     def __init__(self, alert: Alert) -> None:
         super().__init__(alert)
@@ -60,15 +99,20 @@ class SpikeError(RuntimeError):
 
 
 class AlertLog:
-    """Each kind has the cap to itself, so that many spikes cannot hide a stall."""
+    """Collects a watch's alerts, and warns about them.
 
-    def __init__(self, most: int, notices: Notices, curves: Curves) -> None:
+    The limit applies to each kind separately, so that many spikes cannot hide a stall.
+    """
+
+    def __init__(self, max_per_kind: int, notices: Notices, curves: Curves) -> None:
         self.alerts: list[Alert] = []
-        self.most, self.notices, self._curves = most, notices, curves
+        self.max_per_kind = max_per_kind
+        self.notices = notices
+        self._curves = curves
         self._counts: Counter[str] = Counter()
 
     def has_room(self, kind: str) -> bool:
-        return self._counts[kind] < self.most
+        return self._counts[kind] < self.max_per_kind
 
     def add(self, alert: Alert, *, warns: bool = True) -> None:
         if not self.has_room(alert.kind):
@@ -77,5 +121,7 @@ class AlertLog:
         self.alerts.append(alert)
         self._curves.marks.append((alert.kind, alert.step, alert.message))
         if warns:
-            last = "" if self.has_room(alert.kind) else "\n  That makes max_alerts of this kind."
-            self.notices.warn(f"{alert.kind}/{alert.step}/{alert.names[:1]}", f"{alert}{last}")
+            text = str(alert)
+            if not self.has_room(alert.kind):
+                text += "\n  No more alerts of this kind will be reported: max_alerts is reached."
+            self.notices.warn(f"{alert.kind}/{alert.step}/{alert.names[:1]}", text)

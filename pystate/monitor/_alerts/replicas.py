@@ -1,4 +1,4 @@
-"""Compares the ranks' copies of each weight, by their checksums."""
+"""Detects replicated weights that differ between ranks, by comparing their checksums."""
 
 import zlib
 from collections import Counter, defaultdict
@@ -22,61 +22,82 @@ _NOT_REDUCED = (
     "Its gradients differ too, so they are not reduced. Call the wrapper and not its .module, and "
     "leave no_sync() for a step's last backward."
 )
-_OTHER_RATES = "The ranks' rates differ too. Step the schedule on every rank, with the same metric."
-_FROM_THE_START = "Load or initialise the weights on every rank, or before the model is wrapped."
+_LEARNING_RATES_DIFFER = (
+    "The ranks' learning rates differ too. Step the scheduler on every rank, with the same metric."
+)
+_NEVER_AGREED = "Load or initialise the weights on every rank, or before the model is wrapped."
 _UNEXPLAINED = (
-    "Its gradients and the rates agree now. Look for code that steps, loads or writes weights on "
-    "some ranks only. If there is none, suspect the device."
+    "Its gradients and the learning rates agree now. Look for code that steps, loads or writes "
+    "weights on some ranks only. If there is none, suspect the device."
 )
 
 
 class Replicas:
+    """Compares the ranks' copies of the weights, until it has reported a difference."""
+
     def __init__(self, model_index: ModelIndex) -> None:
         self._model_index = model_index
         self._agreed_at: int | None = None
-        self._is_first = True
+        self._is_first_comparison = True
         self._has_reported = False
-        self._own_to_each_rank: set[str] = set()
+        self._rank_local_names: set[str] = set()
 
     def compare(
         self, step: int, rate: float | None, layout: StackLayout, ranks: RankGroup
     ) -> Iterator[Alert]:
-        """All ranks call it, in the same step. As a rule they exchange only a digest."""
+        """Yield an alert if the replicas differ. All ranks must call this in the same step.
+
+        The ranks exchange only digests, unless those differ.
+        """
         if self._has_reported:
             return
-        weights, pieces = self._replicated(layout, len(ranks.members))
+        weights, shards = self._replicated_weights(layout, len(ranks.members))
         checksums = _checksums(weights)
-        by_piece = defaultdict(list)
+        by_shard = defaultdict(list)
         for name, checksum in checksums.items():
-            by_piece[pieces[name] or Shard()].append(checksum)
-        digests = {piece: zlib.crc32(repr(own).encode()) for piece, own in by_piece.items()}
-        is_first, self._is_first = self._is_first, False
+            by_shard[shards[name] or Shard()].append(checksum)
+        digests = {
+            shard: (shard, zlib.crc32(repr(shard_checksums).encode()))
+            for shard, shard_checksums in by_shard.items()
+        }
+        is_first_comparison = self._is_first_comparison
+        self._is_first_comparison = False
         differing: dict[str, dict[int, Any]] = {}
-        if _differences(ranks.members, ranks.share({x: (x, own) for x, own in digests.items()})):
-            entries = {name: (pieces[name] or Shard(), own) for name, own in checksums.items()}
-            shared = ranks.share((entries, [name for name in entries if pieces[name] is None]))
-            differing = _differences(ranks.members, [one for one, _ in shared])
-            if is_first:  # Without a stack's word, only what has agreed once counts as a replica.
-                self._own_to_each_rank = differing.keys() & {x for _, own in shared for x in own}
-                differing = {n: x for n, x in differing.items() if n not in self._own_to_each_rank}
+        if _differences(ranks.members, ranks.share(digests)):
+            entries = {name: (shards[name] or Shard(), checksums[name]) for name in checksums}
+            outside_stacks = [name for name in entries if shards[name] is None]
+            gathered = ranks.share((entries, outside_stacks))
+            differing = _differences(ranks.members, [rank_entries for rank_entries, _ in gathered])
+            if is_first_comparison:
+                # A weight that no stack manages counts as replicated only if it agrees at first.
+                unmanaged = {name for _, names in gathered for name in names}
+                self._rank_local_names = differing.keys() & unmanaged
+                for name in self._rank_local_names:
+                    del differing[name]
         if not differing:
             self._agreed_at = step
             return
-        self._has_reported, first = True, next(iter(differing))
+        self._has_reported = True
+        first = next(iter(differing))
         with unobserved():
             gradient = getattr(weights.get(first), "grad", None)
-        facts = ranks.share((rate, _checksums({first: gradient}).get(first)))
-        yield self._describe(step, list(differing), differing[first], ranks, facts)
+        rates_and_gradients = ranks.share((rate, _checksums({first: gradient}).get(first)))
+        yield self._describe(step, list(differing), differing[first], ranks, rates_and_gradients)
 
-    def _replicated(
-        self, layout: StackLayout, size: int
+    def _replicated_weights(
+        self, layout: StackLayout, rank_count: int
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        weights, pieces = {}, {}
+        """Return the weights that may have replicas, and this rank's shard of each, by name.
+
+        The shard is None for a weight that no stack manages.
+        """
+        weights, shards = {}, {}
         for name, parameter in self._model_index.parameters().items():
-            piece = layout.pieces.get(id(parameter))
-            if name not in self._own_to_each_rank and (piece is None or piece.out_of < size):
-                weights[name], pieces[name] = parameter, piece
-        return weights, pieces
+            shard = layout.local_shards.get(id(parameter))
+            if name not in self._rank_local_names and (shard is None or shard.out_of < rank_count):
+                weights[name] = parameter
+                shards[name] = shard
+        return weights, shards
 
     def _describe(
         self,
@@ -84,36 +105,50 @@ class Replicas:
         names: list[str],
         checksums: dict[int, Any],
         ranks: RankGroup,
-        facts: list[Any],
+        rates_and_gradients: list[Any],
     ) -> Alert:
+        """Build the alert. `checksums` holds each rank's checksum of the first of `names`."""
         (commonest, count), (_, runner_up), *_ = Counter(checksums.values()).most_common()
-        odd = [rank for rank, checksum in checksums.items() if checksum != commonest]
-        who = f"on rank {listing(odd, 8)} from that of the other {count}"
+        odd_ranks = [rank for rank, checksum in checksums.items() if checksum != commonest]
+        others = f"the other {count}"
         if count == runner_up:
-            who = f"on rank {listing(odd, 8)} from that of rank {min(checksums)}, with no majority"
-        own = [x for rank, x in zip(ranks.members, facts, strict=True) if rank in checksums]
-        rates, gradients = map(set, zip(*own, strict=True))
+            others = f"rank {min(checksums)}, with no majority"
+        where = f"on rank {listing(odd_ranks, 8)} from that of {others}"
+        rates, gradients = set(), set()
+        for rank, (rate, gradient_checksum) in zip(ranks.members, rates_and_gradients, strict=True):
+            if rank in checksums:
+                rates.add(rate)
+                gradients.add(gradient_checksum)
         when = f"They last agreed in step {self._agreed_at}."
         if self._agreed_at is None:
-            when, cause = "They have never been seen to agree.", _FROM_THE_START
+            when = "They have never been seen to agree."
+            cause = _NEVER_AGREED
+        elif len(gradients) > 1:
+            cause = _NOT_REDUCED
+        elif len(rates) > 1:
+            cause = _LEARNING_RATES_DIFFER
         else:
-            cause = _OTHER_RATES if len(rates) > 1 else _UNEXPLAINED
-            cause = _NOT_REDUCED if len(gradients) > 1 else cause
-        message = f"The value of {words.subject(names)} differs {who}. {when} {cause}"
-        return Alert(REPLICAS_DIFFER, step, names, message, rank=odd[0])
+            cause = _UNEXPLAINED
+        message = f"The value of {words.subject(names)} differs {where}. {when} {cause}"
+        return Alert(REPLICAS_DIFFER, step, names, message, rank=odd_ranks[0])
 
 
 def _checksums(tensors: dict[str, Any]) -> dict[str, int]:
     with unobserved():
-        values = {name: local(one) for name, one in tensors.items() if one is not None}
-        plain = {name: one for name, one in values.items() if has_memory(one)}
+        local_tensors = {
+            name: local(tensor) for name, tensor in tensors.items() if tensor is not None
+        }
+        plain = {name: tensor for name, tensor in local_tensors.items() if has_memory(tensor)}
         return dict(zip(plain, checksums_of(list(plain.values())), strict=True))
 
 
-def _differences(members: tuple[int, ...], shared: list[Any]) -> dict[Any, dict[int, Any]]:
-    """Each rank has given a piece and a value by key. Returns those that differ, by rank."""
-    holders: dict[Any, dict[int, Any]] = defaultdict(dict)
-    for rank, entries in zip(members, shared, strict=True):
-        for key, (piece, value) in entries.items():
-            holders[key, piece][rank] = value
-    return {key: own for (key, _), own in holders.items() if len(set(own.values())) > 1}
+def _differences(members: tuple[int, ...], gathered: list[Any]) -> dict[Any, dict[int, Any]]:
+    """Return `{key: {rank: value}}` for the keys on which ranks with the same shard disagree.
+
+    `gathered` holds one `{key: (shard, value)}` for each rank in `members`.
+    """
+    values: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for rank, entries in zip(members, gathered, strict=True):
+        for key, (shard, value) in entries.items():
+            values[key, shard][rank] = value
+    return {key: by_rank for (key, _), by_rank in values.items() if len(set(by_rank.values())) > 1}

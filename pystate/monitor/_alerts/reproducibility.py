@@ -1,4 +1,4 @@
-"""Holds a step's replay against the live step, and a second replay against the first."""
+"""Detects a live step whose results differ from two replays that agree with each other."""
 
 import math
 
@@ -10,27 +10,36 @@ from pystate.monitor._alerts.reruns import Reruns, StepCalls
 from pystate.monitor._live.recording import RecordedCall
 from pystate.monitor._replay.rerun import Rerun
 
-_TIMES_THE_REPLAYS_GAP = 10
-# A replay may take another kernel than the live call, so rounding alone gives such differences.
-_TOLERANCE, _TOLERANCE_IN_HALF = 0.01, 0.1
+# The live result must be this many times further from a replay than the replays are apart.
+_MIN_ERROR_RATIO = 10
+# A replay may use a different kernel than the live call, so rounding alone gives errors this large.
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 0.01, 0.1
 _ADVICE = (
     "Suspect a kernel or the device, unless your code has changed the weights or the model's "
     "attributes since that call. Run the saved step elsewhere, and test this device."
 )
 
 
-def describe_other_result(reruns: Reruns, calls: StepCalls, first: Rerun) -> tuple[str, str] | None:
-    """The module and a message, if a call has returned something else than two replays agree on."""
+def describe_output_mismatch(
+    reruns: Reruns, calls: StepCalls, first: Rerun
+) -> tuple[str, str] | None:
+    """Return a module's name and a message if its live output differs from two agreeing replays.
+
+    `first` is the first replay. The second runs only if the first differs from the live step.
+    """
     if not _is_comparable(reruns, first):
         return None
-    second = None
-    for number, (call, excerpt) in enumerate(zip(calls.recordings, first.excerpts, strict=True)):
-        if not call.saw_backward or (gap := _gap(call.excerpt, excerpt)) <= _tolerance_of(call):
+    for index, (call, excerpt) in enumerate(zip(calls.recordings, first.excerpts, strict=True)):
+        if not call.saw_backward:
             continue
-        second = second or reruns.run(calls.recordings)
-        if second.failure or not gap > _TIMES_THE_REPLAYS_GAP * _gap(
-            second.excerpts[number], excerpt
-        ):
+        live_error = _relative_error(call.excerpt, excerpt)
+        if live_error <= _tolerance_of(call):
+            continue
+        second = reruns.run(calls.recordings)
+        if second.failure:
+            return None
+        replay_error = _relative_error(second.excerpts[index], excerpt)
+        if not live_error > _MIN_ERROR_RATIO * replay_error:
             return None
         assert call.excerpt is not None
         assert excerpt is not None
@@ -43,45 +52,52 @@ def describe_other_result(reruns: Reruns, calls: StepCalls, first: Rerun) -> tup
 
 
 def repeatable_norm(reruns: Reruns, calls: StepCalls, first: Rerun, names: list[str]) -> float:
-    """The gradient norm that two replays agree on, or else inf."""
-    if not (calls.is_whole and _is_comparable(reruns, first)):
+    """Return the gradient norm on which `first` and a second replay agree, or inf if they don't."""
+    if not (calls.is_complete and _is_comparable(reruns, first)):
         return math.inf
     norms = first.norm_of(names), reruns.run(calls.recordings).norm_of(names)
-    return max(norms) if math.isclose(*norms, rel_tol=_TOLERANCE_IN_HALF) else math.inf
+    return max(norms) if math.isclose(*norms, rel_tol=_HALF_PRECISION_TOLERANCE) else math.inf
 
 
-def describe_other_gradient(live: float, replayed: float) -> str:
+def describe_gradient_mismatch(live: float, replayed: float) -> str:
     return (
         f"The gradient norm was {live:.3g} in the live step, but {replayed:.3g} in two replays of "
-        f"its backward. {_ADVICE} So does code outside the model that adds to the gradients."
+        f"its backward. {_ADVICE} Code outside the model that adds to the gradients also causes "
+        "this."
     )
 
 
 def _is_comparable(reruns: Reruns, first: Rerun) -> bool:
-    """Once a step is closed, another optimizer has changed the weights that its calls used."""
+    """Whether a replay should give the same results as the live step.
+
+    Once the step is closed, another optimizer has changed the weights that its calls used.
+    """
     is_repeatable = not (first.failure or first.has_own_state or reruns.is_compiled)
     return is_repeatable and reruns.observer.step_is_open
 
 
 def _tolerance_of(call: RecordedCall) -> float:
-    is_half = call.autocast or any(x.element_size() < 4 for x in _weights_of(call))
-    return _TOLERANCE_IN_HALF if is_half else _TOLERANCE
+    is_half = call.autocast or any(weight.element_size() < 4 for weight in _weights_of(call))
+    return _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
 
 
 def _weights_of(call: RecordedCall) -> list[Tensor]:
     return list(call.function.parameters()) if isinstance(call.function, torch.nn.Module) else []
 
 
-def _gap(other: Tensor | None, replayed: Tensor | None) -> float:
-    """Relative to the replay's result; 0 if they cannot be compared, as under a wrapper's cast."""
+def _relative_error(other: Tensor | None, replayed: Tensor | None) -> float:
+    """Return the L2 distance between two outputs, relative to the norm of `replayed`.
+
+    It is 0 if they cannot be compared, as when a wrapper casts the output.
+    """
     if other is None or replayed is None or other.shape != replayed.shape or other.is_complex():
         return 0.0
     with unobserved():
         other, replayed = other.cpu().double(), replayed.cpu().double()
-        counted = replayed.isfinite()  # A mask is infinite in both.
-        gap = float((other - replayed)[counted].norm())
-        size = float(replayed[counted].norm())
-    return math.inf if math.isnan(gap) else gap and gap / max(size, 1e-30)
+        is_finite = replayed.isfinite()  # A mask's infs are in both, and do not count.
+        distance = float((other - replayed)[is_finite].norm())
+        size = float(replayed[is_finite].norm())
+    return math.inf if math.isnan(distance) else distance / max(size, 1e-30)
 
 
 def _describe(excerpt: Tensor) -> str:

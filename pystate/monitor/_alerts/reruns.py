@@ -1,4 +1,4 @@
-"""Chooses what of the running step can be run again under a healthy run, and runs it."""
+"""Replays the current step of a healthy run, from the model's recorded calls or from the tape."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -21,15 +21,19 @@ _NO_CALL = "no call of the model was seen, or none fitted max_replay_bytes."
 
 
 class StepCalls(NamedTuple):
+    """The recorded calls from which the current step can be replayed."""
+
     recordings: list[RecordedCall]
-    is_whole: bool
-    """A rerun of them gives the step's gradients, but for what code outside adds."""
-    of_model: list[RecordedCall]
-    """The model's own calls, which can be saved. `recordings` may be the tape instead."""
+    is_complete: bool
+    """Whether replaying `recordings` gives the step's gradients, except what other code adds."""
+    model_calls: list[RecordedCall]
+    """The calls of the model, which can be saved. `recordings` may hold the tape instead."""
 
 
 @dataclass
 class Reruns:
+    """Gives the checks for alerts the current step's calls, and replays those calls."""
+
     model_index: ModelIndex
     observer: Observer
     layouts: LayoutFinder
@@ -37,29 +41,31 @@ class Reruns:
 
     @property
     def is_compiled(self) -> bool:
-        """Compiled code rounds differently, and draws other random numbers."""
+        """Whether compiled code runs. It rounds and draws random numbers unlike an eager replay."""
         return self.observer.saw_compiled_caller or any(
             map(is_compiled, (*self.observer.index.wrappers, *self.model_index.names))
         )
 
     def calls(self, *, prefers_tape: bool = False) -> StepCalls:
+        """Return the model's calls, or a usable tape if they are incomplete or `prefers_tape`."""
         self.model_index.refresh()
-        own, is_whole = self.observer.model_calls.of_this_step(self.model_index)
-        is_whole &= any(one.saw_backward for one in own)
-        if self.tape is not None and (prefers_tape or not is_whole):
+        model_calls, is_complete = self.observer.model_calls.of_this_step(self.model_index)
+        is_complete &= any(call.saw_backward for call in model_calls)
+        if self.tape is not None and (prefers_tape or not is_complete):
             tape = self.tape.cut()
-            runs_users_step = any(is_redirection(one.forward) for one in tape.entries)
+            runs_users_step = any(is_redirection(entry.forward) for entry in tape.entries)
             if tape.entries and not (tape.has_gaps or runs_users_step):
-                whole = replace(recording_of_now(self.model_index, tape), is_whole_step=True)
+                taped_step = replace(recording_of_now(self.model_index, tape), is_whole_step=True)
                 if (buffers := self.observer.calls.first_buffers) is not None:
-                    whole.buffers |= buffers.by_name
-                return StepCalls([whole], True, own)
-        return StepCalls(own, is_whole, own)
+                    taped_step.buffers |= buffers.by_name
+                return StepCalls([taped_step], True, model_calls)
+        return StepCalls(model_calls, is_complete, model_calls)
 
     def previous_calls(self) -> list[RecordedCall]:
         return self.observer.model_calls.of_previous_step(self.model_index)
 
     def run(self, recordings: list[RecordedCall], followed: Collection[str] = ()) -> Rerun:
+        """Replay `recordings`, and trace the data flow from the parameters named in `followed`."""
         if self.layouts.find().shards_weights:
             return Rerun(_SHARDED)
         if not recordings:

@@ -1,4 +1,4 @@
-"""Saves a step in which all is finite, in the form of an incident: a spike, or one on demand."""
+"""Saves a step that has no fault in the format of an incident, for a spike or for `capture()`."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +27,8 @@ _NO_BATCH = (
 
 @dataclass
 class Snapshots:
+    """Saves the current step's calls, batch and weights, so that `load_incident` can replay it."""
+
     investigator: Investigator
     reruns: Reruns
     history: History
@@ -40,13 +42,18 @@ class Snapshots:
         healthy_row: float | None,
         ranks: RankGroup | None,
     ) -> Alert:
-        """With `ranks` they all call this, and get the alert of the one that saves it."""
+        """Save the step, and return `alert` with the path or with the reason why saving failed.
+
+        If `ranks` is given, all of them must call this. The rank that `alert` names writes the
+        files.
+        """
         if self.investigator.out is None:
             return alert
         details = {"message": alert.message, "healthy_row": healthy_row and float(healthy_row)}
-        details |= {} if ranks is None else {"ranks": len(ranks.members)}
+        if ranks is not None:
+            details["ranks"] = len(ranks.members)
         module = next(iter(alert.names), None)
-        incident = _blank(alert.step, alert.rank, SPIKE, details)
+        incident = _incident_without_culprit(alert.step, alert.rank, SPIKE, details)
         incident = replace(incident, module=module, rows=alert.rows)
         saved = self._save(incident, recordings, batch, ranks)
         if saved.path is None:
@@ -54,11 +61,11 @@ class Snapshots:
         return replace(alert, path=saved.path)
 
     def capture(self, step: int) -> Path:
-        """It waits for no other rank."""
+        """Save the current step and return its folder, without waiting for any other rank."""
         if self.investigator.out is None:
             raise ValueError("capture() has nowhere to save, as watch was given out=None.")
-        recordings = self.reruns.calls().of_model
-        incident = _blank(step, own_rank(), CAPTURE, {})
+        recordings = self.reruns.calls().model_calls
+        incident = _incident_without_culprit(step, own_rank(), CAPTURE, {})
         if not recordings and (recordings := self.reruns.previous_calls()):
             incident = with_note(replace(incident, step=step - 1), _AFTER_THE_UPDATE)
         saved = self._save(incident, recordings, None, None)
@@ -76,7 +83,8 @@ class Snapshots:
         ranks: RankGroup | None,
     ) -> Incident:
         incident.details.update(provenance_of(self.investigator.model_index.model))
-        batch = batch or ((recordings[-1].args, recordings[-1].kwargs) if recordings else None)
+        if not batch:
+            batch = (recordings[-1].args, recordings[-1].kwargs) if recordings else None
         incident_data = IncidentData(
             recordings, batch, history=self.history.samples, curves=self.curves
         )
@@ -85,5 +93,5 @@ class Snapshots:
             return self.investigator.save(incident, incident_data, ranks)
 
 
-def _blank(step: int, rank: int, kind: str, details: dict[str, Any]) -> Incident:
+def _incident_without_culprit(step: int, rank: int, kind: str, details: dict[str, Any]) -> Incident:
     return Incident(step, rank, "backward", None, None, None, None, kind=kind, details=details)

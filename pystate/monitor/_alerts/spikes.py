@@ -1,16 +1,16 @@
-"""What is done about a spike: it is explained and saved, and its update may be stopped."""
+"""Responds to a spike: explains it, saves it, and drops the update or raises if asked to."""
 
 from dataclasses import dataclass, field, replace
 
 from pystate.monitor._alerts.alert import NOT_REPRODUCIBLE, SPIKE, Alert, AlertLog, SpikeError
-from pystate.monitor._alerts.reproducibility import describe_other_gradient
+from pystate.monitor._alerts.reproducibility import describe_gradient_mismatch
 from pystate.monitor._alerts.reruns import Reruns
 from pystate.monitor._alerts.snapshots import Snapshots
 from pystate.monitor._alerts.spike_causes import (
     RankFinding,
     describe_cause,
-    layers_of_the_rise,
-    look_into_spike,
+    investigate_spike,
+    layers_with_largest_rise,
 )
 from pystate.monitor._alerts.spike_rule import Outlier, SpikeDetector
 from pystate.monitor._incidents.response import OnSpike, Response
@@ -19,20 +19,22 @@ from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import PollRequest, RankGroup
 from pystate.monitor._replay.result import describe_failure
 
-_ON_ANOTHER_RANK = "It has arisen on another rank, which says more."
-_OUTSIDE = (
+_ON_ANOTHER_RANK = "The spike originated on another rank. See that rank's alert for details."
+_OUTSIDE_THE_MODEL = (
     "The model's own calls give a gradient norm of only {:.3g}, so a term of the loss that does "
-    "not come from them has made it. Look at penalties, and at their weights."
+    "not come from them caused the spike. Look at penalty terms and their coefficients."
 )
 _RECURRING = (
-    "Spikes keep coming: {} in {} updates. If they are of rare but sound data, or of a periodic "
-    'event, the run may be healthy{}. Then pass on_spike="ignore".'
+    "Spikes keep coming: {} in {} updates. If they come from rare but valid data, or from a "
+    'periodic event, the run may be healthy{}. Then pass on_spike="ignore".'
 )
-_RECURRING_AT = 8
+_RECURRING_AT = 8  # After this many spikes, a warning says that they may be harmless.
 
 
 @dataclass
 class Spikes:
+    """Checks each update for a spike, and applies `on_spike`."""
+
     on_spike: OnSpike
     log: AlertLog
     reruns: Reruns
@@ -40,7 +42,7 @@ class Spikes:
     response: Response
     _detectors: dict[WatchedOptimizer, SpikeDetector] = field(default_factory=dict)
     _count: int = 0
-    _explained: int = 0
+    _explained_count: int = 0
     _has_warned: bool = False
 
     @property
@@ -48,16 +50,17 @@ class Spikes:
         return self.on_spike in ("skip", "raise")
 
     def restart(self) -> None:
+        """Forget the normal ranges, as after an optimizer's state is loaded."""
         for detector in self._detectors.values():
             detector.restart()
 
     def judge(self, track: Track, scale: float, ranks: RankGroup | None) -> bool:
-        """Of the update that has just been added. Returns whether it has been dropped."""
+        """Check the latest update in `track` for a spike. Return whether it was dropped."""
         watched, levels = track.watched, track.levels[-1]
         if self.on_spike == "ignore":
             return False
         if watched not in self._detectors:
-            # With a limit on the skips, it is the user who decides about a lasting change.
+            # With max_skips, a lasting rise raises an error, so that the user decides about it.
             is_limited = self.on_spike == "skip" and self.response.max_skips is not None
             self._detectors[watched] = SpikeDetector(accepts_new_levels=not is_limited)
         detector = self._detectors[watched]
@@ -65,31 +68,37 @@ class Spikes:
         may_drop = self.on_spike == "skip" and self.response.may_drop(watched)
         raises = self.stops_updates and not may_drop
         alert = Alert(
-            SPIKE, levels.step, [], _describe_leaps(outliers) if outliers else _ON_ANOTHER_RANK
+            SPIKE, levels.step, [], _describe_outliers(outliers) if outliers else _ON_ANOTHER_RANK
         )
         is_spike = bool(outliers)
         if ranks is not None and ranks.may_join:
             if self.stops_updates:
-                own = PollRequest.FATAL_SPIKE if raises else PollRequest.SPIKE
-                is_spike = ranks.poll(own if outliers else PollRequest.NONE) is not PollRequest.NONE
+                request = PollRequest.FATAL_SPIKE if raises else PollRequest.SPIKE
+                highest = ranks.poll(request if outliers else PollRequest.NONE)
+                is_spike = highest is not PollRequest.NONE
             ranks = None
         if not is_spike:
             return False
-        # The ranks explain it together, so they must not go by a log that one has filled alone.
-        if outliers and (raises or (detector.begins_episode and self._explained < self.log.most)):
-            self._explained += 1
-            alert, doubt = self._explain(alert, track, detector, outliers, scale, ranks)
+        # The ranks explain a spike together, so they must all take the same branch. That rules out
+        # `log.has_room`, because one rank's log may hold alerts that the others lack.
+        may_explain = self._explained_count < self.log.max_per_kind
+        if outliers and (raises or (detector.begins_episode and may_explain)):
+            self._explained_count += 1
+            alert, mismatch_alert = self._explain(alert, track, detector, outliers, scale, ranks)
             if self.on_spike == "skip":
                 action = "The update was dropped." if may_drop else self.response.describe_limit()
                 alert = replace(alert, message=f"{alert.message} {action}")
             self.log.add(alert, warns=not raises)
-            if doubt is not None:
-                self.log.add(doubt)
-        self._count += 1 if detector.begins_episode or may_drop else 0
+            if mismatch_alert is not None:
+                self.log.add(mismatch_alert)
+        if detector.begins_episode or may_drop:
+            self._count += 1
         if self._count >= _RECURRING_AT and not (self._has_warned or raises):
             self._has_warned = True
-            harm = ", and the model never learns what is dropped" if may_drop else ""
-            self.log.notices.warn("spikes", _RECURRING.format(self._count, track.count, harm))
+            side_effect = ", and the model never learns what is dropped" if may_drop else ""
+            self.log.notices.warn(
+                "spikes", _RECURRING.format(self._count, track.count, side_effect)
+            )
         if raises:
             watched.abandon_step()
             raise SpikeError(alert)
@@ -109,58 +118,75 @@ class Spikes:
         scale: float,
         ranks: RankGroup | None,
     ) -> tuple[Alert, Alert | None]:
-        """All ranks come here. The second alert says that the spike does not repeat."""
-        watched, saved, batch, layers = track.watched, [], None, []
+        """Find the spike's cause and save the step. All of `ranks` must call this.
+
+        Return the full alert, and a "not reproducible" alert if a replay does not repeat the spike.
+        """
+        watched = track.watched
+        layers = []
+        calls_to_save = []
+        batch = None
         try:
-            layers, calls = layers_of_the_rise(track), self.reruns.calls()
-            names, saved = watched.names_of(watched.parameters()), calls.of_model
-            previous = [] if detector.in_a_row > 1 else self.reruns.previous_calls()
-            own, batch = look_into_spike(self.reruns, calls, previous, outliers, names, scale)
+            layers = layers_with_largest_rise(track)
+            calls = self.reruns.calls()
+            names = watched.names_of(watched.parameters())
+            calls_to_save = calls.model_calls
+            previous = [] if detector.consecutive_spikes > 1 else self.reruns.previous_calls()
+            own_finding, batch = investigate_spike(
+                self.reruns, calls, previous, outliers, names, scale
+            )
         except Exception as error:  # The other ranks are waiting, and the run may be healthy.
-            own = RankFinding(obstacle=describe_failure(error))
+            own_finding = RankFinding(obstacle=describe_failure(error))
         if (loss := self.reruns.observer.losses.last_taken) is not None:
-            own.loss = float(loss)
-        findings = [own] if ranks is None else ranks.share(own)
-        worst = max(findings, key=lambda one: (one.other_result is not None, one.norm, one.loss))
+            own_finding.loss = float(loss)
+        findings = [own_finding] if ranks is None else ranks.share(own_finding)
+        worst = max(
+            findings,
+            key=lambda finding: (finding.output_mismatch is not None, finding.norm, finding.loss),
+        )
         names = [name for name, _ in layers]
         cause, are_rows_to_blame = describe_cause(worst, track, ranks is not None)
-        doubt = _doubt_of_forward(worst, alert.step, names, ranks is not None)
+        mismatch_alert = _output_mismatch_alert(worst, alert.step, names, ranks is not None)
         # The mean of the ranks' gradients is no larger than the largest of them.
-        replayed, outlier = max(one.repeatable_norm for one in findings), outliers[-1]
-        if doubt is None and outlier.label != "loss" and replayed <= outlier.limit:
+        replayed_norm = max(finding.repeatable_norm for finding in findings)
+        outlier = outliers[-1]
+        if mismatch_alert is None and outlier.label != "loss" and replayed_norm <= outlier.limit:
             are_rows_to_blame = False
             if ranks is None and self.reruns.layouts.find().ranks is not None:
                 cause = _ON_ANOTHER_RANK
-            elif outliers[1:]:  # A faulty backward would have left the loss as it was.
-                cause = _OUTSIDE.format(replayed)
+            elif len(outliers) > 1:  # The loss spiked too, which a faulty backward cannot cause.
+                cause = _OUTSIDE_THE_MODEL.format(replayed_norm)
             else:
-                message = describe_other_gradient(outlier.value, replayed)
-                doubt = Alert(NOT_REPRODUCIBLE, alert.step, names, message)
-        if doubt is not None:
-            cause, are_rows_to_blame = "A replay does not give the same result.", False
+                message = describe_gradient_mismatch(outlier.value, replayed_norm)
+                mismatch_alert = Alert(NOT_REPRODUCIBLE, alert.step, names, message)
+        if mismatch_alert is not None:
+            cause = "A replay does not give the same result."
+            are_rows_to_blame = False
         shares = ", ".join(f"{name} ({share:.0%})" for name, share in layers[:3])
         rise = f" The gradient has risen most in {shares}." if shares else ""
         rows = worst.rows if are_rows_to_blame else None
-        alert = Alert(
-            SPIKE, alert.step, names, f"{alert.message} {cause}{rise}", rows, None, worst.rank
-        )
-        if self._explained <= self.log.most:
-            alert = self.snapshots.save_spike(alert, saved, batch, worst.healthy_row, ranks)
-        return alert, doubt and replace(doubt, path=alert.path)
+        message = f"{alert.message} {cause}{rise}"
+        alert = Alert(SPIKE, alert.step, names, message, rows, rank=worst.rank)
+        if self._explained_count <= self.log.max_per_kind:
+            alert = self.snapshots.save_spike(alert, calls_to_save, batch, worst.healthy_row, ranks)
+        if mismatch_alert is not None:
+            mismatch_alert = replace(mismatch_alert, path=alert.path)
+        return alert, mismatch_alert
 
 
-def _describe_leaps(outliers: list[Outlier]) -> str:
+def _describe_outliers(outliers: list[Outlier]) -> str:
     parts = [
-        f"{one.label} has leapt from about {one.usual:.3g} to {one.value:.3g}" for one in outliers
+        f"{outlier.label} jumped from about {outlier.usual:.3g} to {outlier.value:.3g}"
+        for outlier in outliers
     ]
     return f"The {', and the '.join(parts)}."
 
 
-def _doubt_of_forward(
+def _output_mismatch_alert(
     worst: RankFinding, step: int, layers: list[str], has_ranks: bool
 ) -> Alert | None:
-    if worst.other_result is None:
+    if worst.output_mismatch is None:
         return None
-    module, message = worst.other_result
+    module, message = worst.output_mismatch
     message = f"On rank {worst.rank}: {message}" if has_ranks else message
     return Alert(NOT_REPRODUCIBLE, step, [module] if module else layers, message, rank=worst.rank)

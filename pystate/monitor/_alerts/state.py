@@ -1,4 +1,4 @@
-"""Finds optimizer state and running variances that no healthy run leaves, as after a bad load."""
+"""Detects optimizer state and running variances that no healthy run has, as after a bad load."""
 
 import math
 import re
@@ -16,74 +16,86 @@ from pystate.monitor._alerts.alert import BAD_STATE, Alert
 from pystate.monitor._live.optimizers import WatchedOptimizer
 
 _SECOND_MOMENT = re.compile(r"(max_)?exp_avg_sq(_row|_col)?|square_avg|sum|exp_inf|(row|col)_var")
-_IN_FP32 = "Save and load it in fp32: a checkpoint that is cast to fp16 does this."
-# The gravest comes first.
+_USE_FP32 = "Save and load it in fp32: a checkpoint that is cast to fp16 does this."
 _NEGATIVE = "is negative or NaN, so the next update will be NaN. Load another state, or reset it."
 _UNDERFLOWED = (
     "has underflowed to 0 where the first moment has not, so the next updates will be far too "
-    f"large. {_IN_FP32}"
+    f"large. {_USE_FP32}"
 )
-_INFINITE = f"holds inf, so those weights will never move again. {_IN_FP32}"
+_INFINITE = f"holds inf, so those weights will never move again. {_USE_FP32}"
 _INFINITE_VARIANCE = (
-    f"is not finite, so in eval mode those channels no longer follow their input. {_IN_FP32}"
+    f"is not finite, so in eval mode those channels no longer follow their input. {_USE_FP32}"
 )
-_CAUSES = _NEGATIVE, _UNDERFLOWED, _INFINITE, _INFINITE_VARIANCE
+_CAUSES = _NEGATIVE, _UNDERFLOWED, _INFINITE, _INFINITE_VARIANCE  # The most severe comes first.
 
 
 class StateCheck:
-    """Each tensor is reported once, however often it is loaded."""
+    """Checks loaded state. Each bad tensor is reported once, however often it is loaded."""
 
     def __init__(self, model_index: ModelIndex) -> None:
         self._model_index = model_index
         self._reported: set[str] = set()
 
-    def look(self, step: int, optimizers: list[WatchedOptimizer], buffers: bool) -> Iterator[Alert]:
+    def check(
+        self, step: int, optimizers: list[WatchedOptimizer], buffers: bool
+    ) -> Iterator[Alert]:
+        """Yield at most one alert about the optimizers' state and, if `buffers`, the buffers."""
         counts: dict[str, dict[str, int]] = defaultdict(dict)
         with unobserved():
-            found = [entry for one in optimizers for entry in _bad_moments(one)]
-            found += _bad_variances(self._model_index) if buffers else ()
-        for cause, name, count in found:
+            problems = [problem for watched in optimizers for problem in _bad_moments(watched)]
+            if buffers:
+                problems += _bad_variances(self._model_index)
+        for cause, name, count in problems:
             if count and name not in self._reported:
                 self._reported.add(name)
                 counts[cause][name] = count
         names, sentences = [], []
-        for cause in filter(counts.__contains__, _CAUSES):
-            own = sorted(counts[cause], key=counts[cause].__getitem__, reverse=True)
-            names += own
-            sentences.append(
-                f"In {counts[cause][own[0]]:,} of its elements, {words.subject(own)} {cause}"
-            )
+        for cause in _CAUSES:
+            if cause not in counts:
+                continue
+            by_name = counts[cause]
+            worst_first = sorted(by_name, key=by_name.__getitem__, reverse=True)
+            names += worst_first
+            count = by_name[worst_first[0]]
+            sentences.append(f"In {count:,} of its elements, {words.subject(worst_first)} {cause}")
         if names:
             yield Alert(BAD_STATE, step, names, " ".join(sentences))
 
 
 def _bad_moments(watched: WatchedOptimizer) -> Iterator[tuple[str, str, int]]:
+    """Yield the cause, the tensor's name and the number of bad elements for each problem."""
     trained = watched.trained()
-    epsilons = [float(x) for one in watched.groups() if isinstance(x := one.get("eps"), float)]
+    epsilons = [
+        float(eps) for group in watched.groups() if isinstance(eps := group.get("eps"), float)
+    ]
     for name, state in zip(watched.names_of(trained), watched.states_of(trained), strict=True):
         for key in filter(_SECOND_MOMENT.fullmatch, map(str, state)):
-            if (second := _plain(state[key])) is None:
+            if (second_moment := _checkable_tensor(state[key])) is None:
                 continue
-            (low, high), label = map(float, second.aminmax()), f"{key} of {name}"
+            low, high = map(float, second_moment.aminmax())
+            label = f"{key} of {name}"
             if not low >= 0:
-                yield _NEGATIVE, label, second.numel() - int((second >= 0).sum())
+                yield _NEGATIVE, label, second_moment.numel() - int((second_moment >= 0).sum())
             if high == math.inf:
-                yield _INFINITE, label, int(second.isinf().sum())
-            first = _plain(state.get("exp_avg"))
-            if low == 0 and first is not None and first.shape == second.shape:
-                # Below eps, a first moment gives no update larger than the rate.
-                is_large = first.abs() > max(epsilons, default=1e-8)
-                yield _UNDERFLOWED, label, int((is_large & (second == 0)).sum())
+                yield _INFINITE, label, int(second_moment.isinf().sum())
+            first_moment = _checkable_tensor(state.get("exp_avg"))
+            if low == 0 and first_moment is not None and first_moment.shape == second_moment.shape:
+                # A first moment below eps cannot give an update larger than the learning rate.
+                is_large = first_moment.abs() > max(epsilons, default=1e-8)
+                yield _UNDERFLOWED, label, int((is_large & (second_moment == 0)).sum())
 
 
 def _bad_variances(model_index: ModelIndex) -> Iterator[tuple[str, str, int]]:
     for name, buffer in model_index.buffers().items():
-        if name.endswith("running_var") and (variance := _plain(buffer)) is not None:
+        if name.endswith("running_var") and (variance := _checkable_tensor(buffer)) is not None:
             yield _INFINITE_VARIANCE, name, variance.numel() - int(variance.isfinite().sum())
 
 
-def _plain(value: Any) -> Tensor | None:
-    """Not quantised state, whose codes say nothing by themselves."""
+def _checkable_tensor(value: Any) -> Tensor | None:
+    """Return the local floating-point tensor behind `value`, or None if there is none to check.
+
+    Quantised state gives None, because its codes mean nothing without their scales.
+    """
     values = local(value) if isinstance(value, Tensor) else None
     if values is None or not (has_memory(values) and values.is_floating_point()):
         return None

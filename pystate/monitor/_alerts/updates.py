@@ -1,4 +1,4 @@
-"""Finds the parameters that get gradients and still do not move."""
+"""Detects parameters that get gradients but do not change."""
 
 import inspect
 import math
@@ -18,38 +18,49 @@ from pystate.monitor._live.levels import rate_in
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.outputs import excerpt_of
 
-# Another library's optimizer may gather what rounds away, or round at random.
-_PLAINLY_ROUNDING = "torch", "transformers", "bitsandbytes"
-_FEWEST_UPDATES = 2
+# Another library's optimizer may use Kahan summation or stochastic rounding.
+_ROUND_TO_NEAREST_PACKAGES = "torch", "transformers", "bitsandbytes"
+_MIN_UPDATES = 2
 
 
 class UnoptimizedParameters:
-    """The parameters that no watched optimizer holds. Those that move have another one."""
+    """Finds parameters that get gradients but belong to no watched optimizer.
+
+    A parameter that changes between two checks has some other optimizer, and is not reported.
+    """
 
     def __init__(self, model_index: ModelIndex, optimizers: list[WatchedOptimizer]) -> None:
         self._model_index, self._optimizers = model_index, optimizers
         self._checksums: dict[str, int] = {}
         self._settled: set[str] = set()
-        self._looked_at = 0
+        self._checked_at = 0
 
-    def look(self, step: int, *, is_last: bool = False) -> Iterator[Alert]:
+    def check(self, step: int, *, is_last: bool = False) -> Iterator[Alert]:
         with unobserved():
-            held = {id(x) for one in self._optimizers for x in one.parameters()}
-            strays = {
-                name: values
-                for name, one in self._model_index.parameters().items()
-                if id(one) not in held and one.requires_grad and name not in self._settled
-                if (one.is_leaf and one.grad is not None) or (is_last and name in self._checksums)
-                if has_memory(values := local(one)) and values.numel()
+            optimized_ids = {
+                id(parameter) for watched in self._optimizers for parameter in watched.parameters()
             }
-            checksums = dict(zip(strays, checksums_of(list(strays.values())), strict=True))
-        before, self._checksums = self._checksums, checksums
-        updates, self._looked_at = step - self._looked_at, step
-        if updates < _FEWEST_UPDATES * len(self._optimizers):
+            candidates = {
+                name: values
+                for name, parameter in self._model_index.parameters().items()
+                if id(parameter) not in optimized_ids
+                and parameter.requires_grad
+                and name not in self._settled
+                if (parameter.is_leaf and parameter.grad is not None)
+                or (is_last and name in self._checksums)
+                if has_memory(values := local(parameter)) and values.numel()
+            }
+            checksums = dict(zip(candidates, checksums_of(list(candidates.values())), strict=True))
+        previous, self._checksums = self._checksums, checksums
+        updates = step - self._checked_at
+        self._checked_at = step
+        if updates < _MIN_UPDATES * len(self._optimizers):
             return
-        self._settled |= before.keys() & checksums.keys()
-        if names := [name for name, checksum in checksums.items() if before.get(name) == checksum]:
-            names.sort(key=lambda name: -strays[name].numel())
+        self._settled |= previous.keys() & checksums.keys()
+        if names := [
+            name for name, checksum in checksums.items() if previous.get(name) == checksum
+        ]:
+            names.sort(key=lambda name: -candidates[name].numel())
             message = (
                 f"{words.subject(names)} gets gradients, but no watched optimizer holds it, and it "
                 f"has not changed in {updates} steps. {words.NOT_HELD}"
@@ -57,15 +68,21 @@ class UnoptimizedParameters:
             yield Alert(NOT_IN_OPTIMIZER, step, names, message)
 
 
-class _Loss(NamedTuple):
-    share: float
+class _StuckWeight(NamedTuple):
+    """A weight whose updates round away. `update` and `magnitude` are medians over an excerpt."""
+
+    unchanged_fraction: float
     parameter: Tensor
     update: float | None
     magnitude: float
 
 
 class LostUpdates:
-    """For one optimizer. A weight that has been seen to move is healthy, and may converge later."""
+    """Finds the fp16 and bf16 weights of one optimizer whose updates are lost to rounding.
+
+    A weight that has been seen to move is not checked again, because it may later stop by
+    converging.
+    """
 
     def __init__(self, watched: WatchedOptimizer) -> None:
         self._watched = watched
@@ -73,65 +90,85 @@ class LostUpdates:
         self._settled: set[int] = set()
         self._highest_rates: dict[int, float] = {}
 
-    def look(self, step: int) -> Iterator[Alert]:
+    def check(self, step: int) -> Iterator[Alert]:
         watched = self._watched
         package = inspect.unwrap(type(watched.inner).step).__module__.partition(".")[0]
-        if package not in _PLAINLY_ROUNDING or watched.inner is not watched.optimizer:
+        if package not in _ROUND_TO_NEAREST_PACKAGES or watched.inner is not watched.optimizer:
             return
-        before, self._excerpts, lost = self._excerpts, {}, list[_Loss]()
+        previous_excerpts, self._excerpts = self._excerpts, {}
+        stuck: list[_StuckWeight] = []
         with unobserved():
-            for number, group in enumerate(watched.groups()):
+            for group_index, group in enumerate(watched.groups()):
                 rate = rate_in(dict(group)) or 0
-                highest = self._highest_rates[number] = max(
-                    rate, self._highest_rates.get(number, 0)
-                )
+                highest = max(rate, self._highest_rates.get(group_index, 0))
+                self._highest_rates[group_index] = highest
                 # Early in a warm-up and late in a decay, updates are meant to be small.
                 if rate > 0 and 2 * rate >= highest:
-                    halves = (x for x in group["params"] if x.dtype in words.HALF_DTYPES)
-                    lost += filter(None, (self._judge(x, group, rate, before) for x in halves))
-        if lost:
-            lost.sort(key=lambda one: (-one.share, -one.parameter.numel()))
-            names, worst = watched.names_of(one.parameter for one in lost), lost[0]
+                    for parameter in group["params"]:
+                        if parameter.dtype not in words.HALF_DTYPES:
+                            continue
+                        if weight := self._check_parameter(
+                            parameter, group, rate, previous_excerpts
+                        ):
+                            stuck.append(weight)
+        if stuck:
+            stuck.sort(key=lambda weight: (-weight.unchanged_fraction, -weight.parameter.numel()))
+            names = watched.names_of(weight.parameter for weight in stuck)
+            worst = stuck[0]
             cause = words.update_lost(worst.update, worst.magnitude, worst.parameter.dtype)
-            stuck = f"{worst.share:.0%} of the sampled elements of {words.subject(names)}"
-            yield Alert(UPDATE_LOST, step, names, f"{stuck} have not moved. {cause}")
+            message = (
+                f"{worst.unchanged_fraction:.0%} of the sampled elements of {words.subject(names)} "
+                f"have not moved. {cause}"
+            )
+            yield Alert(UPDATE_LOST, step, names, message)
 
-    def _judge(self, parameter: Tensor, group: Any, rate: float, before: Any) -> _Loss | None:
+    def _check_parameter(
+        self, parameter: Tensor, group: Any, rate: float, previous_excerpts: Any
+    ) -> _StuckWeight | None:
+        """Compare an excerpt of the weight with the excerpt from the previous check."""
         if id(parameter) in self._settled or parameter.grad is None:
             return None
-        now, gradient = excerpt_of(local(parameter)), excerpt_of(local(parameter.grad))
-        if now is None or gradient is None:
+        current, gradient = excerpt_of(local(parameter)), excerpt_of(local(parameter.grad))
+        if current is None or gradient is None:
             return None
-        self._excerpts[id(parameter)] = now, rate
-        then, rate_then = before.get(id(parameter), (None, 0))
-        if then is None or then.shape != now.shape or rate > rate_then:
+        self._excerpts[id(parameter)] = current, rate
+        previous, previous_rate = previous_excerpts.get(id(parameter), (None, 0))
+        if previous is None or previous.shape != current.shape or rate > previous_rate:
             return None
-        if not (used := gradient != 0).any():
+        has_gradient = gradient != 0
+        if not has_gradient.any():
             return None
         self._settled.add(id(parameter))
-        share = float((now == then.to(now))[used].float().mean())
-        if share < words.LOST_SHARE:
+        unchanged_fraction = float((current == previous.to(current))[has_gradient].float().mean())
+        if unchanged_fraction < words.LOST_SHARE:
             return None
         (state,) = self._watched.states_of([parameter])
         direction = _direction_of(self._watched.inner, state, group, gradient)
-        update = None if direction is None else rate * float(direction[used].abs().median())
-        magnitude = float(now[used].float().abs().median())
+        update = None if direction is None else rate * float(direction[has_gradient].abs().median())
+        magnitude = float(current[has_gradient].float().abs().median())
         if update is not None and not 0 < update < words.spacing_at(magnitude, parameter.dtype):
             return None
-        return _Loss(share, parameter, update, magnitude)
+        return _StuckWeight(unchanged_fraction, parameter, update, magnitude)
 
 
 def _direction_of(optimizer: Any, state: Any, group: Any, gradient: Tensor) -> Tensor | None:
-    """The latest update over the rate, at the glimpsed elements. None if its rule is not known."""
+    """Return the latest update of the excerpt's elements, divided by the learning rate.
 
-    def of(key: str) -> Any:
+    The result is None unless the optimizer is SGD or Adam.
+    """
+
+    def state_excerpt(key: str) -> Any:
         values = excerpt_of(local(state[key])) if isinstance(state.get(key), Tensor) else None
         return None if values is None else values.float()
 
     if isinstance(optimizer, torch.optim.SGD):
-        return gradient.float() if (momentum := of("momentum_buffer")) is None else momentum
-    if not isinstance(optimizer, torch.optim.Adam) or of("exp_avg_sq") is None:
+        momentum = state_excerpt("momentum_buffer")
+        return gradient.float() if momentum is None else momentum
+    if not isinstance(optimizer, torch.optim.Adam):
         return None
-    first, second = (1 - math.pow(beta, float(state["step"])) for beta in group["betas"])
-    direction: Tensor = of("exp_avg") / first / ((of("exp_avg_sq") / second).sqrt() + group["eps"])
+    if (exp_avg_sq := state_excerpt("exp_avg_sq")) is None:
+        return None
+    correction1, correction2 = (1 - math.pow(beta, float(state["step"])) for beta in group["betas"])
+    denominator = (exp_avg_sq / correction2).sqrt() + group["eps"]
+    direction: Tensor = state_excerpt("exp_avg") / correction1 / denominator
     return direction
