@@ -1,1 +1,1 @@
-"""What watch has to know of each way to train. Nothing outside this package names one."""
+"""Adapters for training stacks such as DDP, FSDP and DeepSpeed, which no other package names."""

@@ -18,7 +18,7 @@ from pystate.monitor._stacks.fsdp import FlatStack, MeshStack
 from pystate.monitor._stacks.layerwise import WatchedLayers
 from pystate.monitor._stacks.paged import WatchedPages
 
-_BY_CLASS: dict[str, type[WatchedOptimizer]] = {
+_ADAPTERS_BY_CLASS_NAME: dict[str, type[WatchedOptimizer]] = {
     "ZeroRedundancyOptimizer": WatchedRedundancyOptimizer,
     "LayerWiseDummyOptimizer": WatchedLayers,
 }
@@ -29,15 +29,24 @@ _MEGATRON = (
 
 
 def unwrap_optimizers(given: Any, scaler: Any) -> tuple[list[Any], Any]:
-    """The optimizers that really step, inside accelerate's or Lightning's; and the scaler."""
+    """Return the optimizers inside any accelerate or Lightning wrappers, and the GradScaler.
+
+    The scaler is `scaler`, or else one that a wrapper holds. A disabled scaler is returned as None.
+    """
+    if given is None:
+        given = []
+    elif not isinstance(given, (list, tuple)):
+        given = [given]
     optimizers = []
-    for optimizer in given if isinstance(given, (list, tuple)) else [given] * (given is not None):
+    for optimizer in given:
         if _package_of(optimizer) == "megatron":
             raise TypeError(_MEGATRON.format(f"the optimizer is its {type(optimizer).__name__}"))
         while _is_optimizer(inner := getattr(optimizer, "optimizer", None)):
             scaler = scaler or getattr(optimizer, "scaler", None)
-            is_schedule = not isinstance(optimizer, Optimizer) and hasattr(optimizer, "get_last_lr")
-            if is_schedule or _package_of(optimizer) == "deepspeed":
+            is_scheduler = not isinstance(optimizer, Optimizer) and hasattr(
+                optimizer, "get_last_lr"
+            )
+            if is_scheduler or _package_of(optimizer) == "deepspeed":
                 break
             optimizer = inner
         if not _is_optimizer(optimizer):
@@ -51,35 +60,49 @@ def unwrap_optimizers(given: Any, scaler: Any) -> tuple[list[Any], Any]:
 
 
 def refuse_unknown_gradients(model: nn.Module) -> None:
+    """Raise TypeError if the model keeps its gradients in `main_grad`, as Megatron-core does."""
     for name, parameter in model.named_parameters():
         if vars(parameter).get("main_grad") is not None:
             raise TypeError(_MEGATRON.format(f"the gradient of {name} lies in its main_grad"))
 
 
 def adapt_optimizers(optimizers: list[Any], model_index: ModelIndex) -> list[WatchedOptimizer]:
-    """One that is a part of another gets no adapter of its own."""
-    adapters = list(
-        {id(x.optimizer): x for x in (_adapt(y, model_index) for y in optimizers)}.values()
-    )
-    inner = {id(part) for one in adapters for part in one.parts() if part is not one.optimizer}
-    return [one for one in adapters if id(one.optimizer) not in inner]
+    """Return an adapter for each distinct optimizer, except those that are part of another."""
+    adapters = {}
+    for optimizer in optimizers:
+        adapter = _adapt(optimizer, model_index)
+        adapters[id(adapter.optimizer)] = adapter
+    inner_ids = {
+        id(part)
+        for adapter in adapters.values()
+        for part in adapter.parts()
+        if part is not adapter.optimizer
+    }
+    return [adapter for adapter in adapters.values() if id(adapter.optimizer) not in inner_ids]
 
 
 def may_be_taken_over() -> bool:
-    """Whether a library is loaded that can put its own optimizer around one that is watched."""
+    """Whether a loaded library may wrap a watched optimizer in an optimizer of its own."""
     return bool(loaded_class("DeepSpeedEngine"))
 
 
 def stacks_of_wrappers(modules: Iterable[nn.Module]) -> list[Stack]:
-    kinds: list[tuple[Any, Any]] = [
+    """Return a `Stack` for each of `modules` that is a DDP, FSDP1 or DeepSpeed wrapper."""
+    adapters: list[tuple[Any, Any]] = [
         (DistributedDataParallel, DataParallelStack),
         (loaded_class("FullyShardedDataParallel"), FlatStack),
         (loaded_class("DeepSpeedEngine"), EngineStack),
     ]
-    return [adapter(one) for one in modules for kind, adapter in kinds if isinstance(one, kind)]
+    return [
+        adapter(module)
+        for module in modules
+        for wrapper_class, adapter in adapters
+        if isinstance(module, wrapper_class)
+    ]
 
 
 def stacks_of(model_index: ModelIndex, wrappers: Iterable[nn.Module]) -> list[Stack]:
+    """Return the stacks of the wrappers around and inside the model, and of its DTensors."""
     shards = list(filter(is_dtensor, model_index.model.parameters()))
     meshes = [MeshStack(shards)] if shards else []
     return [*stacks_of_wrappers(dict.fromkeys([*wrappers, *model_index.names])), *meshes]
@@ -89,16 +112,21 @@ def _adapt(optimizer: Any, model_index: ModelIndex) -> WatchedOptimizer:
     if (engine := find_engine(optimizer)) is not None:
         return adapt_engine(engine, model_index)
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"watch: no engine steps this {type(optimizer).__name__}. Keep it alive.")
+        raise TypeError(
+            f"watch: found no DeepSpeed engine that steps this {type(optimizer).__name__}. Keep a "
+            "reference to the engine."
+        )
     if getattr(optimizer, "is_paged", False):
         return WatchedPages(optimizer, model_index)
-    known = (_BY_CLASS.get(kind.__name__) for kind in type(optimizer).__mro__)
-    return next(filter(None, known), WatchedOptimizer)(optimizer, model_index)
+    for base in type(optimizer).__mro__:
+        if base.__name__ in _ADAPTERS_BY_CLASS_NAME:
+            return _ADAPTERS_BY_CLASS_NAME[base.__name__](optimizer, model_index)
+    return WatchedOptimizer(optimizer, model_index)
 
 
 def _is_optimizer(value: Any) -> bool:
-    is_deepspeeds = _package_of(value) == "deepspeed" and "Optimizer" in type(value).__name__
-    return isinstance(value, Optimizer) or is_deepspeeds
+    is_from_deepspeed = _package_of(value) == "deepspeed" and "Optimizer" in type(value).__name__
+    return isinstance(value, Optimizer) or is_from_deepspeed
 
 
 def _package_of(value: Any) -> str:

@@ -1,4 +1,7 @@
-"""How a model is spread over ranks. An optimizer's side of that is a `WatchedOptimizer`."""
+"""The base class `Stack`, which describes how a model is distributed over ranks.
+
+`WatchedOptimizer` is its counterpart for optimizers.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,62 +18,78 @@ class StepReached(BaseException):
 
 
 class Span(NamedTuple):
-    """Some ranks, and the groups that reach them all when each is used in turn."""
+    """A set of ranks, and the process groups that connect them.
+
+    A collective over each group in sequence reaches all the members.
+    """
 
     members: frozenset[int]
     groups: tuple[Any, ...]
 
     @classmethod
     def of(cls, group: Any) -> "Span":
+        """Return the span of one process group. None stands for the default group."""
         group = group or dist.group.WORLD
         return cls(frozenset(dist.get_process_group_ranks(group)), (group,))
 
 
 class Shard(NamedTuple):
-    """The part of a weight that this rank holds. Ranks with the same piece are replicas."""
+    """The part of a weight that this rank holds. Ranks with equal shards are replicas.
+
+    The default stands for the full weight.
+    """
 
     number: int = 0
     out_of: int = 1
 
     @classmethod
     def in_group(cls, group: Any = None) -> "Shard":
+        """Return this rank's shard of a weight that is sharded over all ranks of `group`."""
         return cls(dist.get_rank(group), dist.get_world_size(group))
 
 
 class FullWeight(NamedTuple):
+    """A weight whose full value can be fetched on demand. `nbytes` is its unsharded size."""
+
     nbytes: int
     is_trainable: bool
     fetch: Callable[[], Tensor]
-    """If the weight is sharded, every rank has to call it."""
+    """Returns the full weight. If the weight is sharded, every rank must call this function."""
 
 
 class Stack:
+    """Describes one form of parallelism that a model runs under, such as DDP or FSDP."""
+
     name: str
     shards_weights = False
-    """Its forward and backward cannot run on one rank alone."""
+    """If true, forward and backward cannot run on one rank alone."""
     may_join = False
+    """Whether a rank may run out of inputs before the others, under torch's `Join`."""
 
     @property
     def splits_updates(self) -> bool:
-        """Whether some ranks would not see a fault in an update for themselves."""
+        """Whether a fault in an optimizer update could be visible on only some ranks."""
         return self.shards_weights
 
     def spans(self) -> list[Span]:
-        """The ranks that must agree."""
+        """Return the ranks that must reach the same verdict on each step."""
         raise NotImplementedError
 
-    def pieces(self) -> dict[int, Shard]:
-        """By the ids of the parameters that it holds."""
+    def local_shards(self) -> dict[int, Shard]:
+        """Return this rank's shard of each parameter that the stack manages, by parameter id."""
         raise NotImplementedError
 
     def replaying(self) -> AbstractContextManager[Any]:
-        """While it is open, a forward and a backward leave the stack's own state as it is."""
+        """Return a context in which forward and backward leave the stack's state unchanged."""
         return nullcontext()
 
     def skip_obstacle(self) -> str | None:
-        """A sentence, if a fault has reached state of its own that dropping the update leaves."""
+        """Return a message if a fault has reached stack state that skipping would not repair."""
         return None
 
     def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
-        """For those that it shards, by their names. None stands for a parameter of its own."""
+        """Return a `FullWeight` for each weight that the stack shards, by name.
+
+        None marks a parameter that the stack itself has added, such as FSDP1's flat parameter.
+        """
         return {}

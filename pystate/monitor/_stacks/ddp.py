@@ -1,4 +1,4 @@
-"""DistributedDataParallel, also under `Join`, and ZeroRedundancyOptimizer."""
+"""Adapters for DistributedDataParallel, also under `Join`, and for ZeroRedundancyOptimizer."""
 
 import weakref
 from collections.abc import Callable
@@ -22,39 +22,45 @@ from pystate.monitor._stacks.base import Shard, Span, Stack
 
 
 class DataParallelStack(Stack):
+    """A model that is wrapped in DistributedDataParallel."""
+
     name = "DDP"
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self._wrapper, self.may_join = wrapper, bool(wrapper._join_config.enable)
+        self._wrapper = wrapper
+        self.may_join = bool(wrapper._join_config.enable)
 
     @property
     def splits_updates(self) -> bool:
-        """A rank that has joined makes no update at all."""
+        """True under `Join`, because a rank that has joined makes no update at all."""
         return self.may_join
 
     def spans(self) -> list[Span]:
         return [Span.of(self._wrapper.process_group)]
 
-    def pieces(self) -> dict[int, Shard]:
-        """Those that it is told to ignore, such as experts, are each rank's own."""
-        reduced = set(map(id, self._wrapper._module_parameters))
-        own = Shard.in_group(self._wrapper.process_group)
-        return {id(x): Shard() if id(x) in reduced else own for x in self._wrapper.parameters()}
+    def local_shards(self) -> dict[int, Shard]:
+        """Parameters are replicated, except those that DDP is told to ignore, such as experts."""
+        reduced_ids = set(map(id, self._wrapper._module_parameters))
+        rank_local = Shard.in_group(self._wrapper.process_group)
+        return {
+            id(parameter): Shard() if id(parameter) in reduced_ids else rank_local
+            for parameter in self._wrapper.parameters()
+        }
 
     def skip_obstacle(self) -> str | None:
         for _, state in self._wrapper._comm_hooks:
             with unobserved():
                 names = *getattr(state, "__dict__", ()), *getattr(state, "__slots__", ())
-                kept = tensors_in([state, *(getattr(state, name, None) for name in names)])
-                if not all(one.isfinite().all() for one in kept):
+                tensors = tensors_in([state, *(getattr(state, name, None) for name in names)])
+                if not all(tensor.isfinite().all() for tensor in tensors):
                     return (
                         f"It has reached the {type(state).__name__} of DDP's communication hook, "
-                        "which would spoil every later step. So the update cannot be skipped."
+                        "which would corrupt every later step. So the update cannot be skipped."
                     )
         return None
 
     def replaying(self) -> AbstractContextManager[Any]:
-        """The reducer would spread the fault to every rank, and must not be left in mid-step."""
+        """Bypass the reducer, which would spread the fault and must not be left in mid-step."""
         return replaced(self._wrapper, "forward", self._forward_without_reducer)
 
     def _forward_without_reducer(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,14 +73,17 @@ class DataParallelStack(Stack):
 
 
 class WatchedRedundancyOptimizer(WatchedOptimizer):
-    """Each rank updates its own parameters with an inner optimizer, and then sends them round."""
+    """Adapts ZeroRedundancyOptimizer.
+
+    Each rank updates its share of the parameters with an inner optimizer, and then broadcasts them.
+    """
 
     splits_state = True
 
     def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
         super().__init__(optimizer, model_index)
-        self.can_stop_update = self.shows_gradients = not optimizer._overlap_with_ddp
-        self.shows_state = self.can_stop_update
+        steps_after_backward = not optimizer._overlap_with_ddp
+        self.can_stop_update = self.shows_gradients = self.shows_state = steps_after_backward
 
     @property
     def inner(self) -> Any:
@@ -89,15 +98,20 @@ class WatchedRedundancyOptimizer(WatchedOptimizer):
 
 
 class JoinedRank(Protocol):
+    """A watch on a rank that has run out of inputs under `Join`."""
+
     def follow(self, wrappers: list[nn.Module], request: PollRequest) -> None:
-        """Do as the other ranks do after this poll, if one of these wraps the own model."""
+        """Take part in the collectives that follow a poll, if `wrappers` wrap the watched model."""
 
 
 _followers: weakref.WeakSet[JoinedRank] = weakref.WeakSet()
 
 
 def follow_when_joined(follower: JoinedRank) -> Callable[[], None]:
-    """Returns the function that ends it."""
+    """Pass the other ranks' polls to `follower` once this rank has joined.
+
+    Return a function that unregisters the follower.
+    """
     _patch_join()
     _followers.add(follower)
     return lambda: _followers.discard(follower)
@@ -105,13 +119,17 @@ def follow_when_joined(follower: JoinedRank) -> Callable[[], None]:
 
 @cache
 def _patch_join() -> None:
-    """A rank without inputs waits in an all-reduce of one number, which a poll also is."""
-    count = Join._get_num_nonjoined_procs
+    """Make a joined rank answer the other ranks' polls.
 
-    @wraps(count)
+    A joined rank waits in an all-reduce of one number, which counts the active ranks. A poll
+    matches that all-reduce, and is recognised by its negative sum.
+    """
+    count_active_ranks = Join._get_num_nonjoined_procs
+
+    @wraps(count_active_ranks)
     def count_and_answer_polls(join: Any) -> Any:
-        wrappers = [one for one in join._joinables if isinstance(one, nn.Module)]
-        while (total := count(join)) < 0:
+        wrappers = [joinable for joinable in join._joinables if isinstance(joinable, nn.Module)]
+        while (total := count_active_ranks(join)) < 0:
             for follower in list(_followers):
                 follower.follow(wrappers, PollRequest.of_total(total))
         return total

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine, and the optimizers that it puts around the user's."""
+"""Adapters for DeepSpeed's engine, and for the optimizers that it wraps around the user's."""
 
 import gc
 from collections.abc import Iterator
@@ -22,21 +22,25 @@ from pystate.monitor._live.optimizers import LossScale, StepListener, WatchedOpt
 from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack, StepReached
 from pystate.monitor._tape.boundaries import without_tape
 
-# A replay under stage 3 keeps so many whole gradients, as all of them would not fit.
-_MOST_KEPT_GRADIENTS = 2
+# A replay under stage 3 keeps only this many full gradients, as all of them would not fit.
+_MAX_KEPT_GRADIENTS = 2
 
 
 def find_engine(optimizer: Any) -> Any:
-    """The engine that steps it, or None. No optimizer holds a reference to its engine."""
-    for kind in loaded_class("DeepSpeedEngine"):
-        for found in gc.get_referrers(kind, *kind.__subclasses__()):
-            own = vars(found) if issubclass(type(found), kind) else {}
-            if any(own.get(name) is optimizer for name in ("optimizer", "basic_optimizer")):
-                return found
+    """Return the DeepSpeed engine that steps `optimizer`, or None.
+
+    An optimizer holds no reference to its engine, so this searches the heap.
+    """
+    for engine_class in loaded_class("DeepSpeedEngine"):
+        for referrer in gc.get_referrers(engine_class, *engine_class.__subclasses__()):
+            attributes = vars(referrer) if issubclass(type(referrer), engine_class) else {}
+            if any(attributes.get(name) is optimizer for name in ("optimizer", "basic_optimizer")):
+                return referrer
     return None
 
 
 def adapt_engine(engine: Any, model_index: ModelIndex) -> WatchedOptimizer:
+    """Return the adapter for the engine's optimizer, or raise TypeError if there is none."""
     if engine.pipeline_parallelism:
         raise TypeError(
             "watch cannot follow DeepSpeed's pipeline engine, whose schedule it cannot replay. "
@@ -44,35 +48,39 @@ def adapt_engine(engine: Any, model_index: ModelIndex) -> WatchedOptimizer:
         )
     if isinstance(engine.optimizer, Optimizer):
         return WatchedEngine(engine, model_index)
-    classes = {kind.__name__ for kind in type(engine.optimizer).__mro__}
+    class_names = {base.__name__ for base in type(engine.optimizer).__mro__}
     for name, adapter in _ADAPTERS.items():
-        if name in classes:
+        if name in class_names:
             return adapter(engine, model_index)
     raise TypeError(f"watch does not know DeepSpeed's {type(engine.optimizer).__name__}. Use ZeRO.")
 
 
 class EngineStack(Stack):
+    """A model that runs inside a DeepSpeed engine. Only ZeRO stage 3 shards its weights."""
+
     def __init__(self, engine: Any) -> None:
-        self._engine, stage = engine, int(engine.zero_optimization_stage())
+        self._engine = engine
+        stage = int(engine.zero_optimization_stage())
         self.name = f"DeepSpeed ZeRO {stage}" if stage else "DeepSpeed"
         self.shards_weights = stage == 3
 
     def spans(self) -> list[Span]:
         return [Span.of(None)]  # Without pipeline stages, one engine spans all ranks.
 
-    def pieces(self) -> dict[int, Shard]:
-        """It marks the parameters of experts as not being reduced."""
-        own = Shard.in_group()
-        return {
-            id(one): own if self.shards_weights or not getattr(one, "allreduce", True) else Shard()
-            for one in self._engine.module.parameters()
-        }
+    def local_shards(self) -> dict[int, Shard]:
+        rank_local = Shard.in_group()
+        shards = {}
+        for parameter in self._engine.module.parameters():
+            # DeepSpeed marks the parameters of experts with `allreduce = False`.
+            is_replicated = not self.shards_weights and getattr(parameter, "allreduce", True)
+            shards[id(parameter)] = Shard() if is_replicated else rank_local
+        return shards
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """The engine is passed by, so that no gradient reaches its partitions."""
+        """Bypass the engine, so that no replayed gradient reaches its partitions."""
         engine = self._engine
-        kept: set[int] = set()
+        kept_ids: set[int] = set()
         autocast = import_module("deepspeed.runtime.torch_autocast").autocast_if_enabled
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -87,10 +95,10 @@ class EngineStack(Stack):
         def step(*_: Any, **__: Any) -> None:
             raise StepReached
 
-        def keep_if_spoilt(parameter: Any) -> None:
-            if len(kept) < _MOST_KEPT_GRADIENTS and not scan(parameter.grad).finite:
-                kept.add(id(parameter))
-            if id(parameter) not in kept:
+        def keep_if_nonfinite(parameter: Any) -> None:
+            if len(kept_ids) < _MAX_KEPT_GRADIENTS and not scan(parameter.grad).finite:
+                kept_ids.add(id(parameter))
+            if id(parameter) not in kept_ids:
                 parameter.grad = None
 
         with ExitStack() as stack:
@@ -101,23 +109,30 @@ class EngineStack(Stack):
                     stack.callback(hooks.update, dict(hooks))
                     stack.callback(hooks.clear)
                     hooks.clear()
-                    hooks.update({-1: keep_if_spoilt} if self.shards_weights else {})
+                    if self.shards_weights:
+                        hooks[-1] = keep_if_nonfinite
             if self.shards_weights:
                 stack.callback(engine.optimizer._partition_all_parameters)
             yield
 
     def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
         shards: dict[str, Any] = {
-            name: one for name, one in model_index.parameters().items() if hasattr(one, "ds_numel")
+            name: weight
+            for name, weight in model_index.parameters().items()
+            if hasattr(weight, "ds_numel")
         }
         return {
-            name: FullWeight(x.ds_numel * x.element_size(), x.requires_grad, partial(_gather, x))
-            for name, x in shards.items()
+            name: FullWeight(
+                weight.ds_numel * weight.element_size(),
+                weight.requires_grad,
+                partial(_gather, weight),
+            )
+            for name, weight in shards.items()
         }
 
 
 class WatchedEngine(WatchedOptimizer):
-    """Without ZeRO and in fp32, the engine steps the user's optimizer as it is."""
+    """Adapts an engine that steps the user's optimizer directly, as in fp32 without ZeRO."""
 
     sees_loss = True
 
@@ -126,12 +141,12 @@ class WatchedEngine(WatchedOptimizer):
         super().__init__(engine.optimizer, model_index)
 
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
-        own = self._engine.backward
+        original_backward = self._engine.backward
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
             listener.before_own_backward(loss)
             with without_tape():
-                return own(loss, *args, **kwargs)
+                return original_backward(loss, *args, **kwargs)
 
         return [replaced(self._engine, "backward", backward), *self._hook_step(listener)]
 
@@ -140,7 +155,11 @@ class WatchedEngine(WatchedOptimizer):
 
 
 class WatchedHalfPrecision(WatchedEngine):
-    """It updates master weights, a group at a time, and not at all after an overflow."""
+    """Adapts a DeepSpeed optimizer that keeps fp32 master weights.
+
+    Such an optimizer updates one group at a time, and none after an overflow, so the inner
+    optimizer's hooks do not mark the step. This class wraps `step` instead.
+    """
 
     _is_dropped = False
 
@@ -149,15 +168,17 @@ class WatchedHalfPrecision(WatchedEngine):
         return self.optimizer.optimizer
 
     def parameters(self) -> list[Tensor]:
-        return [one for one in self._engine.module.parameters() if one.requires_grad]
+        return [
+            parameter for parameter in self._engine.module.parameters() if parameter.requires_grad
+        ]
 
     def trained(self) -> list[Tensor]:
-        return [one for group in self.inner.param_groups for one in group["params"]]
+        return [master for group in self.inner.param_groups for master in group["params"]]
 
     def names_of(self, parameters: Any) -> list[str]:
-        places = {id(one): f"master partition {n}" for n, one in enumerate(self.trained())}
-        own = {id(parameter): name for name, parameter in self._model_index.parameters().items()}
-        return [own.get(id(one)) or places.get(id(one), "a parameter") for one in parameters]
+        names = {id(master): f"master partition {n}" for n, master in enumerate(self.trained())}
+        names |= {id(parameter): name for name, parameter in self._model_index.parameters().items()}
+        return [names.get(id(parameter), "a parameter") for parameter in parameters]
 
     def updated(self, gradients: list[Tensor | None]) -> list[Tensor]:
         return self.trained()
@@ -166,14 +187,16 @@ class WatchedHalfPrecision(WatchedEngine):
         return self.inner.param_groups  # type: ignore[no-any-return]
 
     def has_any_gradient(self) -> bool:
-        return True  # Only its own step clears them.
+        return True  # Only the optimizer's own step clears the gradients.
 
     def loss_scale(self) -> LossScale | None:
         if (scaler := getattr(self.optimizer, "torch_autocast_gradscaler", None)) is not None:
-            return LossScale(scale := scaler.get_scale(), scale < 1)
+            scale = scaler.get_scale()
+            return LossScale(scale, scale < 1)
         if not self._engine.fp16_enabled():
             return None
-        scale, lowest = self._engine._get_optimizer_loss_scale(), 0
+        scale = self._engine._get_optimizer_loss_scale()
+        lowest = 0
         if self._engine.dynamic_loss_scale():
             lowest = (self._engine.dynamic_loss_scale_args() or {}).get("min_scale", 1)
         return LossScale(scale, scale <= lowest)
@@ -182,25 +205,33 @@ class WatchedHalfPrecision(WatchedEngine):
         self._is_dropped = True
 
     def _hook_step(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
-        own, load = self.optimizer.step, self.optimizer.load_state_dict
+        original_step = self.optimizer.step
+        original_load = self.optimizer.load_state_dict
 
         @torch_internals.disable_dynamo  # type: ignore[untyped-decorator]
         def step(*args: Any, **kwargs: Any) -> Any:
             self._is_dropped = False
             listener.before_update(self, (), {})
-            result = self._skip(own) if self._is_dropped else own(*args, **kwargs)
+            result = (
+                self._skip(original_step) if self._is_dropped else original_step(*args, **kwargs)
+            )
             listener.after_update(self, (), {})
             return result
 
         def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-            result = load(*args, **kwargs)
+            result = original_load(*args, **kwargs)
             listener.after_load(self.optimizer)
             return result
 
-        return [replaced(self.optimizer, one.__name__, one) for one in (step, load_state_dict)]
+        return [
+            replaced(self.optimizer, method.__name__, method) for method in (step, load_state_dict)
+        ]
 
     def _skip(self, step: Any) -> Any:
-        """As after an overflow, so that the engine holds the schedule back. The scale stays."""
+        """Skip the update as after an overflow, so that the engine does not step the scheduler.
+
+        The loss scale stays as it is.
+        """
         self.optimizer.zero_grad()
         self.optimizer.overflow = True
 
@@ -209,7 +240,10 @@ class WatchedHalfPrecision(WatchedEngine):
 
 
 class WatchedPartitions(WatchedHalfPrecision):
-    """ZeRO 1 in bf16, with gradients in fp32. Each rank has a flat partition of each group."""
+    """Adapts an optimizer that gives each rank a flat partition of each group's gradients.
+
+    This class itself covers ZeRO 1 in bf16 with fp32 gradients.
+    """
 
     splits_state = splits_gradients = True
 
@@ -217,23 +251,26 @@ class WatchedPartitions(WatchedHalfPrecision):
         return list(chain.from_iterable(self._gradients_by_group()))
 
     def gradient_names(self, places: list[int]) -> list[str]:
-        groups = [n for n, own in enumerate(self._gradients_by_group()) for _ in own]
-        return list(dict.fromkeys(f"partition {groups[place]}" for place in places))
+        groups = [n for n, gradients in enumerate(self._gradients_by_group()) for _ in gradients]
+        return list(dict.fromkeys(f"partition {groups[index]}" for index in places))
 
     def _gradients_by_group(self) -> list[list[Any]]:
-        return [[one] for one in self.optimizer.fp32_groups_gradient_flat_partition]
+        return [[partition] for partition in self.optimizer.fp32_groups_gradient_flat_partition]
 
 
 class WatchedStages1And2(WatchedPartitions):
+    """Adapts the optimizer of ZeRO stages 1 and 2."""
+
     def _gradients_by_group(self) -> list[list[Any]]:
         zero = self.optimizer
         if zero.cpu_offload:
-            getattr(zero, "_wait_for_offload_copies", tuple)()
-            return [[one.grad] for one in zero.single_partition_of_fp32_groups]
+            if hasattr(zero, "_wait_for_offload_copies"):
+                zero._wait_for_offload_copies()
+            return [[partition.grad] for partition in zero.single_partition_of_fp32_groups]
         return [list(zero.averaged_gradients.get(n) or ()) for n in range(len(zero.bit16_groups))]
 
     def _skip(self, step: Any) -> None:
-        """Its step holds the only code that clears all its buffers."""
+        """Run the real step with a faked overflow, as nothing else clears all the ZeRO buffers."""
         zero = self.optimizer
         with (
             replaced(zero, "check_grad_overflow", True),
@@ -244,6 +281,8 @@ class WatchedStages1And2(WatchedPartitions):
 
 
 class WatchedStage3(WatchedPartitions):
+    """Adapts the optimizer of ZeRO stage 3."""
+
     def __init__(self, engine: Any, model_index: ModelIndex) -> None:
         super().__init__(engine, model_index)
         self.shows_gradients = self.shows_state = not self.optimizer.swap_optimizer
@@ -261,8 +300,9 @@ class WatchedStage3(WatchedPartitions):
     def _gradients_by_group(self) -> list[list[Any]]:
         zero = self.optimizer
         if zero.offload_optimizer:
-            torch.get_device_module(self._engine.device).synchronize()  # They may be on their way.
-            return [[one.grad] for one in self.trained()]
+            # The gradients may still be being copied to the host.
+            torch.get_device_module(self._engine.device).synchronize()
+            return [[partition.grad] for partition in self.trained()]
         return [list(zero.averaged_gradients.get(n) or ()) for n in range(len(zero.fp16_groups))]
 
     def _skip(self, step: Any) -> None:
@@ -275,8 +315,8 @@ class WatchedStage3(WatchedPartitions):
 
 def _gather(shard: Any) -> Tensor:
     with import_module("deepspeed").zero.GatheredParameters([shard]):
-        whole: Tensor = shard.detach().to("cpu", copy=True)
-    return whole
+        full_weight: Tensor = shard.detach().to("cpu", copy=True)
+    return full_weight
 
 
 _ADAPTERS = {

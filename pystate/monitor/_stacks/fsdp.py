@@ -1,4 +1,4 @@
-"""FSDP in both its forms, and tensor parallelism."""
+"""Adapters for FSDP1, FSDP2 and tensor parallelism."""
 
 from functools import partial
 from typing import Any
@@ -11,14 +11,16 @@ from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
 
 
 class MeshStack(Stack):
-    """Parameters that are DTensors, as `fully_shard` and `parallelize_module` make them."""
+    """A model with DTensor parameters, as `fully_shard` and `parallelize_module` create them."""
 
     name = "FSDP2 or tensor parallel"
     shards_weights = True
 
-    def __init__(self, shards: list[Any]) -> None:
-        self._shards = shards
-        self._meshes = list({id(one.device_mesh): one.device_mesh for one in shards}.values())
+    def __init__(self, dtensors: list[Any]) -> None:
+        self._dtensors = dtensors
+        self._meshes = list(
+            {id(dtensor.device_mesh): dtensor.device_mesh for dtensor in dtensors}.values()
+        )
 
     def spans(self) -> list[Span]:
         return [
@@ -26,19 +28,20 @@ class MeshStack(Stack):
             for mesh in self._meshes
         ]
 
-    def pieces(self) -> dict[int, Shard]:
-        return {id(one): _piece_of(one) for one in self._shards}
+    def local_shards(self) -> dict[int, Shard]:
+        return {id(dtensor): _shard_of(dtensor) for dtensor in self._dtensors}
 
     def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
-        shards = {name: one for name, one in model_index.parameters().items() if is_dtensor(one)}
-        return {
-            name: FullWeight(x.numel() * x.element_size(), x.requires_grad, partial(_gather, x))
-            for name, x in shards.items()
-        }
+        weights: dict[str, FullWeight | None] = {}
+        for name, weight in model_index.parameters().items():
+            if is_dtensor(weight):
+                nbytes = weight.numel() * weight.element_size()
+                weights[name] = FullWeight(nbytes, weight.requires_grad, partial(_gather, weight))
+        return weights
 
 
 class FlatStack(Stack):
-    """One FullyShardedDataParallel, which holds its modules' weights in one flat parameter."""
+    """One FullyShardedDataParallel unit, which keeps its modules' weights in a flat parameter."""
 
     name = "FSDP1"
     shards_weights = True
@@ -50,25 +53,26 @@ class FlatStack(Stack):
         shards = Span.of(self._unit.process_group)
         if (across_nodes := getattr(self._unit, "_inter_node_pg", None)) is None:
             return [shards]
-        # Hybrid sharding has a grid of ranks, of which this one knows its row and its column.
-        replicas, own = Span.of(across_nodes), own_rank()
+        # Hybrid sharding arranges the ranks in a grid. This rank knows only its row and its column.
+        replicas = Span.of(across_nodes)
+        rank = own_rank()
         grid = frozenset(
-            row + column - own for row in replicas.members for column in shards.members
+            row + column - rank for row in replicas.members for column in shards.members
         )
         return [Span(grid, (*shards.groups, *replicas.groups))]
 
-    def pieces(self) -> dict[int, Shard]:
+    def local_shards(self) -> dict[int, Shard]:
         if (flat := self._unit._flat_param) is None:
             return {}
         is_sharded = self._unit._handle.uses_sharded_strategy
-        piece = Shard.in_group(self._unit.process_group) if is_sharded else Shard()
-        return {id(one): piece for one in (flat, *(flat._params or ()))}
+        shard = Shard.in_group(self._unit.process_group) if is_sharded else Shard()
+        return {id(parameter): shard for parameter in (flat, *(flat._params or ()))}
 
     def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
         if (flat := self._unit._flat_param) is None:
             return {}
         weights: dict[str, FullWeight | None] = {
-            name: None for name, one in model_index.parameters().items() if one is flat
+            name: None for name, parameter in model_index.parameters().items() if parameter is flat
         }
         originals = flat._params or [flat] * len(flat._shapes)
         for (key, module, _), shape, original in zip(
@@ -83,20 +87,23 @@ class FlatStack(Stack):
 
     def _summon(self, module: Any, key: str) -> Tensor:
         with self._unit.summon_full_params(self._unit, recurse=False, writeback=False):
-            whole: Tensor = getattr(module, key).detach().to("cpu", copy=True)
-        return whole
+            full_weight: Tensor = getattr(module, key).detach().to("cpu", copy=True)
+        return full_weight
 
 
-def _piece_of(shard: Any) -> Shard:
-    mesh, number, out_of = shard.device_mesh, 0, 1
-    for placement, place, size in zip(
-        shard.placements, mesh.get_coordinate() or (), mesh.shape, strict=False
+def _shard_of(dtensor: Any) -> Shard:
+    """Number this rank's shard by its position along the mesh dimensions that do not replicate."""
+    mesh = dtensor.device_mesh
+    number, out_of = 0, 1
+    for placement, coordinate, size in zip(
+        dtensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=False
     ):
         if not placement.is_replicate():
-            number, out_of = number * size + place, out_of * size
+            number = number * size + coordinate
+            out_of *= size
     return Shard(number, out_of)
 
 
-def _gather(shard: Any) -> Tensor:
-    whole: Tensor = shard.detach().full_tensor().cpu()
-    return whole
+def _gather(dtensor: Any) -> Tensor:
+    full_weight: Tensor = dtensor.detach().full_tensor().cpu()
+    return full_weight

@@ -1,4 +1,4 @@
-"""transformers' LayerWiseDummyOptimizer, behind which each parameter is updated in backward."""
+"""The adapter for transformers' LayerWiseDummyOptimizer, which updates during backward."""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -20,45 +20,51 @@ _IN_BACKWARD = (
 
 
 class WatchedLayers(WatchedOptimizer):
-    """Each gradient is scanned just before it is applied, and read at the dummy's step."""
+    """Adapts a dummy optimizer that stands for one real optimizer per parameter.
+
+    Each gradient is scanned just before it is applied. The scans are read at the dummy's step.
+    """
 
     can_stop_update = False
     replay_obstacle = "the updates in backward have already changed the weights."
 
     def __init__(self, optimizer: Any, model_index: ModelIndex) -> None:
         super().__init__(optimizer, model_index)
-        self._layers: dict[Tensor, Any] = optimizer.optimizer_dict
+        self._layer_optimizers: dict[Tensor, Any] = optimizer.optimizer_dict
         self._scans = StepScans()
 
     def parts(self) -> list[Any]:
-        return [self.optimizer, *self._layers.values()]
+        return [self.optimizer, *self._layer_optimizers.values()]
 
     def blind_spots(self) -> list[str]:
         return [_IN_BACKWARD]
 
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
         return super().hook(listener) + [
-            layer.register_step_pre_hook(partial(self._scan_gradient, place, parameter))
-            for place, (parameter, layer) in enumerate(self._layers.items())
+            optimizer.register_step_pre_hook(partial(self._scan_gradient, index, parameter))
+            for index, (parameter, optimizer) in enumerate(self._layer_optimizers.items())
         ]
 
     def parameters(self) -> list[Tensor]:
-        return list(self._layers)
+        return list(self._layer_optimizers)
 
     def groups(self) -> Groups:
         return ()
 
     def spent_gradients(self) -> list[str]:
         scans = self._scans.take()[0].of("gradient")
-        places = [place for place, found in scans.items() if not found.finite]
-        return self.gradient_names(sorted(places)) if places else []
+        indices = [index for index, scan in scans.items() if not scan.finite]
+        return self.gradient_names(sorted(indices)) if indices else []
 
     def has_any_gradient(self) -> bool:
-        return True  # They are cleared in every backward, so that shows no abandoned step.
+        # Every backward clears the gradients, so their absence does not mean an abandoned step.
+        return True
 
     def states_of(self, parameters: list[Tensor]) -> list[Any]:
-        return [self._layers[one].state.get(one, {}) for one in parameters]
+        return [
+            self._layer_optimizers[parameter].state.get(parameter, {}) for parameter in parameters
+        ]
 
-    def _scan_gradient(self, place: int, parameter: Tensor, *_: object) -> None:
+    def _scan_gradient(self, index: int, parameter: Tensor, *_: object) -> None:
         if not is_replaying():
-            self._scans.add_each("gradient", [(place, parameter.grad)])
+            self._scans.add_each("gradient", [(index, parameter.grad)])

@@ -1,4 +1,4 @@
-"""The stacks that one model runs under, and so the ranks that must agree."""
+"""Finds the stacks that a model runs under, and from them the ranks that must agree on a step."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -21,29 +21,42 @@ from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
 
 @dataclass(frozen=True)
 class StackLayout:
+    """The stacks of one model, and the ranks that train it."""
+
     stacks: list[Stack]
     ranks: RankGroup | None
-    """None if no other rank is known to train this model. They may be doing something else."""
-    is_given: bool = False
-    """The user has named the ranks."""
+    """None if no other rank is known to train this model. Other ranks may be doing other work."""
+    has_explicit_group: bool = False
+    """Whether the user passed `group=` to `watch`."""
     _shares: dict[Any, Shares] = field(default_factory=dict)
 
     @property
     def lacks_ranks(self) -> bool:
-        """There are other ranks, and nothing says whether they train this model."""
-        return not (self.stacks or self.is_given) and has_group() and dist.get_world_size() > 1
+        """Whether other ranks exist, but nothing shows whether they train this model."""
+        return (
+            not (self.stacks or self.has_explicit_group)
+            and has_group()
+            and dist.get_world_size() > 1
+        )
 
     @property
     def shards_weights(self) -> bool:
-        return any(one.shards_weights for one in self.stacks)
+        return any(stack.shards_weights for stack in self.stacks)
 
     @property
     def splits_updates(self) -> bool:
-        """Of a stack that we do not know, we have to assume it."""
-        return any(one.splits_updates for one in self.stacks) or (self.is_given and not self.stacks)
+        """Whether a fault in an update could be visible on only some ranks.
+
+        That has to be assumed for an unknown stack, for which the user has only named the group.
+        """
+        is_unknown_stack = self.has_explicit_group and not self.stacks
+        return any(stack.splits_updates for stack in self.stacks) or is_unknown_stack
 
     def is_called_by_all(self, module: nn.Module | None) -> bool:
-        """One rank may call the model inside a DDP by itself. None stands for a step function."""
+        """Whether every rank must make this call of `module`. None stands for a step function.
+
+        A single rank may call the model inside a DDP wrapper directly.
+        """
         if module is None or self.shards_weights or not self.stacks:
             return True
         return any(
@@ -51,30 +64,43 @@ class StackLayout:
         )
 
     @cached_property
-    def pieces(self) -> dict[int, Shard]:
-        """By the ids of the parameters that some stack holds. One may shard what another copies."""
-        pairs = (pair for one in self.stacks for pair in one.pieces().items())
+    def local_shards(self) -> dict[int, Shard]:
+        """This rank's shard of each parameter that some stack manages, by parameter id.
+
+        One stack may shard a parameter that another replicates. The finest sharding wins.
+        """
+        pairs = (pair for stack in self.stacks for pair in stack.local_shards().items())
         return dict(sorted(pairs, key=lambda pair: pair[1].out_of))
 
     def gradient_shares(self, watched: WatchedOptimizer) -> Shares:
+        """Return the factors that make each gradient count once in a sum over the ranks."""
         if self.ranks is None or self.ranks.may_join or watched.splits_gradients:
             return 1.0
-        parameters, size = watched.parameters(), len(self.ranks.members)
-        if (key := (watched, len(parameters))) not in self._shares:
-            shares = [self.pieces.get(id(one), Shard()).out_of / size for one in parameters]
+        parameters = watched.parameters()
+        rank_count = len(self.ranks.members)
+        key = watched, len(parameters)
+        if key not in self._shares:
+            shares = [
+                self.local_shards.get(id(parameter), Shard()).out_of / rank_count
+                for parameter in parameters
+            ]
             self._shares[key] = next(iter(shares), 1.0)
             if len(set(shares)) > 1:
                 self._shares[key] = torch.tensor(shares, device=self.ranks.device)
         return self._shares[key]
 
     def full_weights(self, model_index: ModelIndex) -> dict[str, FullWeight | None]:
-        return {n: x for one in self.stacks for n, x in one.full_weights(model_index).items()}
+        return {
+            name: weight
+            for stack in self.stacks
+            for name, weight in stack.full_weights(model_index).items()
+        }
 
 
 class LayoutFinder:
-    """The search looks at every parameter, so its result serves until a wrapper is added.
+    """Finds a model's `StackLayout`, and caches it because the search visits every parameter.
 
-    `group` is a process group, "world", "alone", or None to go by the stacks.
+    `group` is a process group, "world", "alone", or None to take the ranks from the stacks.
     """
 
     def __init__(
@@ -82,44 +108,54 @@ class LayoutFinder:
     ) -> None:
         self._model_index, self._wrappers, self._group = model_index, wrappers, group
         self._layout = StackLayout([], None)
-        self._seen: tuple[int, Any] | None = None
+        self._cache_key: tuple[int, Any] | None = None
 
     def find(self, renew: bool = False) -> StackLayout:
-        now = len(self._wrappers), id(dist.group.WORLD) if has_group() else None
-        if renew or now != self._seen:
+        """Return the layout. Search again if `renew`, or if the wrappers or the world changed."""
+        cache_key = len(self._wrappers), id(dist.group.WORLD) if has_group() else None
+        if renew or cache_key != self._cache_key:
             stacks = stacks_of(self._model_index, self._wrappers)
             self._layout = StackLayout(stacks, self._ranks_of(stacks), self._group is not None)
-            self._seen = now
+            self._cache_key = cache_key
         return self._layout
 
     def _ranks_of(self, stacks: list[Stack]) -> RankGroup | None:
         if not has_group() or self._group == "alone":
             return None
         if self._group is None:
-            spans = [span for one in stacks for span in one.spans()]
+            spans = [span for stack in stacks for span in stack.spans()]
         else:
             spans = [Span.of(None if self._group == "world" else self._group)]
-        members = frozenset().union(*(one.members for one in spans))
+        members = frozenset().union(*(span.members for span in spans))
         if len(members) < 2:
             return None
         groups = _fewest_groups(spans, members)
         parameters = list(self._model_index.model.parameters())
-        device = collective_device(parameters, any(not one.is_cpu for one in parameters), groups[0])
-        return RankGroup(groups, tuple(sorted(members)), device, any(x.may_join for x in stacks))
+        uses_accelerator = any(not parameter.is_cpu for parameter in parameters)
+        device = collective_device(parameters, uses_accelerator, groups[0])
+        may_join = any(stack.may_join for stack in stacks)
+        return RankGroup(groups, tuple(sorted(members)), device, may_join)
 
 
 def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:
-    """A group of our own would need the ranks outside these to make it too."""
-    widest = [one for one in spans if one.members == members]
-    if widest and len(groups := min((one.groups for one in widest), key=len)) == 1:
-        return groups
+    """Choose as few of the existing process groups as possible to connect `members`.
+
+    Creating a new group is not an option, because the ranks outside `members` would have to help.
+    """
+    covering = [span.groups for span in spans if span.members == members]
+    if covering:
+        groups = min(covering, key=len)
+        if len(groups) == 1:
+            return groups
+    else:
+        groups = tuple(group for span in spans for group in span.groups)
     if len(members) == dist.get_world_size():
         return (dist.group.WORLD,)
-    groups = groups if widest else tuple(group for one in spans for group in one.groups)
-    by_members = {tuple(dist.get_process_group_ranks(one)): one for one in groups}
-    return tuple(by_members[ranks] for ranks in sorted(by_members, key=_stride) if len(ranks) > 1)
+    by_members = {tuple(dist.get_process_group_ranks(group)): group for group in groups}
+    ordered = sorted(by_members, key=_group_sort_key)
+    return tuple(by_members[ranks] for ranks in ordered if len(ranks) > 1)
 
 
-def _stride(ranks: tuple[int, ...]) -> tuple[int, int]:
-    """Every rank of a mesh puts its own groups in the same order by this."""
+def _group_sort_key(ranks: tuple[int, ...]) -> tuple[int, int]:
+    """Return a key that sorts the groups of a mesh into the same order on every rank."""
     return abs(ranks[-1] - ranks[0]), len(ranks)

@@ -1,4 +1,4 @@
-"""bitsandbytes' paged optimizers, whose large state lies in managed memory."""
+"""The adapter for bitsandbytes' paged optimizers, whose large state is in CUDA managed memory."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from pystate.monitor._live.optimizers import WatchedOptimizer
 
 
 class WatchedPages(WatchedOptimizer):
+    """Leaves paged state out of the scans, because scanning would pull it to the host."""
+
     shows_state = False
 
     def blind_spots(self) -> list[str]:
@@ -19,6 +21,6 @@ class WatchedPages(WatchedOptimizer):
 
     def states_of(self, parameters: list[Tensor]) -> list[Any]:
         return [
-            {key: one for key, one in state.items() if not getattr(one, "is_paged", False)}
+            {key: value for key, value in state.items() if not getattr(value, "is_paged", False)}
             for state in super().states_of(parameters)
         ]
