@@ -1,1 +1,1 @@
-"""Finds the operation that made a non-finite value, while code runs under its tracer."""
+"""Finds the operation that produced a non-finite value, by running code under `BlameTracer`."""

@@ -1,4 +1,4 @@
-"""What to do about a fault. Advice follows from what was measured, or is left out."""
+"""The advice in an incident's report. Advice is given only if the measurements support it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pystate._common.text import describe_counts
 from pystate.kernels import Scan
-from pystate.monitor._blame import diagnosis as kinds
+from pystate.monitor._blame import diagnosis
 
 ABSURD = 1e15
 """No healthy buffer or moment holds such a value, and its square nears the limit of fp32."""
@@ -25,27 +25,33 @@ BAD_BUFFER = (
     "uninitialised after to_empty()."
 )
 BAD_PART_INPUT = (
-    "If that is data, mend or drop it where it is made or loaded. If code outside the modules has "
-    "computed it, start the script with `pystate run` to have that blamed."
+    "If that is data, fix or drop it where it is created or loaded. If code outside the modules "
+    "has computed it, start the script with `pystate run` to have that code blamed."
 )
 BAD_WEIGHT = "Look at what last wrote to that weight: a load, its initialisation, or an update."
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 
 _BY_KIND = {
-    kinds.ZERO_BY_ZERO: "Keep the divisor from 0, as with clamp(min=eps), or leave out the empty "
-    "case.",
-    kinds.BY_ZERO: "Keep the divisor from 0, with an eps that its dtype can hold.",
-    kinds.DOMAIN: "Clamp the operand into the function's domain, or use a form that stays in it.",
-    kinds.INF_MINUS_INF: "Leave at least one entry of each row unmasked, or mask with a finite "
-    "value.",
-    kinds.ZERO_TIMES_INF: "Apply a mask with masked_fill or where, not by multiplying.",
-    kinds.INF_AS_VALUE: "Check that no label or index points at a masked entry.",
-    kinds.WRITTEN_NAN: "Find where that argument was computed, outside torch.",
-    kinds.UNINITIALISED: "Write every element before reading it, or start from zeros.",
-    kinds.BAD_INPUT: "Mend or drop that data where it is made or loaded.",
+    diagnosis.ZERO_BY_ZERO: (
+        "Keep the divisor from 0, as with clamp(min=eps), or leave out the empty case."
+    ),
+    diagnosis.BY_ZERO: "Keep the divisor from 0, with an eps that its dtype can hold.",
+    diagnosis.DOMAIN: (
+        "Clamp the operand into the function's domain, or use a form that stays in it."
+    ),
+    diagnosis.INF_MINUS_INF: (
+        "Leave at least one entry of each row unmasked, or mask with a finite value."
+    ),
+    diagnosis.ZERO_TIMES_INF: "Apply a mask with masked_fill or where, not by multiplying.",
+    diagnosis.INF_AS_VALUE: "Check that no label or index points at a masked entry.",
+    diagnosis.WRITTEN_NAN: "Find where that argument was computed, outside torch.",
+    diagnosis.UNINITIALISED: "Write every element before reading it, or start from zeros.",
+    diagnosis.BAD_INPUT: "Fix or drop that data where it is created or loaded.",
 }
-_WIDEN = "Do this operation in fp32 or bf16, or scale its operands down before it, not after."
-_BEYOND_FP32 = (
+_USE_WIDER_DTYPE = (
+    "Do this operation in fp32 or bf16, or scale its operands down before it, not after."
+)
+_OVERFLOW_IN_WIDE_DTYPE = (
     "This dtype has range enough for healthy values. Find why the operands are so large, or use a "
     "stable form, such as logsumexp."
 )
@@ -58,29 +64,35 @@ _NO_WEIGHT = (
     "nothing. Look at how the labels are masked and truncated, or drop such batches."
 )
 _MASTER_WEIGHTS = "Keep weights and optimizer state in fp32, with autocast for the forward; or "
-_WIDE = "float32", "bfloat16", "float64", "complex64", "complex128"
+_WIDE_RANGE_DTYPES = "float32", "bfloat16", "float64", "complex64", "complex128"
 
 
 def usual_fix(kind: str | None, phase: str, op: str, dtype: str) -> str | None:
-    """For a fault of which only the kind, and the dtype of the result, are known."""
+    """Return the general advice for a kind of fault. `dtype` names the dtype of the result."""
     if kind is None:
         return None
     if phase == "optimizer":
-        return _in_optimizer(kind, dtype)
-    if kind == kinds.OVERFLOW:
-        return _BEYOND_FP32 if dtype in _WIDE else _WIDEN
-    if kind == kinds.ZERO_BY_ZERO and "nll_loss" in op:
+        return _for_optimizer(kind, dtype)
+    if kind == diagnosis.OVERFLOW:
+        return _OVERFLOW_IN_WIDE_DTYPE if dtype in _WIDE_RANGE_DTYPES else _USE_WIDER_DTYPE
+    if kind == diagnosis.ZERO_BY_ZERO and "nll_loss" in op:
         return _NO_WEIGHT
-    is_singular = phase == "backward" and kind in (kinds.ZERO_BY_ZERO, kinds.BY_ZERO, kinds.DOMAIN)
+    is_singular = phase == "backward" and kind in (
+        diagnosis.ZERO_BY_ZERO,
+        diagnosis.BY_ZERO,
+        diagnosis.DOMAIN,
+    )
     return _IN_BACKWARD if is_singular else _BY_KIND.get(kind)
 
 
 def for_divergence(rate: float | None) -> str:
+    """Return advice for a run that has diverged. `rate` is its learning rate, if known."""
     lower = "Lower it" if rate is None else f"It was {rate:.3g}: lower it"
     return f"The run has diverged, as with too high a learning rate. {lower}, or warm it up."
 
 
 def for_scaled_gradients(scale: float) -> str:
+    """Return advice for user code that raised on gradients that still carry the loss scale."""
     return (
         f"The loss is finite, and was scaled by {scale:g}. If that scale is what overflowed, the "
         "GradScaler skips the step and lowers it, so do not raise on such gradients."
@@ -88,10 +100,12 @@ def for_scaled_gradients(scale: float) -> str:
 
 
 def for_ctc(arguments: dict[str, Any], losses: Tensor) -> str | None:
-    """An alignment needs a frame for each label, and one more between two that are equal."""
-    frames, lengths = (
-        torch.as_tensor(arguments[x]).view(-1).tolist() for x in ("input_lengths", "target_lengths")
-    )
+    """Return advice if a row's CTC loss is non-finite because the row has too few frames.
+
+    An alignment needs a frame for each label, and one more between two equal labels.
+    """
+    frames = torch.as_tensor(arguments["input_lengths"]).view(-1).tolist()
+    lengths = torch.as_tensor(arguments["target_lengths"]).view(-1).tolist()
     targets = arguments["targets"]
     rows = targets.split(lengths) if targets.ndim == 1 else targets
     for row in (~losses.isfinite()).nonzero()[:, 0].unique().tolist():
@@ -105,14 +119,17 @@ def for_ctc(arguments: dict[str, Any], losses: Tensor) -> str | None:
     return None
 
 
-def for_buffer(name: str, found: Scan) -> str:
-    counts = describe_counts(found.nan_count, found.posinf_count, found.neginf_count)
-    content = counts or f"a magnitude of {found.max_finite:.3g}"
+def for_buffer(name: str, buffer_scan: Scan) -> str:
+    """Return advice for a buffer that held a non-finite or absurd value before the step."""
+    counts = describe_counts(
+        buffer_scan.nan_count, buffer_scan.posinf_count, buffer_scan.neginf_count
+    )
+    content = counts or f"a magnitude of {buffer_scan.max_finite:.3g}"
     return f"The buffer {name} held {content} before the step. {BAD_BUFFER}"
 
 
 def for_state(name: str, state: dict[str, Any], largest_gradient: float) -> str | None:
-    """For an optimizer's state that no update could have made from such gradients."""
+    """Return advice if a parameter's optimizer state cannot have come from its gradients."""
     for key, value in state.items():
         if key == "step" or not (isinstance(value, Tensor) and value.is_floating_point()):
             continue
@@ -120,20 +137,21 @@ def for_state(name: str, state: dict[str, Any], largest_gradient: float) -> str 
         if ("sq" in key or key == "sum") and (finite < 0).any():
             return f"{key} of {name} is negative, which no sum of squares is. {BAD_STATE}"
         largest = float(finite.abs().max()) if finite.numel() else 0
-        if absurd := for_moment(f"{key} of {name}", largest, largest_gradient):
-            return absurd
+        if message := for_moment(f"{key} of {name}", largest, largest_gradient):
+            return message
     return None
 
 
 def for_moment(name: str, magnitude: float, largest_gradient: float) -> str | None:
+    """Return advice if an optimizer moment is far too large for the gradients that were seen."""
     is_absurd = magnitude > max(ABSURD, 1e6 * largest_gradient * largest_gradient)
     return f"{name} has a magnitude of {magnitude:.3g}. {BAD_STATE}" if is_absurd else None
 
 
-def _in_optimizer(kind: str, dtype: str) -> str | None:
-    is_division = kind in (kinds.ZERO_BY_ZERO, kinds.BY_ZERO)
-    if not (is_division or kind == kinds.OVERFLOW):
+def _for_optimizer(kind: str, dtype: str) -> str | None:
+    is_division = kind in (diagnosis.ZERO_BY_ZERO, diagnosis.BY_ZERO)
+    if not (is_division or kind == diagnosis.OVERFLOW):
         return None
-    if dtype not in _WIDE:
+    if dtype not in _WIDE_RANGE_DTYPES:
         return _MASTER_WEIGHTS + ("raise eps." if is_division else "lower the learning rate.")
     return "Raise eps." if is_division else "Lower the learning rate, or clip the gradients."

@@ -1,4 +1,4 @@
-"""What kind of fault an operation's non-finite result is."""
+"""Classifies a fault, such as overflow or 0/0, and describes the tensors involved."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ WRITTEN_NAN = "a NaN given as an argument"
 UNINITIALISED = "uninitialised memory"
 BAD_INPUT = "bad input"
 
-# These only choose the words. The culprit is found without them.
+# These fragments of operation names only choose the label. The culprit is found without them.
 _DIVIDING = ("div", "reciprocal", "rsqrt", "remainder", "fmod")
 _AVERAGING = ("mean", "loss", "var", "std", "norm")
 _WITH_POLES = ("log", "atanh", "gamma", "erfinv", "ctc")
@@ -29,10 +29,10 @@ _MULTIPLYING = ("mul", "mm", "linear", "conv", "dot")
 
 
 def kind_of_computed(op: str, operands: list[Any], result: Scan, fits_in_float64: bool) -> str:
-    """For a result that is not finite although the operands are."""
+    """Classify a non-finite result that an operation computed from finite operands."""
     name = op.split(".")[1]
-    scans = [scan(x) for x in operands if isinstance(x, Tensor)]
-    has_zero = any(found.abs_min == 0 for found in scans)
+    scans = [scan(operand) for operand in operands if isinstance(operand, Tensor)]
+    has_zero = any(operand_scan.abs_min == 0 for operand_scan in scans)
     if "empty" in name:
         return UNINITIALISED
     if fits_in_float64:
@@ -47,25 +47,29 @@ def kind_of_computed(op: str, operands: list[Any], result: Scan, fits_in_float64
 
 
 def kind_of_unmasked(op: str) -> str:
-    """For a NaN made of an inf that the author wrote down."""
+    """Classify a NaN that an operation computed from an intended inf, such as a mask's."""
     name = op.split(".")[1]
     if any(word in name for word in _MULTIPLYING):
         return ZERO_TIMES_INF
-    return INF_MINUS_INF if any(w in name for w in ("softmax", "add", "sub")) else INF_AS_VALUE
+    return (
+        INF_MINUS_INF if any(word in name for word in ("softmax", "add", "sub")) else INF_AS_VALUE
+    )
 
 
 def describe_tensor(tensor: Tensor) -> str:
+    """Describe a tensor's dtype, shape and range of values."""
     dtype = dtype_name(tensor.dtype)
     content = describe_scan(scan(tensor))
     if tensor.dtype in (torch.int32, torch.int64) and has_memory(tensor) and tensor.numel():
-        content = "values {} to {}".format(*map(int, tensor.aminmax()))  # such as labels of -100
+        content = "values {} to {}".format(*map(int, tensor.aminmax()))  # Shows labels of -100.
     return f"{dtype} {list(tensor.shape)}, {content}"
 
 
-def describe_scan(found: Scan) -> str:
-    counts = found.nan_count, found.posinf_count, found.neginf_count
-    parts = [] if found.finite else [describe_counts(*counts)]
-    if found.numel > sum(counts):
-        low = found.min_nonzero if found.nan_count else found.abs_min
-        parts.append(f"magnitudes {min(low, found.max_finite):.3g} to {found.max_finite:.3g}")
+def describe_scan(result: Scan) -> str:
+    """Describe the non-finite counts and the range of finite magnitudes in a scan."""
+    counts = result.nan_count, result.posinf_count, result.neginf_count
+    parts = [] if result.finite else [describe_counts(*counts)]
+    if result.numel > sum(counts):
+        low = result.min_nonzero if result.nan_count else result.abs_min
+        parts.append(f"magnitudes {min(low, result.max_finite):.3g} to {result.max_finite:.3g}")
     return ", ".join(parts) or "empty"

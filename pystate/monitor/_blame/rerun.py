@@ -1,4 +1,4 @@
-"""One call of an operation, kept so that it can be run again with other values."""
+"""Keeps one call of an operation, so that it can be run again with different inputs."""
 
 from collections.abc import Callable, Container
 from contextlib import nullcontext
@@ -13,17 +13,25 @@ from pystate._common.randomness import get_random_state, keeping_random_state, s
 from pystate._common.tracing import written_arguments
 from pystate.monitor._blame.shadow import values_of
 
-# Batch norm writes to these without saying so. Instance norm gives it copies of its buffers.
-_UNDECLARED = "running_mean", "running_var"
+# Batch norm writes to these arguments, although its schema does not declare that. They are matched
+# by name because instance norm passes copies of its buffers, whose storages are not known.
+_UNDECLARED_WRITES = "running_mean", "running_var"
 
 
 class RepeatableOp:
-    """Make it before the operation runs. `buffers` are storages that it may change unannounced."""
+    """An operation with its inputs as they were before it ran. Create it before the call.
+
+    `buffers` holds storages that the operation may write to without declaring it. `arguments` is
+    the flattened arguments, `changed` the indices of those that may be written to, and `before` the
+    arguments with those cloned.
+    """
 
     def __init__(self, func: Any, args: Any, kwargs: Any, buffers: Container[Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
         self.arguments, self._spec = torch_internals.tree_flatten((args, kwargs))
-        declared = set(map(id, tensors_in(written_arguments(func, args, kwargs, _UNDECLARED))))
+        declared = set(
+            map(id, tensors_in(written_arguments(func, args, kwargs, _UNDECLARED_WRITES)))
+        )
         self.changed = [
             index
             for index, value in enumerate(self.arguments)
@@ -33,27 +41,30 @@ class RepeatableOp:
         self.before = list(self.arguments)
         for index in self.changed:
             self.before[index] = self.arguments[index].clone()
-        self._devices = [x.device for x in self.arguments if isinstance(x, Tensor)]
-        draws = torch.Tag.nondeterministic_seeded in func.tags
-        self._random = get_random_state(self._devices) if draws else None
+        self._devices = [value.device for value in self.arguments if isinstance(value, Tensor)]
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        self._random_state = get_random_state(self._devices) if is_random else None
 
     def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Tensor]:
-        """All that it wrote. One that was changed in place and returned stands twice."""
+        """Return all tensors that the call wrote. An in-place result appears twice."""
         changed = [(arguments or self.arguments)[index] for index in self.changed]
         return [*changed, *tensors_in(result)]
 
     def repeat(self, replace: Callable[[int, Any], Any]) -> list[Tensor] | None:
-        """Its outputs with `replace(index, argument)` for each argument; None if it cannot run."""
-        if any(isinstance(x, torch.Generator) for x in self.arguments):
+        """Run the operation again, with each argument replaced by `replace(index, argument)`.
+
+        Return its outputs, or None if it cannot be repeated.
+        """
+        if any(isinstance(value, torch.Generator) for value in self.arguments):
             return None
         try:
             arguments = [replace(index, value) for index, value in enumerate(self.before)]
             for index in self.changed:
                 arguments[index] = arguments[index].clone()
             args, kwargs = torch_internals.tree_unflatten(arguments, self._spec)
-            with keeping_random_state(self._devices) if self._random else nullcontext():
-                if self._random:
-                    set_random_state(self._random, self._devices)
+            with keeping_random_state(self._devices) if self._random_state else nullcontext():
+                if self._random_state:
+                    set_random_state(self._random_state, self._devices)
                 return self.outputs(self.func(*args, **kwargs), arguments)
         except (RuntimeError, TypeError, ValueError, IndexError):
             return None

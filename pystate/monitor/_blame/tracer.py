@@ -1,4 +1,4 @@
-"""Follows non-finite values from the operation that made them to wherever they end up."""
+"""The dispatch mode that follows non-finite values from their origin through each operation."""
 
 import math
 import weakref
@@ -25,11 +25,17 @@ from pystate.monitor._blame.shadow import (
 
 
 class CollectiveReached(BaseException):
-    """Ends a replay that the other ranks do not follow. `except Exception` must not catch it."""
+    """Ends a replay at a collective that the other ranks will not take part in.
+
+    The user's `except Exception` must not catch it.
+    """
 
 
 class BlameTracer(Tracer):
-    """`before_collective` gets the name of each, and may end the replay."""
+    """Runs each operation, and records the origin of every non-finite element that it writes.
+
+    `before_collective` is called with the name of each collective, and may raise to end the replay.
+    """
 
     is_replay = True
 
@@ -41,12 +47,13 @@ class BlameTracer(Tracer):
         self.saw_backward = False
         self.origin_tracker = OriginTracker()
         self.other_modules: list[nn.Module] = []
-        """Those that the replay has called, and that are not the model's."""
-        self.last_number: Origin | None = None  # of the last non-finite .item()
-        self._incoming: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that collectives fill
+        """The modules outside the model that the replay has called."""
+        self.last_number: Origin | None = None  # the origin of the last non-finite .item()
+        self._reduce_scatter_outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def restore_weights(self) -> None:
+        """Undo the replay's in-place writes to weights."""
         with plain_torch():
             while self._overwritten:
                 weight, before = self._overwritten.pop()
@@ -64,63 +71,67 @@ class BlameTracer(Tracer):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
             return self._run_collective(site, func, args, kwargs)
-        if func is torch.ops.aten.copy_.default and self._is_incoming(args[0]):
-            self._incoming.remove(args[0].untyped_storage())
-            return func(*args, **kwargs)  # gloo finishes a reduce-scatter from a buffer of its own
+        if func is torch.ops.aten.copy_.default and self._is_reduce_scatter_output(args[0]):
+            self._reduce_scatter_outputs.remove(args[0].untyped_storage())
+            # gloo finishes a reduce-scatter by copying from its own buffer, which has no origins.
+            return func(*args, **kwargs)
         if func.name().startswith("aten::nll_loss") and not site.backward:
             given = named_arguments(func, args, kwargs)
             is_ignored = given["target"] == given["ignore_index"]
             self.origin_tracker.has_no_targets = bool(is_ignored.any() and is_ignored.all())
         repeatable_op = RepeatableOp(func, args, kwargs, self.origin_tracker.buffers)
         for index in repeatable_op.changed:
-            if self.origin_tracker.source_of(repeatable_op.arguments[index])[0] in WEIGHT_ROLES:
-                self._overwritten.append(
-                    (repeatable_op.arguments[index], repeatable_op.before[index])
-                )
+            argument = repeatable_op.arguments[index]
+            role, _ = self.origin_tracker.source_of(argument)
+            if role in WEIGHT_ROLES:
+                self._overwritten.append((argument, repeatable_op.before[index]))
         result = func(*args, **kwargs)
 
         if isinstance(result, float) and not math.isfinite(result):
-            self.last_number = min(
-                self.origin_tracker.origins_of(args[0]), key=by_priority, default=None
-            )
-            if (
-                math.isinf(result)
-                and self.last_number
-                and self.last_number.origin_kind is OriginKind.FAULT
-            ):
-                self.origin_tracker.infinities[result] = self.last_number
+            origin = min(self.origin_tracker.origins_of(args[0]), key=by_priority, default=None)
+            self.last_number = origin
+            if math.isinf(result) and origin and origin.origin_kind is OriginKind.FAULT:
+                self.origin_tracker.scalar_infs[result] = origin
         outputs = dict(enumerate(map(nonfinite_values, repeatable_op.outputs(result))))
         if nonfinite := {index: values for index, values in outputs.items() if values is not None}:
             Attribution(self.origin_tracker, site, repeatable_op).explain(nonfinite)
         return result
 
     def _run_collective(self, site: OpLocation, func: Any, args: Any, kwargs: Any) -> Any:
-        """It cannot be repeated, and may not be done when it returns. So all of its output is put
-        down to a fault in this rank's input if there is one, and else to the other ranks."""
+        """Run a collective, and assign a single origin to all of its output.
+
+        A collective cannot be repeated, and may still be running when it returns. So its output is
+        attributed to a non-finite input on this rank if there is one, and otherwise to the other
+        ranks.
+        """
         if "wait" in str(func):
             return func(*args, **kwargs)
         if self._before_collective is not None:
             self._before_collective(str(func))
-        sent = [
+        input_origins = [
             origin
             for tensor in tensors_in(args)
             for origin in self.origin_tracker.origins_of(tensor)
         ]
-        own = [origin for origin in sent if origin.kind != diagnosis.UNINITIALISED]
-        origin = (
-            min(own, key=by_priority)
-            if own
-            else self.origin_tracker.shadow.new_origin(OriginKind.REMOTE, site=site)
-        )
+        local_origins = [
+            origin for origin in input_origins if origin.kind != diagnosis.UNINITIALISED
+        ]
+        if local_origins:
+            origin = min(local_origins, key=by_priority)
+        else:
+            origin = self.origin_tracker.shadow.new_origin(OriginKind.REMOTE, site=site)
         result = func(*args, **kwargs)
         for output in tensors_in(result) or tensors_in(args[0]):
             if (values := values_of(output)) is not None:
                 if "reduce_scatter" in str(func):
-                    self._incoming.add(values.untyped_storage())
+                    self._reduce_scatter_outputs.add(values.untyped_storage())
                 self.origin_tracker.shadow.write(
                     values, [(origin, torch.ones_like(values, dtype=torch.bool))]
                 )
         return result
 
-    def _is_incoming(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.untyped_storage() in self._incoming
+    def _is_reduce_scatter_output(self, tensor: Tensor) -> bool:
+        return (
+            tensor.layout == torch.strided
+            and tensor.untyped_storage() in self._reduce_scatter_outputs
+        )
