@@ -1,4 +1,4 @@
-"""Live monitoring of a model for inf and NaN."""
+"""Live monitoring of a model: NaN and inf, loss spikes, and other silent failures of training."""
 
 from pystate.monitor._alerts.alert import Alert, SpikeError
 from pystate.monitor._attach import watch

@@ -1,3 +1,5 @@
+"""`watch`: checks its arguments, and attaches the monitor to a model and its optimizers."""
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,37 +41,82 @@ def watch(
     max_skips: int | None = None,
     max_alerts: int = 10,
 ) -> Watch:
-    """Watch a model for NaN and inf, and name the operation and line behind a fault.
+    """Watch training for NaN and inf, and name the operation and source line behind them.
 
-    What goes wrong while all is finite, such as a spike of the loss, is listed in `alerts`.
-    It stays attached, whether or not the caller keeps it, until `close()` or the end of a `with`.
+    Every step checks the loss, the gradients and the buffers. A non-finite value that reaches one
+    of them, a weight or the optimizer's state is a *fault*. The step is then replayed operation by
+    operation to find the *culprit*, and the result is saved as an `Incident`. By default,
+    `optimizer.step()` raises `NonFiniteError` before it applies the bad gradients. Masks of -inf
+    and steps that a GradScaler skips are not faults.
+
+    Problems that involve no NaN, such as a loss spike or a parameter that never gets a gradient,
+    give a warning and an entry in `Watch.alerts`.
+
+    The training loop needs no change, and a healthy run stays bit-identical. If the loss is
+    computed outside the model, use `Watch.run` or `tape=True` so that this code is replayed too.
+    The watch stays attached until `close()` or the end of a `with` block, even if you keep no
+    reference to it.
 
     Args:
-        optimizer: One or several. Without any it watches inference: NaN or +inf in the output.
-        scaler: The GradScaler, if there is one. A step that it skips is healthy.
-        out: The folder to save incidents in; None saves none.
-        on_fault: "raise" raises NonFiniteError before the update. "skip" drops the update, restores
-            the buffers and warns. "warn" only warns.
-        max_incidents: How many are saved. Later faults are replayed only if they raise.
-        max_weight_bytes: An incident holds the weights if they are no larger than this, or else
-            the trainable ones if those are.
-        history: How many steps' module ranges are kept; 64 by default. A positive number
-            without `ranges_every` samples every step.
-        probe_every: For a compiled model: every so many steps, run its forward again eagerly, for
-            the ranges of the modules inside.
-        ranges_every: Sample every so many steps: scan each module's output and its gradient, the
-            weights and the optimizer's state. By default steps 0, 1, 2, 4, ... 64 are sampled, and
-            then every 100th. The loss, the gradients and the buffers are checked in every step.
-        max_replay_bytes: The most that is held in order to replay a step: copies of its batches
-            and buffers. Past it, the oldest calls are dropped, and an incident says so.
-        tape: Note every call of torch in this thread, so that the whole step can be blamed: also
-            a loss outside the model, and a method other than `forward`. It needs an optimizer.
-        group: The ranks that must raise or skip together, if no wrapper shows them: a process
-            group, or "world". With "alone", this rank asks no other.
-        on_spike: For a leap of the loss or the gradient norm. "warn" explains and saves it, "skip"
-            also drops the update, "raise" raises SpikeError before it, and "ignore" does not look.
-        max_skips: So many updates in a row may be dropped, for faults or spikes. The next raises.
-        max_alerts: How many are given of each kind. With 0, none is looked for.
+        model: The module to watch. It may be wrapped, for example by DDP, FSDP or `torch.compile`.
+        optimizer: The optimizer, or a list of them. With None, inference is watched: the buffers
+            are checked, and a NaN or +inf in the model's output is a fault.
+        scaler: The `GradScaler`, if training uses one.
+        out: The folder to save incidents in. With None, nothing is written to disk.
+        on_fault: What a fault does. "raise" raises `NonFiniteError`. "skip" drops the update,
+            restores the buffers and warns, but still raises if the damage cannot be undone, as
+            with a non-finite weight. "warn" only warns, and the update is applied.
+        max_incidents: How many faults are saved and listed in `Watch.incidents`. Later ones warn
+            ever more rarely, and their step is replayed only with `on_fault="raise"`.
+        max_weight_bytes: The most bytes of weights that an incident saves. If the model is larger,
+            only its trainable weights are saved, provided that they fit.
+        history: How many steps `Watch.history` keeps. None means 64. Giving a positive number
+            without `ranges_every` also samples every step.
+        probe_every: For a compiled model, whose inner modules cannot be scanned: run forward once
+            more, eagerly, every this many steps, to get their value ranges. None never does.
+        ranges_every: Sample every this many steps. A *sampled step* also scans each module's
+            output and its gradient, the weights and the optimizer's state. None samples steps
+            0, 1, 2, 4, ... 64, and then every 100th.
+        max_replay_bytes: The most bytes that are held for replaying a step, mainly copies of its
+            batches and buffers. Beyond that the oldest calls are dropped, and the incident says so.
+        tape: Whether to record every torch call of this thread, so that the culprit can be found
+            anywhere in the step: also in a loss outside the model, or in a method other than
+            `forward`. It needs an optimizer.
+        group: The ranks that must raise or skip together: a process group, "world" for all ranks,
+            or "alone" for this rank by itself. None takes them from the model's wrapper.
+        on_spike: What a spike of the loss or the gradient norm does. "warn" explains it and saves
+            the step, "skip" also drops the update, "raise" raises `SpikeError` before the update,
+            and "ignore" turns spike detection off.
+        max_skips: How many updates in a row may be dropped, for faults or spikes. The next one
+            raises instead. None sets no limit.
+        max_alerts: How many alerts of each kind are reported. 0 turns alerts off.
+
+    Returns:
+        The `Watch`, which is also a context manager.
+
+    Raises:
+        TypeError: An argument has the wrong type, or the model or optimizer is Megatron's.
+        ValueError: An option is out of range, or `tape=True` is given without an optimizer.
+
+    Example:
+        >>> import torch
+        >>> import pystate
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> def step(inputs, mask):
+        ...     loss = (model(inputs) * mask).sum() / mask.sum()
+        ...     loss.backward()
+        ...     return loss
+        >>> masks = [torch.ones(2, 1), torch.zeros(2, 1)]  # The second one masks every row.
+        >>> try:
+        ...     with pystate.watch(model, optimizer, out=None) as w:
+        ...         for mask in masks:
+        ...             loss = w.run(step, torch.ones(2, 4), mask)
+        ...             optimizer.step()
+        ...             optimizer.zero_grad()
+        ... except pystate.NonFiniteError as error:
+        ...     print(error.incident.headline)
+        Step 1: 0/0 in aten.div.Tensor, outside the model.
     """
     torch_internals.require(torch_internals.WATCH)
     if tape:
@@ -94,11 +141,15 @@ def watch(
     if tape and not optimizers:
         raise ValueError("watch: tape=True follows a training step, so it needs an optimizer.")
     folder = None if out is None else Path(out).absolute()
-    cap = whole_number(max_incidents, "watch: max_incidents", 0)
+    max_incidents = whole_number(max_incidents, "watch: max_incidents", 0)
     investigator = Investigator(
-        ModelIndex(model, hides_parallel=True), folder, max_weight_bytes, cap, on_fault == "raise"
+        ModelIndex(model, hides_parallel=True),
+        folder,
+        max_weight_bytes,
+        max_incidents,
+        always_replays=on_fault == "raise",
     )
-    steps = 64 if history is None else whole_number(history, "watch: history", 0)
+    history_length = 64 if history is None else whole_number(history, "watch: history", 0)
     if probe_every is not None:
         probe_every = whole_number(probe_every, "watch: probe_every", 1)
     if ranges_every is not None:
@@ -107,7 +158,7 @@ def watch(
         ranges_every = 1
     options = Options(
         on_fault=on_fault,
-        history=steps,
+        history=history_length,
         probe_every=probe_every,
         ranges_every=ranges_every,
         max_replay_bytes=max_replay_bytes,

@@ -1,4 +1,4 @@
-"""What a watch sees, and what it does not."""
+"""Works out what a watch sees and what it does not, for `Watch.coverage`."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -10,72 +10,98 @@ from pystate.monitor._review import UNKNOWN_RANKS
 from pystate.monitor._steps import StepMonitor
 
 _UNSEEN_LOSS = (
-    "The last step showed no loss, so one that is not finite is missed if its gradients are. "
+    "The last step showed no loss, so a non-finite loss is missed if its gradients are finite. "
     "Pass it to check(), or give watch tape=True."
 )
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """What `Watch.coverage` returns. `str()` gives it as a table."""
+    """What a watch checks, and what it cannot. `Watch.coverage` returns it; `str()` gives a table.
+
+    The first five attributes are False if the watch has no optimizer or has been closed, or if the
+    optimizer's step was captured in a CUDA graph.
+
+    Attributes:
+        loss: Whether the loss is checked. It is None until a step has shown whether it can be seen.
+        gradients: Whether the gradients of every optimizer are checked.
+        weights: Whether the weights are checked.
+        optimizer_state: Whether the state of every optimizer is checked.
+        can_stop_update: Whether a fault is found in time to prevent the update.
+        ranks: The ranks that raise or skip together.
+        stacks: The names of the wrappers that were recognised, such as DDP.
+        blind_spots: A sentence for each thing that cannot be seen, stopped or agreed on between the
+            ranks, with what to do about it.
+        alerts: The kinds of alert that are looked for.
+    """
 
     loss: bool | None
-    """None until a step has shown whether the loss can be seen."""
     gradients: bool
     weights: bool
     optimizer_state: bool
     can_stop_update: bool
     ranks: list[int]
-    """Those that raise or skip together."""
     stacks: list[str]
     blind_spots: list[str]
-    """A sentence for each thing that cannot be seen, stopped or agreed on, with what to do."""
     alerts: list[str] = field(default_factory=list)
-    """The kinds that are looked for."""
 
     def __str__(self) -> str:
-        seen = {True: "watched", False: "not watched", None: "not known before the first step"}
+        wording = {True: "watched", False: "not watched", None: "not known before the first step"}
         rows = {
-            "loss": seen[self.loss],
-            "gradients": seen[self.gradients],
-            "weights": seen[self.weights],
-            "optimizer state": seen[self.optimizer_state],
+            "loss": wording[self.loss],
+            "gradients": wording[self.gradients],
+            "weights": wording[self.weights],
+            "optimizer state": wording[self.optimizer_state],
             "an update": "can be stopped" if self.can_stop_update else "cannot be stopped",
             "ranks": listing(self.ranks, 16) + "".join(f"; {name}" for name in self.stacks),
         }
-        if others := ", ".join(kind for kind in KINDS if kind not in self.alerts):
-            rows["alerts"] = f"all but {others}" if self.alerts else "none"
-        notes = [textwrap.fill(f"- {one}", 100, subsequent_indent="  ") for one in self.blind_spots]
+        if missing := ", ".join(kind for kind in KINDS if kind not in self.alerts):
+            rows["alerts"] = f"all but {missing}" if self.alerts else "none"
+        notes = [
+            textwrap.fill(f"- {spot}", 100, subsequent_indent="  ") for spot in self.blind_spots
+        ]
         return "\n".join([*(f"{label:<17}{text}" for label, text in rows.items()), *notes])
 
 
 def coverage_of(monitor: StepMonitor) -> Coverage:
-    reviewer, optimizers = monitor.reviewer, monitor.watched
+    reviewer = monitor.reviewer
+    optimizers = monitor.watched
     layout = reviewer.layouts.find(renew=True)
     is_on = bool(optimizers) and not monitor.is_closed and not monitor.was_captured
     loss = reviewer.has_seen_loss
-    if loss is None and (monitor.options.tape or any(one.sees_loss for one in optimizers)):
+    if loss is None and (monitor.options.tape or any(watched.sees_loss for watched in optimizers)):
         loss = True
-    spots = [*reviewer.notices.blind_spots, *filter(None, [reviewer.faults.compiled_note()])]
-    spots = [one for one in spots if one != UNKNOWN_RANKS]
-    spots += [UNKNOWN_RANKS] if optimizers and layout.lacks_ranks else []
-    spots += [_UNSEEN_LOSS] if loss is False else []
-    covered = {id(x) for one in optimizers for x in one.parameters()}
-    parameters = monitor.investigator.model_index.parameters().items()
+
+    # A wrapper may have appeared since UNKNOWN_RANKS was reported, so the current layout decides.
+    spots = [spot for spot in reviewer.notices.blind_spots if spot != UNKNOWN_RANKS]
+    if compiled_note := reviewer.faults.compiled_note():
+        spots.append(compiled_note)
+    if optimizers and layout.lacks_ranks:
+        spots.append(UNKNOWN_RANKS)
+    if loss is False:
+        spots.append(_UNSEEN_LOSS)
+    covered = {id(parameter) for watched in optimizers for parameter in watched.parameters()}
+    uncovered = [
+        name
+        for name, parameter in monitor.investigator.model_index.parameters().items()
+        if parameter.requires_grad and id(parameter) not in covered
+    ]
     if not optimizers:
         spots.append("Without an optimizer, only the outputs and the buffers are watched.")
-    elif others := [name for name, x in parameters if x.requires_grad and id(x) not in covered]:
-        spots.append(f"No optimizer of this watch holds {listing(others, 2)}. Pass them all.")
-    spots += ["The watch has been closed."] if monitor.is_closed else []
+    elif uncovered:
+        spots.append(f"No optimizer of this watch holds {listing(uncovered, 2)}. Pass them all.")
+    if monitor.is_closed:
+        spots.append("The watch has been closed.")
+
     ranks = reviewer.ranks()
     return Coverage(
         loss=is_on and loss,
-        gradients=is_on and all(one.shows_gradients for one in optimizers),
-        weights=is_on and all(one.shows_gradients for one in optimizers),
-        optimizer_state=is_on and all(one.shows_state for one in optimizers),
-        can_stop_update=is_on and all(one.can_stop_update for one in optimizers),
+        gradients=is_on and all(watched.shows_gradients for watched in optimizers),
+        weights=is_on and all(watched.shows_gradients for watched in optimizers),
+        optimizer_state=is_on and all(watched.shows_state for watched in optimizers),
+        can_stop_update=is_on and all(watched.can_stop_update for watched in optimizers),
         ranks=[own_rank()] if ranks is None else list(ranks.members),
-        stacks=list(dict.fromkeys(one.name for one in layout.stacks)),
+        stacks=list(dict.fromkeys(stack.name for stack in layout.stacks)),
         blind_spots=spots,
         alerts=[] if monitor.is_closed else reviewer.alerter.watched_kinds(),
     )

@@ -33,34 +33,43 @@ from pystate.monitor._tape.live import LiveTape
 
 # A search of the heap is slow, and a script may make an optimizer in every step. Searches are
 # rationed by steps and not by time, so that all ranks do the same.
-_FIRST_SEARCHES, _STEPS_FOR_A_SEARCH = 16, 200
+_INITIAL_SEARCHES = 16
+_STEPS_PER_EXTRA_SEARCH = 200
 
 
 class Discovery:
-    """`options` are those of `watch`. `is_a_rank` says that a launcher has started this process."""
+    """Attaches a watch to each new optimizer, and to the model that holds its parameters.
 
-    optimizer_count = 0  # As a user of the tape, it only waits for the model's first call.
+    `options` are keyword arguments for `watch`. `is_a_rank` says that a launcher such as torchrun
+    started this process.
+    """
+
+    # The tape asks each of its users for this count. Discovery has no optimizer of its own: it uses
+    # the tape only to learn of the model's first call.
+    optimizer_count = 0
 
     def __init__(self, options: dict[str, Any], is_a_rank: bool) -> None:
         torch_internals.require(torch_internals.WATCH)
         torch_internals.require(torch_internals.TAPE)
         self.has_found = False
-        self._options, self._is_a_rank, self._process = options, is_a_rank, os.getpid()
+        self._options = options
+        self._is_a_rank = is_a_rank
+        self._process = os.getpid()
         self._new: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._monitors: weakref.WeakKeyDictionary[StepMonitor, bool] = weakref.WeakKeyDictionary()
-        """With each, whether it is ours. The others are the script's own."""
+        """Each monitor maps to True if it was attached here, and to False if by the script."""
         self._tape: LiveTape | None = None
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
         self._searches = self._steps = 0
         self._is_attaching = self._has_given_up = False
         register_optimizer_step_pre_hook(torch_internals.disable_dynamo(partial(self._before_step)))
-        self._follow_scalers()
+        self._patch_grad_scaler()
         StepMonitor.on_creation.append(self._after_watch)
 
     def after_new_optimizer(self, optimizer: Optimizer) -> None:
-        """The script may still wrap or move the model, so the search waits until it is used."""
+        """Queue the optimizer. The search waits, as the script may yet wrap or move the model."""
         if self._is_active() and self._may_search():
             self._new.add(optimizer)
             if self._tape is None:
@@ -69,23 +78,26 @@ class Discovery:
                 self._tape.before_call = self._before_call
 
     def finish(self) -> None:
-        """The script has ended, and no `close` has said what only the end of a run shows."""
-        for monitor in self._ours() if self._is_active() else ():
-            monitor.reviewer.finish()
+        """Give the end-of-run warnings, since the script never calls `close` on our watches."""
+        if self._is_active():
+            for monitor in self._our_monitors():
+                monitor.reviewer.finish()
 
     def before_backward(self, losses: list[Tensor]) -> None:
-        pass
+        """The tape calls this on each of its users. Discovery has no use for the losses."""
 
     def _is_active(self) -> bool:
         return not (self._has_given_up or os.getpid() != self._process or is_replaying())
 
     def _may_search(self) -> bool:
-        return self._searches < _FIRST_SEARCHES + self._steps // _STEPS_FOR_A_SEARCH
+        return self._searches < _INITIAL_SEARCHES + self._steps // _STEPS_PER_EXTRA_SEARCH
 
     def _before_call(self, callee: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Attach to the queued optimizers, and return the callable to run in place of `call`."""
         is_module = isinstance(callee, nn.Module)
         self._attach_new(unwrapped(callee) if is_module else None)
-        # This call is already past the place where a new watch intercepts it.
+        # This call has already passed the point where the new watch intercepts it, so it is
+        # dispatched again from the start.
         is_watched = is_module and "_compiled_call_impl" in vars(callee)
         is_unseen = is_watched and getattr(call, "__self__", None) is callee
         is_compiled = is_watched and vars(callee)["_compiled_call_impl"]
@@ -95,14 +107,18 @@ class Discovery:
         if not self._is_active():
             return
         self._steps += 1
-        if optimizer not in self._seen:  # It was unpickled, or had to wait for a search.
+        # An optimizer is unknown here if it was unpickled, or was made while no search was allowed.
+        if optimizer not in self._seen:
             if self._may_search():
                 self._new.add(optimizer)
             else:
-                self._say("the script keeps making optimizers, so some of them are not watched.")
+                self._print_once(
+                    "the script keeps making optimizers, so some of them are not watched."
+                )
         self._attach_new(None)
 
-    def _follow_scalers(self) -> None:
+    def _patch_grad_scaler(self) -> None:
+        """Wrap `GradScaler.step`, to pair each scaler with the watch of the optimizer it steps."""
         step = torch.amp.GradScaler.step
 
         @wraps(step)
@@ -118,7 +134,7 @@ class Discovery:
         torch.amp.GradScaler.step = step_with_watch  # type: ignore[method-assign,assignment]
 
     def _after_watch(self, monitor: StepMonitor) -> None:
-        """A watch of the script's own keeps its options, and gets the tape."""
+        """Register a new monitor. One that the script made gets the tape, and displaces ours."""
         self._monitors[monitor] = self._is_attaching
         if self._is_attaching or not self._is_active():
             return
@@ -130,61 +146,76 @@ class Discovery:
                 other.detach()
                 self._seen -= _parts_of(other.watched)
         self._seen |= _parts_of(monitor.watched)
-        self._say("the script has a watch of its own, whose options count for what it covers.")
+        self._print_once(
+            "the script has a watch of its own, whose options apply to what it covers."
+        )
 
     def _attach_new(self, called: nn.Module | None) -> None:
-        if self._is_attaching:  # The tape has heard a call that the new watch itself has made.
+        """Watch the queued optimizers. `called` is the module that is about to run, if any."""
+        if self._is_attaching:  # The new watch itself has made a call, which the tape reports.
             return
         if not self._is_a_rank and has_group() and dist.get_world_size() > 1:
             self._give_up()
-        new, tape = [one for one in self._new if one not in self._seen], self._tape
+        new = [optimizer for optimizer in self._new if optimizer not in self._seen]
+        tape = self._tape
         self._new.clear()
         self._seen |= set(new)
         try:
             if new and self._is_active():
-                self._searches, self._is_attaching = self._searches + 1, True
+                self._searches += 1
+                self._is_attaching = True
                 with torch.inference_mode(False):
                     self._attach(new, called)
-        except Exception as error:  # The script has not asked for a watch, so it must go on.
-            self._say(f"an optimizer could not be watched: {describe_failure(error)}")
+        except Exception as error:  # The script did not ask for a watch, so it must keep running.
+            self._print_once(f"an optimizer could not be watched: {describe_failure(error)}")
         finally:
-            self._is_attaching, self._tape = False, None
+            self._is_attaching = False
+            self._tape = None
             if tape is not None:
                 tape.before_call = None
                 tape.leave(self)
 
     def _attach(self, new: list[Optimizer], called: nn.Module | None) -> None:
+        """Group the optimizers by the modules that hold their parameters, and watch each group."""
         models: dict[tuple[int, ...], tuple[list[nn.Module], list[WatchedOptimizer]]] = {}
         with without_tape():
             tops = top_modules()
             if called is not None:
                 refuse_unknown_gradients(called)
             adapters = adapt_optimizers(unwrap_optimizers(new, None)[0], ModelIndex(nn.Module()))
-            for optimizer in sorted(adapters, key=_order_of):
+            for optimizer in sorted(adapters, key=_sort_key):
                 holders = holders_of(optimizer.parameters(), tops, called)
-                models.setdefault(tuple(map(id, holders)), (holders, []))[1].append(optimizer)
+                _, optimizers = models.setdefault(tuple(map(id, holders)), (holders, []))
+                optimizers.append(optimizer)
         monitors = [self._watch(holders, optimizers) for holders, optimizers in models.values()]
         self.has_found = True
-        has_scaler = any(one.is_enabled() for one in instances_of(torch.amp.GradScaler))
+        has_scaler = any(scaler.is_enabled() for scaler in instances_of(torch.amp.GradScaler))
         out = self._options.get("out", "incidents")
-        self._say(
+        self._print_once(
             f"watching {'; '.join(map(_describe, monitors))}"
             f"{', and a GradScaler' if has_scaler else ''}. Incidents go to {out}."
         )
 
     def _watch(self, holders: list[nn.Module], optimizers: list[WatchedOptimizer]) -> StepMonitor:
-        """A model that gets a further optimizer is watched anew, with all that it still uses."""
-        earlier = next((one for one in self._ours() if _holders_in(one) == holders), None)
+        """Watch one model. An earlier watch of it is replaced, and hands over its counts.
+
+        The earlier optimizers stay watched, unless a new one has taken over their parameters.
+        """
+        earlier = next(
+            (ours for ours in self._our_monitors() if _holders_in(ours) == holders), None
+        )
         if earlier is not None:
-            taken = {id(x) for one in optimizers for x in one.parameters()}
-            is_back = not self._replaced.isdisjoint(_parts_of(optimizers))
+            taken = {id(parameter) for watched in optimizers for parameter in watched.parameters()}
+            was_replaced_before = not self._replaced.isdisjoint(_parts_of(optimizers))
             for old in earlier.watched:
-                if is_back or taken.isdisjoint(map(id, old.parameters())):
+                if was_replaced_before or taken.isdisjoint(map(id, old.parameters())):
                     optimizers.append(old)
-                else:  # We must not keep its state alive. If it steps again, it is taken back.
+                else:
+                    # The watch must not keep a replaced optimizer's state alive. If that optimizer
+                    # steps again, it is watched again.
                     self._seen -= _parts_of([old])
                     self._replaced |= _parts_of([old])
-        given = [one.optimizer for one in optimizers]
+        given = [watched.optimizer for watched in optimizers]
         monitor = watch(as_one_model(holders), given, **self._options)._monitor
         if earlier is not None:
             monitor.reviewer.step = earlier.reviewer.step
@@ -192,31 +223,36 @@ class Discovery:
             earlier.detach()
         return monitor
 
-    def _ours(self) -> list[StepMonitor]:
-        return [one for one, is_ours in self._monitors.items() if is_ours and not one.is_closed]
+    def _our_monitors(self) -> list[StepMonitor]:
+        return [
+            monitor
+            for monitor, is_ours in self._monitors.items()
+            if is_ours and not monitor.is_closed
+        ]
 
     def _give_up(self) -> None:
-        """The other ranks run without pystate, so a watch's collectives would never be met."""
+        """Stop watching: the other ranks run without pystate, so our collectives would hang."""
         self._has_given_up = self.has_found = True
-        for monitor in self._ours():
+        for monitor in self._our_monitors():
             monitor.detach()
-        self._say(
+        self._print_once(
             "nothing is watched, because the script has started its other ranks itself. Start them "
             "all with: torchrun ... -m pystate run SCRIPT"
         )
 
-    def _say(self, text: str) -> None:
-        if text not in self._said and own_rank() == 0:
-            self._said.add(text)
+    def _print_once(self, text: str) -> None:
+        if text not in self._printed and own_rank() == 0:
+            self._printed.add(text)
             print(f"pystate: {text}", file=sys.stderr)
 
 
 def _parts_of(optimizers: list[WatchedOptimizer]) -> set[Any]:
-    return {part for one in optimizers for part in one.parts()}
+    """The optimizer objects behind these adapters, including those that they wrap."""
+    return {part for watched in optimizers for part in watched.parts()}
 
 
-def _order_of(watched: WatchedOptimizer) -> tuple[int, str]:
-    """A set's order differs from run to run, and from rank to rank."""
+def _sort_key(watched: WatchedOptimizer) -> tuple[int, str]:
+    """Order optimizers reproducibly. A set's order differs between runs and between ranks."""
     return -len(watched.parameters()), type(watched.optimizer).__name__
 
 
@@ -226,6 +262,6 @@ def _holders_in(monitor: StepMonitor) -> list[nn.Module]:
 
 
 def _describe(monitor: StepMonitor) -> str:
-    models = " and ".join(type(one).__name__ for one in _holders_in(monitor))
-    optimizers = " and ".join(type(one.optimizer).__name__ for one in monitor.watched)
+    models = " and ".join(type(holder).__name__ for holder in _holders_in(monitor))
+    optimizers = " and ".join(type(watched.optimizer).__name__ for watched in monitor.watched)
     return f"{models or 'tensors outside any module'} with {optimizers}"

@@ -1,4 +1,4 @@
-"""Shows the open watches an exception that ends the program, or a call of `exit`."""
+"""Lets the open watches examine an exception that ends the program, or a call of `exit`."""
 
 import atexit
 import os
@@ -16,6 +16,8 @@ from pystate.monitor._live.raised import frames_of
 
 
 class Examiner(Protocol):
+    """A watch, as the exit hooks see it. `last_call` is higher for a model called more recently."""
+
     @property
     def last_call(self) -> int: ...
 
@@ -24,7 +26,8 @@ class Examiner(Protocol):
     ) -> None: ...
 
 
-# Each has the id of its process. A forked child, such as a loader's worker, has no step of its own.
+# Each examiner maps to the id of its process. A forked child, such as a DataLoader worker, inherits
+# this table but has no step of its own to examine.
 _examiners: weakref.WeakKeyDictionary[Examiner, int] = weakref.WeakKeyDictionary()
 
 
@@ -40,43 +43,50 @@ def remove_examiner(examiner: Examiner) -> None:
 def examine_everywhere(
     error: BaseException, frames: list[FrameType], *, is_printed: bool = True
 ) -> None:
-    """The watch whose model was called last is asked first. Only one reports."""
-    own = [one for one, process in _examiners.items() if process == os.getpid()]
-    for examiner in sorted(own, key=lambda one: -one.last_call):
+    """Show `error` to every watch, starting with the one whose model was called last.
+
+    The first watch that explains the error marks it, so only one reports.
+    """
+    local = [examiner for examiner, process in _examiners.items() if process == os.getpid()]
+    for examiner in sorted(local, key=lambda examiner: -examiner.last_call):
         examiner.examine(error, frames, is_printed=is_printed)
 
 
 @cache
 def _install_hooks() -> None:
-    """They stay, since others may have put their own around them."""
+    """Install the hooks once. They are never removed, since other code may have wrapped them."""
     show_exception: Callable[..., Any] = sys.excepthook
 
     def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
         examine_everywhere(error, frames_of(error))
         show_exception(kind, error, trace)
 
-    sys.excepthook, sys.exit = excepthook, _with_a_look(sys.exit)
-    Quitter.__call__ = _with_a_look(Quitter.__call__)  # type: ignore[method-assign]
+    sys.excepthook = excepthook
+    sys.exit = _examining_exit(sys.exit)
+    Quitter.__call__ = _examining_exit(Quitter.__call__)  # type: ignore[method-assign]
     atexit.register(_at_exit)
 
 
-def _with_a_look(leave: Callable[..., NoReturn]) -> Any:
-    """Python calls no hook for a SystemExit, and its frames are gone when `atexit` runs."""
+def _examining_exit(exit_function: Callable[..., NoReturn]) -> Any:
+    """Wrap an exit function, so that the watches examine the step before the stack unwinds.
 
-    @wraps(leave)
-    def look_and_leave(*args: Any, **kwargs: Any) -> NoReturn:
+    Python calls no hook for a SystemExit, and the frames are gone by the time `atexit` runs.
+    """
+
+    @wraps(exit_function)
+    def examine_and_exit(*args: Any, **kwargs: Any) -> NoReturn:
         try:
-            leave(*args, **kwargs)
+            exit_function(*args, **kwargs)
         except SystemExit as error:
             if threading.current_thread() is threading.main_thread():
                 frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
                 examine_everywhere(error, frames)
             raise
 
-    return look_and_leave
+    return examine_and_exit
 
 
 def _at_exit() -> None:
-    """For an excepthook that has replaced ours, and for a loop that was left in mid-step."""
+    """Cover an excepthook that has replaced ours, and a loop that was left in mid-step."""
     error = getattr(sys, "last_value", None) or SystemExit()
     examine_everywhere(error, frames_of(error), is_printed=False)

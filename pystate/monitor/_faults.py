@@ -1,4 +1,4 @@
-"""Gathers what is known of a fault, and has it replayed and saved."""
+"""Gathers what is known about a fault, chooses how to replay it, and starts the investigation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.incident import Incident, with_note
 from pystate.monitor._incidents.investigation import (
     Investigator,
-    first_impression,
-    optimizer_impression,
+    incident_from_scans,
+    incident_from_update,
 )
 from pystate.monitor._incidents.saving import IncidentData
 from pystate.monitor._live.calls import is_compiled
@@ -39,7 +39,7 @@ from pystate.monitor._stacks.layout import LayoutFinder
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.entries import Tape
 
-_LEFT_THE_TAPE = (
+_DROPPED_FROM_TAPE = (
     "{} of the calls that led to it are no longer on the tape. They did not fit its half of "
     "max_replay_bytes, or they came before an earlier update."
 )
@@ -47,29 +47,31 @@ _LEFT_THE_TAPE = (
 
 @dataclass
 class StepFault:
-    """What was seen of a fault in forward or backward."""
+    """What was observed of a fault in forward or backward, before any replay."""
 
     step: int
     damage: list[Damage]
     readings: Readings
     parameters: list[Tensor]
-    """Those of the optimizers that are concerned, which need not all be the model's."""
+    """The parameters of the optimizers involved. Some may lie outside the model."""
     tape: Tape | None
     loss_line: Line = NO_LINE
     notes: Sequence[str] = ()
     details: dict[str, Any] | None = None
     evaluations: Sequence[RecordedCall] = ()
-    """Calls that are not part of the step, but may have made the value."""
+    """Calls that are not part of the step, but may have produced the non-finite value."""
     has_step: bool = True
-    """Whether the kept calls are of the running step."""
+    """Whether the kept calls belong to the running step."""
     is_alone: bool = False
-    """There are other ranks, and they take no part."""
+    """Whether there are other ranks that take no part in the investigation."""
     obstacle: str | None = None
-    """Why it cannot be replayed."""
+    """The reason why the step cannot be replayed, if there is one."""
 
 
 @dataclass
 class Faults:
+    """Turns a fault into an `Incident`, using the calls and measurements that a watch has kept."""
+
     investigator: Investigator
     observer: Observer
     checks: Checks
@@ -79,56 +81,64 @@ class Faults:
     layouts: LayoutFinder
     options: Options
     saves_step_functions: bool = False
-    """A trainer's step function is not the user's to pass to a replay, so it is saved as a tape."""
+    """Whether a step function is saved as a tape. A trainer's callback sets this, since the user
+    cannot pass the trainer's step function to a later replay."""
 
     def compiled_note(self) -> str | None:
+        """A sentence on what is scanned inside a compiled model, or None if none is compiled."""
         modules = *self.observer.index.wrappers, *self.investigator.model_index.names
         if not any(map(is_compiled, modules)):
             return None
         return PROBED.format(self.options.probe_every) if self.options.probe_every else UNPROBED
 
     def in_step(self, fault: StepFault, ranks: RankGroup | None) -> Incident | None:
-        """None if it is harmless after all. With `ranks`, they all call this."""
-        model_index, calls, readings = (
-            self.investigator.model_index,
-            self.observer.calls,
-            fault.readings,
-        )
+        """Investigate a fault in forward or backward. Return None if it turns out harmless.
+
+        With `ranks`, every rank must call this.
+        """
+        model_index = self.investigator.model_index
+        calls = self.observer.calls
+        readings = fault.readings
         model_index.refresh()
         fill_in_magnitudes(readings.of("seed"))
         recordings, omissions = calls.recordings(model_index)
         recordings = [*(recordings if fault.has_step else ()), *fault.evaluations]
         sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
-        incident = first_impression(fault.step, fault.damage, readings, sampled, fault.loss_line)
-        details, notes = dict(fault.details or {}), list(fault.notes)
+        incident = incident_from_scans(fault.step, fault.damage, readings, sampled, fault.loss_line)
+        details = dict(fault.details or {})
+        notes = list(fault.notes)
 
         tape = fault.tape if fault.tape is not None and fault.tape.entries else None
         is_incomplete = tape is None or tape.has_gaps
-        layout, obstacle = self.layouts.find(), fault.obstacle
-        for reason in filter(None, (one.skip_obstacle() for one in layout.stacks)):
+        layout = self.layouts.find()
+        obstacle = fault.obstacle
+        for reason in filter(None, (stack.skip_obstacle() for stack in layout.stacks)):
             details["cannot_skip"] = reason
         # A sharded model has to be called in the same way on all ranks, or on none.
         if ranks is not None and layout.shards_weights:
             if self.options.tape and ranks.flag(is_incomplete):
-                tape, is_incomplete = None, True
+                tape = None
+                is_incomplete = True
             if ranks.flag(tape is None and not recordings) and (tape or recordings):
                 obstacle = "another rank has kept none of its calls."
         elif fault.is_alone and layout.shards_weights:
             obstacle = "the other ranks would have to take part."
         lockstep = Lockstep(ranks) if ranks is not None or fault.is_alone else None
         if fault.tape is not None and fault.tape.dropped:
-            notes.append(_LEFT_THE_TAPE.format(fault.tape.dropped))
+            notes.append(_DROPPED_FROM_TAPE.format(fault.tape.dropped))
             details["dropped_calls"] = fault.tape.dropped
         if not is_incomplete:  # The tape makes up for calls that were dropped.
             omissions = omissions._replace(calls_over_budget=0, calls_without_backward=0)
         if fault.has_step:
-            notes[:0] = omissions.notes(self.options.max_replay_bytes)
+            notes = [*omissions.notes(self.options.max_replay_bytes), *notes]
             if omissions.calls_over_budget:
                 details["dropped_calls"] = omissions.calls_over_budget
-        details |= {"was_taped": True} if tape and "dropped_calls" not in details else {}
-        details |= {"was_alone": True} if fault.is_alone else {}
+        if tape and "dropped_calls" not in details:
+            details["was_taped"] = True
+        if fault.is_alone:
+            details["was_alone"] = True
 
-        replay: Callable[[], ReplayResult] | str
+        replay: Callable[[], ReplayResult] | str  # A string is the reason why there is no replay.
         if obstacle is not None:
             replay = obstacle
         elif tape is not None:
@@ -155,8 +165,12 @@ class Faults:
         sampled: bool,
         ranks: RankGroup | None,
     ) -> Incident | None:
-        """`name` is that of the first parameter that is concerned on this rank."""
-        model_index, incident_data = self.investigator.model_index, IncidentData()
+        """Investigate a fault in the optimizer's update. Return None if it turns out harmless.
+
+        `name` is the first damaged parameter on this rank, or None if this rank has none.
+        """
+        model_index = self.investigator.model_index
+        incident_data = IncidentData()
 
         def replay() -> ReplayResult:
             if name is None:
@@ -168,7 +182,7 @@ class Faults:
                 return ReplayResult(failure="this rank no longer has the update's gradient.")
             return replay_update(model_index, watched.inner, update)
 
-        incident = optimizer_impression(
+        incident = incident_from_update(
             step, damage, name, name in model_index.parameters(), sampled
         )
         return self._investigate(incident, replay, incident_data, ranks)
@@ -176,8 +190,8 @@ class Faults:
     def _replay(
         self, fault: StepFault, lockstep: Lockstep | None, recordings: list[RecordedCall]
     ) -> ReplayResult:
-        has_own_step = any(one.module is None and not one.is_whole_step for one in recordings)
-        is_saved = self.investigator.will_save and (self.saves_step_functions or not has_own_step)
+        needs_step = any(call.module is None and not call.is_whole_step for call in recordings)
+        is_saved = self.investigator.will_save and (self.saves_step_functions or not needs_step)
         return replay_step(
             self.investigator.model_index,
             recordings,
@@ -196,19 +210,24 @@ class Faults:
         tape: Tape,
         recordings: list[RecordedCall],
     ) -> ReplayResult:
-        """If the tape shows no culprit, the kept calls may: it holds only what leads to a loss."""
-        whole = replace(recording_of_now(self.investigator.model_index, tape), is_whole_step=True)
+        """Replay the tape, and then the kept calls if the tape shows no culprit.
+
+        The tape holds only the calls that lead to a loss, so the kept calls may show more.
+        """
+        recording = recording_of_now(self.investigator.model_index, tape)
+        taped_step = replace(recording, is_whole_step=True)
         if fault.has_step and (buffers := self.observer.calls.first_buffers) is not None:
-            whole.buffers |= buffers.by_name
-        finding = self._replay(fault, lockstep, [whole])
-        if recordings and not _has_culprit(finding) and not self.layouts.find().shards_weights:
-            second = self._replay(fault, lockstep, recordings)
-            if _has_culprit(second) or (finding.origin is None and second.origin is not None):
-                return second
-        if isinstance(reason := finding.recordings[0].tape, str):
+            taped_step.buffers |= buffers.by_name
+        result = self._replay(fault, lockstep, [taped_step])
+        if recordings and not _has_culprit(result) and not self.layouts.find().shards_weights:
+            from_calls = self._replay(fault, lockstep, recordings)
+            knows_more = result.origin is None and from_calls.origin is not None
+            if _has_culprit(from_calls) or knows_more:
+                return from_calls
+        if isinstance(reason := result.recordings[0].tape, str):
             note = f"Only the model's own calls could be saved, because the step {reason}."
-            return replace(finding, recordings=recordings, unsaved_step=note)
-        return finding
+            return replace(result, recordings=recordings, unsaved_step=note)
+        return result
 
     def _investigate(
         self,
@@ -217,21 +236,22 @@ class Faults:
         incident_data: IncidentData,
         ranks: RankGroup | None,
     ) -> Incident | None:
-        progress, observer = self.progress, self.observer
+        """Add any signs that the run was diverging, and investigate with the hooks paused."""
+        progress = self.progress
         weights = self.checks.baseline.latest_weights
         trend: dict[str, Any] = {}
-        if signs := list(
-            filter(None, [progress.describe_climb(), progress.describe_growth(weights)])
-        ):
+        signs = list(filter(None, [progress.describe_climb(), progress.describe_growth(weights)]))
+        if signs:
             trend = {"divergence": signs, "progress": progress.table()}
             if progress.have_weights_moved(weights):
                 trend["run_advice"] = self.checks.absurd_state or for_divergence(progress.rate)
         incident = replace(incident, details=incident.details | trend)
         self.investigator.compiled_note = self.compiled_note()
-        incident_data.history, incident_data.curves = self.history.samples, self.curves
-        with observer.pause(), without_tape():
+        incident_data.history = self.history.samples
+        incident_data.curves = self.curves
+        with self.observer.pause(), without_tape():
             return self.investigator.investigate(incident, replay, incident_data, ranks)
 
 
-def _has_culprit(finding: ReplayResult) -> bool:
-    return finding.origin is not None and finding.origin.origin_kind is OriginKind.FAULT
+def _has_culprit(result: ReplayResult) -> bool:
+    return result.origin is not None and result.origin.origin_kind is OriginKind.FAULT

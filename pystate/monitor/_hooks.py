@@ -1,4 +1,4 @@
-"""Models that were pickled with DebugUnderflowOverflow's hooks name this module and class."""
+"""Keeps older pickles loadable: DebugUnderflowOverflow's hooks were pickled under this name."""
 
 from pystate.monitor._underflow.hooks import ModuleHooks as Site
 

@@ -1,10 +1,12 @@
+"""The options of `watch`, in the form in which the monitor passes them around."""
+
 from typing import Any, NamedTuple
 
 from pystate.monitor._incidents.response import OnFault, OnSpike
 
 
 class Options(NamedTuple):
-    """Those of `watch` that concern the steps, checked and with their defaults filled in."""
+    """The options of `watch` that affect each step, checked and with their defaults filled in."""
 
     on_fault: OnFault
     history: int

@@ -47,6 +47,8 @@ _ALREADY_APPLIED = (
 
 
 class Reviewer:
+    """Runs the checks at the end of each step, and then handles its fault or looks for alerts."""
+
     def __init__(
         self,
         investigator: Investigator,
@@ -57,16 +59,20 @@ class Reviewer:
         options: Options,
     ) -> None:
         self.step = self._updates = 0
-        self.history, self.notices = History(options.history), Notices()
+        self.history = History(options.history)
+        self.notices = Notices()
         self.loss_line: Line = NO_LINE
         self.has_seen_loss: bool | None = None
-        """In the latest update."""
+        """Whether a loss was seen in the latest update. It is None before the first update."""
         self.layouts = LayoutFinder(
             investigator.model_index, observer.index.wrappers, options.group
         )
         self.response = Response(options.on_fault, options.max_skips, investigator)
-        self._model_index, self._observer, self._checks = investigator.model_index, observer, checks
-        self._optimizers, self._options = optimizers, options
+        self._model_index = investigator.model_index
+        self._observer = observer
+        self._checks = checks
+        self._optimizers = optimizers
+        self._options = options
         self._sampler = Sampler(options.ranges_every, len(optimizers))
         self._trends = Trends(self._sampler, self.notices)
         self._progress = Progress(checks.baseline.latest_weights)
@@ -80,17 +86,20 @@ class Reviewer:
             self.layouts,
             options,
         )
-        self.update_meter, self._reruns = (
-            update_meter,
-            Reruns(self._model_index, observer, self.layouts),
-        )
+        self.update_meter = update_meter
+        self._reruns = Reruns(self._model_index, observer, self.layouts)
         self.snapshots = Snapshots(investigator, self._reruns, self.history, update_meter.curves)
         log = AlertLog(options.max_alerts, self.notices, update_meter.curves)
         spikes = Spikes(options.on_spike, log, self._reruns, self.snapshots, self.response)
         self.alerter = Alerter(optimizers, log, spikes, self._reruns, self.history, self.notices)
-        self._scaler_skips = self._applies_a_fault = self._has_stepped = self._all_scan = False
-        self._concern = PollRequest.NONE
-        self._unshared: list[Damage] = []  # No poll has foreseen it, so it waits for the next.
+        self._has_stepped = False  # An optimizer has stepped since the scaler's last update.
+        # The review before an update leaves these four for `after_update`.
+        self._scaler_skips = False
+        self._applies_a_fault = False
+        self._all_ranks_scan = False
+        self._poll_request = PollRequest.NONE
+        # Damage that was found when the other ranks expected no poll. It waits for the next poll.
+        self._unreported_damage: list[Damage] = []
 
     @property
     def tape(self) -> LiveTape | None:
@@ -109,27 +118,34 @@ class Reviewer:
         return self._sampler.is_due(self.step) or self.is_probed
 
     def ranks(self) -> RankGroup | None:
+        """The ranks that must agree on each step. It is None in inference, or for a lone rank."""
         return self.layouts.find().ranks if self._optimizers else None
 
     def after_load(self, loaded: object) -> None:
-        """It is the model, or an optimizer."""
+        """Forget what `load_state_dict` has made stale. `loaded` is the model or an optimizer."""
         self._sampler.request(self.step)
         self._checks.absurd_state = None
         self._progress.restart(self._checks.baseline.latest_weights)
         for watched in self._optimizers:
             watched.proof.forget()
-        reloaded = [one for one in self._optimizers if any(x is loaded for x in one.parts())]
-        self.update_meter.was_reloaded |= bool(reloaded)
-        if not reloaded:
+        reloaded = [
+            watched
+            for watched in self._optimizers
+            if any(part is loaded for part in watched.parts())
+        ]
+        if reloaded:
+            self.update_meter.was_reloaded = True
+        else:
             self.update_meter.curves.note_load(self.step)
         self.alerter.after_load(self.step, reloaded, model=not reloaded)
 
     def finish(self) -> None:
-        """Say what only the end of a run shows."""
+        """Give the warnings that are due only at the end of a run."""
         self.alerter.finish(self.step)
-        ranks, dropped = self.ranks(), self.response.dropped
-        has_the_count = ranks is None or ranks.may_join or ranks.is_first
-        if dropped and has_the_count and self.response.max_skips is None:
+        ranks = self.ranks()
+        dropped = self.response.dropped
+        is_reporting_rank = ranks is None or ranks.may_join or ranks.is_first
+        if dropped and is_reporting_rank and self.response.max_skips is None:
             self.notices.warn(
                 "dropped",
                 f"watch has dropped {dropped} of {self._updates} updates. To end a "
@@ -137,15 +153,17 @@ class Reviewer:
             )
 
     def before_call(self, module: nn.Module | None) -> None:
-        """Judge a step that fired no hook, as the scaler skipped it or the user gave it up.
+        """Review the previous step if it fired no optimizer hook.
 
-        One rank may give a step up by itself. So with ranks, that waits for the next update.
+        That happens when the scaler skips a step, or the user abandons it. One rank may abandon a
+        step by itself, so with several ranks such a step is left for the next update's review.
         """
-        observer, checks = self._observer, self._checks
+        observer = self._observer
+        checks = self._checks
         has_updated = checks.scaler_has_updated()
         if self.ranks() is None:
             is_cleared = observer.calls.saw_backward and not any(
-                one.has_any_gradient() for one in self._optimizers
+                watched.has_any_gradient() for watched in self._optimizers
             )
             is_over = observer.step_is_open and bool(observer.calls) and (has_updated or is_cleared)
         else:
@@ -167,10 +185,12 @@ class Reviewer:
         is_last: bool = False,
         is_repeat: bool = False,
     ) -> None:
-        """Judge all that has happened since the last review. All ranks come, unless it `is_last`.
+        """Check all that has happened since the last review, and act on the result.
 
-        With `replays_last_step`, the calls from before that one serve if there have been no others.
-        It `is_repeat` if the optimizer has called its closure again within one update.
+        `watched` is the optimizer that is about to step, if any. Every rank must call this, except
+        for the review at `close`, which sets `is_last`. With `replays_last_step`, the calls from
+        before the last review are replayed if there have been none since. `is_repeat` says that
+        the optimizer has called its closure again within one update.
         """
         observer = self._observer
         self._probe()
@@ -190,14 +210,14 @@ class Reviewer:
             has_calls=bool(observer.calls),
             is_last=is_last,
             ranks=ranks,
-            is_suspect=bool(self._unshared),
+            is_suspect=bool(self._unreported_damage),
         )
         try:
             if self._optimizers:
                 shares = 1.0 if watched is None else layout.gradient_shares(watched)
                 facts.contribution = self.update_meter.contribution(watched, is_sampled, shares)
             if watched is not None:
-                self._admit_blind_spots(watched, layout)
+                self._report_blind_spots(watched, layout)
             verdict = self._checks.before_update(watched, facts)
             is_late = watched is None and replays_last_step
             self._conclude(watched, verdict, ranks, is_repeat, is_late)
@@ -209,25 +229,29 @@ class Reviewer:
                 self.tape.end_step(is_update=watched is not None)
 
     def after_update(self, watched: WatchedOptimizer) -> None:
+        """Count the step, and check the weights and the state that the update has written."""
         sampled = watched.wants_scan
         damage, name = self._checks.after_update(watched, self._scaler_skips)
-        step, layout = self.step, self.layouts.find()
+        step = self.step
+        layout = self.layouts.find()
         if not self._scaler_skips:
             self.step += 1
         if self._applies_a_fault:
             return
         # A shard is seen by one rank only. Replicas see the same, unless one has loaded bad state.
-        may_differ = watched.splits_state or layout.splits_updates or self._all_scan
+        may_differ = watched.splits_state or layout.splits_updates or self._all_ranks_scan
         ranks = layout.ranks if may_differ else None
-        if ranks is not None and self._concern is PollRequest.NONE:
-            self._unshared += damage
+        if ranks is not None and self._poll_request is PollRequest.NONE:
+            self._unreported_damage += damage
             return
-        own = PollRequest.UPDATE_FAULT if damage else PollRequest.NONE
-        if (own if ranks is None else ranks.poll(own)) is PollRequest.UPDATE_FAULT:
+        request = PollRequest.UPDATE_FAULT if damage else PollRequest.NONE
+        if ranks is not None:
+            request = ranks.poll(request)
+        if request is PollRequest.UPDATE_FAULT:
             self._handle_update_fault(step, watched, damage, name, sampled, ranks)
 
     def follow(self, request: PollRequest) -> None:
-        """On a rank that has run out of inputs: take part in what follows the others' poll."""
+        """Match the collectives that follow a poll, on a rank that is out of inputs under Join."""
         if (ranks := self.ranks()) is None:
             return
         if request is PollRequest.SUSPICION and ranks.flag(False):
@@ -238,7 +262,7 @@ class Reviewer:
         elif request is PollRequest.FATAL_SPIKE:
             self.alerter.spikes.raise_for_another_rank(self.step)
 
-    def _admit_blind_spots(self, watched: WatchedOptimizer, layout: StackLayout) -> None:
+    def _report_blind_spots(self, watched: WatchedOptimizer, layout: StackLayout) -> None:
         if layout.lacks_ranks:
             self.notices.admit(UNKNOWN_RANKS)
         if torch_internals.current_graph_task_id() != -1 and watched.can_stop_update:
@@ -253,34 +277,45 @@ class Reviewer:
         is_repeat: bool,
         is_late: bool,
     ) -> None:
-        """It `is_late` if a step function has made the update before it returned its loss."""
-        self._scaler_skips, self._applies_a_fault = verdict.scaling.skips, False
-        self._concern = verdict.request
+        """Record the step's measurements, and then handle its fault or look for alerts.
+
+        `is_late` says that a step function made the update before it returned its loss.
+        """
+        self._scaler_skips = verdict.scaling.skips
+        self._applies_a_fault = False
+        self._poll_request = verdict.request
         counts = verdict.totals and verdict.totals.counts
-        self._all_scan = bool(counts and counts.sampling and counts.updating == counts.ranks)
+        self._all_ranks_scan = bool(counts and counts.sampling and counts.updating == counts.ranks)
         loss_line, self.loss_line = self.loss_line, NO_LINE
         sample = self.history.add(self.step, verdict.readings.ranges, self._observer.saw_module)
         if watched is not None:
-            self._has_stepped, self.has_seen_loss = True, bool(verdict.readings.of("loss"))
+            self._has_stepped = True
+            self.has_seen_loss = bool(verdict.readings.of("loss"))
         updating = None if self._scaler_skips or is_repeat else watched
         self._measure(updating, verdict)
-        damage, self._unshared = [*self._unshared, *verdict.damage], []
-        if ranks is not None and verdict.request is not PollRequest.SUSPICION:
-            is_fault, self._unshared = False, damage
-        else:
-            is_fault = bool(damage) if ranks is None else ranks.flag(bool(damage))
+        damage = [*self._unreported_damage, *verdict.damage]
+        self._unreported_damage = []
+        if ranks is None:
+            is_fault = bool(damage)
+        elif verdict.request is PollRequest.SUSPICION:
+            is_fault = ranks.flag(bool(damage))
+        else:  # The other ranks expect no further collective in this step.
+            is_fault = False
+            self._unreported_damage = damage
         if not is_fault:
             self._follow_trends(verdict, sample)
             return self._look_for_alerts(updating, verdict, ranks)
         parameters = [] if watched is None else watched.parameters()
         tape = None if self.tape is None else self.tape.cut()
         fault = StepFault(self.step, damage, verdict.readings, parameters, tape, loss_line)
-        fault.notes, fault.is_alone = verdict.notes, ranks is None and self.ranks() is not None
+        fault.notes = verdict.notes
+        fault.is_alone = ranks is None and self.ranks() is not None
         fault.obstacle = None if watched is None else watched.replay_obstacle
         if watched is not None and not self.response.may_drop(watched):
             fault.details = {"cannot_skip": self.response.describe_limit()}
         if is_late and self.step:
-            fault.step, fault.notes = self.step - 1, [*fault.notes, _ALREADY_APPLIED]
+            fault.step = self.step - 1
+            fault.notes = [*fault.notes, _ALREADY_APPLIED]
         self._handle_fault(watched, fault, verdict, ranks)
 
     def _handle_fault(
@@ -291,12 +326,14 @@ class Reviewer:
         ranks: RankGroup | None,
     ) -> None:
         self._sampler.request(self.step, 1 + STEPS_AFTER_TROUBLE)
-        if found := self.faults.in_step(fault, ranks):
-            did_not_repeat = found.verdict in ("clean", "outside") and found.rank == own_rank()
+        if incident := self.faults.in_step(fault, ranks):
+            did_not_repeat = (
+                incident.verdict in ("clean", "outside") and incident.rank == own_rank()
+            )
             if watched and verdict and did_not_repeat:
-                self.alerter.after_clean_replay(found, verdict, ranks is None)
+                self.alerter.after_clean_replay(incident, verdict, ranks is None)
             buffers = self._observer.calls.first_buffers
-            self._applies_a_fault = self.response.to_fault_in_step(found, watched, buffers)
+            self._applies_a_fault = self.response.to_fault_in_step(incident, watched, buffers)
 
     def _handle_update_fault(
         self,
@@ -308,13 +345,14 @@ class Reviewer:
         ranks: RankGroup | None,
     ) -> None:
         self._sampler.request(self.step, STEPS_AFTER_TROUBLE)
-        if found := self.faults.in_update(step, watched, damage, name, sampled, ranks):
-            self.response.to_fault_in_update(found)
+        if incident := self.faults.in_update(step, watched, damage, name, sampled, ranks):
+            self.response.to_fault_in_update(incident)
 
     def _probe(self) -> None:
+        """Run a compiled model's kept call again eagerly, to scan the modules inside it."""
         observer = self._observer
         call, observer.probe = observer.probe, None
-        # A sharded model would gather its weights for it, and leave them so.
+        # A sharded model would gather its weights for the extra forward, and leave them gathered.
         if call is not None and not self.layouts.find().shards_weights:
             with observer.pause(), without_tape():
                 probe(self._model_index, call, observer.scans)
@@ -336,9 +374,8 @@ class Reviewer:
     def _look_for_alerts(
         self, watched: WatchedOptimizer | None, verdict: Verdict, ranks: RankGroup | None
     ) -> None:
-        if watched is not None:
-            track = (
-                self.update_meter.curves.track_of(watched) if watched.has_gradient_norm else None
-            )
-            if not (track and self.alerter.before_update(track, verdict, ranks)):
-                self.response.to_healthy_update(watched)
+        if watched is None:
+            return
+        track = self.update_meter.curves.track_of(watched) if watched.has_gradient_norm else None
+        if not (track and self.alerter.before_update(track, verdict, ranks)):
+            self.response.to_healthy_update(watched)

@@ -1,4 +1,7 @@
-"""Finds the model that an optimizer trains. A parameter holds no reference to its module."""
+"""Finds the model that an optimizer trains.
+
+A parameter holds no reference to its module, so the search walks Python's heap.
+"""
 
 import gc
 from collections.abc import Iterable
@@ -16,63 +19,73 @@ class ModuleGroup(nn.ModuleDict):
 
 
 def instances_of(kind: type[T]) -> list[T]:
-    """This walks the whole heap, without running any code of what it finds."""
-    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
+    """Every live instance of `kind`. It tests `type(obj)`, as `isinstance` can run user code."""
+    return [obj for obj in gc.get_objects() if issubclass(type(obj), kind)]
 
 
 def top_modules() -> list[nn.Module]:
-    """Those that are part of no other, without DDP or torch.compile around them."""
-    modules = [one for one in instances_of(nn.Module) if _is_built(one)]
-    parts = {id(child) for one in modules for child in one._modules.values()}
-    tops = (unwrapped(one) for one in modules if id(one) not in parts)
-    return list({id(one): one for one in tops}.values())
+    """Every live module that is no other module's child, unwrapped from DDP or torch.compile."""
+    modules = [module for module in instances_of(nn.Module) if _is_built(module)]
+    child_ids = {id(child) for module in modules for child in module._modules.values()}
+    tops = (unwrapped(module) for module in modules if id(module) not in child_ids)
+    return list({id(module): module for module in tops}.values())
 
 
 def holders_of(parameters: Iterable[Any], tops: list[nn.Module], called: Any) -> list[nn.Module]:
-    """As few of `tops` as hold these parameters. A criterion may hold the model too.
+    """Choose as few of `tops` as hold all of these parameters.
 
-    Of equals, one that holds the module that is being `called` comes first, and then the smallest.
+    Several modules may hold the same parameters: a criterion, for example, may hold the model. A
+    tie goes to a module that contains `called`, which is being called now, and then to the one
+    with the fewest parameters.
     """
-    wanted, chosen = set(map(id, parameters)), []
-    trees = [(top, _tree_of(top)) for top in tops]
-    owners = [
-        (
-            top,
-            {id(x) for one in tree.values() for x in one._parameters.values()},
-            id(called) in tree,
-        )
-        for top, tree in trees
-    ]
-    while wanted and owners:
-        top, own, _ = max(owners, key=lambda x: (len(x[1] & wanted), x[2], -len(x[1])))
-        if wanted.isdisjoint(own):
+    wanted = set(map(id, parameters))
+    candidates = []
+    for top in tops:
+        tree = _tree_of(top)
+        held = {id(weight) for module in tree.values() for weight in module._parameters.values()}
+        candidates.append((top, held, id(called) in tree))
+
+    def merit(candidate: tuple[nn.Module, set[int], bool]) -> tuple[int, bool, int]:
+        _, held, contains_called = candidate
+        return len(held & wanted), contains_called, -len(held)
+
+    chosen = []
+    while wanted and candidates:
+        top, held, _ = max(candidates, key=merit)
+        if wanted.isdisjoint(held):
             break
         chosen.append(top)
-        wanted -= own
+        wanted -= held
     return chosen
 
 
 def as_one_model(holders: list[nn.Module]) -> nn.Module:
+    """The only holder, or a group of all of them keyed by class name: Linear, Linear_2, ..."""
     if len(holders) == 1:
         return holders[0]
-    bundle = ModuleGroup()
+    group = ModuleGroup()
     for holder in holders:
-        kind, number = type(holder).__name__, 1
-        while (name := kind if number == 1 else f"{kind}_{number}") in bundle:
+        name = class_name = type(holder).__name__
+        number = 1
+        while name in group:
             number += 1
-        bundle[name] = holder
-    return bundle
+            name = f"{class_name}_{number}"
+        group[name] = holder
+    return group
 
 
 def _is_built(module: nn.Module) -> bool:
+    """Whether `nn.Module.__init__` has run on the module. pystate's own groups do not count."""
     return "_modules" in vars(module) and type(module) is not ModuleGroup
 
 
 def _tree_of(top: nn.Module) -> dict[int, nn.Module]:
-    """By id, because a module that is a dataclass cannot be hashed."""
-    tree, waiting = {}, [top]
+    """`top` and its descendants, keyed by id because a dataclass module cannot be hashed."""
+    tree = {}
+    waiting = [top]
     while waiting:
-        if id(module := waiting.pop()) not in tree and _is_built(module):
+        module = waiting.pop()
+        if id(module) not in tree and _is_built(module):
             tree[id(module)] = module
             waiting += [child for child in module._modules.values() if child is not None]
     return tree

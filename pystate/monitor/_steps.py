@@ -40,17 +40,22 @@ _CAPTURED = (
 
 
 class StepMonitor:
-    """The machinery behind a `Watch`. The model's interceptors keep it alive."""
+    """The hooks and state behind a `Watch`.
+
+    The interceptors on the model refer to it, so it lives on if the user drops the `Watch`.
+    """
 
     on_creation: ClassVar[list[Callable[["StepMonitor"], None]]] = []
 
     def __init__(
         self, investigator: Investigator, optimizers: list[Any], scaler: Any, options: Options
     ) -> None:
-        self.investigator, self.options = investigator, options
+        self.investigator = investigator
+        self.options = options
         self.is_closed = self.was_captured = False
         self.replays_closures = True
-        """A callback that runs the step function itself turns this off."""
+        """Whether an optimizer's closure goes through `run`. A trainer's callback turns this off
+        if it passes its own step function to `run`."""
         model_index = self._model_index = investigator.model_index
         self.watched = adapt_optimizers(optimizers, model_index)
         self.optimizer_count = len(self.watched)
@@ -69,7 +74,7 @@ class StepMonitor:
         self.reviewer = Reviewer(
             investigator, observer, self._checks, update_meter, self.watched, options
         )
-        # A warning may have been turned into an error, so this comes before any hook is set.
+        # This check may warn, and warnings can be set to raise, so no hook is set before it.
         self.reviewer.alerter.after_load(0, self.watched, model=True)
         self._examiner = ExceptionExaminer(self.reviewer.faults, self.reviewer.response)
         self._has_been_called = self._has_updated = False
@@ -77,7 +82,7 @@ class StepMonitor:
         self.hooks = ExitStack()
         self.hooks.callback(observer.detach)
         observer.index.attach()
-        # This form also works for a TorchScript module, whose own method refuses hooks.
+        # nn.Module's method is called directly, because a TorchScript module's own refuses hooks.
         on_load = UncopiedHook(self.after_load)
         self.hooks.enter_context(
             nn.Module.register_load_state_dict_post_hook(model_index.model, on_load)
@@ -97,15 +102,16 @@ class StepMonitor:
         return self._observer.last_call
 
     def start_tape(self) -> None:
-        """The tape and the kept calls then have half of the budget each."""
+        """Turn the tape on. The tape and the kept calls then get half of the budget each."""
         if self.reviewer.tape is None and self.watched:
-            half = self._observer.calls.budget.limit = self.options.max_replay_bytes / 2
+            half = self.options.max_replay_bytes / 2
+            self._observer.calls.budget.limit = half
             self.options = self.reviewer.faults.options = self.options._replace(tape=True)
             self.reviewer.tape = LiveTape.join(self, half)
             self.hooks.callback(self.reviewer.tape.leave, self)
 
     def add_up_step_losses(self) -> None:
-        """For a trainer whose step function has divided its loss for accumulation."""
+        """Sum the losses of a step function that divides them for gradient accumulation."""
         self._observer.losses.added_up.add(LossSource.STEP_FUNCTION)
 
     def use_scaler(self, scaler: Any) -> None:
@@ -114,11 +120,12 @@ class StepMonitor:
             self._checks.note_scaler_round()
 
     def run(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Call a step function, keep the call for a replay, and scan the loss that it returns."""
         observer = self._observer
         if self._is_idle() or observer.running is not None:
             return function(*args, **kwargs)
         call = observer.start(function, args, kwargs)
-        faults = self.investigator.faults
+        faults_before = self.investigator.faults
         try:
             observer.running = call
             result = function(*args, **kwargs)
@@ -131,13 +138,13 @@ class StepMonitor:
             observer.running = None
             model_losses, observer.model_losses = observer.model_losses, []
         has_stepped = not observer.step_is_open
-        is_judged = has_stepped and any(one.sees_loss for one in self.watched)
-        if self.investigator.faults == faults and not (observer.paused or is_judged):
+        is_loss_checked = has_stepped and any(watched.sees_loss for watched in self.watched)
+        if self.investigator.faults == faults_before and not (observer.paused or is_loss_checked):
             losses = returned_losses(result)
-            counted = [x for x in losses if self.watched or _is_scalar(x)]
+            counted = [loss for loss in losses if self.watched or _is_scalar(loss)]
             self._add_losses(counted, LossSource.STEP_FUNCTION)
             if not losses:
-                scalars = [one for one in model_losses if self.watched or _is_scalar(one[1])]
+                scalars = [pair for pair in model_losses if self.watched or _is_scalar(pair[1])]
                 observer.scans.add_each("loss", scalars)
             if has_stepped:
                 self.reviewer.review(replays_last_step=True)
@@ -169,7 +176,7 @@ class StepMonitor:
         self.reviewer.tape = None
 
     def samples(self) -> list[StepRanges]:
-        """The latest ones, with the part of the running step that has been scanned."""
+        """The ranges of the latest sampled steps, and what the running step has scanned so far."""
         recent = self.reviewer.history.recent_samples()
         running = self._observer.scans.peek().ranges
         if not running.outputs:
@@ -179,25 +186,30 @@ class StepMonitor:
     def examine(
         self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True
     ) -> None:
-        step, tape = self.reviewer.step, self.reviewer.tape
-        self._examiner.examine(error, frames, step, tape, is_printed=is_printed)
+        reviewer = self.reviewer
+        self._examiner.examine(error, frames, reviewer.step, reviewer.tape, is_printed=is_printed)
 
     def follow(self, wrappers: list[nn.Module], request: PollRequest) -> None:
-        own = [one for one in wrappers if unwrapped(one) in self._model_index.names]
-        for wrapper in own:
+        """Answer a poll while this rank waits in Join, if one of `wrappers` wraps our model."""
+        ours = [wrapper for wrapper in wrappers if unwrapped(wrapper) in self._model_index.names]
+        for wrapper in ours:
             self._observer.index.add_wrapper(wrapper)
-        if own:
+        if ours:
             self.reviewer.follow(request)
 
     def before_backward(self, losses: list[Tensor]) -> None:
-        """The tape has seen them. With several watches, it is not known whose they are."""
+        """Scan the tensors that backward starts from, which the tape reports.
+
+        If several watches share the tape, their losses cannot be told apart, so none is scanned.
+        """
         tape = self.reviewer.tape
         if tape is not None and len(tape.users) == 1 and not self._observer.paused:
-            self._observer.scans.add_each("loss", [("backward", one) for one in losses])
+            self._observer.scans.add_each("loss", [("backward", loss) for loss in losses])
             for loss in filter(_is_scalar, losses):
                 self._observer.losses.add(LossSource.BACKWARD, loss)
 
     def before_own_backward(self, loss: Tensor) -> None:
+        """Scan the loss that is given to an engine's own `backward` method, such as DeepSpeed's."""
         if not self._is_idle():
             self._observer.scans.add_each("loss", [("", loss)])
             self._observer.losses.add(LossSource.ENGINE, loss)
@@ -208,16 +220,24 @@ class StepMonitor:
         self.reviewer.after_load(loaded)
 
     def before_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> Any:
+        """Review the step before the optimizer applies it. This is the optimizer's pre-hook.
+
+        With a closure, the gradients do not exist yet. The hook then returns new arguments for
+        `step`, with a closure that reviews after each evaluation.
+        """
         if is_capturing():
             self.was_captured = True
             self.reviewer.notices.admit(_CAPTURED)
-        is_first, self._has_updated = not self._has_updated, True
+        is_first = not self._has_updated
+        self._has_updated = True
         if self._is_idle() or (is_first and self._follow_takeover()):
             return None
-        watched.update_is_proven, tape = False, self.reviewer.tape
+        watched.update_is_proven = False
+        tape = self.reviewer.tape
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
-        reviews, is_shared = count(), len(self.watched) > 1
+        reviews = count()
+        is_shared = len(self.watched) > 1
 
         def review() -> None:
             self.reviewer.review(watched, replays_last_step=is_shared, is_repeat=next(reviews) > 0)
@@ -258,11 +278,16 @@ class StepMonitor:
                 self.reviewer.notices.admit(blind_spot)
 
     def _follow_takeover(self) -> bool:
-        """A library may have put its own optimizer around ours since the watch began."""
-        if not may_be_taken_over() or any(one.wrapper is not None for one in self.watched):
+        """Move the hooks if a library has wrapped our optimizer since the watch began.
+
+        Returns whether the hooks were moved.
+        """
+        if not may_be_taken_over() or any(watched.wrapper is not None for watched in self.watched):
             return False
-        adapters = adapt_optimizers([one.optimizer for one in self.watched], self._model_index)
-        if all(one.wrapper is None for one in adapters):
+        adapters = adapt_optimizers(
+            [watched.optimizer for watched in self.watched], self._model_index
+        )
+        if all(adapter.wrapper is None for adapter in adapters):
             return False
         self._optimizer_hooks.close()
         self.watched[:] = adapters
@@ -270,18 +295,18 @@ class StepMonitor:
         return True
 
     def _add_losses(self, losses: list[Any], source: LossSource) -> None:
-        """The first is the one whose value is followed."""
-        for place, loss in enumerate(losses):
+        """Scan each loss. Only the first one's value is recorded, for metrics and spikes."""
+        for index, loss in enumerate(losses):
             if isinstance(loss, float):
                 loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
             self._observer.scans.add("loss", "", loss)
-            if self.watched and not place:
+            if self.watched and index == 0:
                 self._observer.losses.add(source, loss)
             if self.reviewer.tape is not None:
                 self.reviewer.tape.add_loss(loss)
 
     def _before_call(self, module: nn.Module | None) -> bool:
-        """Returns whether the coming call is sampled."""
+        """Prepare for an outermost call, and return whether that call is sampled."""
         if not self._has_been_called:
             self._has_been_called = True
             self._follow_takeover()
@@ -290,6 +315,7 @@ class StepMonitor:
         return self.reviewer.is_sampled
 
     def _after_call(self) -> None:
+        """Review the call if there is no optimizer: in inference, each call is a step."""
         if not self.watched:
             try:
                 self.reviewer.review()

@@ -22,14 +22,46 @@ T = TypeVar("T")
 
 
 class Watch:
-    """What `watch` returns."""
+    """A running watch on a model. `pystate.watch` creates it.
+
+    Use it as a context manager, or call `close()` when training ends. If an exception leaves the
+    `with` block and a non-finite value is behind it, the diagnosis is added to that exception.
+
+    `run` and `check` show the watch a loss that is computed outside the model. `coverage` tells
+    what is watched. `metrics`, `summary` and `report` describe the run so far.
+
+    Attributes:
+        step: The number of optimizer steps so far.
+        faults: The number of faults so far.
+        incidents: The `Incident` of each of the first `max_incidents` faults.
+        alerts: The problems that involved no NaN or inf, such as loss spikes.
+        history: The value ranges of the modules in the latest steps.
+
+    Example:
+        >>> import torch
+        >>> import pystate
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with pystate.watch(model, optimizer, out=None) as w:
+        ...     for _ in range(3):
+        ...         loss = model(torch.ones(2, 4)).square().mean()
+        ...         w.check(loss).backward()
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        >>> w.step, w.faults, w.incidents
+        (3, 0, [])
+    """
 
     def __init__(self, monitor: StepMonitor) -> None:
         self._monitor = monitor
 
     @property
     def step(self) -> int:
-        """The optimizer steps so far; in inference, the calls. Set it when a run is resumed."""
+        """The number of optimizer steps so far, or of calls if there is no optimizer.
+
+        Updates that the watch dropped count, but those that a GradScaler skipped do not. Assign to
+        it when you resume a run, so that incidents carry the run's own step numbers.
+        """
         return self._monitor.reviewer.step
 
     @step.setter
@@ -38,7 +70,12 @@ class Watch:
 
     @property
     def history(self) -> deque[StepRanges]:
-        """One entry for each of the latest steps, with the module ranges of its latest sample."""
+        """The value ranges of the modules, with one entry for each of the latest steps.
+
+        An entry has `step`, and the dicts `outputs` and `gradients`. These map a module's name to
+        its range: `min_nonzero`, `max_finite`, `nonfinite` (a count) and `dtype`. The ranges come
+        from the latest sampled step, whose number is the entry's `sampled_at`.
+        """
         return self._monitor.reviewer.history.steps
 
     @history.setter
@@ -47,61 +84,120 @@ class Watch:
 
     @property
     def faults(self) -> int:
+        """The number of faults so far, including those beyond `max_incidents`."""
         return self._monitor.investigator.faults
 
     @property
     def incidents(self) -> list[Incident]:
-        """Those of the first `max_incidents` faults."""
+        """The `Incident` of each of the first `max_incidents` faults, oldest first."""
         return self._monitor.investigator.incidents
 
     @property
     def alerts(self) -> list[Alert]:
-        """What has gone wrong while all was finite; at most `max_alerts` of each kind."""
+        """The problems found that involved no NaN or inf, at most `max_alerts` of each kind."""
         return self._monitor.reviewer.alerter.log.alerts
 
     def run(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Call `step(*args, **kwargs)`, which does forward, loss and backward and returns the loss.
+        """Call a step function, so that all of its code can be blamed for a fault.
 
-        On a fault it is called again, so that a culprit outside the model is found too.
+        On a fault, `step` is called again on copies of its arguments. Its own side effects, such
+        as logging, then happen twice. Call `optimizer.step()` after `run`. If `step` makes the
+        update itself, it must first pass the loss to `check`, or a bad loss is seen too late.
+
+        Args:
+            step: A function that runs forward, the loss and backward, and returns the loss.
+            *args: The positional arguments for `step`, usually the batch.
+            **kwargs: The keyword arguments for `step`.
+
+        Returns:
+            What `step` returned.
         """
         return self._monitor.run(step, args, kwargs)
 
     def check(self, loss: T) -> T:
-        """Have a loss that is computed outside the model count. Returns it."""
+        """Have a loss that is computed outside the model checked with the current step.
+
+        A non-finite loss is reported at the next optimizer step, or at once if there is no
+        optimizer. Unlike `run`, this does not let the replay see the code that computed the loss.
+
+        Args:
+            loss: A floating-point tensor, or a float.
+
+        Returns:
+            `loss` itself, so that you can write `w.check(loss).backward()`.
+
+        Raises:
+            TypeError: `loss` is not floating-point.
+        """
         if not (is_inexact(loss) or isinstance(loss, float)):
             raise TypeError(f"check takes a floating-point loss, but got {loss!r:.60}.")
         self._monitor.check(loss)
         return loss
 
     def capture(self) -> Path:
-        """Save the current step like an incident, and return its folder. No other rank waits."""
+        """Save the current step in the format of an incident, for `load_incident` to read.
+
+        Call it before `optimizer.step()`, or the updated weights are saved. It uses no collective,
+        so one rank may call it alone.
+
+        Returns:
+            The new folder, inside the `out` folder of `watch`.
+
+        Raises:
+            ValueError: `watch` was given `out=None`.
+            OSError: The step could not be saved.
+        """
         return self._monitor.reviewer.snapshots.capture(self.step)
 
     def coverage(self) -> Coverage:
-        """Print and return what is watched, and what is not. Only its first rank prints."""
-        found = coverage_of(self._monitor)
-        if own_rank() == found.ranks[0]:
-            print(found)
-        return found
+        """Print what is watched and what is not, and return it as a `Coverage`.
+
+        Of the ranks that raise or skip together, only the first prints.
+        """
+        coverage = coverage_of(self._monitor)
+        if own_rank() == coverage.ranks[0]:
+            print(coverage)
+        return coverage
 
     def summary(self) -> None:
-        """Print each module's range in the latest samples, and whether it fits fp16 and fp8."""
+        """Print each module's recent value range, and whether it would fit fp16 and fp8 (e4m3)."""
         print(describe_ranges(self._monitor.samples()))
 
     def metrics(self) -> dict[str, float]:
-        """The latest update's levels and the latest sample's largest magnitudes, for any logger."""
+        """Return the latest measurements as a flat dict, for any logger.
+
+        Returns:
+            `step`, and the counts `faults` and `alerts`. `loss`, `grad_norm` and `lr` of the last
+            update. `output_max/NAME` and `gradient_max/NAME`, which are the largest magnitudes of
+            each module's output and of its gradient in the latest sampled step. A key is left out
+            until its value has been seen.
+        """
         sample = flat_metrics(self.history[-1]) if self.history else {}
         return {"step": self.step, **self._levels_and_counts(), **sample}
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the run's curves, its alerts and the modules' ranges as one HTML page."""
+        """Write a self-contained HTML page about the run so far.
+
+        The page shows the loss, the gradient norm, the learning rate, the alerts and the modules'
+        value ranges.
+
+        Args:
+            path: The file to write. Missing folders are created.
+        """
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         reviewer = self._monitor.reviewer
-        note, curves = reviewer.faults.compiled_note(), reviewer.update_meter.curves.as_data()
+        note = reviewer.faults.compiled_note()
+        curves = reviewer.update_meter.curves.as_data()
         write_text(path, render(None, self._monitor.samples(), curves, [note] if note else []))
 
     def close(self) -> None:
-        """Judge the weights and what has happened since the last step, and stop watching."""
+        """Check the weights and whatever ran since the last step, then remove all hooks.
+
+        The results stay readable, and calling it again does nothing.
+
+        Raises:
+            NonFiniteError: This last check found a fault, and `on_fault` calls for raising.
+        """
         self._monitor.close()
 
     def __enter__(self) -> "Watch":
@@ -113,13 +209,14 @@ class Watch:
         self._detach(error)
 
     def _levels_and_counts(self) -> dict[str, float]:
-        """A level that was not seen is left out."""
+        """The counts, and whichever of the last loss, gradient norm and learning rate were seen."""
         last = self._monitor.reviewer.update_meter.curves.latest
         levels = last and {"loss": last.loss, "grad_norm": last.gradient_norm, "lr": last.rate}
         seen = {key: value for key, value in (levels or {}).items() if value is not None}
         return {"faults": self.faults, "alerts": len(self.alerts), **seen}
 
     def _detach(self, error: BaseException | None = None) -> None:
+        """Look for a non-finite value behind `error`, and remove the hooks with no last check."""
         try:
             if error is not None:
                 self._monitor.examine(error, frames_of(error))

@@ -1,1 +1,1 @@
-"""What is known about a fault: its text, its files and its report."""
+"""Incidents: investigating a fault, and then describing it, saving it and responding to it."""

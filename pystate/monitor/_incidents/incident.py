@@ -1,4 +1,4 @@
-"""What is known about a fault, and how it reads."""
+"""`Incident`, which holds the diagnosis of a fault and formats its report, and `NonFiniteError`."""
 
 import linecache
 import textwrap
@@ -21,91 +21,141 @@ from pystate.monitor._live.damage import Damage, describe_damage
 from pystate.monitor._replay.result import ReplayResult
 from pystate.monitor._replay.rows import find_spike_rows
 
-SPIKE, CAPTURE = "spike", "capture"
+SPIKE = "spike"
+CAPTURE = "capture"
 _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "
     "calls that are watched, state that is not replayed, a faulty kernel, or the hardware.",
-    "outside": "The calls that were replayed did not make it. It arose in code that was not, such "
-    "as a loss outside the model, or a method other than forward. To have the whole step blamed, "
-    "start the script with `pystate run`, or give watch tape=True.",
+    "outside": "The calls that were replayed did not produce the value. It arose in code that was "
+    "not replayed, such as a loss outside the model, or a method other than forward. To have the "
+    "whole step blamed, start the script with `pystate run`, or give watch tape=True.",
     "failed": "The replay failed, so the operation is not known: {}",
     "skipped": "It was not replayed: {}",
 }
-# Each of these takes the place of its verdict's words, if the details hold its key.
+# These texts are keyed by a verdict and a detail. Each replaces the verdict's usual text if the
+# incident has that detail.
 _SPECIAL_VERDICTS = {
-    ("clean", "other_weights"): "The replay was clean, which on other weights says nothing.",
+    ("clean", "other_weights"): "The replay was clean, which proves nothing on other weights.",
     ("clean", "dropped_calls"): "The calls that were kept replayed clean, so the fault may have "
     "arisen in one that was dropped. Raise max_replay_bytes.",
     ("clean", "was_alone"): "This rank's own calls replayed clean, so the fault may have come from "
     "another rank. After an exception, each rank looks into its own step.",
-    ("outside", "lacks_step"): "The calls that were saved did not make it. {lacks_step}",
+    ("outside", "lacks_step"): "The calls that were saved did not produce the value. {lacks_step}",
     ("clean", "lacks_step"): "The calls that were saved replayed clean. {lacks_step}",
-    ("clean", "spoilt_later"): "The replay was clean: its backward gave finite gradients. Look "
+    ("clean", "only_gradients"): "The replay was clean: its backward gave finite gradients. Look "
     "first at code that changes them before the optimizer's step, such as clipping, as that is not "
     "replayed. Else suspect state that is not replayed, a faulty kernel, or the hardware.",
-    ("outside", "was_taped"): "The calls that were replayed did not make it. It arose where the "
-    "tape cannot see: in TorchScript, under torch.func, in another thread, or outside torch.",
+    ("outside", "was_taped"): "The calls that were replayed did not produce the value. It arose "
+    "where the tape cannot see: in TorchScript, under torch.func, in another thread, or outside "
+    "torch.",
 }
-# These details tell of the run, and so still hold after another replay.
-_OF_THE_RUN = (
-    *("live", "parameter", "ranks", "dropped_calls", "was_alone", "was_taped", "exception"),
-    *("progress", "divergence", "run_advice", "backward_advice", "model_class", "versions"),
+# These details describe the original run, so they still hold after another replay.
+_RUN_DETAILS = (
+    "live",
+    "parameter",
+    "ranks",
+    "dropped_calls",
+    "was_alone",
+    "was_taped",
+    "exception",
+    "progress",
+    "divergence",
+    "run_advice",
+    "backward_advice",
+    "model_class",
+    "versions",
 )
-_SOURCES = "code", "own_line"
+_SOURCE_DETAILS = "code", "own_line"
 
 
 @dataclass(frozen=True)
 class Incident:
-    """A fault and its culprit, or a saved spike or capture. `str()` gives the report."""
+    """The diagnosis of one fault: which operation produced a NaN or inf, where, and from what.
+
+    You get one from `NonFiniteError.incident`, `Watch.incidents` or `load_incident`. `str()` gives
+    the full report, and `headline` its summary in one line. A saved spike, or a step that
+    `Watch.capture` saved, also loads as an incident, for which `is_finite` is True.
+
+    Attributes:
+        step: The number of optimizer steps before the fault, or of calls in inference.
+        rank: The rank on which the fault originated.
+        phase: "forward", "backward", "optimizer", or "input" if the batch or a weight was
+            non-finite already. With the verdict "outside", it is only where the damage was seen.
+        module: The culprit's module, by its name in `named_modules()`. It is "" for the model
+            itself, and None if the culprit lies outside the model or its module is unknown.
+        op: The culprit operation, such as "aten.div.Tensor", or None if none was found. In
+            backward, it is the forward operation whose derivative failed.
+        file: The source file of the innermost call outside torch and pystate, or None if unknown.
+        line: The line number in `file`, or None if unknown.
+        path: The folder that the incident was saved in, or None if it was not saved.
+        verdict: The outcome of the replay. "found": the culprit is known. "outside": the value
+            came from code that was not replayed. "clean": the fault did not repeat. "failed": the
+            replay could not finish. "skipped": there was no replay.
+        kind: What went wrong, such as "overflow" or "0/0", or None if unknown. For an incident
+            that is not a fault, it is "spike" or "capture".
+        rows: The indices of the batch's rows that were affected, or None if unknown.
+        damage: What became non-finite, as `(target, name)` pairs such as
+            `("gradient", "fc.weight")`.
+        details: The remaining facts of the report. Its keys may change between releases.
+
+    Example:
+        >>> import torch
+        >>> import pystate
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
+        >>> _ = torch.nn.init.constant_(model[0].weight, 1e30)
+        >>> try:
+        ...     with pystate.watch(model, out=None):
+        ...         output = model(torch.tensor([[1.0, 1.0], [1e30, 1.0]]))
+        ... except pystate.NonFiniteError as error:
+        ...     incident = error.incident
+        >>> incident.verdict, incident.kind, incident.phase, incident.module, incident.rows
+        ('found', 'overflow', 'forward', '0', [1])
+    """
 
     step: int
-    """The optimizer steps that were completed before it; in inference, the calls."""
     rank: int
     phase: str
-    """"input", "forward", "backward" or "optimizer"."""
     module: str | None
-    """Its name in `named_modules()`; None outside the model."""
     op: str | None
-    """In backward, the forward operation whose derivative failed."""
     file: str | None
     line: int | None
     path: Path | None = None
-    """The folder that it was saved in, if it was."""
     verdict: str = "found"
-    """Of the replay: "found", "outside", "clean", "failed" or "skipped"."""
     kind: str | None = None
     rows: list[int] | None = None
-    """Of the batch, where they can be told."""
     damage: list[Damage] = field(default_factory=list, repr=False)
     details: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The rest of the report. Its keys may change."""
 
     @cached_property
     def batch(self) -> Any:
-        """What the call in which it arose was given; None for a fault in the optimizer.
+        """The arguments of the call in which the fault originated, with tensors on the CPU.
 
-        That is its one argument, a dict of its keywords, a tuple of its arguments, or else the
-        pair of that tuple and that dict. Tensors are on the CPU.
+        This is the call's only argument, a dict of its keyword arguments, a tuple of its positional
+        arguments, or the pair `(args, kwargs)` if it had both. It is None for a fault in the
+        optimizer, and if the call was not kept.
         """
         return None if self.path is None else as_batch(read_step(self.path)["batch"])
 
     @property
     def model_class(self) -> str | None:
-        """With its module, as in "torchvision.models.resnet.ResNet". Format 1 does not hold it."""
+        """The model's qualified class name, such as "torchvision.models.resnet.ResNet".
+
+        It is None for an incident that was saved in format version 1.
+        """
         return self.details.get("model_class")
 
     @property
     def versions(self) -> dict[str, str]:
-        """Of Python and the libraries, in the run where it arose."""
+        """The versions of Python and of the libraries in the original run, by name."""
         return dict(self.details.get("versions", {}))
 
     @property
     def is_finite(self) -> bool:
-        """It is no fault: its `kind` is "spike" or "capture"."""
+        """Whether this is a saved spike or capture, and not a fault."""
         return self.kind in (SPIKE, CAPTURE)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A batch may be large, and need not be fit for pickle."""
+        """Leave out the cached batch, which may be large or impossible to pickle."""
         return {name: value for name, value in vars(self).items() if name != "batch"}
 
     def replay(
@@ -114,29 +164,47 @@ class Incident:
         step: Callable[..., Any] | None = None,
         optimizer: Optimizer | None = None,
     ) -> "Incident":
-        """Load the saved weights into `model`, and look for the fault again.
+        """Load the saved weights into `model`, and run the saved step again to find the culprit.
 
-        `step` is needed if the fault arose under your own call of `run`, without the tape.
-        `optimizer` is needed if it arose in the optimizer's step.
-        Of a spike or a capture, the gradient norm and the rows that carry it are measured.
+        This works in any process that can build the model. For a spike or a capture, it measures
+        the gradient norm and finds the batch's rows that dominate it. For a fault in the optimizer,
+        it repeats one parameter's update and loads no weights.
+
+        Args:
+            model: A model of the same architecture. Its weights are overwritten. For weights that
+                the incident does not hold, the model's own are used, and the report says if they
+                differ from those of the original run.
+            step: The step function. It is needed only if the fault originated under your own call
+                of `Watch.run`, without the tape.
+            optimizer: An optimizer of the same class as in the original run. It is needed only if
+                the fault originated in the optimizer's update.
+
+        Returns:
+            A new `Incident` with the result of this replay.
+
+        Raises:
+            ValueError: The incident was not saved, `step` or `optimizer` is needed but missing,
+                `model` does not match the saved weights, or the batch could not be saved.
         """
         if self.path is None:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
         if self.is_finite:
-            return _measured_again(self, self.path, model)
-        finding, notes, other_weights = replay_saved(self.path, self.damage, model, step, optimizer)
-        is_input_unused = finding.origin is None and self.phase == "input"
-        kept = self.details if is_input_unused else _OF_THE_RUN
-        details = {key: self.details[key] for key in kept if key in self.details}
-        details |= {"other_weights": other_weights} if other_weights else {}
+            return _measure_again(self, self.path, model)
+        result, notes, other_weights = replay_saved(self.path, self.damage, model, step, optimizer)
+        is_input_unused = result.origin is None and self.phase == "input"
+        kept_keys = self.details if is_input_unused else _RUN_DETAILS
+        details = {key: self.details[key] for key in kept_keys if key in self.details}
+        if other_weights:
+            details["other_weights"] = other_weights
         details["lacks_step"] = self.details.get("unsaved_step")
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
         notes += describe_differences(self.details, provenance_of(model))
-        again = with_finding(reduce(with_note, notes, blank), finding)
+        replayed = with_replay_result(reduce(with_note, notes, blank), result)
         # The file that holds the culprit may not be on this machine.
-        if again.file and (again.file, again.line) == (self.file, self.line):
-            again.details.update({x: self.details[x] for x in _SOURCES if x in self.details})
-        return again
+        if replayed.file and (replayed.file, replayed.line) == (self.file, self.line):
+            source = {key: self.details[key] for key in _SOURCE_DETAILS if key in self.details}
+            replayed.details.update(source)
+        return replayed
 
     def __str__(self) -> str:
         details = self.details
@@ -170,17 +238,22 @@ class Incident:
 
     @property
     def explanation(self) -> str:
-        """The verdict in words, unless the culprit was found."""
+        """The verdict in words, or "" if the culprit was found.
+
+        For a spike or a capture, it is what `replay` has measured.
+        """
         if self.is_finite:
             return str(self.details.get("measured", ""))
-        facts = self.details | {"spoilt_later": {x for x, _ in self.damage} == {"gradient"}}
-        for (verdict, key), words in _SPECIAL_VERDICTS.items():
+        damaged = {target for target, _ in self.damage}
+        facts = self.details | {"only_gradients": damaged == {"gradient"}}
+        for (verdict, key), text in _SPECIAL_VERDICTS.items():
             if self.verdict == verdict and facts.get(key):
-                return words.format_map(facts)
+                return text.format_map(facts)
         return _VERDICTS.get(self.verdict, "").format(self.details.get("reason"))
 
     @property
     def headline(self) -> str:
+        """One sentence with the step and, as far as they are known, the culprit and its module."""
         when = f"Step {self.step}" + (f", rank {self.rank}" if self.details.get("ranks") else "")
         if self.is_finite:
             return f"{when}: {'a spike' if self.kind == SPIKE else 'captured on demand'}."
@@ -200,15 +273,24 @@ class Incident:
         if self.verdict == "outside":
             return f"{when}: a value became non-finite outside the calls that were replayed."
         place = "" if self.module is None else f", {where}"
-        if self.phase == "backward":  # Its cause may lie in forward all the same.
+        if self.phase == "backward":  # The cause may still lie in forward.
             return f"{when}: a gradient was not finite{place}."
         return f"{when}: a value became non-finite in {self.phase}{place}."
 
 
 class NonFiniteError(RuntimeError):
-    """A NaN or inf has reached something that counts or lasts. `incident` says how."""
+    """A watched model has produced a NaN or inf that does harm.
 
-    __module__ = "pystate"  # for tracebacks
+    That is one in the loss, a gradient, a weight, a buffer or the optimizer's state; or, without an
+    optimizer, in the model's output. In training it is usually raised from `optimizer.step()`,
+    before the update is applied. The weights, gradients and buffers are as the step left them.
+    `str()` gives the full report.
+
+    Attributes:
+        incident: The `Incident`, with the culprit operation, its source line and the batch.
+    """
+
+    __module__ = "pystate"  # Tracebacks then show the public name.
 
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident)
@@ -216,7 +298,7 @@ class NonFiniteError(RuntimeError):
 
 
 def advice_for(incident: Incident) -> str | None:
-    """What was measured at the culprit comes first, and what is usual for its kind comes last."""
+    """Choose the report's advice. Advice from measurements beats the usual fix for the kind."""
     details = incident.details
     if incident.is_finite:
         return None
@@ -235,59 +317,66 @@ def advice_for(incident: Incident) -> str | None:
 
 
 def as_batch(call: tuple[Any, Any] | None) -> Any:
-    """From a call's arguments and keywords."""
+    """Turn a call's `(args, kwargs)` into the form that `Incident.batch` describes."""
     args, kwargs = call or ((), {})
     if args and kwargs:
         return tuple(args), dict(kwargs)
-    return next(iter(args)) if len(args) == 1 else tuple(args) or dict(kwargs) or None
+    if len(args) == 1:
+        return next(iter(args))
+    return tuple(args) or dict(kwargs) or None
 
 
-def with_finding(incident: Incident, finding: ReplayResult) -> Incident:
-    """`incident` holds what the live scans suggest, which stands unless the replay knows better."""
-    origin, details = finding.origin, dict(incident.details)
+def with_replay_result(incident: Incident, result: ReplayResult) -> Incident:
+    """Merge a replay's result into `incident`, overriding what the live scans suggested."""
+    origin = result.origin
+    details = dict(incident.details)
     if origin is None or origin.origin_kind is OriginKind.REMOTE:
-        verdict = "clean" if finding.failure is None else "failed"
-        return replace(incident, verdict=verdict, details=details | {"reason": finding.failure})
+        verdict = "clean" if result.failure is None else "failed"
+        return replace(incident, verdict=verdict, details=details | {"reason": result.failure})
     if origin.origin_kind is OriginKind.OUTSIDE:
         return replace(incident, verdict="outside", module=None)
 
     details |= {"operands": origin.operands, "result": origin.result, "trail": origin.trail}
-    is_masked = origin.is_masked or (origin.is_unused and finding.target == "gradient")
+    is_masked = origin.is_masked or (origin.is_unused and result.target == "gradient")
     details |= {"advice": origin.advice, "is_masked": is_masked}
-    found = replace(incident, verdict="found", kind=origin.kind, rows=origin.rows or None)
-    if origin.site is None:
+    blamed = replace(incident, verdict="found", kind=origin.kind, rows=origin.rows or None)
+    if origin.site is None:  # No operation produced the value: it came in with an input.
         details["source"] = source = origin.source or "an input"
-        found = replace(found, kind=diagnosis.BAD_INPUT, file=None, line=None, details=details)
-        if finding.target == "update":
-            return found
+        blamed = replace(blamed, kind=diagnosis.BAD_INPUT, file=None, line=None, details=details)
+        if result.target == "update":
+            return blamed
+        # A source is a description such as "the batch's x", or a weight's or buffer's name.
         module = None if source.startswith(("the ", "a ")) else owner_of(source)
-        return replace(found, phase="input", module=module)
+        return replace(blamed, phase="input", module=module)
 
-    site, (file, line) = origin.site, origin.site.line
+    site = origin.site
+    file, line = site.line
     details |= {"inner_op": origin.inner_op, "code": source_line(file, line)}
     details["is_custom"] = site.is_custom
     own_file, own_line = site.own_line
     if own_file not in (None, file):
         details["own_line"] = [f"{own_file}:{own_line}", source_line(own_file, own_line)[:160]]
-    found = replace(found, op=site.op, file=file, line=line, details=details)
-    found = replace(found, kind=origin.kind or diagnosis.INF_AS_VALUE)
-    if finding.target == "update":
-        return found
-    return replace(found, phase="backward" if site.backward else "forward", module=site.module)
+    blamed = replace(blamed, op=site.op, file=file, line=line, details=details)
+    blamed = replace(blamed, kind=origin.kind or diagnosis.INF_AS_VALUE)
+    if result.target == "update":
+        return blamed
+    return replace(blamed, phase="backward" if site.backward else "forward", module=site.module)
 
 
-def _measured_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
-    again, other_weights = rerun_saved(folder, model)
-    spike_rows = find_spike_rows(again.batches, incident.details.get("healthy_row"))
-    measured = f"The gradient norm is {again.norm_of(again.norms):.3g}, with any loss scale in it."
-    if again.failure is not None:
-        measured = f"It failed: {again.failure}"
-    elif not again.norms:
+def _measure_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
+    """Rerun a saved spike or capture, and report its gradient norm and dominant rows."""
+    rerun, other_weights = rerun_saved(folder, model)
+    spike_rows = find_spike_rows(rerun.batches, incident.details.get("healthy_row"))
+    measured = f"The gradient norm is {rerun.norm_of(rerun.norms):.3g}, with any loss scale in it."
+    if rerun.failure is not None:
+        measured = f"It failed: {rerun.failure}"
+    elif not rerun.norms:
         measured = "Forward ran, but the step holds no backward."
     details = incident.details | {"measured": measured, "other_weights": other_weights}
-    is_telling = spike_rows is not None and (incident.kind == SPIKE or spike_rows.stand_out)
-    rows = spike_rows.rows or None if spike_rows is not None and is_telling else None
-    verdict = "found" if again.failure is None else "failed"
+    rows = None
+    if spike_rows is not None and (incident.kind == SPIKE or spike_rows.stand_out):
+        rows = spike_rows.rows or None
+    verdict = "found" if rerun.failure is None else "failed"
     notes = describe_differences(incident.details, provenance_of(model))
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))
 

@@ -1,4 +1,4 @@
-"""An incident's index file, as plain data. docs/watch.md describes the format."""
+"""Reads and validates an incident's index file, incident.json. docs/watch.md has the format."""
 
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,7 +13,7 @@ INDEX = "incident.json"
 
 
 class _Details(TypedDict, total=False):
-    """It has further keys, which are shown whatever they hold."""
+    """The details whose types are validated. Further keys are allowed, with values of any type."""
 
     code: str
     model_class: str
@@ -32,7 +32,9 @@ class _Details(TypedDict, total=False):
     versions: dict[str, Any]
 
 
-class _OfIncident(TypedDict):
+class _IncidentFields(TypedDict):
+    """The fields of `Incident` that are stored."""
+
     step: int
     rank: int
     phase: str
@@ -47,12 +49,14 @@ class _OfIncident(TypedDict):
     details: _Details
 
 
-class _IncidentIndex(_OfIncident):
+class _IncidentIndex(_IncidentFields):
+    """The content of the index file."""
+
     written_by: dict[str, str]
     checksums: dict[str, int]
 
 
-INCIDENT_FIELDS = tuple(_OfIncident.__annotations__)
+INCIDENT_FIELDS = tuple(_IncidentFields.__annotations__)
 
 
 def read_index(folder: Path) -> dict[str, Any]:
@@ -66,12 +70,12 @@ def read_index(folder: Path) -> dict[str, Any]:
             read_fields(_IncidentIndex, read_versioned(file, FORMAT_VERSION))
         )
         if index["format_version"] == 1:
-            _upgrade(index)
+            _upgrade_format_1(index)
     return index
 
 
-def _upgrade(index: dict[str, Any]) -> None:
+def _upgrade_format_1(index: dict[str, Any]) -> None:
     details = index["details"]
     details["versions"] = index["written_by"]
-    if index["phase"] == "optimizer":  # Its operands were the replay's stand-ins.
+    if index["phase"] == "optimizer":  # Format 1 stored scratch values, not measured ones.
         details |= {"operands": [], "result": without_values(details.get("result"))}

@@ -1,4 +1,4 @@
-"""From a step's damage to a saved incident."""
+"""Turns a step's damage into an incident: runs the replay, agrees with the ranks, and saves it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,8 +15,8 @@ from pystate.monitor._incidents.incident import (
     Incident,
     as_batch,
     source_line,
-    with_finding,
     with_note,
+    with_replay_result,
 )
 from pystate.monitor._incidents.provenance import provenance_of
 from pystate.monitor._incidents.saving import IncidentData, save_incident
@@ -34,15 +34,15 @@ _NOT_SAMPLED = "this step was not sampled; ranges_every=1 scans the modules in e
 _BROKEN_OFF = "The replay broke off inside the sharded model, so training cannot go on."
 
 
-def first_impression(
+def incident_from_scans(
     step: int, damage: list[Damage], readings: Readings, sampled: bool, loss_line: Line = NO_LINE
 ) -> Incident:
-    """The incident as far as the live scans can tell."""
-    sightings = [one for one in (readings.forward, readings.backward) if one is not None]
+    """Build a provisional incident from the live scans alone, before any replay."""
+    sightings = [first for first in (readings.forward, readings.backward) if first is not None]
     live = list(map(str, sightings)) or ["no module showed anything" if sampled else _NOT_SAMPLED]
     details: dict[str, Any] = {"live": live}
     incident = Incident(step, own_rank(), "forward", None, None, None, None, damage=damage)
-    by_target = dict(reversed(damage))
+    by_target = dict(reversed(damage))  # Reversing keeps the first name of each target.
     if name := by_target.get("weight"):
         details["source"] = name
         incident = replace(incident, phase="input", module=owner_of(name), kind=diagnosis.BAD_INPUT)
@@ -59,12 +59,15 @@ def first_impression(
     return replace(incident, details=details)
 
 
-def optimizer_impression(
-    step: int, damage: list[Damage], name: str | None, owned: bool, sampled: bool
+def incident_from_update(
+    step: int, damage: list[Damage], name: str | None, is_in_model: bool, sampled: bool
 ) -> Incident:
-    module = owner_of(name) if name and owned else None
-    unknown = "the gradients were finite before the step; the weights were not scanned then"
-    live = "the gradients and weights were finite before the step" if sampled else unknown
+    """Build a provisional incident for a fault in the update of the parameter `name`."""
+    module = owner_of(name) if name and is_in_model else None
+    if sampled:
+        live = "the gradients and weights were finite before the step"
+    else:
+        live = "the gradients were finite before the step; the weights were not scanned then"
     details = {"parameter": name, "live": [live]}
     blank = Incident(step, own_rank(), "optimizer", module, None, None, None)
     return replace(blank, damage=damage, details=details)
@@ -72,6 +75,8 @@ def optimizer_impression(
 
 @dataclass
 class Investigator:
+    """Replays, counts and saves the faults of one watch."""
+
     model_index: ModelIndex
     out: Path | None
     max_weight_bytes: float
@@ -79,7 +84,8 @@ class Investigator:
     always_replays: bool
     faults: int = 0
     incidents: list[Incident] = field(default_factory=list)
-    compiled_note: str | None = None  # what a report should say of its ranges, if it is compiled
+    compiled_note: str | None = None
+    """What a report says about the scans of a compiled model. It is None for an eager one."""
 
     @property
     def will_save(self) -> bool:
@@ -92,9 +98,10 @@ class Investigator:
         incident_data: IncidentData,
         ranks: RankGroup | None,
     ) -> Incident | None:
-        """None if it is harmless after all. `replay` may be the reason why there is none.
+        """Replay the fault, and return the finished incident, or None if it turns out harmless.
 
-        With `ranks` they all call this, and all get the incident of the one where it arose.
+        `replay` runs the replay, or is a string that says why there is none. With `ranks`, every
+        rank must call this, and all get the incident of the rank where the fault originated.
         """
         within_cap = self.faults < self.max_incidents
         if not (within_cap or self.always_replays or incident.phase == "optimizer"):
@@ -104,59 +111,65 @@ class Investigator:
             incident = replace(incident, verdict="skipped", details=details)
         else:
             try:
-                finding = replay()
-            except Exception as error:  # nothing may take the place of the fault
-                finding = ReplayResult(failure=describe_failure(error))
-            if not incident_data.was_sampled and finding.origin and finding.readings:
-                incident = _with_replayed_ranges(incident, finding.readings, incident_data)
-            incident = _conclude(incident, finding)
-            incident_data.recordings = finding.recordings or incident_data.recordings
-            incident_data.batch = finding.batch or incident_data.batch
-            if finding.unsaved_step:
-                incident = with_note(incident, finding.unsaved_step)
-                incident.details["unsaved_step"] = finding.unsaved_step
+                result = replay()
+            except Exception as error:  # A failure of the replay must not hide the fault.
+                result = ReplayResult(failure=describe_failure(error))
+            if not incident_data.was_sampled and result.origin and result.readings:
+                incident = _with_replayed_ranges(incident, result.readings, incident_data)
+            incident = _conclude(incident, result)
+            incident_data.recordings = result.recordings or incident_data.recordings
+            incident_data.batch = result.batch or incident_data.batch
+            if result.unsaved_step:
+                incident = with_note(incident, result.unsaved_step)
+                incident.details["unsaved_step"] = result.unsaved_step
         if (lockstep := incident_data.lockstep) is not None:
             lockstep.finish()
         if ranks is not None:
-            incident = _choose(ranks.share(incident))
+            incident = _best_of_ranks(ranks.share(incident))
             if lockstep is not None and lockstep.has_failed and incident_data.layout.shards_weights:
                 incident = with_note(incident, _BROKEN_OFF)
                 incident.details["cannot_go_on"] = True
-        # Only an exception's words have pointed to such a value, so the replay has to confirm it.
+        # An unnamed value is known only from an exception's message, so the replay must confirm it.
         is_unconfirmed = incident.damage == [Damage("value", "")] and incident.verdict != "found"
         if is_unconfirmed or not incident.damage:
             return None
         if self.compiled_note is not None:
-            is_clean = incident.verdict == "clean"
-            incident = with_note(incident, CLEAN_EAGER_REPLAY) if is_clean else incident
+            if incident.verdict == "clean":
+                incident = with_note(incident, CLEAN_EAGER_REPLAY)
             incident = with_note(incident, self.compiled_note)
         incident = replace(
             incident, details=incident.details | provenance_of(self.model_index.model)
         )
         self.faults += 1
         if within_cap:
-            incident = self.save(incident, incident_data, ranks) if self.out else incident
+            if self.out:
+                incident = self.save(incident, incident_data, ranks)
             self.incidents.append(incident)
-        is_seen = within_cap or self.always_replays
-        if incident.path is None and incident.rank == own_rank() and is_seen:
-            with suppress(RuntimeError):  # There may be no room for the copy.
+        reaches_user = within_cap or self.always_replays
+        if incident.path is None and incident.rank == own_rank() and reaches_user:
+            # There is no folder to read the batch from, so fill the cached property now.
+            with suppress(RuntimeError):  # The copy may run out of memory.
                 vars(incident)["batch"] = as_batch(copy_batch(incident_data.batch, CPU))
         return incident
 
     def warn(self, incident: Incident, action: str = "") -> None:
+        """Warn on the first rank. `action` is a sentence on what was done about the fault."""
         if incident.details.get("first_rank", own_rank()) != own_rank():
-            return  # They all have the same incident.
+            return  # Every rank has the same incident.
         beyond = self.faults - self.max_incidents
         if beyond <= 0:
             warn_user(f"{action}{incident}")
-        elif beyond.bit_count() == 1:  # ever more rarely
+        elif beyond.bit_count() == 1:  # Beyond max_incidents, only powers of two warn.
             text = f"{action}{incident.headline} That makes {self.faults} faults."
             warn_user(text)
 
     def save(
         self, incident: Incident, incident_data: IncidentData, ranks: RankGroup | None
     ) -> Incident:
-        """With `ranks` they all call this. If it fails, the incident gets a note and no path."""
+        """Save the incident. If that fails, the incident gets a note and no path.
+
+        With `ranks`, every rank must call this, but only the incident's own rank writes.
+        """
         assert self.out is not None
         # After a replay that broke off, the ranks' wrappers would make different collectives.
         may_gather = ranks is not None and not incident.details.get("cannot_go_on")
@@ -165,7 +178,8 @@ class Investigator:
                 weights = choose_weights(
                     self.model_index, incident_data.layout, self.max_weight_bytes, may_gather
                 )
-                incident = with_note(incident, weights.note) if weights.note else incident
+                if weights.note:
+                    incident = with_note(incident, weights.note)
                 incident_data.weights = weights
             if incident.rank == own_rank():
                 incident = save_incident(incident, incident_data, self.model_index, self.out)
@@ -173,13 +187,14 @@ class Investigator:
             incident = with_note(incident, f"It could not be saved: {describe_failure(error)}")
         if ranks is None:
             return incident
-        return next(one for rank, one in ranks.share((own_rank(), incident)) if rank == one.rank)
+        by_rank = ranks.share((own_rank(), incident))
+        return next(saved for rank, saved in by_rank if rank == saved.rank)
 
 
 def _with_replayed_ranges(
     incident: Incident, readings: Readings, incident_data: IncidentData
 ) -> Incident:
-    """The replay has repeated the fault, so its ranges stand in for those of a sample."""
+    """Use the replay's ranges for a step that was not sampled, as the replay repeated its fault."""
     incident_data.history = [
         *incident_data.history,
         StepRanges(incident.step, readings.ranges.outputs),
@@ -191,31 +206,39 @@ def _with_replayed_ranges(
     return replace(incident, phase="forward", module=readings.forward.module, file=None, line=None)
 
 
-def _conclude(incident: Incident, finding: ReplayResult) -> Incident:
-    origin, targets = finding.origin, {target for target, _ in incident.damage}
+def _conclude(incident: Incident, result: ReplayResult) -> Incident:
+    """Apply the replay's result to the incident. An empty `damage` then means it was harmless."""
+    origin = result.origin
+    targets = {target for target, _ in incident.damage}
     if origin is not None and origin.origin_kind is OriginKind.INTENDED_INF:
-        if targets <= {"buffer", "optimizer state"}:  # such as a running minimum that was reset
+        if targets <= {"buffer", "optimizer state"}:  # A running minimum may be reset to inf.
             return replace(incident, damage=[])
-        if finding.target == "buffer":
-            finding = ReplayResult()
+        if result.target == "buffer":
+            result = ReplayResult()
     if origin is None and incident.phase == "input":
-        return incident  # a bad weight that this batch did not use
+        return incident  # A weight is non-finite, but this batch did not use it.
     was_made_outside = incident.file is not None or targets == {"value"}
-    if origin is None and finding.failure is None and was_made_outside:
+    if origin is None and result.failure is None and was_made_outside:
         return replace(incident, verdict="outside", module=None)
-    return with_finding(incident, finding)
+    return with_replay_result(incident, result)
 
 
-def _choose(incidents: Sequence[Incident]) -> Incident:
-    """The rank that has the best explanation, or failing that the earliest sign of it."""
+def _best_of_ranks(incidents: Sequence[Incident]) -> Incident:
+    """Choose the rank's incident with the best explanation, or else with the earliest phase."""
 
-    def order(one: Incident) -> tuple[int, ...]:
-        # A replay that fails by itself, while the others are only cut short, marks the odd rank.
-        has_failed = one.verdict == "failed" and CUT_SHORT not in one.details["reason"]
-        signs = not has_failed, _PHASES.index(one.phase), one.module is None
-        return not one.damage, one.verdict != "found", *signs
+    def order(incident: Incident) -> tuple[int, ...]:
+        # If one replay failed by itself and the others were only cut short, suspect that rank.
+        has_failed = incident.verdict == "failed" and CUT_SHORT not in incident.details["reason"]
+        return (
+            not incident.damage,
+            incident.verdict != "found",
+            not has_failed,
+            _PHASES.index(incident.phase),
+            incident.module is None,
+        )
 
     best = min(incidents, key=order)
-    damage = list(dict.fromkeys(entry for one in (best, *incidents) for entry in one.damage))
+    entries = (entry for incident in (best, *incidents) for entry in incident.damage)
+    damage = list(dict.fromkeys(entries))
     ranks = {"ranks": len(incidents), "first_rank": incidents[0].rank}
     return replace(best, damage=damage, details=best.details | ranks)

@@ -1,4 +1,4 @@
-"""One self-contained HTML page, of an incident or of a healthy run."""
+"""Renders the self-contained HTML page of an incident, or of a healthy run."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,15 @@ from pystate._common.pages import render_page
 from pystate._common.text import dtype_name
 from pystate.monitor._incidents.charts import charts_of
 from pystate.monitor._incidents.incident import Incident, advice_for
-from pystate.monitor._incidents.summary import overall
+from pystate.monitor._incidents.summary import merge_ranges
 from pystate.monitor._live.damage import describe_damage
 from pystate.monitor._live.step_scans import Range, StepRanges
 
 REPORT = "report.html"
-_MOST_STEPS, _ROWS_IN_VIEW, _MOST_ROWS = 64, 40, 2500
-_LOWEST, _HIGHEST = -3, 6  # the orders of magnitude that have a colour of their own
+_MAX_STEPS = 64
+_ROWS_IN_VIEW = 40  # Further rows are folded away.
+_MAX_ROWS = 2500
+_MIN_ORDER, _MAX_ORDER = -3, 6  # Each order of magnitude in this range has a colour of its own.
 _WIDTH, _HEIGHT = 720, 200
 
 
@@ -27,24 +29,29 @@ def render(
     curves: dict[str, Any] | None = None,
     notes: Sequence[str] = (),
 ) -> str:
-    steps = list(history)[:: -max(1, math.ceil(len(history) / _MOST_STEPS))][::-1]
-    ranges = overall(one.outputs for one in steps)
-    by_concern = sorted(ranges, key=lambda name: -ranges[name].max_finite)
-    subject = (
-        incident.module if incident and incident.module in ranges else next(iter(by_concern), None)
-    )
-    chosen = list(dict.fromkeys([subject, *by_concern]))
-    in_view, folded = set(chosen[:_ROWS_IN_VIEW]), set(chosen[_ROWS_IN_VIEW:_MOST_ROWS])
+    """Return the page's HTML. `incident` is None for a healthy run."""
+    # A long history is thinned out from its end, so that the latest step is always shown.
+    stride = max(1, math.ceil(len(history) / _MAX_STEPS))
+    steps = list(history)[::-stride][::-1]
+    ranges = merge_ranges(sample.outputs for sample in steps)
+    largest_first = sorted(ranges, key=lambda name: -ranges[name].max_finite)
+    # The subject is the module that gets a chart of its own.
+    subject = next(iter(largest_first), None)
+    if incident and incident.module in ranges:
+        subject = incident.module
+    chosen = list(dict.fromkeys([subject, *largest_first]))
+    in_view = set(chosen[:_ROWS_IN_VIEW])
+    folded = set(chosen[_ROWS_IN_VIEW:_MAX_ROWS])
 
     def rows(names: set[Any]) -> list[Any]:
         return [
-            (name, ranges[name].max_finite, [_shade(one.outputs.get(name)) for one in steps])
+            (name, ranges[name].max_finite, [_shade(sample.outputs.get(name)) for sample in steps])
             for name in ranges
             if name in names
         ]
 
     backward = incident is not None and incident.phase == "backward"
-    tables = [(one.step, one.gradients if backward else one.outputs) for one in steps]
+    tables = [(sample.step, sample.gradients if backward else sample.outputs) for sample in steps]
     details = incident.details if incident else {}
     return render_page(
         Path(__file__).with_name("report.html"),
@@ -53,37 +60,38 @@ def render(
         damage=incident and describe_damage(incident.damage),
         advice=incident and advice_for(incident),
         notes=[*details.get("divergence", ()), *details.get("notes", ()), *notes],
-        steps=[one.step for one in steps],
+        steps=[sample.step for sample in steps],
         in_view=rows(in_view),
         folded=rows(folded),
-        left_out=max(0, len(ranges) - _MOST_ROWS),
-        orders=range(_LOWEST, _HIGHEST + 1),
+        left_out=max(0, len(ranges) - _MAX_ROWS),
+        orders=range(_MIN_ORDER, _MAX_ORDER + 1),
         subject=subject,
         charted="gradient" if backward else "output",
         chart=_chart([(step, table[subject]) for step, table in tables if subject in table]),
     )
 
 
-def _shade(one: Range | None) -> str:
-    if one is None:
+def _shade(span: Range | None) -> str:
+    """The CSS class of a cell: "n" for not scanned, "x" for non-finite, or else its magnitude's."""
+    if span is None:
         return "n"
-    if one.nonfinite:
+    if span.nonfinite:
         return "x"
-    order = math.floor(math.log10(one.max_finite)) if one.max_finite else _LOWEST
-    return f"c{min(max(order, _LOWEST), _HIGHEST) - _LOWEST}"
+    order = math.floor(math.log10(span.max_finite)) if span.max_finite else _MIN_ORDER
+    return f"c{min(max(order, _MIN_ORDER), _MAX_ORDER) - _MIN_ORDER}"
 
 
 def _chart(series: list[tuple[int, Range]]) -> dict[str, Any] | None:
-    """The largest magnitude over the steps, on a logarithmic axis up to the dtype's limit."""
+    """Plot the largest magnitude over the steps, on a logarithmic axis up to the dtype's limit."""
     if not series:
         return None
-    dtype, (first, last) = series[-1][1].dtype, (series[0][0], series[-1][0])
+    first, _ = series[0]
+    last, last_span = series[-1]
+    dtype = last_span.dtype
     limit = torch.finfo(dtype).max
-    highs = [one.max_finite for _, one in series if one.max_finite]
-    bottom, top = (
-        math.floor(math.log10(min([*highs, 1]))) - 0.3,
-        math.log10(max([limit, *highs])) + 0.3,
-    )
+    highs = [span.max_finite for _, span in series if span.max_finite]
+    bottom = math.floor(math.log10(min([*highs, 1]))) - 0.3
+    top = math.log10(max([limit, *highs])) + 0.3
 
     def height(value: float) -> float:
         order = math.log10(value) if value else bottom
@@ -92,11 +100,11 @@ def _chart(series: list[tuple[int, Range]]) -> dict[str, Any] | None:
     points = [
         {
             "x": round(_WIDTH * (step - first) / max(1, last - first), 1),
-            "y": height(limit if one.nonfinite and not one.max_finite else one.max_finite),
+            "y": height(limit if span.nonfinite and not span.max_finite else span.max_finite),
             "step": step,
-            "range": one,
+            "range": span,
         }
-        for step, one in series
+        for step, span in series
     ]
     orders = range(math.ceil(bottom), math.floor(top) + 1, math.ceil((top - bottom) / 6))
     ticks = [(f"1e{order}", height(10.0**order)) for order in orders]

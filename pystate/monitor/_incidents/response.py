@@ -1,4 +1,4 @@
-"""What `on_fault` does about an incident, and how an update is dropped."""
+"""Responds to an incident as `on_fault` says: raises, drops the update, or warns."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -16,16 +16,20 @@ _DROPPED_MARK = "_update_was_dropped"
 
 
 def take_dropped_mark(optimizer: Any) -> bool:
-    """Whether any watch has dropped an update of this optimizer since this was last asked."""
+    """Return whether a watch has dropped an update of this optimizer, and clear that mark."""
     return bool(vars(optimizer).pop(_DROPPED_MARK, False))
 
 
 class Response:
+    """Carries out `on_fault`, and counts the dropped updates against `max_skips`."""
+
     def __init__(
         self, on_fault: OnFault, max_skips: int | None, investigator: Investigator
     ) -> None:
-        self.max_skips, self.dropped = max_skips, 0
-        self._on_fault, self._investigator = on_fault, investigator
+        self.max_skips = max_skips
+        self.dropped = 0
+        self._on_fault = on_fault
+        self._investigator = investigator
         self._model_index: ModelIndex = investigator.model_index
         self._dropped_in_a_row: Counter[WatchedOptimizer] = Counter()
 
@@ -39,6 +43,7 @@ class Response:
         return f"No more updates may be dropped in a row, as max_skips is {self.max_skips}."
 
     def drop_step(self, watched: WatchedOptimizer, buffers: SavedBuffers | None) -> None:
+        """Cancel the coming update, and put the buffers back as they were before the step."""
         watched.drop_update()
         setattr(watched.optimizer, _DROPPED_MARK, True)
         if buffers is not None:
@@ -49,15 +54,17 @@ class Response:
     def to_fault_in_step(
         self, incident: Incident, watched: WatchedOptimizer | None, buffers: SavedBuffers | None
     ) -> bool:
-        """Raise, skip or warn. Returns whether an update is about to apply the fault."""
-        poisoned = [name for target, name in incident.damage if target == "buffer"]
-        cannot_skip = any(target == "weight" for target, _ in incident.damage) or (
-            buffers is not None and not set(poisoned).isdisjoint(buffers.left_out)
+        """Raise, skip or warn. Return whether the update goes ahead in spite of the fault."""
+        damaged_buffers = [name for target, name in incident.damage if target == "buffer"]
+        cannot_skip = (
+            any(target == "weight" for target, _ in incident.damage)
+            or (buffers is not None and not set(damaged_buffers).isdisjoint(buffers.left_out))
+            or (watched is not None and not watched.can_stop_update)
         )
-        cannot_skip |= watched is not None and not watched.can_stop_update
-        # The incident carries the reason, so that a rank that has joined learns of it too.
+        # The incident carries the reason, so that a rank that waits in Join learns of it too.
         if self._on_fault == "skip" and (reason := incident.details.get("cannot_skip")):
-            incident, cannot_skip = with_note(incident, reason), True
+            incident = with_note(incident, reason)
+            cannot_skip = True
         must_stop = self._on_fault == "raise" or incident.details.get("cannot_go_on")
         if must_stop or (self._on_fault == "skip" and cannot_skip):
             if watched is not None:
@@ -68,23 +75,24 @@ class Response:
             return watched is not None
 
         if buffers is not None:
-            restore_buffers(self._model_index, buffers.by_name, poisoned)
+            restore_buffers(self._model_index, buffers.by_name, damaged_buffers)
         action = ""
         if watched is not None:
             self.drop_step(watched, buffers)
             streak = self._dropped_in_a_row[watched]
-            action = f"The update was dropped{f', {streak} in a row now' if streak > 1 else ''}. "
+            in_a_row = f", {streak} in a row now" if streak > 1 else ""
+            action = f"The update was dropped{in_a_row}. "
         self._investigator.warn(incident, action)
         return False
 
     def to_exception(self, incident: Incident, buffers: SavedBuffers | None) -> None:
-        """The user may catch it and go on."""
+        """With "skip", restore the damaged buffers: the user may catch the exception and go on."""
         if self._on_fault == "skip" and buffers is not None:
-            poisoned = [name for target, name in incident.damage if target == "buffer"]
-            restore_buffers(self._model_index, buffers.by_name, poisoned)
+            damaged_buffers = [name for target, name in incident.damage if target == "buffer"]
+            restore_buffers(self._model_index, buffers.by_name, damaged_buffers)
 
     def to_fault_in_update(self, incident: Incident) -> None:
-        """It cannot be undone, so "skip" raises too."""
+        """Raise or warn. An update cannot be undone, so "skip" raises too."""
         if self._on_fault != "warn":
             raise NonFiniteError(incident)
         self._investigator.warn(incident)

@@ -1,4 +1,4 @@
-"""Replays the step that an incident's folder holds."""
+"""Loads the step that is saved in an incident's folder, and replays it on the user's model."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,16 +27,18 @@ _NO_CALL = "the incident holds no call of the model."
 
 
 class SavedReplay(NamedTuple):
-    finding: ReplayResult
+    """The result of replaying a saved step, with notes for the report."""
+
+    result: ReplayResult
     notes: list[str]
     other_weights: str | None = None
-    """A sentence, if the weights are not known to be the incident's."""
+    """A warning for the report, if the model's weights are not known to be the incident's."""
 
 
 def read_step(folder: Path) -> dict[str, Any]:
     saved: dict[str, Any] = read_archive(folder, "step", read_index(folder)["checksums"])
     if "batch" not in saved:  # Format 1 does not say in which call the fault arose.
-        calls = [(one["args"], one["kwargs"]) for one in saved["recordings"]]
+        calls = [(call["args"], call["kwargs"]) for call in saved["recordings"]]
         saved["batch"] = calls[-1] if calls else None
     return saved
 
@@ -48,7 +50,8 @@ def replay_saved(
     step: Callable[..., Any] | None,
     optimizer: Optimizer | None,
 ) -> SavedReplay:
-    saved, model_index = read_step(folder), ModelIndex(model, hides_parallel=True)
+    saved = read_step(folder)
+    model_index = ModelIndex(model, hides_parallel=True)
     if saved["update"] is not None:
         if optimizer is None:
             raise ValueError(
@@ -57,23 +60,25 @@ def replay_saved(
         update = Update(**copy_batch(saved["update"], _device_of(model_index)))
         return SavedReplay(replay_update(model_index, optimizer, update), [])
 
-    own_name, recordings = _own_names(model_index), _recordings_in(saved, model_index, step)
+    wrapped_names = _wrapped_names(model_index)
+    recordings = _recordings_in(saved, model_index, step)
     notes = []
-    if step is not None and all(one.function is not step for one in recordings):
+    if step is not None and all(call.function is not step for call in recordings):
         notes.append("step was not used: the incident holds no call of a step function.")
     if not recordings:
         return SavedReplay(ReplayResult(failure=_NO_CALL), notes)
-    damage = [one for one in damage if one.target != "buffer"]
-    damage += [Damage("buffer", own_name.get(name, name)) for name in saved["poisoned"]]
-    extra = [p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]]
+    damage = [entry for entry in damage if entry.target != "buffer"]
+    damage += [Damage("buffer", wrapped_names.get(name, name)) for name in saved["poisoned"]]
+    groups = optimizer.param_groups if optimizer else ()
+    parameters = [parameter for group in groups for parameter in group["params"]]
     with with_saved_weights(model_index, folder, read_index(folder)["checksums"]) as other_weights:
         return SavedReplay(
-            replay_step(model_index, recordings, damage, extra), notes, other_weights
+            replay_step(model_index, recordings, damage, parameters), notes, other_weights
         )
 
 
 def rerun_saved(folder: Path, model: nn.Module) -> tuple[Rerun, str | None]:
-    """For a step in which all is finite. The sentence is that of `SavedReplay.other_weights`."""
+    """Rerun a saved spike or capture. The second result is as `SavedReplay.other_weights`."""
     model_index = ModelIndex(model, hides_parallel=True)
     recordings = _recordings_in(read_step(folder), model_index, None)
     with with_saved_weights(model_index, folder, read_index(folder)["checksums"]) as other_weights:
@@ -84,8 +89,8 @@ def _device_of(model_index: ModelIndex) -> torch.device:
     return min(model_index.devices(), key=str, default=torch.device("cpu"))
 
 
-def _own_names(model_index: ModelIndex) -> dict[str, str]:
-    """By the names without any wrapper's, which are those that an incident holds."""
+def _wrapped_names(model_index: ModelIndex) -> dict[str, str]:
+    """Map the names that an incident stores, which lack wrapper prefixes, to this model's names."""
     names = [*model_index.names.values(), *model_index.buffers()]
     return {model_index.plain_name(name): name for name in reversed(names)}
 
@@ -93,24 +98,22 @@ def _own_names(model_index: ModelIndex) -> dict[str, str]:
 def _recordings_in(
     saved: dict[str, Any], model_index: ModelIndex, step: Callable[..., Any] | None
 ) -> list[RecordedCall]:
-    own_name, device = _own_names(model_index), _device_of(model_index)
-    return [
-        _revive(
-            renamed(from_stored_fields(one), lambda n: own_name.get(n, n)),
-            model_index,
-            step,
-            device,
-        )
-        for one in saved["recordings"]
-    ]
+    wrapped_names = _wrapped_names(model_index)
+    device = _device_of(model_index)
+    recordings = []
+    for fields in saved["recordings"]:
+        recording = renamed(from_stored_fields(fields), lambda name: wrapped_names.get(name, name))
+        recordings.append(_bind_call(recording, model_index, step, device))
+    return recordings
 
 
-def _revive(
+def _bind_call(
     recording: RecordedCall,
     model_index: ModelIndex,
     step: Callable[..., Any] | None,
     device: torch.device,
 ) -> RecordedCall:
+    """Give a saved call its function (a saved tape, `step` or a module) and its device."""
     takes_step = recording.module is None and not recording.is_whole_step
     if isinstance(recording.tape, dict) and not (takes_step and step is not None):
         return replace(recording, function=from_data(recording.tape, model_index, device))

@@ -28,6 +28,8 @@ from pystate.monitor._stacks.layout import StackLayout
 
 @dataclass
 class IncidentData:
+    """What is saved beside an incident's fields, and what the ranks need in order to save it."""
+
     recordings: Sequence[RecordedCall] = ()
     batch: tuple[Any, Any] | None = None
     update: Update | None = None
@@ -42,20 +44,28 @@ class IncidentData:
 def save_incident(
     incident: Incident, incident_data: IncidentData, model_index: ModelIndex, out: Path
 ) -> Incident:
-    plain, curves = model_index.plain_name, incident_data.curves.as_data()
+    """Write a new folder inside `out` atomically, and return the incident with its `path` set."""
+    plain_name = model_index.plain_name
+    curves = incident_data.curves.as_data()
     content = {
         "step": {
             "recordings": [
-                to_stored_fields(renamed(replace(one, function=None), plain))
-                for one in incident_data.recordings
+                to_stored_fields(renamed(replace(call, function=None), plain_name))
+                for call in incident_data.recordings
             ],
             "batch": incident_data.batch,
             "update": incident_data.update,
-            "poisoned": [plain(name) for target, name in incident.damage if target == "buffer"],
+            "poisoned": [
+                plain_name(name) for target, name in incident.damage if target == "buffer"
+            ],
         },
         "history": [
-            {"step": one.step, "outputs": _rows(one.outputs), "gradients": _rows(one.gradients)}
-            for one in incident_data.history
+            {
+                "step": sample.step,
+                "outputs": _ranges_to_rows(sample.outputs),
+                "gradients": _ranges_to_rows(sample.gradients),
+            }
+            for sample in incident_data.history
         ],
         "curves": curves,
     }
@@ -81,12 +91,15 @@ def save_incident(
 
 
 def rebuild_report(path: str | os.PathLike[str]) -> Path:
+    """Write the HTML page of a saved incident again, and return the page's path."""
     incident = load_incident(path)
     assert incident.path is not None
     checksums = read_index(incident.path)["checksums"]
     history = [
-        StepRanges(one["step"], _ranges(one["outputs"]), _ranges(one["gradients"]))
-        for one in read_archive(incident.path, "history", checksums)
+        StepRanges(
+            sample["step"], _rows_to_ranges(sample["outputs"]), _rows_to_ranges(sample["gradients"])
+        )
+        for sample in read_archive(incident.path, "history", checksums)
     ]
     has_curves = "curves.json" in checksums  # Format 1 has none.
     curves = read_archive(incident.path, "curves", checksums) if has_curves else None
@@ -95,7 +108,38 @@ def rebuild_report(path: str | os.PathLike[str]) -> Path:
 
 
 def load_incident(path: str | os.PathLike[str]) -> Incident:
-    """Read the folder of an incident. Nothing in it can run code."""
+    """Load an incident, a spike or a capture that `watch` has saved.
+
+    The folder holds no pickles, so loading it cannot run code. The batch and the weights are loaded
+    later, by `Incident.batch` and `Incident.replay`.
+
+    Args:
+        path: The incident's folder, such as "incidents/step-000007-rank-0", or the incident.json
+            in it.
+
+    Returns:
+        The `Incident`.
+
+    Raises:
+        FileNotFoundError: The folder has no incident.json.
+        ValueError: A file is damaged, or has a newer format than this release can read.
+
+    Example:
+        >>> import torch
+        >>> import pystate
+        >>> model = torch.nn.Linear(2, 1)
+        >>> _ = torch.nn.init.constant_(model.weight, 1e30)
+        >>> try:
+        ...     with pystate.watch(model, out="incidents"):
+        ...         output = model(torch.full((1, 2), 1e30))
+        ... except pystate.NonFiniteError:
+        ...     pass
+        >>> incident = pystate.load_incident("incidents/step-000000-rank-0")
+        >>> incident.batch
+        tensor([[1.0000e+30, 1.0000e+30]])
+        >>> incident.replay(torch.nn.Linear(2, 1)).headline  # This loads the saved weights.
+        'Step 0: overflow in aten.addmm.default, in the model.'
+    """
     folder = Path(path).absolute()
     folder = folder.parent if folder.name == INDEX else folder
     index = read_index(folder)
@@ -103,9 +147,9 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
     return Incident(**{name: index[name] for name in INCIDENT_FIELDS}, path=folder)
 
 
-def _rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:
-    return {name: [*one[:3], dtype_name(one.dtype)] for name, one in ranges.items()}
+def _ranges_to_rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: [*span[:3], dtype_name(span.dtype)] for name, span in ranges.items()}
 
 
-def _ranges(rows: dict[str, list[Any]]) -> dict[str, Range]:
+def _rows_to_ranges(rows: dict[str, list[Any]]) -> dict[str, Range]:
     return {name: Range._make([*row[:3], getattr(torch, row[3])]) for name, row in rows.items()}

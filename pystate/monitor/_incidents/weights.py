@@ -1,4 +1,4 @@
-"""An incident's weights: those that it holds, and a fingerprint of those that it does not."""
+"""Saves and loads an incident's weights. A weight that is not saved leaves a fingerprint."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -24,46 +24,65 @@ _FROZEN_FILES = "frozen.json", "frozen.safetensors"
 
 @dataclass
 class Weights:
-    """By their names without any wrapper's. A quantised weight is held as its parts."""
+    """The weights of an incident, by their names without wrapper prefixes.
+
+    A quantised weight is held as the plain tensors that it consists of.
+    """
 
     trainable_names: list[str]
     trainable: dict[str, Tensor] = field(default_factory=dict)
     frozen: dict[str, Tensor] = field(default_factory=dict)
     left_out: dict[str, Tensor | None] = field(default_factory=dict)
-    """None stands for one that is sharded."""
+    """The weights that only get a fingerprint. A sharded weight has None here, and gets none."""
     note: str | None = None
 
 
 def choose_weights(
     model_index: ModelIndex, layout: StackLayout, max_bytes: float, may_gather: bool
 ) -> Weights:
-    """With `may_gather` and a sharded model, every rank has to call it."""
-    own, sharded = model_index.parameters(), layout.full_weights(model_index)
-    offers = {name: _as_it_is(one) for name, one in own.items()} | sharded
-    weights = {model_index.plain_name(name): one for name, one in offers.items() if one is not None}
-    trainable = {name: one for name, one in weights.items() if one.is_trainable}
-    chosen, note = weights, None
+    """Choose what fits `max_bytes`: all weights, the trainable ones, or none.
+
+    With `may_gather` and a sharded model, every rank must call this.
+    """
+    parameters = model_index.parameters()
+    sharded = layout.full_weights(model_index)
+    available = {name: _as_full_weight(weight) for name, weight in parameters.items()} | sharded
+    weights = {
+        model_index.plain_name(name): weight
+        for name, weight in available.items()
+        if weight is not None
+    }
+    trainable = {name: weight for name, weight in weights.items() if weight.is_trainable}
+    chosen = weights
+    note = None
     if sharded and not may_gather:
-        chosen, note = {}, "The weights are sharded, so not saved."
+        chosen = {}
+        note = "The weights are sharded, so not saved."
     elif _bytes_of(weights) > max_bytes:
         chosen = trainable if _bytes_of(trainable) <= max_bytes else {}
         what = "only the trainable ones were" if chosen else "not"
         note = f"The weights are over max_weight_bytes, so {what} saved."
     result = Weights(list(trainable), note=note)
-    whole = {model_index.plain_name(name) for name in own if name not in sharded}
-    for name, one in weights.items():
+    unsharded = {model_index.plain_name(name) for name in parameters if name not in sharded}
+    for name, weight in weights.items():
         if name in chosen:
-            table = result.trainable if one.is_trainable else result.frozen
-            table |= plain_parts(name, one.fetch())
+            table = result.trainable if weight.is_trainable else result.frozen
+            table |= plain_parts(name, weight.fetch())
+        elif name in unsharded:
+            result.left_out |= plain_parts(name, weight.fetch())
         else:
-            result.left_out |= plain_parts(name, one.fetch()) if name in whole else {name: None}
+            result.left_out[name] = None
     return result
 
 
 def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str | None]:
-    """Returns the files' checksums, and a digest by which later incidents know the frozen ones."""
+    """Write the weights. Return the files' checksums, and a digest of the frozen weights.
+
+    A later incident with the same digest links to the frozen files instead of writing them again.
+    """
     facts = {"trainable": weights.trainable_names, "fingerprints": _fingerprints(weights.left_out)}
-    checksums, digest = write_archive(folder, "parameters", facts), None
+    checksums = write_archive(folder, "parameters", facts)
+    digest = None
     if weights.trainable:
         checksums |= write_archive(folder, "weights", weights.trainable, keeps_sparse=True)
     if weights.frozen:
@@ -79,56 +98,68 @@ def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str |
 def with_saved_weights(
     model_index: ModelIndex, folder: Path, checksums: Mapping[str, int]
 ) -> Iterator[str | None]:
-    """Load them for good. Inside, the same ones are trainable as then.
+    """Load the saved weights into the model, where they stay after the block.
 
-    Yields a sentence if the model's weights are not known to be those of the incident.
+    Inside the block, `requires_grad` is as it was in the original run. The block gets a warning for
+    the report if the model's weights are not known to be the incident's, and otherwise None.
     """
-    own = {model_index.plain_name(name): one for name, one in model_index.parameters().items()}
+    weights = {
+        model_index.plain_name(name): weight for name, weight in model_index.parameters().items()
+    }
     saved: dict[str, Tensor] = {}
     facts: dict[str, Any] = {"trainable": None, "fingerprints": None}  # Format 1 has neither.
     for name in ("weights", "frozen"):
-        saved |= read_archive(folder, name, checksums) if f"{name}.json" in checksums else {}
+        if f"{name}.json" in checksums:
+            saved |= read_archive(folder, name, checksums)
     if "parameters.json" in checksums:
         facts = read_archive(folder, "parameters", checksums)
     fingerprints = facts["fingerprints"]
-    is_whole = not fingerprints if fingerprints is not None else bool(saved)
-    parts = {n: x for name, one in own.items() for n, x in plain_parts(name, one).items()}
-    _load({name: one for name, one in parts.items() if is_whole or name in saved}, saved)
+    has_all_weights = not fingerprints if fingerprints is not None else bool(saved)
+    parts: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        parts |= plain_parts(name, weight)
+    _load({name: part for name, part in parts.items() if has_all_weights or name in saved}, saved)
 
-    doubt = None
-    if not is_whole:
-        doubt = _compare({n: x for n, x in parts.items() if n not in saved}, fingerprints)
-    flags = {one: one.requires_grad for one in own.values()}
+    mismatch = None
+    if not has_all_weights:
+        unsaved = {name: part for name, part in parts.items() if name not in saved}
+        mismatch = _describe_mismatch(unsaved, fingerprints)
+    flags = {weight: weight.requires_grad for weight in weights.values()}
     try:
         if facts["trainable"] is not None:
             trainable = set(facts["trainable"])
-            for name, one in own.items():
-                one.requires_grad_(name in trainable and (one.is_floating_point() or flags[one]))
-        yield doubt
+            for name, weight in weights.items():
+                can_train = weight.is_floating_point() or flags[weight]
+                weight.requires_grad_(name in trainable and can_train)
+        yield mismatch
     finally:
-        for one, flag in flags.items():
-            one.requires_grad_(flag)
+        for weight, flag in flags.items():
+            weight.requires_grad_(flag)
 
 
-def _load(own: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    for name in {**own, **saved}:
+def _load(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    """Copy `saved` into `weights`, after checking that all names, dtypes and shapes match."""
+    for name in {**weights, **saved}:
         ours, theirs = (
-            f"{one[name].dtype} {list(one[name].shape)}" if name in one else "absent"
-            for one in (own, saved)
+            f"{table[name].dtype} {list(table[name].shape)}" if name in table else "absent"
+            for table in (weights, saved)
         )
         if ours != theirs:
             raise ValueError(f"{name} is {ours} in this model, but {theirs} in the incident's.")
     with torch.no_grad():
-        for name, parameter in own.items():
+        for name, parameter in weights.items():
             parameter.copy_(saved[name])
 
 
-def _compare(own: dict[str, Tensor], theirs: dict[str, str | None] | None) -> str | None:
+def _describe_mismatch(
+    unsaved: dict[str, Tensor], theirs: dict[str, str | None] | None
+) -> str | None:
+    """Compare the unsaved weights with the incident's fingerprints. Return None if all match."""
     used = "They were not saved, so the model's own were used."
     unknown = f"These may be other weights than the incident's. {used}"
     if theirs is None:
         return unknown
-    ours = _fingerprints(own)
+    ours = _fingerprints(unsaved)
     pairs = {name: {ours.get(name, "absent"), theirs.get(name, "absent")} for name in theirs | ours}
     if differing := [name for name, pair in pairs.items() if len(pair - {None}) == 2]:
         return f"These are other weights than the incident's, in {listing(differing, 2)}. {used}"
@@ -136,12 +167,15 @@ def _compare(own: dict[str, Tensor], theirs: dict[str, str | None] | None) -> st
 
 
 def _fingerprints(weights: Mapping[str, Any]) -> dict[str, str | None]:
-    """It is None for a weight whose bytes cannot be read, such as a shard."""
-    return {name: fingerprint(one) if has_memory(one) else None for name, one in weights.items()}
+    """Fingerprint each weight. One whose bytes cannot be read, such as a shard, gets None."""
+    return {
+        name: fingerprint(weight) if has_memory(weight) else None
+        for name, weight in weights.items()
+    }
 
 
 def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
-    """Share the files of an incident beside this one."""
+    """Hard-link the frozen weights of a sibling incident with this digest, if there is one."""
     for other in sorted(folder.parent.glob("*-rank-*"), reverse=True):
         with suppress(OSError, ValueError, KeyError):
             if (index := read_index(other)).get("frozen_digest") == digest:
@@ -153,9 +187,9 @@ def _link_frozen(digest: str, folder: Path) -> dict[str, int] | None:
 
 
 def _bytes_of(weights: dict[str, FullWeight]) -> int:
-    return sum(one.nbytes for one in weights.values())
+    return sum(weight.nbytes for weight in weights.values())
 
 
-def _as_it_is(weight: Tensor) -> FullWeight | None:
-    nbytes = sum(one.numel() * one.element_size() for one in plain_parts("", weight).values())
+def _as_full_weight(weight: Tensor) -> FullWeight | None:
+    nbytes = sum(part.numel() * part.element_size() for part in plain_parts("", weight).values())
     return FullWeight(nbytes, weight.requires_grad, lambda: weight)
