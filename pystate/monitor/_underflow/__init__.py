@@ -1,1 +1,1 @@
-"""DebugUnderflowOverflow, as in transformers."""
+"""A faster replacement for transformers' DebugUnderflowOverflow."""

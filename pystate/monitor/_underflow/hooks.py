@@ -18,21 +18,23 @@ Pattern = str | re.Pattern[str]
 
 
 class Listener(Protocol):
-    def _module_entered(self, site: "ModuleHooks", module: nn.Module) -> None: ...
+    """Is told when a hooked module's forward begins and ends."""
+
+    def _module_entered(self, module_hooks: "ModuleHooks", module: nn.Module) -> None: ...
 
     def _module_left(
-        self, site: "ModuleHooks", module: nn.Module, args: Any, kwargs: Any, output: Any
+        self, module_hooks: "ModuleHooks", module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None: ...
 
 
 class ModuleHooks:
-    """One module's hooks. A replica or a deep copy of the module calls the same site."""
+    """The hooks of one module. A replica or a deep copy of the module calls this same object."""
 
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
         self.name = ""
         self.ignored = False
-        self.routes = 1  # how many ways lead to the module from the root
+        self.path_count = 1  # A shared module can be reached from the root by several paths.
         self._handles: list[RemovableHandle] = []
 
     def attach(self, module: nn.Module) -> None:
@@ -40,13 +42,13 @@ class ModuleHooks:
         hook = module.register_forward_hook(self.leave, with_kwargs=True, always_call=True)
         self._handles = [hook]
 
-    def announce_entry(self, module: nn.Module) -> None:
-        """Only where other calls can end before this one does: most modules save a hook."""
+    def add_pre_hook(self, module: nn.Module) -> None:
+        """Report the start of forward too. Only a module that calls others needs this hook."""
         if len(self._handles) == 1:
             self._handles.append(module.register_forward_pre_hook(self.enter, prepend=True))
 
     def detach(self) -> None:
-        self.listener = None  # silences the copies, which we cannot reach
+        self.listener = None  # This silences the hooks on copies, which cannot be removed.
         for handle in self._handles:
             handle.remove()
 
@@ -66,16 +68,19 @@ class ModuleHooks:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleHooks, ()  # a pickled model loads with hooks that do nothing
+        return ModuleHooks, ()  # A pickled model loads with hooks that do nothing.
 
 
 Site = ModuleHooks  # Models that earlier releases have pickled use this name.
 
 
 class ModelHooks:
+    """The `ModuleHooks` of every module in a model."""
+
     def __init__(self, model: nn.Module, listener: Listener, ignore: Sequence[Pattern]) -> None:
         self.by_module: dict[nn.Module, ModuleHooks] = {}
-        self._model, self._model_index = model, ModelIndex(model)
+        self._model = model
+        self._model_index = ModelIndex(model)
         self._listener = listener
         self._ignore = ignore
         self._attach()
@@ -94,7 +99,9 @@ class ModelHooks:
         return [
             pattern
             for pattern in self._ignore
-            if not any(_matches(pattern, s.name, module) for module, s in self.by_module.items())
+            if not any(
+                _matches(pattern, hooks.name, module) for module, hooks in self.by_module.items()
+            )
         ]
 
     def _attach(self) -> None:
@@ -106,23 +113,27 @@ class ModelHooks:
         }
         for module in self.by_module.keys() - names.keys():
             self.by_module.pop(module).detach()
-        routes = Counter(_visits(self._model))
+        path_counts = Counter(_walk_all_paths(self._model))
         for module, name in names.items():
             if module not in self.by_module:
                 self.by_module[module] = ModuleHooks(self._listener)
                 self.by_module[module].attach(module)
-            site = self.by_module[module]
+            module_hooks = self.by_module[module]
             if module._modules or module is self._model:
-                site.announce_entry(module)
-            site.name, site.routes = name, routes[module]
-            site.ignored = any(_matches(pattern, name, module) for pattern in self._ignore)
+                module_hooks.add_pre_hook(module)
+            module_hooks.name = name
+            module_hooks.path_count = path_counts[module]
+            module_hooks.ignored = any(_matches(pattern, name, module) for pattern in self._ignore)
 
 
-def _visits(module: nn.Module, above: tuple[nn.Module, ...] = ()) -> Iterator[nn.Module]:
+def _walk_all_paths(
+    module: nn.Module, ancestors: tuple[nn.Module, ...] = ()
+) -> Iterator[nn.Module]:
+    """Yield each module once for every path that leads to it, without following cycles."""
     yield module
     for child in module.children():
-        if child is not module and child not in above:
-            yield from _visits(child, (*above, module))
+        if child is not module and child not in ancestors:
+            yield from _walk_all_paths(child, (*ancestors, module))
 
 
 def _matches(pattern: Pattern, name: str, module: nn.Module) -> bool:
@@ -133,11 +144,11 @@ def _matches(pattern: Pattern, name: str, module: nn.Module) -> bool:
 
 
 def _drop_copied_hooks(module: nn.Module, listener: Listener | None) -> None:
-    """A deep copy arrives with the hooks of its original, and would report under that name."""
+    """Remove the hooks that a deep copy inherits, which would report under the original's name."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
-            site = getattr(hook, "__self__", None)
-            if isinstance(site, ModuleHooks) and site.listener in (listener, None):
+            owner = getattr(hook, "__self__", None)
+            if isinstance(owner, ModuleHooks) and owner.listener in (listener, None):
                 del hooks[key]
                 module._forward_hooks_with_kwargs.pop(key, None)
                 module._forward_hooks_always_called.pop(key, None)
