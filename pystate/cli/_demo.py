@@ -1,3 +1,5 @@
+"""`pystate demo`: trains a small model until a gradient becomes NaN, and prints the report."""
+
 import sys
 from argparse import Namespace
 
@@ -8,6 +10,8 @@ from pystate.monitor import NonFiniteError, watch
 
 
 class Distance(nn.Module):
+    """The Euclidean distance, whose gradient is NaN where the two points are equal."""
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return (a - b).square().sum(-1).sqrt()
 
@@ -25,7 +29,8 @@ class Siamese(nn.Module):
 
 def run(arguments: Namespace) -> int:
     torch.manual_seed(0)
-    samples, model = torch.randn(1000, 16), Siamese()
+    samples = torch.randn(1000, 16)
+    model = Siamese()
     optimizer = torch.optim.Adam(model.parameters())
     print("Training on random pairs of samples. Sooner or later, one is paired with itself.\n")
     try:

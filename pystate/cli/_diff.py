@@ -1,3 +1,5 @@
+"""`pystate diff`: compares two dumps, or two checkpoints."""
+
 import json
 import sys
 from argparse import Namespace
@@ -9,20 +11,21 @@ from pystate.comparison._recorded.dumps import diff_dumps
 from pystate.comparison._recorded.result import Diff
 from pystate.debugger import DumpError
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def run(arguments: Namespace) -> int:
     try:
         diff = _diff(arguments)
-        headline, text = _headline(diff, arguments.exact), _text(diff)
+        headline = _headline(diff, arguments.exact)
+        text = _text(diff)
         if arguments.html:
             write_page(arguments.html, headline, text, diff.points)
     except (DumpError, OSError, ValueError, LookupError, TypeError) as error:
         print(f"pystate diff: {error}", file=sys.stderr)
         return 2
     print(json.dumps(diff.as_data(), indent=1) if arguments.json else f"{headline}\n{text}".strip())
-    return int(bool(diff.partings))
+    return 1 if diff.partings else 0
 
 
 def _diff(arguments: Namespace) -> Diff:
@@ -30,30 +33,32 @@ def _diff(arguments: Namespace) -> Diff:
     for path in (first, second):
         if not path.exists():
             raise ValueError(f"{path} does not exist.")
-    if not all("=" in one for one in arguments.names):
-        raise ValueError("--names takes OLD=NEW: a prefix in the first, and that in the second.")
-    names = dict(one.split("=", 1) for one in arguments.names)
-    are_dumps = [
-        any(path.glob("rank_*/dump.json")) or (path / "dump.json").exists()
-        for path in (first, second)
-    ]
-    if are_dumps[0] != are_dumps[1]:
-        dump, other = (first, second) if are_dumps[0] else (second, first)
+    if not all("=" in pair for pair in arguments.names):
+        raise ValueError("--names takes OLD=NEW: a prefix of names in A, and its counterpart in B.")
+    names = dict(pair.split("=", 1) for pair in arguments.names)
+    is_dump = _is_dump(first)
+    if is_dump != _is_dump(second):
+        dump, other = (first, second) if is_dump else (second, first)
         raise ValueError(
             f"{dump} is a dump, but {other} is not. Name two dumps or two checkpoints."
         )
-    return (diff_dumps if are_dumps[0] else diff_checkpoints)(first, second, names, arguments.exact)
+    compare = diff_dumps if is_dump else diff_checkpoints
+    return compare(first, second, names, arguments.exact)
+
+
+def _is_dump(path: Path) -> bool:
+    return any(path.glob("rank_*/dump.json")) or (path / "dump.json").exists()
 
 
 def _headline(diff: Diff, is_exact: bool) -> str:
     if diff.partings:
         count = len(diff.partings)
-        return f"They differ{f' in {count} entries' if count > 1 else ''}."
+        return f"They differ in {count} entries." if count > 1 else "They differ."
     how = "in every bit" if is_exact else "within rounding"
     return f"They agree {how}, in {diff.compared} tensors."
 
 
 def _text(diff: Diff) -> str:
-    more = len(diff.partings) - _MOST_SHOWN
+    more = len(diff.partings) - _MAX_SHOWN
     rest = [f"And {more} more, which --json lists."] if more > 0 else []
-    return "\n".join([*map(str, diff.partings[:_MOST_SHOWN]), *rest, *diff.notes])
+    return "\n".join([*map(str, diff.partings[:_MAX_SHOWN]), *rest, *diff.notes])

@@ -1,3 +1,5 @@
+"""`pystate doctor`: prints how the extension was built, and which devices it can use."""
+
 import sys
 
 
@@ -9,15 +11,16 @@ def run(arguments: object) -> int:
         return 1
 
     info = build_info(check_devices=True)
+    cuda = "not built (reinstall with nvcc on PATH)"
+    if info.cuda:
+        cuda = f"{info.cuda} for {', '.join(info.cuda_architectures)}"
     rows = {
         "pystate": info.version,
         "torch": info.torch,
         "compiler": info.compiler,
         "cpu_isa": f"{info.cpu_isa} (this machine has {', '.join(info.cpu_isas)})",
         "threads": f"{info.threads} ({'shared with torch' if info.openmp else 'no OpenMP'})",
-        "cuda": f"{info.cuda} for {', '.join(info.cuda_architectures)}"
-        if info.cuda
-        else "not built (reinstall with nvcc on PATH)",
+        "cuda": cuda,
         **(info.devices or {"GPUs": "none that torch can use"}),
     }
     for name, value in rows.items():

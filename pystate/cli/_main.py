@@ -1,3 +1,5 @@
+"""Parses the command line of `pystate`, and runs the chosen command."""
+
 import argparse
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +10,7 @@ from pystate._common.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `pystate` command on `argv` (by default `sys.argv[1:]`); return the exit status."""
     parser = argparse.ArgumentParser(prog="pystate", description="Fast training utilities.")
     parser.add_argument("--version", action="version", version=f"pystate {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -15,9 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    demo = add("demo", "train a small model until it goes NaN, and show the report")
+    demo = add("demo", "train a small model until a NaN appears, and show the report")
     demo.add_argument("--out", metavar="FOLDER", help="save the incident and its HTML page there")
-    add("doctor", "print what was built and what is in use")
+    add("doctor", "print how pystate was built, and which CPU features and GPUs it uses")
     check = add("check", "look for common faults in a dump; exit 1 on hits, 2 if it cannot be read")
     check.add_argument("dump", help="the folder that was given to pystate.debugger.record")
     check.add_argument("--json", action="store_true", help="print the hits as JSON")
@@ -25,20 +28,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     diff.add_argument(
         "first", metavar="A", help="a dump's folder, or a checkpoint's file or folder"
     )
-    diff.add_argument("second", metavar="B", help="another of the same kind")
-    diff.add_argument("--exact", action="store_true", help="count a difference in any bit")
+    diff.add_argument("second", metavar="B", help="the dump or checkpoint to compare A with")
+    diff.add_argument(
+        "--exact", action="store_true", help="require equal bits, with no tolerance for rounding"
+    )
     diff.add_argument("--json", action="store_true", help="print the result as JSON")
-    diff.add_argument("--html", metavar="FILE", help="write a page with the error against depth")
+    diff.add_argument(
+        "--html", metavar="FILE", help="write an HTML page that plots the error against depth"
+    )
     diff.add_argument(
         "--names",
         metavar="OLD=NEW",
         action="append",
         default=[],
-        help="a prefix of names in A, and that in B",
+        help="match names that start with OLD in A to those with NEW in B; may be repeated",
     )
-    report = add("report", "write an incident's HTML page again")
+    report = add("report", "regenerate the HTML report of a saved incident")
     report.add_argument("path", help="an incident's folder, such as incidents/step-000058-rank-0")
-    _add_run_flags(add("run", "watch a training script as it is, and blame its whole step"))
+    _add_run_flags(
+        add("run", "run an unchanged training script, and find the operation behind any NaN or inf")
+    )
     replay = add("replay", "replay an incident; exit 1 if no culprit is found, 2 on an error")
     replay.add_argument("folder", help="an incident's folder")
     replay.add_argument(
@@ -54,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a safetensors or torch file, an index, or a folder",
+        help="a safetensors or torch file, the index of a sharded checkpoint, or a folder",
     )
     scan.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -65,43 +74,63 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _add_run_flags(run: argparse.ArgumentParser) -> None:
-    """A flag that is not given is left out, so that the default of `watch` counts."""
+    """Add the options of `watch`. Most have no default here, so that those of `watch` apply."""
     run.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]"
     run.allow_abbrev = False  # The script's own flags must not be taken for ours.
     flag = partial(run.add_argument, default=argparse.SUPPRESS)
-    flag("-m", dest="is_module", action="store_true", default=False, help="run a module")
-    flag("--out", metavar="FOLDER", default="incidents", help="where incidents are saved")
-    flag("--on-fault", choices=("raise", "skip", "warn"), help="what a fault does; it raises")
-    flag("--on-spike", choices=("warn", "skip", "raise", "ignore"), help="and a spike; it warns")
-    flag("--group", choices=("world", "alone"), help="who must agree, if no wrapper shows it")
-    for name, least, summary in (
-        ("--max-incidents", 0, "how many incidents are saved"),
-        ("--max-alerts", 0, "how many alerts of each kind are given"),
-        ("--max-skips", 0, "how many updates in a row may be dropped"),
-        ("--max-weight-bytes", 0, "the most weights that an incident holds"),
-        ("--max-replay-bytes", 0, "the most that is held in order to replay a step"),
-        ("--history", 0, "how many steps' module ranges are kept"),
-        ("--ranges-every", 1, "scan the modules' ranges every N steps"),
-        (
-            "--probe-every",
-            1,
-            "run a compiled model's forward eagerly every N steps, for its ranges",
-        ),
+    flag(
+        "-m",
+        dest="is_module",
+        action="store_true",
+        default=False,
+        help="run a module, as python -m does",
+    )
+    flag(
+        "--out",
+        metavar="FOLDER",
+        default="incidents",
+        help="where incidents are saved (default: incidents)",
+    )
+    flag(
+        "--on-fault",
+        choices=("raise", "skip", "warn"),
+        help="what to do about a NaN or inf; skip drops the update (default: raise)",
+    )
+    flag(
+        "--on-spike",
+        choices=("warn", "skip", "raise", "ignore"),
+        help="what to do about a spike of the loss or the gradient norm (default: warn)",
+    )
+    flag(
+        "--group",
+        choices=("world", "alone"),
+        help="which ranks raise or skip together (default: those of a wrapper such as DDP)",
+    )
+    for name, minimum, summary in (
+        ("--max-incidents", 0, "save at most N incidents"),
+        ("--max-alerts", 0, "report at most N alerts of each kind; 0 turns alerts off"),
+        ("--max-skips", 0, "drop at most N updates in a row, and then raise"),
+        ("--max-weight-bytes", 0, "save at most N bytes of weights in an incident"),
+        ("--max-replay-bytes", 0, "hold at most N bytes for replaying a step"),
+        ("--history", 0, "keep the modules' value ranges of the last N steps"),
+        ("--ranges-every", 1, "scan each module's output and its gradient every N steps"),
+        ("--probe-every", 1, "scan a compiled model's modules in an eager forward every N steps"),
     ):
-        flag(name, metavar="N", type=partial(_whole_number, least), help=summary)
+        flag(name, metavar="N", type=partial(_whole_number, minimum), help=summary)
     flag(
         "--no-tape",
         dest="tape",
         action="store_false",
         default=True,
-        help="blame only the model and the optimizer, which costs less",
+        help="do not record torch calls outside the model; this is faster, but a culprit is then "
+        "found only in the model or the optimizer",
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def _whole_number(least: int, text: str) -> int:
-    """A size may be written as 2e9."""
+def _whole_number(minimum: int, text: str) -> int:
+    """Parse an integer of at least `minimum`. It goes through float so that 2e9 is accepted."""
     with suppress(ValueError):
-        if (number := float(text)).is_integer() and number >= least:
+        if (number := float(text)).is_integer() and number >= minimum:
             return int(number)
-    raise argparse.ArgumentTypeError(f"{text!r} is no whole number of {least} or more")
+    raise argparse.ArgumentTypeError(f"{text!r} is no whole number of {minimum} or more")

@@ -1,4 +1,7 @@
-"""`pystate replay`. The only code that runs is the factory that the user names."""
+"""`pystate replay`: replays a saved incident on a model from the user's factory function.
+
+Nothing in the incident's folder is imported or run as code.
+"""
 
 import os
 import pkgutil
@@ -14,31 +17,38 @@ from torch.optim import Optimizer
 from pystate.monitor import Incident, load_incident
 from pystate.monitor._incidents.saved_step import read_step
 
-_FACTORY = "It has to return the model, or a tuple of it and a step function or an optimizer."
+_FACTORY_ADVICE = (
+    "It has to return the model, or a tuple of it and a step function or an optimizer."
+)
 
 
 def run(arguments: Namespace) -> int:
     try:
         incident = load_incident(arguments.folder)
         assert incident.path is not None
-        model, step, optimizer = _sort_out(_load_factory(arguments.model, incident.path)())
-        again = incident.replay(model, step, optimizer or _stock_optimizer(incident))
+        factory = _load_factory(arguments.model, incident.path)
+        model, step, optimizer = _unpack_factory_result(factory())
+        replayed = incident.replay(model, step, optimizer or _torch_optimizer_for(incident))
     except (OSError, ValueError) as error:
+        # A message that ends in "step=." or "optimizer=." asks for an argument of Incident.replay.
         hint = " Have the factory return it after the model." if str(error).endswith("=.") else ""
         print(f"pystate replay: {error}{hint}", file=sys.stderr)
         return 2
-    print(again)
-    return 0 if again.verdict == "found" else 1
+    print(replayed)
+    return 0 if replayed.verdict == "found" else 1
 
 
 def _load_factory(name: str, folder: Path) -> Any:
-    """The working directory is searched last, and not at all if it belongs to the incident."""
-    here = os.getcwd()
+    """Import the factory, but never from the incident's folder, which may not be trusted.
+
+    The working directory is searched last.
+    """
+    cwd = os.getcwd()
     sys.path[:] = [
-        one for one in sys.path if not Path(one).resolve().is_relative_to(folder.resolve())
+        entry for entry in sys.path if not Path(entry).resolve().is_relative_to(folder.resolve())
     ]
-    if here not in sys.path and not Path(here).is_relative_to(folder.resolve()):
-        sys.path.append(here)
+    if cwd not in sys.path and not Path(cwd).is_relative_to(folder.resolve()):
+        sys.path.append(cwd)
     try:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -50,24 +60,33 @@ def _load_factory(name: str, folder: Path) -> Any:
         return lambda: factory
     if not callable(factory):
         raise ValueError(
-            f"--model {name} is a {type(factory).__name__}, not a function. {_FACTORY}"
+            f"--model {name} is a {type(factory).__name__}, not a function. {_FACTORY_ADVICE}"
         )
     return factory
 
 
-def _sort_out(made: Any) -> tuple[nn.Module, Any, Optimizer | None]:
-    model, *others = made if isinstance(made, (tuple, list)) and made else [made]
+def _unpack_factory_result(result: Any) -> tuple[nn.Module, Any, Optimizer | None]:
+    """Pick the model, the step function and the optimizer out of what the factory returned."""
+    model, *others = result if isinstance(result, (tuple, list)) and result else [result]
     if not isinstance(model, nn.Module):
-        raise ValueError(f"the factory returned a {type(model).__name__}. {_FACTORY}")
-    step = next((one for one in others if callable(one) and not isinstance(one, nn.Module)), None)
-    return model, step, next((one for one in others if isinstance(one, Optimizer)), None)
+        raise ValueError(f"the factory returned a {type(model).__name__}. {_FACTORY_ADVICE}")
+    step = next(
+        (item for item in others if callable(item) and not isinstance(item, nn.Module)), None
+    )
+    optimizer = next((item for item in others if isinstance(item, Optimizer)), None)
+    return model, step, optimizer
 
 
-def _stock_optimizer(incident: Incident) -> Optimizer | None:
-    """One of torch's own is made here. The incident holds its settings and its state."""
+def _torch_optimizer_for(incident: Incident) -> Optimizer | None:
+    """Build an optimizer of the incident's class, if that class is one of `torch.optim`.
+
+    A dummy parameter is enough, since the incident holds the settings and the state.
+    """
     update = incident.path and read_step(incident.path)["update"]
     kinds = [
-        x for x in vars(torch.optim).values() if isinstance(x, type) and issubclass(x, Optimizer)
+        value
+        for value in vars(torch.optim).values()
+        if isinstance(value, type) and issubclass(value, Optimizer)
     ]
     by_name: dict[Any, Any] = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in kinds}
     kind = by_name.get(update.get("optimizer")) if update else None

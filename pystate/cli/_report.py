@@ -1,3 +1,5 @@
+"""`pystate report`: writes the HTML page of a saved incident again."""
+
 import sys
 from argparse import Namespace
 

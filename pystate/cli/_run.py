@@ -1,4 +1,7 @@
-"""`pystate run`. It imports no torch itself: a script may first set variables for torch."""
+"""`pystate run`: runs a script, and watches each optimizer that the script creates.
+
+This module does not import torch, because the script may first set environment variables for it.
+"""
 
 import os
 import sys
@@ -25,52 +28,62 @@ _FOUND_NOTHING = (
 
 def run(arguments: Namespace) -> int:
     options = vars(arguments).copy()
-    words, is_module = options.pop("words"), options.pop("is_module")
+    words = options.pop("words")
+    is_module = options.pop("is_module")
     del options["command"]
-    target, *rest = (words[1:] if words[:1] == ["--"] else words) or [None]
-    if target is None or not (is_module or os.path.exists(target)):
-        problem = (
-            "name a script, or -m and a module" if target is None else f"{target} does not exist"
-        )
-        print(f"pystate run: {problem}.", file=sys.stderr)
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        print("pystate run: name a script, or -m and a module.", file=sys.stderr)
+        return 2
+    target, *script_arguments = words
+    if not (is_module or os.path.exists(target)):
+        print(f"pystate run: {target} does not exist.", file=sys.stderr)
         return 2
     if os.path.isfile(options["out"]):
         print(f"pystate run: --out {options['out']} is a file. Name a folder.", file=sys.stderr)
         return 2
     options["out"] = os.path.abspath(options["out"])  # The script may change its directory.
-    session, process = _Session(options), os.getpid()
-    _after_import("torch", session.follow_optimizers)
+    session = _Session(options)
+    process = os.getpid()
+    _after_import("torch", session.patch_optimizers)
     try:
-        run_as_main(target, rest, is_module, session.examine)
+        run_as_main(target, script_arguments, is_module, session.examine)
     finally:
         if session.discovery is not None:
             session.discovery.finish()
-        is_first = os.getpid() == process and os.environ.get("RANK", "0") == "0"
-        if is_first and not (session.discovery and session.discovery.has_found):
+        is_main_process = os.getpid() == process and os.environ.get("RANK", "0") == "0"
+        if is_main_process and not (session.discovery and session.discovery.has_found):
             print(_FOUND_NOTHING, file=sys.stderr)
     return 0
 
 
 class _Session:
+    """Connects the running script to a `Discovery`, which is created with the first optimizer."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         self.discovery: Discovery | None = None
         self._options = options
-        is_a_task = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
-        self._is_a_rank = is_a_task or any(name in os.environ for name in _RANK_VARIABLES)
+        is_slurm_task = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
+        self._is_a_rank = is_slurm_task or any(name in os.environ for name in _RANK_VARIABLES)
 
-    def follow_optimizers(self, torch: ModuleType) -> None:
-        """Nothing of the monitor is imported yet, as it may be what is importing torch."""
+    def patch_optimizers(self, torch: ModuleType) -> None:
+        """Wrap `torch.optim.Optimizer`, to learn of each optimizer that is created or unpickled.
+
+        The monitor must not be imported yet, since its own import may be what is importing torch.
+        """
         base = torch.optim.Optimizer
 
-        def follow(method: Callable[..., None]) -> Callable[..., None]:
+        def reporting(method: Callable[..., None]) -> Callable[..., None]:
             @wraps(method)
-            def followed(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
                 method(optimizer, *args, **kwargs)
                 self._start().after_new_optimizer(optimizer)
 
-            return followed
+            return wrapper
 
-        base.__init__, base.__setstate__ = follow(base.__init__), follow(base.__setstate__)
+        base.__init__ = reporting(base.__init__)
+        base.__setstate__ = reporting(base.__setstate__)
 
     def examine(self, error: SystemExit) -> None:
         if self.discovery is not None:
@@ -87,18 +100,24 @@ class _Session:
         return self.discovery
 
 
-def _after_import(name: str, then: Callable[[ModuleType], None]) -> None:
+def _after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` with the module `name` once it has been imported, which may be now."""
     if name in sys.modules:
-        then(sys.modules[name])
+        callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _ImportWatcher(name, then))
+        sys.meta_path.insert(0, _ImportWatcher(name, callback))
 
 
 class _ImportWatcher(MetaPathFinder):
-    """It stays until the module has run: libraries also look for a module without importing it."""
+    """An import hook that calls back once a module has been executed.
 
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self._name, self._then, self._is_searching = name, then, False
+    It stays installed until then, because libraries also look a module up without importing it.
+    """
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._is_searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
@@ -113,11 +132,11 @@ class _ImportWatcher(MetaPathFinder):
             return spec
         execute = loader.exec_module
 
-        def execute_and_tell(module: ModuleType) -> None:
+        def execute_and_notify(module: ModuleType) -> None:
             execute(module)
             del loader.exec_module
             sys.meta_path.remove(self)
-            self._then(module)
+            self._callback(module)
 
-        loader.exec_module = execute_and_tell
+        loader.exec_module = execute_and_notify
         return spec

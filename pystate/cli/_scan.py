@@ -1,3 +1,5 @@
+"""`pystate scan`: looks for NaN and inf in checkpoint files."""
+
 import json
 import sys
 from argparse import Namespace
@@ -19,8 +21,10 @@ _COUNTS = "nan_count", "posinf_count", "neginf_count"
 
 
 def run(arguments: Namespace) -> int:
-    bad: list[dict[str, Any]] = []
-    errors, files, checked = [], [], 0
+    nonfinite: list[dict[str, Any]] = []
+    errors = []
+    files = []
+    checked = 0
     for path in map(Path, arguments.files):
         try:
             files += files_in(path)
@@ -34,27 +38,35 @@ def run(arguments: Namespace) -> int:
                 for name, scans in _scan_file(file, bar):
                     checked += 1
                     counts = {
-                        key: sum(getattr(one, key) for one in scans) for key in (*_COUNTS, "numel")
+                        key: sum(getattr(piece, key) for piece in scans)
+                        for key in (*_COUNTS, "numel")
                     }
-                    if not all(one.finite for one in scans):
-                        bad.append({"file": str(file), "tensor": name, **counts})
-            except Exception as error:  # torch.load raises whatever its unpickler meets
+                    if not all(piece.finite for piece in scans):
+                        nonfinite.append({"file": str(file), "tensor": name, **counts})
+            except Exception as error:  # torch.load can raise any type of exception.
                 errors.append({"file": str(file), "error": " ".join(str(error).split())[:500]})
 
     if arguments.json:
-        print(json.dumps({"tensors": checked, "not_finite": bad, "unreadable": errors}, indent=1))
+        print(
+            json.dumps(
+                {"tensors": checked, "not_finite": nonfinite, "unreadable": errors}, indent=1
+            )
+        )
     else:
-        for one in bad:
-            found = describe_counts(*(one[key] for key in _COUNTS))
-            print(f"{one['file']}: {one['tensor']}: {found} among {one['numel']}")
+        for entry in nonfinite:
+            summary = describe_counts(*(entry[key] for key in _COUNTS))
+            print(f"{entry['file']}: {entry['tensor']}: {summary} among {entry['numel']}")
         for failure in errors:
             print(f"{failure['file']} cannot be read: {failure['error']}", file=sys.stderr)
         if checked or not errors:
-            print(f"{len(bad)} of {checked} tensors are not finite.", file=sys.stderr)
-    return 2 if errors else int(bool(bad))
+            print(f"{len(nonfinite)} of {checked} tensors are not finite.", file=sys.stderr)
+    if errors:
+        return 2
+    return 1 if nonfinite else 0
 
 
 def _scan_file(file: Path, bar: Any) -> Iterator[tuple[str, list[Scan]]]:
+    """Yield each tensor's name and scans. A safetensors file is read in pieces, to save memory."""
     if is_safetensors(file):
         for name, stored in index_safetensors(file).items():
             count = _PIECE_BYTES // stored.dtype.itemsize
@@ -64,6 +76,7 @@ def _scan_file(file: Path, bar: Any) -> Iterator[tuple[str, list[Scan]]]:
             bar.update(stored.numel * stored.dtype.itemsize)
         return
     for path, tensor in tensor_leaves(load_pickled(file)):
-        can_be_bad = tensor.dtype is not torch.float4_e2m1fn_x2  # It has no code for NaN or inf.
-        yield ".".join(map(str, path)) or "(the tensor)", [scan(tensor)] if can_be_bad else []
+        name = ".".join(map(str, path)) or "(the tensor)"
+        is_always_finite = tensor.dtype is torch.float4_e2m1fn_x2  # It cannot encode NaN or inf.
+        yield name, [] if is_always_finite else [scan(tensor)]
         bar.update(tensor.numel() * tensor.element_size())

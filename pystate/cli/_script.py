@@ -15,7 +15,10 @@ from typing import Any
 def run_as_main(
     target: str, arguments: list[str], is_module: bool, on_exit: Callable[[SystemExit], None]
 ) -> None:
-    """An exception goes on to the interpreter, which shows it without our frames."""
+    """Run `target` as `__main__`, and call `on_exit` if it raises SystemExit.
+
+    Any exception propagates to the interpreter, which prints it without pystate's frames.
+    """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = ["-m" if is_module else target, *arguments]
@@ -24,7 +27,7 @@ def run_as_main(
         if is_module:
             _set_first_path(os.getcwd())
             run_module(target)
-        elif pkgutil.get_importer(target) is not None:  # It is a folder or a zip file.
+        elif pkgutil.get_importer(target) is not None:  # The target is a folder or a zip file.
             _set_first_path(os.path.abspath(target))
             run_module("__main__", alter_argv=False)
         else:
@@ -39,7 +42,7 @@ def run_as_main(
         on_exit(error)
         raise
     except BaseException as error:
-        _show_only(error.__traceback__ and error.__traceback__.tb_next)
+        _print_only_traceback(error.__traceback__ and error.__traceback__.tb_next)
         raise
 
 
@@ -48,6 +51,7 @@ def _set_first_path(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _show_only(trace: TracebackType | None) -> None:
+def _print_only_traceback(trace: TracebackType | None) -> None:
+    """Make the interpreter print the uncaught exception with `trace` as its traceback."""
     show = sys.excepthook
     sys.excepthook = lambda kind, error, _: show(kind, error.with_traceback(trace), trace)

@@ -1,4 +1,4 @@
-"""pystate inside other libraries. Each is imported only when its integration is used."""
+"""pystate inside other libraries. A library is imported only when its integration is used."""
 
 from pystate.integrations._patch import patch_transformers
 

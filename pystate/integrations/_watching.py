@@ -1,3 +1,5 @@
+"""The part of `WatchCallback` that is the same for transformers and Lightning."""
+
 import inspect
 from pathlib import Path
 from typing import Any
@@ -5,26 +7,26 @@ from typing import Any
 from pystate import monitor
 
 
-class Watching:
-    """What the callbacks of other trainers share."""
+class WatchCallbackBase:
+    """Starts a watch for each training run, and ends it with the run."""
 
     watch: monitor.Watch | None = None
-    """That of the running or the last training."""
+    """The watch of the current or the last training run. It is None before the first."""
 
     def __init__(self, **options: Any) -> None:
-        # So that a misspelling fails now.
+        # Binding the options makes a misspelt one fail now, and not when training starts.
         inspect.signature(monitor.watch).bind(None, None, None, **options)
         self._options = options
 
     def _start(self, model: Any, optimizer: Any, scaler: Any, out: Path, step: int) -> None:
-        self._abandon()
+        self._detach_watch()
         options: dict[str, Any] = {"out": out, **self._options}
         self.watch = monitor.watch(model, optimizer, scaler, **options)
         self.watch.step = step
         self.watch._monitor.reviewer.faults.saves_step_functions = True
 
     def _logs(self) -> dict[str, float]:
-        """The prefix keeps them apart from the trainer's own loss and norm."""
+        """The metrics to log. Their prefix keeps them apart from the trainer's own."""
         levels = {} if self.watch is None else self.watch._levels_and_counts()
         return {f"watch/{key}": value for key, value in levels.items()}
 
@@ -32,6 +34,6 @@ class Watching:
         if self.watch is not None:
             self.watch.close()
 
-    def _abandon(self, error: BaseException | None = None) -> None:
+    def _detach_watch(self, error: BaseException | None = None) -> None:
         if self.watch is not None:
             self.watch._detach(error)

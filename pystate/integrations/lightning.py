@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pystate._common.patching import replaced
 from pystate._common.tracing import is_replaying
-from pystate.integrations._watching import Watching
+from pystate.integrations._watching import WatchCallbackBase
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -19,47 +19,73 @@ else:
 __all__ = ["WatchCallback"]
 
 
-class WatchCallback(Watching, Callback):
-    """Takes the options of `pystate.watch`. Incidents go under the Trainer's `default_root_dir`."""
+class WatchCallback(WatchCallbackBase, Callback):
+    """A Lightning callback that runs `pystate.watch` during `Trainer.fit`.
+
+    Use it as `Trainer(callbacks=[WatchCallback(on_fault="skip")])`. All of `training_step` can be
+    blamed for a fault. The trainer's loggers get `watch/loss`, `watch/grad_norm`, `watch/lr`,
+    `watch/faults` and `watch/alerts`.
+
+    Args:
+        **options: Keyword arguments for `pystate.watch`, from `out` on. `out` defaults to
+            "incidents" inside the trainer's `default_root_dir`.
+
+    Attributes:
+        watch: The `Watch` of the current or the last training run, or None before the first.
+
+    Raises:
+        TypeError: An option is not one of `pystate.watch`.
+    """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Start watching `pl_module` and the optimizers of `trainer`."""
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         out = Path(trainer.default_root_dir, "incidents")
         self._start(pl_module, trainer.optimizers, scaler, out, trainer.global_step)
         assert self.watch is not None
-        watch, own = self.watch, trainer.strategy.training_step
+        watch = self.watch
+        original_step = trainer.strategy.training_step
 
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            def step(batch: Any) -> Any:  # so that any step(batch) can replay an incident
+            # Only the batch is an argument, so that any step(batch) can replay a saved incident.
+            def step(batch: Any) -> Any:
                 with _without_logging(pl_module) if is_replaying() else nullcontext():
-                    return own(batch, *args, **kwargs)
+                    return original_step(batch, *args, **kwargs)
 
             return watch.run(step, batch)
 
-        # The optimizer's closure takes no batch, and it would run Lightning's hooks again.
+        # The optimizer's closure is not replayed: it has no batch to save, and it would run
+        # Lightning's hooks again.
         watch._monitor.replays_closures = False
         watch._monitor.hooks.enter_context(
             replaced(trainer.strategy, "training_step", training_step)
         )
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        """Have `loss` checked with the current step. `trainer` and `pl_module` are unused."""
         if self.watch is not None:
             self.watch.check(loss)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        # Lightning numbers and times its own metrics by these two.
+        """Send the watch's metrics to the loggers, in the steps in which `trainer` logs."""
+        # Lightning uses the same private attributes to decide when, and under which step, it logs.
         loop = trainer.fit_loop
         if trainer._logger_connector.should_update_logs and not loop._should_accumulate():
             for logger in trainer.loggers:
                 logger.log_metrics(self._logs(), step=loop.epoch_loop._batches_that_stepped)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Run the last check and close the watch. `trainer` and `pl_module` are unused."""
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._abandon(exception)
+        """Look for a non-finite value behind `exception`, and stop watching.
+
+        `trainer` and `pl_module` are unused.
+        """
+        self._detach_watch(exception)
 
 
 def _without_logging(pl_module: Any) -> AbstractContextManager[None]:
-    """A replay must not add to the metrics."""
+    """Silence `pl_module.log`, since a replay must not add to the metrics."""
     return replaced(pl_module, "log", lambda *_, **__: None)

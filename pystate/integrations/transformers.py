@@ -10,34 +10,54 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from pystate._common.patching import replaced
-from pystate.integrations._watching import Watching
+from pystate.integrations._watching import WatchCallbackBase
 
 __all__ = ["WatchCallback"]
 
 
-class WatchCallback(Watching, TrainerCallback):
-    """Takes the options of `pystate.watch`. Incidents go under the Trainer's `output_dir`.
+class WatchCallback(WatchCallbackBase, TrainerCallback):
+    """A callback that runs `pystate.watch` while transformers' Trainer trains.
 
-    Given the `trainer`, it also watches and replays a loss that is computed outside the model.
+    Use it as `trainer.add_callback(WatchCallback(trainer, on_fault="skip"))`. The training logs get
+    `watch/loss`, `watch/grad_norm`, `watch/lr`, `watch/faults` and `watch/alerts`.
+
+    Args:
+        trainer: The Trainer. Its `training_step` is wrapped, so that a loss that is computed
+            outside the model, as with label smoothing or `compute_loss_func`, is checked and
+            replayed too. With None, such a loss is not seen.
+        **options: Keyword arguments for `pystate.watch`, from `out` on. `out` defaults to
+            "incidents" inside the trainer's `output_dir`.
+
+    Attributes:
+        watch: The `Watch` of the current or the last training run, or None before the first.
+
+    Raises:
+        TypeError: `trainer` has no `training_step`, or an option is not one of `pystate.watch`.
     """
 
     def __init__(self, trainer: Any = None, **options: Any) -> None:
         super().__init__(**options)
         if trainer is None:
             return
-        if not callable(own := getattr(trainer, "training_step", None)):
+        original_step = getattr(trainer, "training_step", None)
+        if not callable(original_step):
             raise TypeError(f"WatchCallback: trainer is a {type(trainer).__name__}, not a Trainer.")
 
-        @wraps(own)
+        @wraps(original_step)
         def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            def step(batch: Any) -> Any:  # so that any step(batch) can replay an incident
-                return own(model, batch, *args, **kwargs)
+            # Only the batch is an argument, so that any step(batch) can replay a saved incident.
+            def step(batch: Any) -> Any:
+                return original_step(model, batch, *args, **kwargs)
 
             return step(inputs) if self.watch is None else self.watch.run(step, inputs)
 
         trainer.training_step = training_step
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Start watching the model and the optimizer, which the Trainer passes in `kwargs`.
+
+        `args` gives the output folder and `state` the first step's number. `control` is unused.
+        """
         out = Path(args.output_dir, "incidents")
         self._start(kwargs["model"], kwargs["optimizer"], None, out, state.global_step)
         assert self.watch is not None
@@ -47,18 +67,26 @@ class WatchCallback(Watching, TrainerCallback):
             self.watch._monitor.hooks.enter_context(replaced(handler, "on_log", on_log))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Run the last check and close the watch.
+
+        `args`, `state`, `control` and `kwargs` are unused.
+        """
         self._finish()
 
     def _add_to_logs(self, on_log: Any, args: Any, state: Any, control: Any, logs: Any) -> Any:
-        """Our own `on_log` would come too late, as the loggers' callbacks stand before a user's."""
+        """Add the watch's metrics to `logs`, and then call the handler's `on_log`.
+
+        An `on_log` of this callback would come too late, as the loggers run before user callbacks.
+        """
         if "loss" in logs:
-            logs.update(own := self._logs())
+            metrics = self._logs()
+            logs.update(metrics)
             for entry in state.log_history[-1:]:
-                entry.update(own)
+                entry.update(metrics)
         return on_log(args, state, control, logs)
 
 
 def _calling_handler() -> CallbackHandler | None:
-    """A callback is not told which handler calls it."""
-    selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((one for one in selves if isinstance(one, CallbackHandler)), None)
+    """Find the calling handler on the stack, since transformers does not pass it to a callback."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((caller for caller in callers if isinstance(caller, CallbackHandler)), None)
