@@ -1,4 +1,4 @@
-"""The native kernels."""
+"""Native kernels that scan, summarise and concatenate tensors, each with a plain-torch fallback."""
 
 from pystate.kernels._copy import pad_concat
 from pystate.kernels._info import build_info

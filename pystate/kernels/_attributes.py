@@ -1,8 +1,8 @@
-"""One attribute of many objects, given their `__dict__`s, with no Python for each."""
+"""Reads or replaces one attribute in the `__dict__`s of many objects, without a Python loop."""
 
 from pystate.kernels._extension import native
 
 read_entries = native.read_entries
-"""(dicts, key): the value in each dict, or None."""
+"""`read_entries(dicts, key)` returns each dict's value for the key, or None if it has none."""
 swap_entries = native.swap_entries
-"""(dicts, key, values): stores one value in each dict, and returns those that were there."""
+"""`swap_entries(dicts, key, values)` stores one value in each dict, and returns the old values."""

@@ -1,4 +1,4 @@
-"""Decides, once for each GPU, between the kernels and plain torch."""
+"""Decides, once for each GPU, whether to use the native kernels or fall back to plain torch."""
 
 import os
 import threading
@@ -21,23 +21,27 @@ _lock = threading.Lock()
 
 
 def new_log(*, shards: bool = False) -> ScanLog:
+    """Create a `ScanLog` that uses the kernels wherever they work. See `unwrap` for `shards`."""
     return ScanLog(kernels_work, shards=shards)
 
 
 def start_norms_of(tensors: tuple[torch.Tensor | None, ...]) -> list[torch.Tensor]:
-    """The tables of `start_norms`, for tensors that are read within a later wait."""
+    """Queue the norms of the tensors without waiting, and return the tables of `start_norms`."""
     return start_norms(tensors, _is_native)
 
 
 def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
+    """Return each tensor's checksum, which does not depend on its layout or device."""
     return checksums(tensors, _is_native)
 
 
 def difference_of(reference: torch.Tensor, candidate: torch.Tensor) -> Difference:
+    """Measure how far `candidate` lies from `reference`."""
     return difference(reference, candidate, _is_native)
 
 
 def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor's sketch: a short float64 vector that summarises its values."""
     return sketch(tensor, _is_native)
 
 
@@ -46,7 +50,10 @@ def _is_native(device: torch.device) -> bool:
 
 
 def kernels_work(device: torch.device) -> bool:
-    """Whether to use the kernels on a device. The first "no" comes with a warning."""
+    """Return whether to use the kernels on a device, and warn the first time that they are not.
+
+    Under PYSTATE_REQUIRE_KERNELS, it raises a RuntimeError instead of returning False.
+    """
     obstacle = find_obstacle(device)
     if obstacle is None:
         return True
@@ -64,7 +71,7 @@ def kernels_work(device: torch.device) -> bool:
 
 
 def find_obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot be used on a device, and how to mend that."""
+    """Return why the kernels cannot be used on a device and how to fix that, or else None."""
     if device not in _obstacles:
         with _lock, plain_torch():
             if device not in _obstacles:
@@ -73,16 +80,18 @@ def find_obstacle(device: torch.device) -> str | None:
 
 
 def checked_devices() -> dict[torch.device, str | None]:
+    """Return the result of `find_obstacle` for each device that has been checked so far."""
     return dict(_obstacles)
 
 
 def _examine(device: torch.device) -> str | None:
+    """Run the self-check on a device, and turn a failure into advice for the user."""
     if device.type == "cuda" and native.cuda_version is None:
         return "it was built without CUDA. Put nvcc on PATH and reinstall it with PYSTATE_CUDA=1."
     try:
         fault = find_fault(device)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise  # torch's own trouble, which says nothing of the kernels
+        raise  # These failures are torch's, and say nothing about the kernels.
     except RuntimeError as error:
         return (
             f"{error}. They were built with CUDA {native.cuda_version} for "

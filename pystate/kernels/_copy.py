@@ -1,4 +1,4 @@
-"""Concatenating and reordering with padding, in one copy."""
+"""Concatenates or reorders tensors and arrays with padding, copying each byte once."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
@@ -38,20 +38,43 @@ __all__ = [
 Array = TypeVar("Array", Tensor, np.ndarray[Any, Any])
 Side = Literal["left", "right"]
 
-# (out, source): copies between CPU arrays of one shape, with threads. False if it cannot.
+# `copy_bytes(out, source)` copies between CPU arrays of one shape, on several threads. It returns
+# False if it cannot handle them.
 copy_bytes = native.copy_bytes
-# (array): has the system hand over its new pages, with threads. Its content is lost.
+# `touch_pages(array)` faults in the array's pages on several threads, and destroys its content.
 touch_pages = native.touch_pages
 
 
 def pad_concat(
     tensors: Iterable[Array], padding_index: Any = -100, padding_side: Side = "right"
 ) -> Array:
-    """Concatenate along the first dimension, padding every other dimension to the largest.
+    """Concatenate along the first dimension, padding every other dimension to its largest size.
 
-    Takes tensors or NumPy arrays, and returns a new one of the same kind. Dtypes are promoted, and
-    a 0-dimensional part counts as one row. With `padding_side="left"` the padding comes before the
-    data, as generation needs.
+    Different dtypes are promoted as torch or NumPy would, but to float64 where torch would round an
+    integer. A 0-dimensional tensor counts as one row. Tensors that require grad stay in the
+    autograd graph, at the speed of plain torch.
+
+    Args:
+        tensors: Tensors on one device, or NumPy arrays. All must have the same number of
+            dimensions.
+        padding_index: The value to pad with. A bool result pads with False unless this is 1.
+        padding_side: "right" puts the padding after the data. "left" puts it before the data, as
+            generation needs.
+
+    Returns:
+        A new tensor, or a new array if the inputs are arrays.
+
+    Raises:
+        TypeError: The inputs are not all tensors or all arrays, or have no common dtype.
+        ValueError: There are no inputs, they differ in device or number of dimensions, or padding
+            is needed and the dtype cannot hold `padding_index`.
+
+    Example:
+        >>> import torch
+        >>> from pystate import pad_concat
+        >>> pad_concat([torch.tensor([[1, 2, 3]]), torch.tensor([[4]])], padding_index=0)
+        tensor([[1, 2, 3],
+                [4, 0, 0]])
     """
     if isinstance(tensors, (Tensor, np.ndarray)):
         raise TypeError("pad_concat takes a list of tensors or arrays, but was given a single one.")
@@ -61,6 +84,7 @@ def pad_concat(
 
 
 def pads_left(side: str, caller: str) -> bool:
+    """Validate a `padding_side` argument, and return whether it is "left"."""
     one_of(side, f"{caller}: padding_side", ("left", "right"))
     return side == "left"
 
@@ -68,7 +92,7 @@ def pads_left(side: str, caller: str) -> bool:
 def concat(
     parts: tuple[Any, ...], padding: Any, left: bool, caller: str, name: Callable[[int], str]
 ) -> Any:
-    """`pad_concat`, with errors that begin with `caller` and call each part by `name`."""
+    """Implement `pad_concat`. An error begins with `caller`, and calls part i `name(i)`."""
     try:
         result = _concat_natively(parts, padding, left)
         if result is None:
@@ -84,14 +108,15 @@ def concat(
 def reorder(
     out: Any, chunks: Sequence[Any], order: RowOrder, done: int, padding: Any, left: bool = False
 ) -> None:
-    """Put the rows of gathered chunks at their places in `out`, padded to its shape.
+    """Write the rows of gathered chunks to their positions in `out`, padded to its row shape.
 
-    `done` counts the rows of each rank that came before. Rows that belong past the end of `out`
-    are the sampler's duplicates, and are left out. The chunks are outside autograd.
+    `done` is the number of rows that each rank has contributed before these chunks. Rows that
+    belong past the end of `out` are the sampler's duplicates, and are dropped. The chunks must be
+    detached from autograd.
     """
     if _suit_the_kernels((out, *chunks)):
-        inner = out.shape[1:]
-        ragged = any(needs_padding(chunk.shape, inner) for chunk in chunks)
+        row_shape = out.shape[1:]
+        ragged = any(needs_padding(chunk.shape, row_shape) for chunk in chunks)
         pattern = padding_bytes(padding, out.dtype) if ragged else b""
         if native.reorder(out, tuple(chunks), *order, done, pattern, left):
             return
@@ -99,18 +124,20 @@ def reorder(
 
 
 def _concat_natively(parts: tuple[Any, ...], padding: Any, left: bool) -> Any:
-    def prepare(shape: list[int], ragged: bool) -> tuple[Any, bytes]:
+    """Return the result, or None if the kernels cannot take these parts as they are."""
+
+    def allocate_result(shape: list[int], ragged: bool) -> tuple[Any, bytes]:
         first = parts[0]
         pattern = padding_bytes(padding, first.dtype) if ragged else b""
         return empty_like(first, shape), pattern
 
     if not _suit_the_kernels(parts):
         return None
-    return native.pad_concat(parts, torch.is_grad_enabled(), left, prepare)
+    return native.pad_concat(parts, torch.is_grad_enabled(), left, allocate_result)
 
 
 def _suit_the_kernels(parts: tuple[Any, ...]) -> bool:
-    """Check what the extension cannot see. It checks the rest."""
+    """Check the conditions that the extension cannot check for itself."""
     if not parts or not isinstance(first := parts[0], Tensor):
         return bool(parts)
     if first.is_complex() and any(isinstance(part, Tensor) and part.is_conj() for part in parts):
@@ -119,6 +146,7 @@ def _suit_the_kernels(parts: tuple[Any, ...]) -> bool:
 
 
 def _make_uniform(parts: tuple[Any, ...], name: Callable[[int], str]) -> tuple[Any, ...]:
+    """Validate the parts, and convert them to plain tensors or arrays of one dtype."""
     if not parts:
         raise ValueError("there is nothing to concatenate. Pass at least one tensor or array.")
     plain = [_make_plain(part, name(index)) for index, part in enumerate(parts)]
@@ -150,6 +178,7 @@ def masked_array_error(name: str) -> TypeError:
 
 
 def _make_plain(part: Any, name: str) -> Any:
+    """Return the part as a dense tensor or a base-class array, with at least one dimension."""
     if isinstance(part, np.ma.MaskedArray):
         raise masked_array_error(name)
     if isinstance(part, (np.ndarray, np.generic)):

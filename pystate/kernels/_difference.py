@@ -1,4 +1,4 @@
-"""How far one tensor lies from another, in one pass over both, whatever their dtypes."""
+"""Measures how far one tensor lies from another, in one pass over both, in any two dtypes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,18 +20,22 @@ from pystate.kernels._flat import (
 
 # The extension fills these fields by position.
 class Difference(NamedTuple):
-    """Places where both have a NaN, or a mask of the same sign, count in none of these."""
+    """Sums of squares and largest magnitudes, of `candidate - reference` and of the reference.
+
+    Positions where both tensors hold a NaN, or both hold a mask value of the same sign (see
+    `extreme_of`), count in no field.
+    """
 
     squares: float = 0
     reference_squares: float = 0
     largest: float = 0
     reference_largest: float = 0
     mismatches: float = 0
-    """The places where only one of the two is NaN, or that infinity."""
+    """The number of positions where a NaN or an inf in one tensor has no match in the other."""
 
     @property
     def relative(self) -> float:
-        """The L2 norm of the difference, over that of the reference."""
+        """The L2 norm of the difference, divided by the L2 norm of the reference."""
         if self.mismatches or (self.squares and not self.reference_squares):
             return math.inf
         return self.squares and math.sqrt(self.squares / self.reference_squares)
@@ -40,7 +44,7 @@ class Difference(NamedTuple):
 def difference(
     reference: Tensor, candidate: Tensor, use_kernels: Callable[[torch.device], bool]
 ) -> Difference:
-    """Of dense tensors of one shape. With the same device and layout, nothing is copied."""
+    """Compare two dense tensors of one shape. If device and layout match, nothing is copied."""
     reference, candidate = as_real(reference), as_real(candidate)
     if not candidate.is_contiguous():
         order = sorted(range(candidate.ndim), key=candidate.stride, reverse=True)
@@ -51,12 +55,18 @@ def difference(
 
 
 def merged(parts: Iterable[Sequence[float]]) -> Difference:
-    squares, norms, gaps, highs, mismatches = zip(Difference(), *parts, strict=True)
-    return Difference(sum(squares), sum(norms), max(gaps), max(highs), sum(mismatches))
+    """Combine the `Difference`s of several pieces of a tensor."""
+    squares, reference_squares, largest, reference_largest, mismatches = zip(
+        Difference(), *parts, strict=True
+    )
+    return Difference(
+        sum(squares), sum(reference_squares), max(largest), max(reference_largest), sum(mismatches)
+    )
 
 
 def native_difference(reference: Tensor, candidate: Tensor) -> Difference:
-    partials = new_partials(reference, width := len(Difference._fields))
+    width = len(Difference._fields)
+    partials = new_partials(reference, width)
     native.difference(reference, candidate, partials)
     if partials.is_cpu:
         return Difference(*partials.tolist())
@@ -64,24 +74,28 @@ def native_difference(reference: Tensor, candidate: Tensor) -> Difference:
 
 
 def reference_difference(reference: Tensor, candidate: Tensor) -> Difference:
+    """Compute the difference of two flat tensors in plain torch."""
     parts = []
     for pair in zip(reference.split(PIECE_ELEMENTS), candidate.split(PIECE_ELEMENTS), strict=True):
-        ours, theirs = (one.cpu().double() for one in pair)
-        are_extreme = (ours.abs() >= extreme_of(reference.dtype)) & (
-            theirs.abs() >= extreme_of(candidate.dtype)
+        expected, actual = (piece.cpu().double() for piece in pair)
+        are_extreme = (expected.abs() >= extreme_of(reference.dtype)) & (
+            actual.abs() >= extreme_of(candidate.dtype)
         )
-        agree = (are_extreme & (ours.sign() == theirs.sign())) | (ours.isnan() & theirs.isnan())
-        are_finite = ours.isfinite() & theirs.isfinite()
-        both = [x[are_finite & ~agree].abs() for x in (theirs - ours, ours)]
-        sums = [float(x.square().sum()) for x in both]
-        highs = [float(x.max()) if len(x) else 0.0 for x in both]
-        parts.append((*sums, *highs, float((~are_finite & ~agree).sum())))
+        agree = (are_extreme & (expected.sign() == actual.sign())) | (
+            expected.isnan() & actual.isnan()
+        )
+        are_finite = expected.isfinite() & actual.isfinite()
+        magnitudes = [values[are_finite & ~agree].abs() for values in (actual - expected, expected)]
+        sums = [float(values.square().sum()) for values in magnitudes]
+        maxima = [float(values.max()) if len(values) else 0.0 for values in magnitudes]
+        parts.append((*sums, *maxima, float((~are_finite & ~agree).sum())))
     return merged(parts)
 
 
 def _flat_pairs(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield matching flat pieces of both tensors, in a dtype and layout that the kernels read."""
     pair = reference, candidate
-    is_ready = all(one.is_contiguous() and one.dtype in NATIVE_DTYPES for one in pair)
+    is_ready = all(tensor.is_contiguous() and tensor.dtype in NATIVE_DTYPES for tensor in pair)
     if is_ready and reference.device == candidate.device:
         yield reference.view(-1), candidate.view(-1)
     elif reference.numel() <= PIECE_ELEMENTS:
@@ -89,5 +103,5 @@ def _flat_pairs(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor, 
         yield first.view(-1), second.view(-1)
     else:
         outermost = next(dim for dim, size in enumerate(reference.shape) if size > 1)
-        for halves in zip(*(one.chunk(2, outermost) for one in pair), strict=True):
+        for halves in zip(*(tensor.chunk(2, outermost) for tensor in pair), strict=True):
             yield from _flat_pairs(*halves)

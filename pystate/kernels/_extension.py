@@ -2,7 +2,7 @@
 
 import os
 
-# First, so that the extension binds to torch's OpenMP runtime and shares its threads.
+# torch is imported first, so that the extension binds to its OpenMP runtime and shares its threads.
 import torch  # noqa: F401
 
 try:

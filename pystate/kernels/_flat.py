@@ -1,28 +1,32 @@
-"""What the kernels over flat tensors share."""
+"""Helpers for the kernels that take flat, contiguous tensors: stats, difference and sketch."""
 
 import torch
 from torch import Tensor
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 PIECE_ELEMENTS = 1 << 22
-"""So many are handled at a time, of a tensor that must be converted or made contiguous first."""
-_ELEMENTS_PER_BLOCK, _MOST_BLOCKS = 16384, 2048
+"""A tensor that must be converted or made contiguous is processed in pieces of this size."""
+_ELEMENTS_PER_BLOCK = 16384
+_MAX_BLOCKS = 2048
 _EXTREMES = {torch.float16: 2.0**15, torch.float64: 2.0**511}
 
 
 def new_partials(flat: Tensor, width: int) -> Tensor:
-    """Room for a kernel's results: one row on the CPU, and on a GPU one for each block."""
-    rows = 1 if flat.is_cpu else min(1 + len(flat) // _ELEMENTS_PER_BLOCK, _MOST_BLOCKS)
+    """Allocate a kernel's partial results: one row on the CPU, or one for each block on a GPU."""
+    rows = 1 if flat.is_cpu else min(1 + len(flat) // _ELEMENTS_PER_BLOCK, _MAX_BLOCKS)
     return torch.empty(rows * width, dtype=torch.float64, device=flat.device)
 
 
 def extreme_of(dtype: torch.dtype) -> float:
-    """A magnitude from here on is a mask or an overflow. It would drown all others in a norm."""
+    """Return the magnitude from which a value counts as a mask or an overflow.
+
+    Such values are treated apart, because they would swamp all others in a norm.
+    """
     return _EXTREMES.get(dtype, 2.0**127)
 
 
 def readable_dtype(dtype: torch.dtype) -> torch.dtype:
-    """One that the kernels read, and that holds this one's values."""
+    """Return a dtype that the kernels can read and that holds the values of `dtype`."""
     if dtype in NATIVE_DTYPES:
         return dtype
     return torch.float32 if dtype.itemsize <= 2 else torch.float64

@@ -1,3 +1,5 @@
+"""Reports how the extension was built, and which kernels are in use."""
+
 from dataclasses import dataclass
 
 import torch
@@ -9,29 +11,55 @@ from pystate.kernels._extension import native
 
 @dataclass(frozen=True)
 class BuildInfo:
-    """What was built, and what is in use. A field reads as `info.cuda` or as `info["cuda"]`."""
+    """How pystate was built, and what it uses on this machine.
+
+    A field can be read as `info.cuda` or as `info["cuda"]`.
+
+    Attributes:
+        version: pystate's version.
+        torch: The version of the torch that is running.
+        compiler: The C++ compiler that built the extension.
+        cpu_isa: The instruction set in use: "baseline", "avx2" or "avx512".
+        cpu_isas: The instruction sets that this machine can run.
+        openmp: Whether the CPU kernels were built to use several threads.
+        threads: The number of threads that the CPU kernels may use.
+        cuda: The CUDA version that the kernels were built with, or None for a CPU-only build.
+        cuda_architectures: The GPU architectures that they were built for, such as "sm_90".
+        devices: For each GPU that has been checked, "native" or why plain torch is used instead.
+    """
 
     version: str
     torch: str
     compiler: str
     cpu_isa: str
-    """The instruction set in use: "baseline", "avx2" or "avx512"."""
     cpu_isas: tuple[str, ...]
-    """Those that this machine can run."""
     openmp: bool
     threads: int
     cuda: str | None
-    """The CUDA version that the kernels were built with; None if they were not."""
     cuda_architectures: tuple[str, ...]
     devices: dict[str, str]
-    """For each GPU that has been checked, "native" or why plain torch is used instead."""
 
     def __getitem__(self, field: str) -> object:
         return vars(self)[field]
 
 
 def build_info(*, check_devices: bool = False) -> BuildInfo:
-    """Describe this installation. `check_devices` starts CUDA to try the kernels on every GPU."""
+    """Describe how pystate was built, and which kernels it uses on this machine.
+
+    Args:
+        check_devices: Initialise CUDA and run the kernels' self-check on every GPU. Otherwise only
+            the GPUs that pystate has already used are reported.
+
+    Returns:
+        A frozen dataclass with the fields `version`, `torch`, `compiler`, `cpu_isa`, `cpu_isas`,
+        `openmp`, `threads`, `cuda`, `cuda_architectures` and `devices`. Its own `help` explains
+        them.
+
+    Example:
+        >>> from pystate import build_info
+        >>> build_info().cpu_isa in ("baseline", "avx2", "avx512")
+        True
+    """
     if check_devices:
         for index in range(torch.cuda.device_count()):
             find_obstacle(torch.device("cuda", index))

@@ -1,4 +1,4 @@
-"""A log of scans that is appended to without waiting, and read later."""
+"""A log that queues scans without waiting for the GPU, and returns their results later."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,21 +21,22 @@ Stream = torch.cuda.Stream | None
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands in the log for a tensor that could not be scanned."""
+    """The log's entry for a tensor that could not be scanned."""
 
-    reason: str  # continues a sentence that begins with the tensor's name
+    reason: str  # The reason continues a sentence that begins with the tensor's name.
     error_type: type[Exception]
 
 
 class ScanLog:
-    """Scans tensors as they are now, and hands over the results when asked. One log, one thread.
+    """Scans tensors with their current values, and returns the results on `read`.
 
-    CPU tensors are scanned at once. On a GPU, the kernels write into a page of zeroed records
-    that belongs to the tensor's device and current stream, so no stream waits for another and
-    only `read` synchronises: once for each stream that was used. No tensor is kept alive.
+    CPU tensors are scanned at once. On a GPU, the kernels write into a page of zeroed records that
+    belongs to the tensor's device and current stream. So no stream waits for another, and only
+    `read` synchronises, once for each stream that was used. The log keeps no tensor alive, and is
+    not thread-safe.
 
-    `use_kernels` says on which devices the kernels are trusted. `shards` is that of `unwrap`.
-    `pages_on_cpu` treats the CPU as it would a GPU, which lets the deferred path run anywhere.
+    `use_kernels` says on which devices the kernels are trusted. `shards` is passed to `unwrap`.
+    `pages_on_cpu` treats the CPU like a GPU, so that the deferred path can run on any machine.
     """
 
     def __init__(
@@ -52,9 +53,9 @@ class ScanLog:
         self._pending: dict[tuple[torch.device, Stream], list[PendingScan]] = {}
 
     def append(self, items: Sequence[object]) -> bool:
-        """Scan the tensors; any other item comes back from `read` as it is.
+        """Scan the tensors among `items`. `read` returns any other item unchanged.
 
-        Returns whether it is already known that one of them is not finite.
+        Returns whether one of the tensors is already known to be non-finite.
         """
         nonfinite = self._native.append(items)
         if nonfinite is None:
@@ -66,10 +67,11 @@ class ScanLog:
         return nonfinite
 
     def append_tree(self, tree: object) -> tuple[Any, int, bool]:
-        """Scan each tensor in a nesting of tuples, lists and mappings, once.
+        """Scan each distinct tensor in nested tuples, lists and mappings.
 
-        Returns its outline, the number of tensors, and what `append` does. The outline has plain
-        containers. In it, a tensor is its place among those, and any other leaf but None is `...`.
+        Returns the tree's outline, the number of tensors, and the result of `append`. The outline
+        has the tree's structure in plain containers. Each tensor is replaced by its index among the
+        scanned tensors, and any other leaf except None by `...`.
         """
         outline, count, outcome = self._native.append_tree(tree)
         return outline, count, outcome if isinstance(outcome, bool) else self.append(outcome)
@@ -80,9 +82,9 @@ class ScanLog:
         return bool(self._pending or self._native.unread())
 
     def read(self, dispensable: int = 0) -> list[Any]:
-        """Empty the log: for each item in order, its `Scan`, an `Unreadable`, or the item.
+        """Empty the log, and return for each item its `Scan`, an `Unreadable`, or the item itself.
 
-        If all are finite, the first `dispensable` may come as None, which is quicker.
+        If all tensors are finite, the first `dispensable` results may be None, which is faster.
         """
         if not self.would_wait:
             return self._native.read([], dispensable)
@@ -95,9 +97,9 @@ class ScanLog:
         tensors: tuple[Tensor | None, ...],
         before_wait: Callable[[list[Tensor]], None] | None = None,
     ) -> tuple[list[Any], Norms]:
-        """Do what `read` does, and take the norms of these tensors within the same wait.
+        """Read the log, and compute the norms of `tensors` within the same synchronisation.
 
-        `before_wait` may queue more work on the norms' tables, while they lie on their devices.
+        `before_wait` may queue more work on the norm tables while they are still on their devices.
         """
         with unobserved():
             tables = start_norms(tensors, self._takes_norms_on)
@@ -108,10 +110,11 @@ class ScanLog:
         return self._finish(spans, numbers, 0), norms
 
     def _takes_norms_on(self, device: torch.device) -> bool:
-        _current_stream(device)  # This refuses a stream that is being captured.
+        _current_stream(device)  # This raises if the stream is being captured in a CUDA graph.
         return (device.type == "cpu" and not self._pages_on_cpu) or self._use_kernels(device)
 
     def _finish(self, spans: list[Tensor], numbers: list[Any], dispensable: int) -> list[Any]:
+        """Decode the fetched records, and replace each `PendingScan` with its result."""
         results = self._native.read(spans, dispensable)
         if not self._pending:
             return results
@@ -124,7 +127,7 @@ class ScanLog:
         return [finished.get(id(result), result) for result in results]
 
     def _fetch(self, tables: list[Tensor]) -> tuple[list[Tensor], list[Any], list[Tensor]]:
-        """Bring to the host: the unread spans, each group of pending scans, and the tables."""
+        """Copy the unread records, the pending scans' numbers and the norm tables to the host."""
         spans, numbers = [], []
         streams = {_current_stream(table.device) for table in tables}
         tables = [table.to("cpu", non_blocking=table.is_cuda) for table in tables]
@@ -143,7 +146,7 @@ class ScanLog:
         return spans, [rows.tolist() for rows in numbers], tables
 
     def _prepare(self, item: object, rows: int) -> object:
-        """Turn an item into one that the native log takes, making room for it if need be."""
+        """Convert an item to one that the native log accepts, adding a GPU page if needed."""
         if not isinstance(item, Tensor):
             return item
         try:
@@ -172,7 +175,7 @@ class ScanLog:
 def _start_in_plain_torch(tensor: Tensor) -> PendingScan | Unreadable:
     try:
         scan = start_scan(tensor)
-        if type(scan.numbers) is not Tensor:  # a subclass's results are of that subclass
+        if type(scan.numbers) is not Tensor:  # Operations on a subclass return that subclass.
             scan = replace(scan, numbers=torch.tensor([int(n) for n in scan.numbers]))
         return scan
     except (torch.OutOfMemoryError, torch.AcceleratorError):

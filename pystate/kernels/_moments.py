@@ -1,4 +1,4 @@
-"""The sums behind `stats`, of one flat piece: by the kernels, and in plain torch."""
+"""Computes the sums behind `stats` for one flat piece of a tensor, natively or in plain torch."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,8 @@ from pystate.kernels._flat import new_partials
 
 
 class Query(NamedTuple):
+    """The range and the tolerances that were passed to `stats`. NaN bounds match no element."""
+
     low: float = math.nan
     high: float = math.nan
     rtol: float = 1e-5
@@ -19,6 +21,8 @@ class Query(NamedTuple):
 
 # The extension fills these fields by position.
 class Moments(NamedTuple):
+    """The extremes, sums and counts from which a `Stats` is derived."""
+
     min: float = math.inf
     max: float = -math.inf
     sum: float = 0
@@ -34,28 +38,44 @@ class Moments(NamedTuple):
 
 
 def merged(parts: Iterable[Sequence[float]]) -> Moments:
+    """Combine the `Moments` of several pieces of a tensor."""
     lows, highs, *sums = zip(Moments(), *parts, strict=True)
     return Moments(min(lows), max(highs), *map(sum, sums))
 
 
-def native_moments(x: Tensor, previous: Tensor | None, query: Query) -> Moments:
-    partials = new_partials(x, width := len(Moments._fields))
-    native.stats(x, previous, partials, *query)
-    return Moments(*partials.tolist()) if x.is_cpu else merged(partials.view(-1, width).tolist())
+def native_moments(values: Tensor, previous: Tensor | None, query: Query) -> Moments:
+    width = len(Moments._fields)
+    partials = new_partials(values, width)
+    native.stats(values, previous, partials, *query)
+    return (
+        Moments(*partials.tolist()) if values.is_cpu else merged(partials.view(-1, width).tolist())
+    )
 
 
-def reference_moments(x: Tensor, previous: Tensor | None, query: Query) -> Moments:
-    x = _widened(x)
-    finite = x[x.isfinite()]
-    inside = (query.low <= finite) & (finite <= query.high)
-    sums = [finite, finite.abs(), finite == 0, inside, x.isnan(), x.isposinf(), x.isneginf()]
+def reference_moments(values: Tensor, previous: Tensor | None, query: Query) -> Moments:
+    values = _widened(values)
+    finite = values[values.isfinite()]
+    in_range = (query.low <= finite) & (finite <= query.high)
+    terms = [
+        finite,
+        finite.abs(),
+        finite == 0,
+        in_range,
+        values.isnan(),
+        values.isposinf(),
+        values.isneginf(),
+    ]
     if previous is not None:
-        before = _widened(previous).abs()
-        change = (x - _widened(previous)).abs()
-        sums += [change, before, (change <= query.atol + query.rtol * before) & change.isfinite()]
+        previous_abs = _widened(previous).abs()
+        change = (values - _widened(previous)).abs()
+        terms += [
+            change,
+            previous_abs,
+            (change <= query.atol + query.rtol * previous_abs) & change.isfinite(),
+        ]
     extremes = finite.aminmax() if len(finite) else Moments()[:2]
-    return Moments(*map(float, extremes), *(float(one.sum()) for one in sums))
+    return Moments(*map(float, extremes), *(float(term.sum()) for term in terms))
 
 
-def _widened(x: Tensor) -> Tensor:
-    return (x if x.is_cuda else x.cpu()).double()  # not every device has float64
+def _widened(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()  # Not every device has float64.

@@ -9,18 +9,21 @@ from torch import Tensor
 from pystate.kernels._backend import kernels_work
 from pystate.kernels._extension import native
 
-# The extension numbers them by their places here.
+# The extension identifies a dtype by its index in this tuple.
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64
 
 
 class Pack(NamedTuple):
+    """Copies of several tensors in one block of bytes."""
+
     block: Tensor
     layout: bytes
-    """In int64. First, for each item that was given, where its record begins, or 0 if it has none.
-    A record holds the offset in bytes, the dtype, the number of dimensions, and the shape."""
+    """An array of int64. It begins with one entry for each input: the index at which its record
+    starts, or 0 if it was not packed. A record holds the copy's offset in bytes, its dtype, its
+    number of dimensions, and its shape."""
 
     def copy_of(self, place: int) -> Tensor | None:
-        """A view of the copy of the item at that place, if it is in this pack."""
+        """Return a view of the copy of the input at index `place`, or None if it is not here."""
         numbers = memoryview(self.layout).cast("q")
         if not (start := numbers[place]):
             return None
@@ -31,20 +34,21 @@ class Pack(NamedTuple):
         )
 
 
-def pack_small(tensors: list[Any], most_bytes: int) -> tuple[list[Pack], list[int]]:
-    """Copy the contiguous tensors of a common dtype that have at most so many bytes each.
+def pack_small(tensors: list[Any], max_bytes: int) -> tuple[list[Pack], list[int]]:
+    """Copy the contiguous tensors that have a dtype in `_DTYPES` and at most `max_bytes` each.
 
-    Also returns the places of the items that were left, except those of None and of masks of bool.
+    Returns the packs and the indices of the items that were not copied. None and bool masks are
+    neither copied nor listed.
     """
     packs = []
     while True:
-        block, layout, left = native.pack(tuple(tensors), most_bytes, _allocate)
+        block, layout, unpacked = native.pack(tuple(tensors), max_bytes, _allocate)
         if block is not None:
             packs.append(Pack(block, layout))
-        if block is None or not left:
-            return packs, left
-        remaining = set(left)  # Some of these may lie on another device.
-        tensors = [item if place in remaining else None for place, item in enumerate(tensors)]
+        if block is None or not unpacked:
+            return packs, unpacked
+        remaining = set(unpacked)  # Some of these may lie on another device.
+        tensors = [item if index in remaining else None for index, item in enumerate(tensors)]
 
 
 def _allocate(like: Tensor, nbytes: int) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""What a padding value is in a dtype."""
+"""Converts a padding value to a dtype, and rejects a value that the dtype cannot hold."""
 
 import cmath
 from functools import lru_cache
@@ -12,9 +12,10 @@ DType = torch.dtype | np.dtype[Any]
 
 
 def padding_element(value: Any, dtype: DType) -> Any:
-    """`value` as a tensor or array of one element. A bool pads with False unless it is 1."""
+    """Return `value` as a one-element tensor or array. For bool it is False unless `value` is 1."""
     value = _scalar(value)
-    if dtype == torch.bool if isinstance(dtype, torch.dtype) else dtype.kind == "b":
+    is_bool = dtype == torch.bool if isinstance(dtype, torch.dtype) else dtype.kind == "b"
+    if is_bool:
         value = value == 1
     try:
         if isinstance(dtype, torch.dtype):
@@ -22,7 +23,7 @@ def padding_element(value: Any, dtype: DType) -> Any:
         else:
             with np.errstate(all="ignore"):
                 element = np.array([value], dtype)
-        if _is_kept(value, element.item()):
+        if _survives_conversion(value, element.item()):
             return element
     except (OverflowError, RuntimeError, TypeError, ValueError):
         pass
@@ -33,6 +34,7 @@ def padding_element(value: Any, dtype: DType) -> Any:
 
 
 def padding_bytes(value: Any, dtype: DType) -> bytes:
+    """Return the bytes of one padding element, which the kernels repeat."""
     return _cached_bytes(_scalar(value), dtype)
 
 
@@ -45,14 +47,14 @@ def _cached_bytes(value: Any, dtype: DType) -> bytes:
 
 
 def _scalar(value: Any) -> Any:
-    boxed = isinstance(value, (Tensor, np.ndarray, np.generic)) and value.ndim == 0
-    return value.item() if boxed else value
+    is_0d = isinstance(value, (Tensor, np.ndarray, np.generic)) and value.ndim == 0
+    return value.item() if is_0d else value
 
 
-def _is_kept(value: Any, held: Any) -> bool:
-    """A float may be rounded. An integer is a marker, which has to compare equal afterwards."""
-    if isinstance(value, (float, complex)) and isinstance(held, (float, complex)):
-        if cmath.isnan(value) or cmath.isnan(held):
-            return cmath.isnan(value) and cmath.isnan(held)
-        return cmath.isclose(value, held, rel_tol=1 / 8)
-    return bool(value == held)
+def _survives_conversion(value: Any, converted: Any) -> bool:
+    """A float may be rounded. An integer is a marker such as -100, so it must stay exact."""
+    if isinstance(value, (float, complex)) and isinstance(converted, (float, complex)):
+        if cmath.isnan(value) or cmath.isnan(converted):
+            return cmath.isnan(value) and cmath.isnan(converted)
+        return cmath.isclose(value, converted, rel_tol=1 / 8)
+    return bool(value == converted)

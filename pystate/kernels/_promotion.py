@@ -1,4 +1,4 @@
-"""Which dtype holds the values of several."""
+"""Finds a dtype that can hold the values of several tensors or arrays."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +13,7 @@ from pystate.kernels._scan import scan_many
 
 
 def common_dtype(parts: Sequence[Any]) -> torch.dtype | np.dtype[Any]:
-    """As `torch.cat` or `np.concatenate` would promote, but never so as to change an integer."""
+    """Promote like `np.concatenate` or `torch.cat`, but to float64 if torch would round an int."""
     dtypes = {part.dtype for part in parts}
     if not isinstance(parts[0], Tensor):
         return common_numpy_dtype(dtypes)
@@ -23,14 +23,15 @@ def common_dtype(parts: Sequence[Any]) -> torch.dtype | np.dtype[Any]:
         raise _no_common_dtype(dtypes) from None
     if common.is_floating_point or common.is_complex:
         integers = [part for part in parts if not (part.is_floating_point() or part.is_complex())]
-        if any(found.abs_max > 2 / torch.finfo(common).eps for found in scan_many(integers)):
+        if any(result.abs_max > 2 / torch.finfo(common).eps for result in scan_many(integers)):
             return torch.promote_types(common, torch.float64)
     return common
 
 
 def common_numpy_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
-    # NumPy would turn numbers into text.
-    if len({dtype.kind in "SUT" for dtype in dtypes if dtype.kind != "O"}) == 1 or len(dtypes) == 1:
+    """Promote like NumPy, but refuse to mix text with numbers, which NumPy would turn into text."""
+    is_text = {dtype.kind in "SUT" for dtype in dtypes if dtype.kind != "O"}
+    if len(is_text) == 1 or len(dtypes) == 1:
         with suppress(TypeError):
             return np.result_type(*dtypes)
     raise _no_common_dtype(dtypes)

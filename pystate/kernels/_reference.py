@@ -1,4 +1,4 @@
-"""The scan in plain torch: for tensors that the kernels cannot take, and to check them against."""
+"""The scan in plain torch. It handles tensors that the kernels cannot, and checks the kernels."""
 
 import math
 import struct
@@ -15,13 +15,14 @@ _INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 
 @dataclass(frozen=True)
 class PendingScan:
-    """A scan whose numbers are still on the tensor's device: making them waited for nothing."""
+    """A scan whose numbers are still on the tensor's device, so nothing has synchronised yet."""
 
     numbers: Tensor  # int64: min_nonzero, max_finite, then counts of non-zeros, NaN, +inf and -inf
     magnitude_dtype: torch.dtype
     numel: int
 
     def finish(self, numbers: Sequence[int]) -> Scan:
+        """Build the `Scan` from a host copy of `self.numbers`."""
         nonzeros, nans, posinfs, neginfs = numbers[2:]
         nonfinite = nans + posinfs + neginfs
         min_nonzero = self._decode(numbers[0]) if nonzeros > nonfinite else math.inf
@@ -34,13 +35,15 @@ class PendingScan:
         return Scan(*extremes, nans, posinfs, neginfs, self.numel, nonfinite == 0)
 
     def _decode(self, number: int) -> float:
+        """Recover a magnitude from the integer that `start_scan` stored for it."""
         if self.magnitude_dtype == torch.int64:
             return number - _INT64_MIN
-        layouts = ("q", "d") if self.magnitude_dtype == torch.float64 else ("i", "f")
-        return float(struct.unpack(layouts[1], struct.pack(layouts[0], number))[0])
+        as_int, as_float = ("q", "d") if self.magnitude_dtype == torch.float64 else ("i", "f")
+        return float(struct.unpack(as_float, struct.pack(as_int, number))[0])
 
 
 def start_scan(tensor: Tensor) -> PendingScan:
+    """Queue the reductions on the tensor's device, without waiting for them."""
     values, numel = stored_values(tensor.detach())
     if values.numel() == 0:
         # One zero gives every reduction something to work on, and changes none of their results.
@@ -61,7 +64,7 @@ def reference_scan(tensor: Tensor) -> Scan:
 
 
 def stored_values(tensor: Tensor) -> tuple[Tensor, int]:
-    """The values that are not implicit zeros, and the number of all."""
+    """Return the stored values, and the number of elements including implicit sparse zeros."""
     if tensor.is_nested:
         parts = [part.reshape(-1) for part in tensor.unbind()]
         values = torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype)
@@ -87,11 +90,14 @@ def _widen(values: Tensor) -> Tensor:
 
 
 def _reduce_floats(values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Return min_nonzero, max_finite, and the masks of non-zero, NaN, +inf and -inf elements."""
     nan = values.isnan()
     infinite = values.isinf() & ~nan
     parts = (values.real, values.imag) if values.is_complex() else (values,)
     positive = (parts[0] == math.inf) | (parts[-1] == math.inf)
-    nonzero, finite, magnitude = values != 0, ~(nan | infinite), values.abs()
+    nonzero = values != 0
+    finite = ~(nan | infinite)
+    magnitude = values.abs()
     return (
         torch.where(finite & nonzero, magnitude, math.inf).amin(),
         torch.where(finite, magnitude, 0.0).amax(),
@@ -100,8 +106,10 @@ def _reduce_floats(values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 
 def _reduce_integers(values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    # A magnitude needs all 64 bits. Less 2**63, it fits an int64 and keeps its order.
+    # A magnitude needs all 64 bits. Subtracting 2**63 makes it fit an int64 and keeps the order.
     magnitude = values.view(torch.int64) if values.dtype == torch.uint64 else values.abs()
-    shifted, nonzero = magnitude ^ _INT64_MIN, magnitude != 0
-    never = nonzero.new_zeros(1)
-    return torch.where(nonzero, shifted, _INT64_MAX).amin(), shifted.amax(), [nonzero, *[never] * 3]
+    shifted = magnitude ^ _INT64_MIN
+    nonzero = magnitude != 0
+    never = nonzero.new_zeros(1)  # An integer is never NaN, +inf or -inf.
+    masks = [nonzero, never, never, never]
+    return torch.where(nonzero, shifted, _INT64_MAX).amin(), shifted.amax(), masks

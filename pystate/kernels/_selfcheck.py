@@ -1,4 +1,4 @@
-"""A quick comparison of one device's kernels with plain torch on the CPU."""
+"""Checks one device's kernels against plain torch on the CPU, quickly enough for first use."""
 
 import math
 
@@ -16,17 +16,19 @@ from pystate.kernels._norms import reference_norm
 from pystate.kernels._reference import reference_scan
 from pystate.kernels._sketch import native_sketch, reference_sketch
 
-_DTYPES = (
-    *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.int64, torch.int8, torch.bool),
-)
+_FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
+_DTYPES = *_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.int64, torch.int8, torch.bool
 
 
 def find_fault(device: torch.device) -> str | None:
     """Describe the first wrong result, if there is one."""
     checks = (
-        *(_fault_in_scan, _fault_in_copy, _fault_in_stats, _fault_in_norms, _fault_in_checksums),
-        _fault_in_comparing,
+        _fault_in_scan,
+        _fault_in_copy,
+        _fault_in_stats,
+        _fault_in_norms,
+        _fault_in_checksums,
+        _fault_in_difference_or_sketch,
     )
     return next(filter(None, (check(device) for check in checks)), None)
 
@@ -39,7 +41,7 @@ def _fault_in_scan(device: torch.device) -> str | None:
         on_host += _views(sample)
         log.append(_views(sample.to(device)))
     for tensor, result in zip(on_host, log.read(), strict=True):
-        # By their text, because NaN equals nothing.
+        # The reprs are compared, because NaN does not equal itself.
         if repr(result) != repr(expected := reference_scan(tensor)):
             return (
                 f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} and strides "
@@ -63,8 +65,8 @@ def _fault_in_copy(device: torch.device) -> str | None:
 
 def _fault_in_stats(device: torch.device) -> str | None:
     query = Query(-5, 50, 0.5, 1)
-    for dtype in _DTYPES[:4]:
-        sample = _sample(dtype).round()  # so that sums are exact in any order
+    for dtype in _FLOATS:
+        sample = _sample(dtype).round()  # Sums of integers are exact in any order.
         for now, before in (
             (slice(70000), slice(1024, 71024)),
             (slice(601, 900), slice(1001, 1300)),
@@ -79,7 +81,7 @@ def _fault_in_stats(device: torch.device) -> str | None:
 
 def _fault_in_norms(device: torch.device) -> str | None:
     log = ScanLog(lambda _: True, pages_on_cpu=True)
-    for dtype in _DTYPES[:4]:
+    for dtype in _FLOATS:
         # Powers of two keep the sums exact. In fp32 and bf16, the larger one's squares overflow.
         for scale in (1.0, 256.0 if dtype == torch.float16 else 2.0**100):
             sample = _sample(dtype).round() * scale
@@ -92,7 +94,7 @@ def _fault_in_norms(device: torch.device) -> str | None:
 
 
 def _fault_in_checksums(device: torch.device) -> str | None:
-    for dtype in (torch.int8, *_DTYPES[:4]):
+    for dtype in (torch.int8, *_FLOATS):
         sample = _sample(dtype)
         expected = checksums(_views(sample), lambda _: False)
         if checksums(_views(sample.to(device)), lambda _: True) != expected:
@@ -100,30 +102,28 @@ def _fault_in_checksums(device: torch.device) -> str | None:
     return None
 
 
-def _fault_in_comparing(device: torch.device) -> str | None:
-    for dtype, other in zip(_DTYPES[:4], (*_DTYPES[1:4], _DTYPES[0]), strict=True):
-        ours, theirs = _sample(dtype).round(), _sample(other).div(2).round()
+def _fault_in_difference_or_sketch(device: torch.device) -> str | None:
+    for dtype, other in zip(_FLOATS, (*_FLOATS[1:], _FLOATS[0]), strict=True):
+        reference, candidate = _sample(dtype).round(), _sample(other).div(2).round()
         for part in (slice(70001), slice(1, 900)):
-            pair, moved = (
-                (ours[part], theirs[part]),
-                (ours.to(device)[part], theirs.to(device)[part]),
-            )
-            if native_difference(*moved) != reference_difference(*pair):
+            on_host = reference[part], candidate[part]
+            on_device = reference.to(device)[part], candidate.to(device)[part]
+            if native_difference(*on_device) != reference_difference(*on_host):
                 return f"the difference of a {dtype} and a {other} tensor came out wrong"
-            result, expected = native_sketch(moved[0]).cpu(), reference_sketch(pair[0])
+            result, expected = native_sketch(on_device[0]).cpu(), reference_sketch(on_host[0])
             if not torch.equal(result.view(torch.int64), expected.view(torch.int64)):
                 return f"the sketch of a {dtype} tensor came out wrong"
     return None
 
 
 def _chunks(flat: Tensor) -> tuple[Tensor, ...]:
-    """Aligned, unaligned, padded in both dimensions, transposed, and empty."""
+    """Return chunks that are aligned, unaligned, padded in two dimensions, transposed and empty."""
     block, shifted = flat.view(12, 50, 128), flat[1:1025].view(4, 2, 128)
     return block[:, :41], shifted, block[:, :7, :3], block[:8, :9, :40].mT, block[:4, :0]
 
 
 def _sample(dtype: torch.dtype) -> Tensor:
-    """Enough elements for several blocks, made without drawing from any random generator."""
+    """Return test values that fill several blocks, without drawing from a random generator."""
     values = torch.arange(600 * 128, dtype=torch.float32, device="cpu").sin() * 100
     values[-1] = -120
     if dtype.is_floating_point:
@@ -132,6 +132,6 @@ def _sample(dtype: torch.dtype) -> Tensor:
 
 
 def _views(flat: Tensor) -> list[Tensor]:
-    """One for each way of walking memory."""
+    """Return one view for each way in which the kernels walk memory."""
     matrix = flat.view(-1, 128)
     return [flat[1:], flat[1027:], flat[:3], matrix[:40, 32:96], matrix[:40, 1::2]]

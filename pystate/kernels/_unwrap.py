@@ -1,4 +1,4 @@
-"""Gets from whatever torch calls a tensor to one that holds values."""
+"""Unwraps tensor subclasses and functorch wrappers, down to a tensor whose memory can be read."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,12 +15,12 @@ has_memory = native.has_memory
 
 
 class NoValues(ValueError):
-    """The message continues a sentence that begins with the tensor's name."""
+    """A tensor's values cannot be read. The message is meant to follow the tensor's name."""
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Hide our own operations from autograd and from the caller's modes and transforms."""
+    """Hide pystate's operations from autograd and the caller's dispatch modes and transforms."""
     with (
         torch.no_grad(),
         torch_internals.DisableFuncTorch(),
@@ -30,11 +30,11 @@ def plain_torch() -> Iterator[None]:
 
 
 def unobserved() -> AbstractContextManager[object]:
-    """Hide our own operations from the caller's modes, transforms and tensor subclasses.
+    """Hide pystate's operations from the caller's modes, functorch transforms and subclasses.
 
-    Unlike `plain_torch` it is cheap enough for every step, and autograd may stay on.
+    Unlike `plain_torch`, this is cheap enough for every step, and may leave autograd enabled.
     """
-    # Tracing before dispatch has a stack of its own, and always comes with a function mode.
+    # Pre-dispatch tracing has its own mode stack, and always comes with a function mode.
     is_traced = (
         torch_internals.is_function_mode_enabled() and torch_internals.count_pre_dispatch_modes()
     )
@@ -43,42 +43,43 @@ def unobserved() -> AbstractContextManager[object]:
         or torch_internals.count_dispatch_modes()
         or torch_internals.are_transforms_active()
     ):
-        return _without_anything()
+        return _without_modes_or_subclasses()
     return cast("AbstractContextManager[object]", torch_internals.DisableTorchFunction())
 
 
 @contextmanager
-def _without_anything() -> Iterator[None]:
+def _without_modes_or_subclasses() -> Iterator[None]:
     with torch_internals.DisableTorchFunction(), plain_torch():
         yield
 
 
 def unwrap(tensor: Tensor, *, shards: bool = False) -> Tensor:
-    """Return a tensor with the same values that is safe to read. Call it under `plain_torch`.
+    """Return a tensor with the same values that is safe to read. Call this under `plain_torch`.
 
-    With `shards`, a DTensor stands for this rank's part, and a tensor under vmap for its batch.
+    With `shards`, a sharded DTensor gives this rank's shard, and a tensor under vmap gives the
+    whole batch. Without it they raise NoValues, as does any tensor that holds no values.
     """
     if native.has_memory(tensor):
         return tensor
-    if (inner := _peel(tensor, shards)) is not None:
+    if (inner := _remove_one_wrapper(tensor, shards)) is not None:
         return unwrap(inner, shards=shards)
     if tensor.is_meta or isinstance(tensor, torch_internals.FakeTensor):
         kind = "meta" if tensor.is_meta else "fake"
         raise NoValues(f"is a {kind} tensor, which holds no values. Pass a real one.")
     if _has_own_storage(tensor):
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-        needed, held = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
-        if tensor.numel() and held < needed:
+        dims = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in dims)
+        needed, available = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+        if tensor.numel() and available < needed:
             raise NoValues(
-                f"needs {needed} bytes but its storage has {held}: it was freed, as FSDP does "
+                f"needs {needed} bytes but its storage has {available}: it was freed, as FSDP does "
                 "between uses. Pass it while it is materialised."
             )
     return tensor
 
 
 def dense_values(tensor: Tensor) -> Tensor:
-    """A strided tensor, outside autograd, whose bytes are its values. Raises NoValues."""
+    """Return a detached, strided tensor with no lazy conjugation or negation, or raise NoValues."""
     if not native.has_memory(tensor):
         if tensor.is_nested:
             raise NoValues("is a nested tensor. Pass its .to_padded_tensor(padding).")
@@ -91,8 +92,8 @@ def _has_own_storage(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _peel(tensor: Tensor, shards: bool) -> Tensor | None:
-    """Remove one wrapper, if there is one that we know."""
+def _remove_one_wrapper(tensor: Tensor, shards: bool) -> Tensor | None:
+    """Return the tensor inside the outermost wrapper, or None if there is no known wrapper."""
     if torch.nn.parameter.is_lazy(tensor):
         raise NoValues("is an uninitialised lazy parameter. Run a forward pass first.")
     if is_dtensor(tensor):
@@ -105,9 +106,9 @@ def _peel(tensor: Tensor, shards: bool) -> Tensor | None:
     if torch_internals.is_functional(tensor):
         torch_internals.sync_functional(tensor)
         return cast(Tensor, torch_internals.from_functional(tensor))
-    # Autograd's batched gradients use an older vmap, whose batch cannot be reached.
-    older = torch_internals.is_legacy_batched(tensor)
-    if older or (torch_internals.is_batched(tensor) and not shards):
+    # Autograd's batched gradients use an uses_legacy_vmap vmap, whose batch cannot be reached.
+    uses_legacy_vmap = torch_internals.is_legacy_batched(tensor)
+    if uses_legacy_vmap or (torch_internals.is_batched(tensor) and not shards):
         raise NoValues("is batched by vmap, so it has no single result. Pass it outside the vmap.")
     if torch_internals.is_functorch_wrapped(tensor):
         return cast(Tensor, torch_internals.functorch_unwrapped(tensor))
