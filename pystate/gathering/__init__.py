@@ -1,4 +1,4 @@
-"""Collecting results across batches and ranks. The names are accelerate's and transformers'."""
+"""Collects results across batches and ranks, under the names of accelerate and transformers."""
 
 from pystate.gathering._containers import DistributedTensorGatherer, EvalLoopContainer
 from pystate.gathering._exchange import DistributedOperationException

@@ -1,4 +1,4 @@
-"""The leaves of nested data: which are arrays, and whether two batches have the same."""
+"""Reads the arrays in nested batches, and compares the structure of two batches."""
 
 from functools import cache
 from typing import Any
@@ -17,7 +17,7 @@ NDArray = np.ndarray[Any, np.dtype[Any]]
 
 
 def values_of(leaf: Any, root: str, path: Path) -> Any:
-    """A plain tensor or array, outside autograd, that may share the leaf's memory."""
+    """Return a leaf as a plain, detached tensor or array, which may share the leaf's memory."""
     if isinstance(leaf, np.ma.MaskedArray):
         raise masked_array_error(describe_path(root, path))
     try:
@@ -27,14 +27,14 @@ def values_of(leaf: Any, root: str, path: Path) -> Any:
 
 
 def rows_of(leaf: Any, root: str, path: Path) -> Any:
-    """As `values_of`, with a scalar as one row."""
+    """Do what `values_of` does, and turn a scalar into one row."""
     values = values_of(leaf, root, path)
     return values if values.ndim else values[None]
 
 
 @cache
 def host_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, np.dtype[Any]]:
-    """What a dtype becomes on the way to NumPy, which lacks bf16, fp8 and complex32."""
+    """Return the torch and NumPy dtypes for a host copy. NumPy lacks bf16, fp8 and complex32."""
     try:
         return dtype, torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     except TypeError:
@@ -48,7 +48,10 @@ def numpy_dtype(values: Any) -> np.dtype[Any]:
 
 
 def has_host_bytes(leaf: Any) -> bool:
-    """Whether its NumPy copy has the same bytes. A complex tensor may be conjugated lazily."""
+    """Return whether a leaf can be copied to NumPy byte for byte.
+
+    A complex tensor cannot, because it may be lazily conjugated.
+    """
     if isinstance(leaf, Tensor):
         return leaf.is_cpu and not leaf.is_complex() and host_dtypes(leaf.dtype)[0] == leaf.dtype
     return not leaf.dtype.hasobject
@@ -57,7 +60,7 @@ def has_host_bytes(leaf: Any) -> bool:
 def require_arrays(
     flat: Flat, root: str = "the data", advice: str = "Make tensors of them, or use gather_object."
 ) -> None:
-    """Other leaves stay as they are, so without any array a call would quietly do nothing."""
+    """Raise if the data has values but no array, because the call would silently do nothing."""
     present = [leaf for leaf in flat.leaves.values() if leaf is not None]
     if present and not any(isinstance(leaf, ARRAYS) for leaf in present):
         raise TypeError(
@@ -66,31 +69,33 @@ def require_arrays(
 
 
 class _AnArray:
-    """Stands for one in an outline. A class is still itself after pickling."""
+    """Marks an array's position in an outline. It is a class, so its identity survives pickling."""
 
 
 def outline(flat: Flat, root: str) -> Flat:
-    """What later batches must match. It holds no array."""
+    """Return the structure that later batches must match, with a marker in place of each array."""
     require_arrays(flat, root, "Put them in a NumPy array.")
-    marks = {p: _AnArray if isinstance(leaf, ARRAYS) else leaf for p, leaf in flat.leaves.items()}
+    marks = {
+        path: _AnArray if isinstance(leaf, ARRAYS) else leaf for path, leaf in flat.leaves.items()
+    }
     return Flat(marks, flat.containers)
 
 
 def check_alike(first: Flat, later: Flat, root: str) -> None:
-    """Raise unless `later` has arrays where the outline `first` has, and its other values."""
+    """Raise unless `later` has the structure and the non-array values of the outline `first`."""
     if first.containers != later.containers or first.leaves.keys() != later.leaves.keys():
         for path in (*later.leaves, *first.leaves, *later.containers, *first.containers):
             if _describe(first, path) != _describe(later, path):
-                raise _unlike(first, later, root, path)
-    for path, mark in first.leaves.items():
+                raise _structure_error(first, later, root, path)
+    for path, expected in first.leaves.items():
         leaf = later.leaves[path]
-        if isinstance(leaf, ARRAYS) != (mark is _AnArray):
-            raise _unlike(first, later, root, path)
-        if mark is not _AnArray and not _equal(mark, leaf):
+        if isinstance(leaf, ARRAYS) != (expected is _AnArray):
+            raise _structure_error(first, later, root, path)
+        if expected is not _AnArray and not _equal(expected, leaf):
             if is_cache(leaf):
                 raise ValueError(describe_cache(describe_path(root, path), type(leaf).__name__))
             raise ValueError(
-                f"{describe_path(root, path)} is {leaf!r:.60} now but was {mark!r:.60} before. "
+                f"{describe_path(root, path)} is {leaf!r:.60} now but was {expected!r:.60} before. "
                 "Only tensors and arrays are concatenated, so one would be lost. Put such values "
                 "in a NumPy array, or leave them out."
             )
@@ -105,8 +110,8 @@ def describe_cache(name: str, kind: str) -> str:
 
 def _equal(a: Any, b: Any) -> bool:
     try:
-        return a is b or bool(a == b) or bool(a != a and b != b)  # NaN
-    except (RuntimeError, ValueError):  # they hold arrays, whose comparison has no truth value
+        return a is b or bool(a == b) or bool(a != a and b != b)  # Two NaNs count as equal.
+    except (RuntimeError, ValueError):  # The values hold arrays, so `==` has no truth value.
         return False
 
 
@@ -121,7 +126,7 @@ def _describe(flat: Flat, path: Path) -> str:
     return "None" if leaf is None else f"an object ({type(leaf).__name__})"
 
 
-def _unlike(first: Flat, later: Flat, root: str, path: Path) -> ValueError:
+def _structure_error(first: Flat, later: Flat, root: str, path: Path) -> ValueError:
     return ValueError(
         f"{describe_path(root, path)} is {_describe(later, path)} now but was "
         f"{_describe(first, path)} before. Every batch must have the same structure."

@@ -1,4 +1,4 @@
-"""Where collected data lives: in memory, or in files that are mapped into it."""
+"""Allocates the memory for collected data, in RAM or in mapped files, and copies into it."""
 
 import math
 import mmap
@@ -21,16 +21,16 @@ from torch import Tensor
 from pystate.gathering._leaves import NDArray
 from pystate.kernels._copy import touch_pages
 
-HUGE_BYTES = 4 << 20  # From here on, huge pages and threads pay.
+HUGE_BYTES = 4 << 20  # From this size on, huge pages and threads are worth their cost.
 _STAGING_BYTES = 16 << 20
-_WORTH_STAGING = 256 << 10
+_MIN_BYTES_TO_STAGE = 256 << 10
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
-_MOST_RESERVED = 1 << 44  # This is an eighth of a process's addresses.
+_MAX_RESERVED_BYTES = 1 << 44  # This is an eighth of a process's address space.
 _reservations: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 def prepare_folder(spill_dir: str | os.PathLike[str] | None) -> Path | None:
-    """Fail now, not hours later, if nothing can be written there."""
+    """Create the spill folder, and fail now rather than hours later if it cannot be written to."""
     if spill_dir is None:
         return None
     folder = Path(spill_dir).absolute()
@@ -44,7 +44,10 @@ def prepare_folder(spill_dir: str | os.PathLike[str] | None) -> Path | None:
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype[Any], folder: Path | None) -> NDArray:
-    """An uninitialised array. Its file has no name, and goes with the last view of it."""
+    """Return an uninitialised array, which is backed by a file if there is a `folder`.
+
+    The file has no name, and is deleted with the last view of the array.
+    """
     size = math.prod(shape) * dtype.itemsize
     if folder is None or size == 0 or dtype.hasobject:
         return np.empty(shape, dtype)
@@ -61,13 +64,13 @@ def allocate(shape: Sequence[int], dtype: np.dtype[Any], folder: Path | None) ->
 
 
 def commit(array: NDArray) -> None:
-    """Make the system hand over the pages that it has only promised. Their content is lost."""
+    """Fault in the array's pages now, on several threads. This destroys the array's content."""
     if not isinstance(array, np.memmap) and not array.dtype.hasobject and array.nbytes:
         touch_pages(array)
 
 
 def new_pages(size: int) -> NDArray:
-    """They go back to the system with their last view, which malloc does not promise."""
+    """Map memory that returns to the system with its last view, which malloc does not guarantee."""
     if size >= HUGE_BYTES:
         size += -size % (2 << 20)  # Linux then aligns it, so that all its pages can be huge.
     try:
@@ -78,41 +81,50 @@ def new_pages(size: int) -> NDArray:
 
 
 def reserve_addresses() -> NDArray | None:
-    """Room for an array as large as the machine's memory. Only the pages that are written count.
+    """Reserve an address range as large as the machine's RAM. Only written pages take memory.
 
-    None where the system will not promise that, or where `ulimit -v` makes addresses scarce.
+    Returns None if the system refuses, or if `ulimit -v` makes addresses scarce.
     """
     size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    if sys.platform != "linux" or is_limited or (len(_reservations) + 1) * size > _MOST_RESERVED:
+    if (
+        sys.platform != "linux"
+        or is_limited
+        or (len(_reservations) + 1) * size > _MAX_RESERVED_BYTES
+    ):
         return None
     try:
-        _reservations.add(pages := mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE))
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        _reservations.add(pages)
     except OSError:
         return None
     return _as_array(pages)
 
 
 def assign(array: NDArray, values: Any) -> None:
+    """Copy an array, or a tensor on any device, into a NumPy array of the same shape."""
     if not isinstance(values, Tensor):
         array[...] = values
-    elif values.is_cuda and values.nbytes >= _WORTH_STAGING:
+    elif values.is_cuda and values.nbytes >= _MIN_BYTES_TO_STAGE:
         stream = torch.cuda.current_stream(values.device)
         copy_in_stages(torch.from_numpy(array), values, stream.record_event)
     else:
-        # Not values.numpy(), after which the caller could never resize that tensor.
+        # This avoids values.numpy(), after which the caller could never resize the tensor.
         torch.from_numpy(array).copy_(values)
 
 
 def copy_in_stages(out: Tensor, values: Tensor, record_event: Callable[[], Any]) -> None:
-    """A GPU writes fast only to pinned memory. One such buffer is emptied while the other fills."""
+    """Copy from a GPU through two pinned buffers, draining one while the other fills.
+
+    A GPU writes at full speed only to pinned memory.
+    """
     length = min(values.numel(), _STAGING_BYTES // values.element_size())
     options: dict[str, Any] = {"dtype": values.dtype, "device": "cpu", "pin_memory": values.is_cuda}
     buffers = cycle(torch.empty(length, **options) for _ in range(2))
-    filling: deque[tuple[Tensor, Tensor, Any]] = deque()
+    in_flight: deque[tuple[Tensor, Tensor, Any]] = deque()
 
-    def empty_the_oldest() -> None:
-        target, buffer, event = filling.popleft()
+    def drain_oldest() -> None:
+        target, buffer, event = in_flight.popleft()
         event.synchronize()
         target.copy_(buffer)
 
@@ -120,10 +132,10 @@ def copy_in_stages(out: Tensor, values: Tensor, record_event: Callable[[], Any])
         out.view(-1).split(length), values.reshape(-1).split(length), strict=True
     ):
         buffer = next(buffers)[: len(source)].copy_(source, non_blocking=True)
-        filling.append((target, buffer, record_event()))
-        if len(filling) == 2:
-            empty_the_oldest()
-    empty_the_oldest()
+        in_flight.append((target, buffer, record_event()))
+        if len(in_flight) == 2:
+            drain_oldest()
+    drain_oldest()
 
 
 def _as_array(pages: mmap.mmap) -> NDArray:
@@ -134,7 +146,7 @@ def _as_array(pages: mmap.mmap) -> NDArray:
 
 
 def _claim_disk(file: IO[bytes], size: int) -> None:
-    """A write to a mapped page that finds the disk full would kill the process."""
+    """Allocate the file's blocks now: a write to a mapped page on a full disk kills the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
         return

@@ -1,4 +1,4 @@
-"""transformers' helpers for nested data. A leaf that is no tensor or array stays as it is."""
+"""transformers' helpers for nested data. They leave any leaf that is not an array unchanged."""
 
 from typing import Any
 
@@ -13,7 +13,18 @@ from pystate.kernels._copy import concat
 def torch_pad_and_concatenate(
     tensor1: Tensor, tensor2: Tensor, padding_index: Any = -100
 ) -> Tensor:
-    """`pad_concat` of two tensors."""
+    """Concatenate two tensors along the first dimension, padding the others on the right.
+
+    This is `pad_concat([tensor1, tensor2], padding_index)`, and raises the same errors.
+
+    Args:
+        tensor1: The tensor whose rows come first.
+        tensor2: A tensor with the same number of dimensions, on the same device.
+        padding_index: The value to pad with.
+
+    Returns:
+        A new tensor.
+    """
     names, caller = ("tensor1", "tensor2"), "torch_pad_and_concatenate"
     result: Tensor = concat((tensor1, tensor2), padding_index, False, caller, names.__getitem__)
     return result
@@ -22,14 +33,40 @@ def torch_pad_and_concatenate(
 def numpy_pad_and_concatenate(
     array1: NDArray, array2: NDArray, padding_index: Any = -100
 ) -> NDArray:
-    """`pad_concat` of two arrays."""
+    """Concatenate two NumPy arrays along the first dimension, padding the others on the right.
+
+    This is `pad_concat([array1, array2], padding_index)`, and raises the same errors.
+
+    Args:
+        array1: The array whose rows come first.
+        array2: An array with the same number of dimensions.
+        padding_index: The value to pad with.
+
+    Returns:
+        A new array.
+    """
     names, caller = ("array1", "array2"), "numpy_pad_and_concatenate"
     result: NDArray = concat((array1, array2), padding_index, False, caller, names.__getitem__)
     return result
 
 
 def nested_concat(tensors: Any, new_tensors: Any, padding_index: Any = -100) -> Any:
-    """`pad_concat` of each pair of leaves. Quadratic in a loop: use EvalLoopContainer."""
+    """Concatenate the matching leaves of two nested structures, as `pad_concat` does.
+
+    Calling this in a loop takes quadratic time. Use `EvalLoopContainer` to collect many batches.
+
+    Args:
+        tensors: A tensor or an array, or any nesting of them in lists, tuples and mappings.
+        new_tensors: The rows to append, in the same structure.
+        padding_index: The value that pads each dimension after the first to its larger size.
+
+    Returns:
+        The same structure, with new tensors or arrays as leaves.
+
+    Raises:
+        TypeError: `tensors` holds values but no tensor or array.
+        ValueError: The structures differ, or a leaf that is not an array differs between them.
+    """
     old, new = outline(flatten(tensors), "nested_concat: tensors"), flatten(new_tensors)
     check_alike(old, new, "nested_concat: new_tensors")
 
@@ -44,7 +81,10 @@ def nested_concat(tensors: Any, new_tensors: Any, padding_index: Any = -100) -> 
 
 
 def nested_numpify(tensors: Any) -> Any:
-    """Turn each tensor into a NumPy array. bf16 and fp8 become float32."""
+    """Return the nested structure `tensors` with each tensor converted to a NumPy array.
+
+    bf16 and fp8 become float32. An array may share its memory with a CPU tensor.
+    """
 
     def convert(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -56,14 +96,22 @@ def nested_numpify(tensors: Any) -> Any:
 
 
 def nested_detach(tensors: Any) -> Any:
-    """Detach each tensor."""
+    """Return the nested structure `tensors` with each tensor detached from autograd."""
     return map_leaves(lambda _, leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tensors)
 
 
 def nested_truncate(tensors: Any, limit: int | None) -> Any:
-    """Keep the first `limit` rows of each tensor and array."""
+    """Keep the first rows of each tensor and array in a nested structure.
 
-    def cut(path: Path, leaf: Any) -> Any:
+    Args:
+        tensors: A tensor or an array, or any nesting of them. 0-dimensional leaves are unchanged.
+        limit: The number of rows to keep. None keeps all.
+
+    Returns:
+        The same structure, with views as leaves.
+    """
+
+    def truncate(path: Path, leaf: Any) -> Any:
         return leaf[:limit] if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim else leaf
 
-    return map_leaves(cut, tensors)
+    return map_leaves(truncate, tensors)

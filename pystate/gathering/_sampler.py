@@ -1,3 +1,5 @@
+"""The sampler whose order `DistributedTensorGatherer` expects by default."""
+
 from collections.abc import Iterator, Sized
 
 import torch.distributed as dist
@@ -8,10 +10,29 @@ from pystate.gathering._exchange import has_ranks
 
 
 class SequentialDistributedSampler(Sampler[int]):
-    """Gives each rank one stretch of a dataset, in order, for DistributedTensorGatherer.
+    """Gives each rank one contiguous range of a dataset's indices, in order.
 
-    The stretches are equally long, and with `batch_size` a multiple of it. The last are filled up
-    from the start of the dataset. `num_replicas` and `rank` are by default this process's.
+    All ranges have the same length. Indices past the end of the dataset wrap around to its start,
+    and `DistributedTensorGatherer` drops those duplicates again.
+
+    Args:
+        dataset: The dataset. Only its length is used.
+        num_replicas: The number of ranks. None means the process group's size, or 1 without a
+            group.
+        rank: The rank to sample for. None means this process's rank, or 0 without a group.
+        batch_size: Round each range's length up to a multiple of this. None does not round.
+
+    Attributes:
+        num_samples: The number of indices for each rank.
+        total_size: The number of indices for all ranks, including duplicates.
+
+    Raises:
+        ValueError: `rank` is not from 0 to `num_replicas - 1`, or `batch_size` is below 1.
+
+    Example:
+        >>> from pystate import SequentialDistributedSampler
+        >>> [list(SequentialDistributedSampler(range(5), 2, rank)) for rank in (0, 1)]
+        [[0, 1, 2], [3, 4, 0]]
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Nested batches of one structure, with a column for each array in it."""
+"""Collects nested batches of one structure, with a `Column` for each array in the structure."""
 
 import threading
 from collections.abc import Callable
@@ -6,14 +6,15 @@ from typing import Any
 
 from pystate._common.nested import Flat, Path, describe_path, flatten, rebuilder
 from pystate.gathering._arena import Arena
-from pystate.gathering._column import Column, ColumnSettings
+from pystate.gathering._column import Column
+from pystate.gathering._layout import ColumnSettings
 from pystate.gathering._leaves import ARRAYS, check_alike, outline
 
 
 class Table:
-    """A batch that is refused, or finds no room, leaves it as it was.
+    """The columns of one container. A batch that is refused or does not fit changes nothing.
 
-    Hold its `lock` from `arrays_in` to `add`, and around any use of its columns.
+    Hold `lock` from `arrays_in` until `add` returns, and around any use of the columns.
     """
 
     def __init__(self, settings: ColumnSettings, root: str) -> None:
@@ -21,7 +22,7 @@ class Table:
         self.columns: dict[Path, Column] = {}
         self.batches = 0
         self.lock = threading.RLock()
-        self._root = root  # what errors call a batch
+        self._root = root  # Error messages call a batch by this name.
         self._outline: Flat | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -31,7 +32,7 @@ class Table:
         vars(self).update(state, lock=threading.RLock())
 
     def arrays_in(self, batch: Any) -> dict[Path, Any]:
-        """The batch's arrays, once its structure has been checked."""
+        """Check the batch's structure against the first batch, and return its arrays by path."""
         if () in self.columns and isinstance(batch, ARRAYS):
             return {(): batch}
         flat = flatten(batch)
@@ -40,9 +41,11 @@ class Table:
         return {path: leaf for path, leaf in flat.leaves.items() if isinstance(leaf, ARRAYS)}
 
     def add(self, batch: Any, arrays: dict[Path, Any]) -> None:
+        """Add a batch to all columns or to none. `arrays` is the result of `arrays_in`."""
         columns = self.columns
         if (first := self._outline) is None:
-            first, columns = outline(flatten(batch), self._root), self._make_columns(arrays)
+            first = outline(flatten(batch), self._root)
+            columns = self._make_columns(arrays)
             self._rebuild = rebuilder(batch)
         entries = []
         for path, leaf in arrays.items():
@@ -56,7 +59,7 @@ class Table:
             raise
 
     def result(self, finish: Callable[[Path, Any], Any] = lambda path, array: array) -> Any:
-        """The structure with every array complete; None before the first batch."""
+        """Return the structure with `finish(path, array)` as leaves, or None before any batch."""
         if self._outline is None:
             return None
         with self.lock:
@@ -66,15 +69,16 @@ class Table:
     def _accept(self, entries: list[Any], state: tuple[dict[Path, Column], Flat, int]) -> None:
         for column, entry in entries:
             column.accept(entry)
-        self.columns, self._outline, self.batches = state
+        self.columns, self._outline, self.batches = state  # One statement commits, for Ctrl-C.
 
     def _make_columns(self, arrays: dict[Path, Any]) -> dict[Path, Column]:
-        # In memory each column frees its own slabs. On disk they share: a slab is an open file.
+        # In memory, each column has its own arena and frees its own slabs. On disk the columns
+        # share one, because each slab is an open file.
         shared = Arena(self.settings.folder) if self.settings.folder else None
         return {
             path: Column(
                 self.settings,
-                shared or Arena(None, self.settings.length is None),
+                shared or Arena(None, may_reserve=self.settings.length is None),
                 describe_path(self._root, path),
                 leaf,
             )

@@ -1,4 +1,4 @@
-"""Takes a collective's nested argument apart, into its arrays and what the ranks must agree on."""
+"""Splits a collective's nested argument into its arrays and the facts that the ranks must share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,26 +12,28 @@ ROOT = "data"
 
 
 class Contents(NamedTuple):
+    """The arrays of a collective's argument, and the descriptions that must match on all ranks."""
+
     must_match: dict[str, str]
-    arrays: dict[Path, Any]  # in an order that is the same on every rank
+    arrays: dict[Path, Any]  # Their order is the same on every rank.
 
     @property
     def tensors(self) -> list[Tensor]:
         return [values for values in self.arrays.values() if isinstance(values, Tensor)]
 
     @property
-    def others(self) -> list[Any]:
+    def numpy_arrays(self) -> list[Any]:
         return [values for values in self.arrays.values() if not isinstance(values, Tensor)]
 
 
-def take_apart(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> Contents:
-    """`describe_shape` spells out as much of an array's shape as has to agree."""
+def split_contents(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> Contents:
+    """Describe each container and leaf. `describe_shape` says how much of a shape must match."""
     must_match = {
         describe_path(ROOT, path): f"a container ({kind.__name__})"
         for path, kind in flat.containers.items()
     }
     arrays = {}
-    # By name, because two ranks may have filled a dict in different orders.
+    # The leaves are sorted by name, because two ranks may have filled a dict in different orders.
     for name, path in sorted((describe_path(ROOT, path), path) for path in flat.leaves):
         leaf = flat.leaves[path]
         if isinstance(leaf, ARRAYS):
@@ -45,7 +47,7 @@ def take_apart(flat: Flat, describe_shape: Callable[[tuple[int, ...]], str]) -> 
 def _describe_dtype(values: Any) -> str:
     if isinstance(values, Tensor):
         return f"a {values.dtype} tensor"
-    # The width of a string dtype is only that of its longest string.
+    # A string dtype's width depends on its longest string, so it need not match.
     return (
         f"a NumPy {values.dtype.type.__name__ if values.dtype.kind in 'SU' else values.dtype} array"
     )

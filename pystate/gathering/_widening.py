@@ -1,15 +1,15 @@
-"""Plans how the rows of an array move when it is widened in its own memory."""
+"""Plans how the rows of an array move when the array is widened in place."""
 
 from pystate.gathering._leaves import NDArray
 from pystate.gathering._memory import HUGE_BYTES
 from pystate.kernels._copy import RowOrder
 
-# A block's place in the wider array, and its rows as they are now.
+# A move holds a block's slice of the wider array, and a view of its rows where they lie now.
 Move = tuple[slice, NDArray]
 
 
 def plan_moves(narrow: NDArray, order: RowOrder, done: int) -> list[Move]:
-    """The blocks that hold each rank's first `done` rows, in the order of their addresses.
+    """Return the blocks that hold each rank's first `done` rows, in the order of their addresses.
 
     Every row moves to a higher address, so the moves must be made from the last to the first.
     """
@@ -22,6 +22,6 @@ def plan_moves(narrow: NDArray, order: RowOrder, done: int) -> list[Move]:
     for span in spans:
         stop = min(span.stop, len(narrow))
         for start in range(span.start, stop, rows_per_block):
-            place = slice(start, min(start + rows_per_block, stop))
-            moves.append((place, narrow[place]))
+            block = slice(start, min(start + rows_per_block, stop))
+            moves.append((block, narrow[block]))
     return moves
