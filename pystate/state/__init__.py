@@ -1,4 +1,4 @@
-"""Which process this is, and how the processes take turns. The names are accelerate's."""
+"""The process's rank and device, coordination between ranks, and seeding, as in accelerate."""
 
 from pystate.state._accelerator import AcceleratorState
 from pystate.state._gradient import GradientAccumulationPlugin, GradientState

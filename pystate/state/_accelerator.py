@@ -1,3 +1,5 @@
+"""`AcceleratorState`, which adds a run's precision and plugins to the process state."""
+
 import os
 import warnings
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,10 +12,31 @@ from pystate.state._types import DistributedType
 
 
 class AcceleratorState(ProcessControl):
-    """PartialState, with the precision and the plugins of a run. It needs no Accelerator.
+    """`PartialState` plus the mixed precision and the plugins of a run. It needs no Accelerator.
 
-    Plugins are kept and reported; pystate runs none of them. Where accelerate's own
-    AcceleratorState is initialised, this reports the values of that.
+    All instances share one state, which the first call sets up. pystate only stores and reports the
+    plugins, and runs none of them. A plugin that is first passed in a later call is ignored with a
+    warning. Once accelerate's own AcceleratorState is initialised, this class reports its live
+    values, except for the ranks.
+
+    Every attribute of `PartialState` can be read here too, as can `mixed_precision` and each
+    plugin.
+
+    Args:
+        mixed_precision: "no", "fp16", "bf16" or "fp8". None reads ACCELERATE_MIXED_PRECISION, and
+            means "no" if that is unset.
+        cpu: Use the CPU even if there is an accelerator.
+        dynamo_plugin: accelerate's settings for `torch.compile`, or None.
+        deepspeed_plugin: accelerate's settings for DeepSpeed, or None.
+        fsdp_plugin: accelerate's settings for FSDP, or None.
+        megatron_lm_plugin: accelerate's settings for Megatron-LM, or None.
+        torch_tp_plugin: accelerate's settings for tensor parallelism, or None.
+        parallelism_config: accelerate's settings for the device mesh, or None.
+        **kwargs: Passed to `PartialState`, such as `backend` and `timeout`.
+
+    Raises:
+        ValueError: `mixed_precision` is unknown, or it or `cpu=True` contradicts the existing
+            state.
     """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
@@ -49,15 +72,17 @@ class AcceleratorState(ProcessControl):
             "torch_tp_plugin": torch_tp_plugin,
             "parallelism_config": parallelism_config,
         }
-        asked = mixed_precision and check_precision(mixed_precision, "mixed_precision")
+        requested = mixed_precision and check_precision(mixed_precision, "mixed_precision")
         with first_use:
-            precision = self.__dict__.get("_precision") or asked or read_precision(os.environ)
+            precision = self.__dict__.get("_precision") or requested or read_precision(os.environ)
             process = PartialState(cpu, **kwargs)
             if cpu and process.device.type != "cpu":
-                raise _too_late("cpu=True", f"the device {process.device}")
-            settled = self.initialized or accelerate_state("AcceleratorState")
-            if asked and settled and asked != process.mixed_precision:
-                raise _too_late(f"mixed_precision={asked!r}", repr(process.mixed_precision))
+                raise _already_initialized_error("cpu=True", f"the device {process.device}")
+            is_set_up = self.initialized or accelerate_state("AcceleratorState")
+            if requested and is_set_up and requested != process.mixed_precision:
+                raise _already_initialized_error(
+                    f"mixed_precision={requested!r}", repr(process.mixed_precision)
+                )
             if not self.initialized:
                 self.__dict__.update(_precision=precision, _plugins=plugins)
             vars(process)["_mixed_precision"] = precision
@@ -70,10 +95,12 @@ class AcceleratorState(ProcessControl):
 
     @property
     def initialized(self) -> bool:
+        """Whether the shared state has been set up."""
         return "_plugins" in self.__dict__
 
     @property
     def is_fsdp2(self) -> bool:
+        """Whether accelerate is initialised and uses FSDP2."""
         return bool(getattr(accelerate_state("AcceleratorState"), "is_fsdp2", False))
 
     @staticmethod
@@ -100,26 +127,28 @@ class AcceleratorState(ProcessControl):
             return self._look_up(name)
 
     def _look_up(self, name: str) -> Any:
+        """Find an attribute in `PartialState`, in accelerate's live state, or among the plugins."""
         if not self.initialized or name.startswith("_"):
             raise missing_attribute(self, name, self.initialized)
-        process, peer = PartialState(), accelerate_state("AcceleratorState")
+        process = PartialState()
+        peer = accelerate_state("AcceleratorState")
         if name in vars(process):
             # Ranks are always pystate's own, so that they fit its splitting and gathering.
-            agreed = peer is not None and peer.num_processes == process.num_processes
-            if agreed and name == "distributed_type":
+            sizes_agree = peer is not None and peer.num_processes == process.num_processes
+            if sizes_agree and name == "distributed_type":
                 return DistributedType(peer.distributed_type)
-            return peer.device if agreed and name == "device" else vars(process)[name]
+            return peer.device if sizes_agree and name == "device" else vars(process)[name]
         if name == "mixed_precision":
             return peer.mixed_precision if peer else self.__dict__["_precision"]
-        live = getattr(peer, name, None)
+        live_value = getattr(peer, name, None)
         if name in self.__dict__["_plugins"]:
-            return self.__dict__["_plugins"][name] if live is None else live
+            return self.__dict__["_plugins"][name] if live_value is None else live_value
         if hasattr(peer, name):
-            return live
+            return live_value
         raise missing_attribute(self, name, True)
 
 
-def _too_late(option: str, actual: str) -> ValueError:
+def _already_initialized_error(option: str, actual: str) -> ValueError:
     return ValueError(
         f"AcceleratorState has already been initialized with {actual}, and cannot be changed. "
         f"Pass {option} where the state or the Accelerator is first made."

@@ -1,3 +1,5 @@
+"""The properties and methods that `PartialState` and `AcceleratorState` share."""
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
@@ -10,14 +12,14 @@ from pystate._common.distributed import has_group
 from pystate.state._group import destroy_group
 from pystate.state._setup import default_device, select_device
 from pystate.state._splitting import share
-from pystate.state._turns import Timeout, as_timedelta, going_first, wait_for_everyone
+from pystate.state._turns import Timeout, as_timedelta, ordered_block, wait_for_everyone
 from pystate.state._types import DistributedType
 
 Function = Callable[..., Any]
 
 
 class ProcessControl:
-    """What PartialState and AcceleratorState both offer."""
+    """Rank queries, barriers and work splitting, based on the attributes that a subclass sets."""
 
     backend: str | None
     debug: bool
@@ -30,36 +32,54 @@ class ProcessControl:
 
     @property
     def use_distributed(self) -> bool:
+        """Whether there is more than one process."""
         return self.num_processes > 1
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this process is rank 0."""
         return self.process_index == 0
 
     @property
     def is_local_main_process(self) -> bool:
+        """Whether this process is local rank 0, the main process of its machine."""
         return self.local_process_index == 0
 
     @property
     def is_last_process(self) -> bool:
+        """Whether this process has the highest rank."""
         return self.process_index == self.num_processes - 1
 
     @property
     def default_device(self) -> torch.device:
-        """The kind of accelerator that this machine has, or the CPU."""
+        """This machine's type of accelerator as a device without an index, or else the CPU."""
         return default_device()
 
     def set_device(self) -> None:
-        """Make `device` the current one of its kind, as a new thread needs."""
+        """Make `device` the calling thread's current device. A new thread needs this."""
         select_device(self.device)
 
     def split_between_processes(
         self, inputs: Any, apply_padding: bool = False
     ) -> AbstractContextManager[Any]:
-        """Give each process its share of `inputs`; in rank order, the shares are the input.
+        """Give each process one contiguous share of the inputs, in rank order.
 
-        `apply_padding` makes all shares equally long by repeating the last item. The filler comes
-        after all real items, so gathering and then truncating restores the input.
+        This does not communicate, so every process must pass the same inputs.
+
+        Args:
+            inputs: A sequence, a tensor, an array or a `datasets.Dataset`, or a mapping of these in
+                which all values have the same length. It is not modified.
+            apply_padding: Make all shares equally long by repeating the last item. The repeats come
+                after all real items, so gathering and then truncating restores the input. Tensors
+                are then also moved to `device`, if that is an accelerator.
+
+        Returns:
+            A context manager that yields this process's share. A single process gets `inputs`
+            itself, unchecked.
+
+        Raises:
+            TypeError: A value cannot be split.
+            ValueError: The values of a mapping differ in length.
         """
         size = self.num_processes
         if size == 1:
@@ -68,49 +88,105 @@ class ProcessControl:
         return nullcontext(share(inputs, self.process_index, size, apply_padding, device))
 
     def wait_for_everyone(self, timeout: Timeout = None) -> None:
-        """Wait until every process has got here. `timeout` replaces the process group's."""
+        """Wait until every process has reached this call.
+
+        Inside a block such as `main_process_first`, this does nothing.
+
+        Args:
+            timeout: The longest wait, in seconds or as a timedelta, and the same on every rank. It
+                may exceed the process group's timeout, which applies if this is None.
+
+        Raises:
+            TimeoutError: `timeout` has passed. The message names the ranks that are late.
+            RuntimeError: There are several processes, but this one has no process group.
+        """
         limit = as_timedelta(timeout)
-        if self._has_company("wait_for_everyone"):
+        if self._has_other_ranks("wait_for_everyone"):
             wait_for_everyone(limit)
 
     def main_process_first(self, timeout: Timeout = None) -> AbstractContextManager[None]:
-        """Run the block on the main process, then on the others. If one fails in it, all raise."""
-        return self._first("main_process_first", self.is_main_process, timeout)
+        """Run a `with` block on the main process first, and then on all the others.
+
+        All ranks leave the block together. Collectives must not be called inside it.
+
+        Args:
+            timeout: The longest wait for other ranks, in seconds or as a timedelta, and the same on
+                every rank. It may exceed the process group's timeout, which applies if this is
+                None.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            RuntimeError: The block raised on another rank. The message includes that rank's error.
+            TimeoutError: `timeout` has passed. The message names the ranks that are late.
+        """
+        return self._ordered_block("main_process_first", self.is_main_process, timeout)
 
     def local_main_process_first(self, timeout: Timeout = None) -> AbstractContextManager[None]:
-        """As `main_process_first`, but the main process of every machine goes first."""
-        return self._first("local_main_process_first", self.is_local_main_process, timeout)
+        """Run a `with` block on each machine's main process first, and then on all the others.
+
+        `timeout` and the errors are the same as for `main_process_first`.
+        """
+        return self._ordered_block("local_main_process_first", self.is_local_main_process, timeout)
 
     def on_main_process(self, function: Function | None = None) -> Function:
-        """Decorate a function to run on the main process, and return None elsewhere."""
+        """Decorate `function` to run only on the main process, and to return None elsewhere."""
         return _only_if(self.is_main_process, function)
 
     def on_local_main_process(self, function: Function | None = None) -> Function:
+        """Decorate `function` to run only on each machine's main process, else to return None."""
         return _only_if(self.is_local_main_process, function)
 
     def on_last_process(self, function: Function | None = None) -> Function:
+        """Decorate `function` to run only on the highest rank, and to return None elsewhere."""
         return _only_if(self.is_last_process, function)
 
     def on_process(
         self, function: Function | None = None, process_index: int | None = None
     ) -> Function:
-        """Decorate a function to run on that process only. A lone process always runs it."""
-        here = self._is_chosen("process_index", process_index, self.process_index)
-        return _only_if(here, function)
+        """Decorate a function to run only on one rank, and to return None elsewhere.
+
+        Args:
+            function: The function. With None, a decorator is returned, as in
+                `@state.on_process(process_index=2)`.
+            process_index: The rank that runs it. A single process runs it whatever this is.
+
+        Raises:
+            TypeError: There are several processes, and `process_index` is None.
+        """
+        runs_here = self._is_chosen("process_index", process_index, self.process_index)
+        return _only_if(runs_here, function)
 
     def on_local_process(
         self, function: Function | None = None, local_process_index: int | None = None
     ) -> Function:
-        here = self._is_chosen("local_process_index", local_process_index, self.local_process_index)
-        return _only_if(here, function)
+        """Decorate a function to run only on one local rank, and to return None elsewhere.
+
+        Args:
+            function: The function. With None, a decorator is returned.
+            local_process_index: The local rank that runs it on each machine. A single process runs
+                it whatever this is.
+
+        Raises:
+            TypeError: There are several processes, and `local_process_index` is None.
+        """
+        runs_here = self._is_chosen(
+            "local_process_index", local_process_index, self.local_process_index
+        )
+        return _only_if(runs_here, function)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """Print once on each machine."""
+        """Call the built-in `print` with `args` and `kwargs`, on each machine's main process."""
         if self.is_local_main_process:
             print(*args, **kwargs)
 
     def destroy_process_group(self, group: dist.ProcessGroup | None = None) -> None:
-        """Destroy a group, by default all. One that pystate created goes at exit by itself."""
+        """Destroy a process group. A group that pystate created is also destroyed at exit.
+
+        Args:
+            group: The group to destroy. None destroys all groups, unless `fork_launched` is set.
+        """
         if group is not None or not self.fork_launched:
             destroy_group(group)
 
@@ -126,11 +202,14 @@ class ProcessControl:
             f"Device: {self.device}\n"
         )
 
-    def _first(self, name: str, first: bool, timeout: Timeout) -> AbstractContextManager[None]:
+    def _ordered_block(
+        self, name: str, first: bool, timeout: Timeout
+    ) -> AbstractContextManager[None]:
         limit = as_timedelta(timeout)
-        return going_first(name, first, limit) if self._has_company(name) else nullcontext()
+        return ordered_block(name, first, limit) if self._has_other_ranks(name) else nullcontext()
 
-    def _has_company(self, action: str) -> bool:
+    def _has_other_ranks(self, action: str) -> bool:
+        """Return whether there are other ranks, and raise if they cannot be reached."""
         if self.num_processes > 1 and not has_group():
             raise RuntimeError(
                 f"{action} needs the process group, but it has been destroyed, or this is a child "
@@ -138,21 +217,22 @@ class ProcessControl:
             )
         return self.num_processes > 1
 
-    def _is_chosen(self, argument: str, chosen: int | None, own: int) -> bool:
+    def _is_chosen(self, argument: str, chosen: int | None, actual: int) -> bool:
         if self.num_processes == 1:
             return True
         if chosen is None:
             raise TypeError(f"No process would run the function: pass {argument}=, by keyword.")
-        return chosen == own
+        return chosen == actual
 
 
-def _only_if(here: bool, function: Function | None) -> Function:
+def _only_if(runs_here: bool, function: Function | None) -> Function:
     if function is None:
-        return partial(_only_if, here)
-    return function if here else wraps(function)(lambda *args, **kwargs: None)
+        return partial(_only_if, runs_here)
+    return function if runs_here else wraps(function)(lambda *args, **kwargs: None)
 
 
 def missing_attribute(state: object, name: str, initialized: bool) -> AttributeError:
+    """Build the AttributeError for a state, with an explanation if it is not initialised."""
     kind = type(state).__name__
     if initialized:
         return AttributeError(f"{kind!r} object has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Reads what launchers leave in the environment. Nothing here needs a process group."""
+"""Reads the environment variables that launchers set. Nothing here needs a process group."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ PRECISIONS = ("no", "fp16", "bf16", "fp8")
 
 
 class Variables(NamedTuple):
+    """The names of one launcher's environment variables."""
+
     rank: str
     size: str
     local_rank: str
@@ -30,7 +32,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place, as its launcher tells it. What it does not tell is None."""
+    """This process's ranks and the world's sizes, from its launcher. An unknown value is None."""
 
     rank: int = 0
     size: int = 1
@@ -44,13 +46,14 @@ class Launch:
 
 
 def read_launch(env: Environment) -> Launch:
+    """Find the launcher that started this process, and read and validate its variables."""
     launchers = [TORCHRUN, _OPEN_MPI, _MPICH, _MVAPICH, *_slurm_variables(env)]
     started = [names for names in launchers if read_number(env, names.rank) is not None]
     if not started:
-        _refuse_leftovers(env, launchers)
+        _refuse_variables_without_rank(env, launchers)
         return Launch()
 
-    # The first is the innermost: torchrun may run under srun, but not the other way round.
+    # The first launcher listed is the innermost: torchrun may run under srun, but not the reverse.
     names = started[0]
     rank, size = read_number(env, names.rank), read_number(env, names.size)
     assert rank is not None
@@ -66,10 +69,14 @@ def read_launch(env: Environment) -> Launch:
         )
 
     # srun sets PMI_RANK but no local rank to go with it, and scripts copy SLURM_PROCID to RANK.
-    same_place = [n for n in started if (env[n.rank], env.get(n.size)) == (str(rank), str(size))]
-    sources = [names, *same_place, TORCHRUN]
-    local_rank_name, local_rank = _first_number(env, [n.local_rank for n in sources])
-    local_size_name, local_size = _first_number(env, [n.local_size for n in sources])
+    agreeing = [
+        launcher
+        for launcher in started
+        if (env[launcher.rank], env.get(launcher.size)) == (str(rank), str(size))
+    ]
+    sources = [names, *agreeing, TORCHRUN]
+    local_rank_name, local_rank = _first_number(env, [launcher.local_rank for launcher in sources])
+    local_size_name, local_size = _first_number(env, [launcher.local_size for launcher in sources])
     if local_size is not None and not 0 < local_size <= size:
         raise ValueError(f"{local_size_name}={local_size} must be from 1 to {names.size}={size}.")
     if local_rank is not None:
@@ -81,14 +88,15 @@ def read_launch(env: Environment) -> Launch:
 
 
 def read_address(env: Environment, launch: Launch) -> tuple[str, int]:
-    """Where rank 0 listens."""
+    """Return the host and port at which rank 0 listens, deriving them if they are not set."""
     in_srun = bool(_slurm_variables(env))
     host = env.get("MASTER_ADDR", "").strip()
     if not host:
         if launch.local_size == launch.size or (in_srun and env.get("SLURM_STEP_NUM_NODES") == "1"):
             host = "127.0.0.1"
         elif in_srun and (nodes := env.get("SLURM_STEP_NODELIST")):
-            host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[07-09],big
+            # This takes the first host of a list such as "gpu[07-09],big".
+            host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
         else:
             raise ValueError(
                 f"MASTER_ADDR is not set, so this process ({launch}) cannot find the others. "
@@ -97,7 +105,7 @@ def read_address(env: Environment, launch: Launch) -> tuple[str, int]:
     port = read_number(env, "MASTER_PORT")
     if port is None:
         job, step = read_number(env, "SLURM_JOB_ID"), read_number(env, "SLURM_STEP_ID")
-        # Jobs and steps that share a node must not meet.
+        # Jobs and steps that share a node must get different ports.
         port = 20000 + (job * 16 + (step or 0)) % 10000 if in_srun and job is not None else 29500
     if not 0 < port < 65536:
         raise ValueError(f"MASTER_PORT={port} is no port. Use one from 1 to 65535, such as 29500.")
@@ -105,9 +113,10 @@ def read_address(env: Environment, launch: Launch) -> tuple[str, int]:
 
 
 def read_number(env: Environment, name: str) -> int | None:
+    """Return a variable as a non-negative integer, or None if it is unset or empty."""
     text = env.get(name, "").strip()
     if text == "" or (text == "-1" and name in (TORCHRUN.rank, TORCHRUN.local_rank)):
-        return None  # -1 is how training scripts say "not distributed"
+        return None  # Training scripts use -1 for "not distributed".
     if not (text.isascii() and text.isdigit()):
         raise ValueError(
             f"{name}={env[name]!r} must be a whole number, 0 or more. Set or unset it."
@@ -137,23 +146,24 @@ def check_precision(value: object, source: str) -> str:
 
 
 def _slurm_variables(env: Environment) -> list[Variables]:
-    """None outside srun: sbatch describes the whole job to a script that runs once."""
+    """Return SLURM's variable names, only under srun: an sbatch script is a single process."""
     step = env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID")
     if step is None:
         in_step = "SLURM_STEP_NUM_TASKS" in env
     else:
         in_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
-    if not in_step or "SLURM_PTY_PORT" in env:  # of `srun --pty`, only one task has the terminal
+    # Under `srun --pty`, only one task has the terminal.
+    if not in_step or "SLURM_PTY_PORT" in env:
         return []
     size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
     return [Variables("SLURM_PROCID", size, "SLURM_LOCALID", "")]
 
 
-def _refuse_leftovers(env: Environment, launchers: list[Variables]) -> None:
-    """With no rank given, nothing else may hint at several processes: each would act as main."""
+def _refuse_variables_without_rank(env: Environment, launchers: list[Variables]) -> None:
+    """Raise if variables imply several processes but give no rank: each would act as rank 0."""
     for names in launchers:
-        for name, alone in ((names.size, 1), (names.local_rank, 0)):
-            if (value := read_number(env, name)) not in (None, alone):
+        for name, single_process_value in ((names.size, 1), (names.local_rank, 0)):
+            if (value := read_number(env, name)) not in (None, single_process_value):
                 raise ValueError(
                     f"{name}={value} is set but {names.rank} is not. Start the script with a "
                     f"launcher such as torchrun, or unset {name} to run one process."
@@ -166,8 +176,9 @@ def _refuse_leftovers(env: Environment, launchers: list[Variables]) -> None:
 
 
 def _first_number(env: Environment, names: list[str]) -> tuple[str, int | None]:
-    found = ((name, read_number(env, name)) for name in names)
-    return next(((name, value) for name, value in found if value is not None), ("", None))
+    """Return the name and the value of the first of these variables that is set."""
+    values = ((name, read_number(env, name)) for name in names)
+    return next(((name, value) for name, value in values if value is not None), ("", None))
 
 
 def _require_below(name: str, value: int, limit_name: str, limit: int) -> None:

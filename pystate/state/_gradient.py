@@ -1,3 +1,5 @@
+"""The gradient accumulation settings and state, which follow accelerate's when it is in use."""
+
 import weakref
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -10,13 +12,17 @@ from pystate.state._peer import accelerate_state
 
 @dataclass
 class GradientAccumulationPlugin:
-    """How gradients are accumulated.
+    """The settings for gradient accumulation, to pass to `GradientState`.
 
     Args:
-        num_steps: The number of batches to a step of the optimizer.
-        adjust_scheduler: Whether the scheduler's steps are to allow for the accumulation.
+        num_steps: The number of batches for each optimizer step. None means 1.
+        adjust_scheduler: Whether the scheduler's steps should allow for the accumulation.
         sync_with_dataloader: Whether the last batch of a dataloader ends an accumulation.
-        sync_each_batch: Whether ranks exchange gradients at every batch, which can save memory.
+        sync_each_batch: Whether the ranks all-reduce gradients at every batch, which can save
+            memory.
+
+    Raises:
+        ValueError: `num_steps` is below 1.
     """
 
     num_steps: int | None = None
@@ -29,16 +35,17 @@ class GradientAccumulationPlugin:
             raise ValueError(f"num_steps={self.num_steps} must be 1 or more.")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return all fields as a dict."""
         return asdict(self)
 
     def to_kwargs(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
+        """Return the fields that differ from their defaults, as a dict."""
         defaults = type(self)().to_dict()
         return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
 
 
 class _Values:
-    """The same three attributes as accelerate's GradientState, which can stand in for this."""
+    """Holds the three live attributes while accelerate's GradientState is not there to do so."""
 
     def __init__(self) -> None:
         self.sync_gradients = True
@@ -57,7 +64,17 @@ class _Values:
 class GradientState:
     """Whether gradients are due to be synchronised, and which dataloader is being read.
 
-    All instances share one state: accelerate's, where that is initialised.
+    All instances share one state. Once accelerate's own GradientState is initialised, reads and
+    writes go to that state.
+
+    Args:
+        gradient_accumulation_plugin: Settings that replace the current ones. None keeps them.
+
+    Attributes:
+        sync_gradients: Whether the current batch ends an accumulation. It starts as True.
+        plugin_kwargs: The plugin's fields that differ from their defaults.
+        dataloader_references: None, followed by the dataloaders that are being iterated. The state
+            holds them by weak reference.
     """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
@@ -66,7 +83,6 @@ class GradientState:
     sync_gradients: bool
     plugin_kwargs: dict[str, Any]
     dataloader_references: list[Any]
-    """None, then the dataloaders that are being read. They are held weakly."""
 
     def __init__(
         self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None
@@ -80,36 +96,48 @@ class GradientState:
 
     @property
     def initialized(self) -> bool:
+        """Whether the shared state has been set up."""
         return "_own" in self.__dict__
 
     @property
     def num_steps(self) -> int:
+        """The number of batches for each optimizer step; 1 by default."""
         return int(self.plugin_kwargs.get("num_steps", 1))
 
     @property
     def adjust_scheduler(self) -> bool:
-        # False even under a plugin that leaves it at True: so it is in accelerate.
+        """Whether `plugin_kwargs` asks for the scheduler to allow for the accumulation.
+
+        As in accelerate, this is False even with a plugin that leaves the field at True.
+        """
         return bool(self.plugin_kwargs.get("adjust_scheduler", False))
 
     @property
     def sync_with_dataloader(self) -> bool:
+        """Whether the last batch of a dataloader ends an accumulation; True by default."""
         return bool(self.plugin_kwargs.get("sync_with_dataloader", True))
 
     @property
     def active_dataloader(self) -> Any:
+        """The innermost dataloader of accelerate's that is being iterated, or None."""
         return self.dataloader_references[-1]
 
     @property
     def in_dataloader(self) -> bool:
+        """Whether there is an active dataloader."""
         return self.active_dataloader is not None
 
     @property
     def end_of_dataloader(self) -> bool:
+        """Whether the active dataloader is at its last batch."""
         return bool(getattr(self.active_dataloader, "end_of_dataloader", False))
 
     @property
     def remainder(self) -> int:
-        """How many samples of the last batch, over all ranks, are real: 0 if all; -1 if unknown."""
+        """The number of real samples in the last batch, over all ranks.
+
+        It is 0 if the last batch has no duplicates, and -1 if the number is unknown.
+        """
         return int(getattr(self.active_dataloader, "remainder", -1))
 
     def _set_sync_gradients(self, sync_gradients: bool) -> None:
@@ -149,7 +177,8 @@ class GradientState:
                 raise missing_attribute(self, name, self.initialized)
             return getattr(self._values(name), name)
 
-    def _values(self, wanted: str) -> Any:
+    def _values(self, attribute: str) -> Any:
+        """Return the object that holds the live attributes: accelerate's state, or pystate's."""
         if not self.initialized:
-            raise missing_attribute(self, wanted, False)
+            raise missing_attribute(self, attribute, False)
         return accelerate_state("GradientState") or self.__dict__["_own"]

@@ -20,20 +20,22 @@ import torch.distributed as dist
 from pystate._common.distributed import backends_of, has_group
 from pystate.state._environment import TORCHRUN, Launch, read_address
 
-# Tells a child process, such as a spawned DataLoader worker, that its variables are its parent's.
+# This variable tells a child process, such as a spawned DataLoader worker, that the rank in its
+# environment belongs to its parent.
 _HOLDER = "PYSTATE_RANK_HOLDER"
 
-# Kept open, so that no rank finds the server gone when a group is destroyed and made again.
+# Stores stay open, so that no rank finds the server gone when a group is destroyed and recreated.
 _stores: dict[tuple[str, int, int], tuple[dist.Store, Iterator[int]]] = {}
 
 
 def held_by_parent(launch: Launch) -> bool:
-    holder, _, place = os.environ.get(_HOLDER, "").partition(" ")
-    return place == _describe_place(launch) and holder != str(os.getpid())
+    """Return whether another process, this one's ancestor, has already joined as this rank."""
+    holder_pid, _, held_rank = os.environ.get(_HOLDER, "").partition(" ")
+    return held_rank == _describe_rank(launch) and holder_pid != str(os.getpid())
 
 
 def create_group(launch: Launch, backend: str, options: dict[str, Any]) -> Launch:
-    """Meet the other ranks. Returns `launch` with its local rank and size filled in."""
+    """Create the default process group. Return `launch` with its local rank and size filled in."""
     if not dist.is_available() or not dist.is_backend_available(backend):
         raise ValueError(f"This build of torch has no backend {backend!r}. Pass backend='gloo'.")
     options = {**options, "rank": launch.rank, "world_size": launch.size}
@@ -44,19 +46,21 @@ def create_group(launch: Launch, backend: str, options: dict[str, Any]) -> Launc
         # torchrun has counted its ranks already, and keeps the store itself.
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             timeout = options.get("timeout") or dist.constants.default_pg_timeout
-            with _explaining(launch, host, port):
+            with _explaining_store_errors(launch, host, port):
                 options["store"] = _open_store(launch, host, port, timeout)
-                launch = _call_roll(options["store"], launch, timeout)
+                launch = _register_ranks(options["store"], launch, timeout)
     dist.init_process_group(backend, **options)
     atexit.register(_shut_down, weakref.ref(dist.group.WORLD), os.getpid())
 
     if launch.local_rank is None:
         launch = replace(launch, local_rank=launch.rank)
-    # Libraries that know only torchrun's variables, accelerate among them, then agree with us.
-    place = launch.rank, launch.size, launch.local_rank, launch.local_size
-    exports |= {name: str(n) for name, n in zip(TORCHRUN, place, strict=True) if n is not None}
+    # Export torchrun's variables, so that libraries such as accelerate see the same ranks.
+    values = launch.rank, launch.size, launch.local_rank, launch.local_size
+    exports |= {
+        name: str(value) for name, value in zip(TORCHRUN, values, strict=True) if value is not None
+    }
     os.environ.update(exports)
-    os.environ[_HOLDER] = f"{os.getpid()} {_describe_place(launch)}"
+    os.environ[_HOLDER] = f"{os.getpid()} {_describe_rank(launch)}"
     return launch
 
 
@@ -68,8 +72,12 @@ def destroy_group(group: dist.ProcessGroup | None = None) -> None:
 
 
 def poll(done: Callable[[], bool], timeout: timedelta) -> bool:
-    """Whether `done` came true in time. Unlike a store's own wait, Ctrl-C can end this."""
-    deadline, pause = time.monotonic() + timeout.total_seconds(), 0.001
+    """Wait until `done()` is true, and return False on a timeout.
+
+    Unlike a store's own wait, this can be interrupted with Ctrl-C.
+    """
+    deadline = time.monotonic() + timeout.total_seconds()
+    pause = 0.001
     while not done():
         if time.monotonic() >= deadline:
             return False
@@ -78,15 +86,20 @@ def poll(done: Callable[[], bool], timeout: timedelta) -> bool:
     return True
 
 
-def _describe_place(launch: Launch) -> str:
+def _describe_rank(launch: Launch) -> str:
     return f"{launch.rank}/{launch.size}@{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
 
 
 def _open_store(launch: Launch, host: str, port: int, timeout: timedelta) -> dist.Store:
+    """Connect to rank 0's store, with a new key prefix for each attempt to create a group."""
     key = host, port, os.getpid()
     if key not in _stores:
         store = dist.TCPStore(
-            *(host, port, None, launch.rank == 0, timeout),
+            host,
+            port,
+            world_size=None,
+            is_master=launch.rank == 0,
+            timeout=timeout,
             wait_for_workers=False,
             multi_tenant=True,
         )
@@ -95,44 +108,48 @@ def _open_store(launch: Launch, host: str, port: int, timeout: timedelta) -> dis
     return dist.PrefixStore(f"pystate/{next(attempts)}", shared)
 
 
-def _call_roll(store: dist.Store, launch: Launch, timeout: timedelta) -> Launch:
-    """Compare every process's variables. On a contradiction torch would wait out its timeout."""
-    answer = json.dumps([launch.rank, launch.size, socket.gethostname()])
-    store.append("roll", answer + "\n")  # type: ignore[attr-defined]
-    roll: list[tuple[int, int, str]] = []
+def _register_ranks(store: dist.Store, launch: Launch, timeout: timedelta) -> Launch:
+    """Register in the store, wait for all ranks, and raise if their variables contradict.
 
-    def settled() -> bool:
-        roll[:] = map(json.loads, store.get("roll").splitlines())
-        return len(roll) >= launch.size or _contradiction(roll, launch) is not None
+    On a contradiction, torch itself would hang until its timeout. If the launcher gave no local
+    rank, the returned `Launch` has one that is derived from the host names.
+    """
+    entry = json.dumps([launch.rank, launch.size, socket.gethostname()])
+    store.append("roll", entry + "\n")  # type: ignore[attr-defined]
+    registered: list[tuple[int, int, str]] = []
 
-    complete = poll(settled, timeout)
-    if contradiction := _contradiction(roll, launch):
-        # The store goes with rank 0, so it stays until the others have read why they stop.
+    def is_decided() -> bool:
+        registered[:] = map(json.loads, store.get("roll").splitlines())
+        return len(registered) >= launch.size or _find_contradiction(registered, launch) is not None
+
+    complete = poll(is_decided, timeout)
+    if contradiction := _find_contradiction(registered, launch):
+        # The store ends with rank 0, so rank 0 waits until the others have seen the contradiction.
         store.add("stopped", 1)
         if launch.rank == 0:
             poll(lambda: store.add("stopped", 0) >= launch.size, timedelta(seconds=3))
         raise ValueError(contradiction)
     if not complete:
-        absent = sorted(set(range(launch.size)) - {rank for rank, _, _ in roll})
+        absent = sorted(set(range(launch.size)) - {rank for rank, _, _ in registered})
         raise TimeoutError(
             f"Ranks {absent} had not started after {timeout.total_seconds():g} s. This process has "
             f"{launch}. Start that many, with the same MASTER_ADDR and MASTER_PORT."
         )
     if launch.local_rank is None:
-        neighbours = sorted(rank for rank, _, host in roll if host == socket.gethostname())
+        neighbours = sorted(rank for rank, _, host in registered if host == socket.gethostname())
         return replace(launch, local_rank=neighbours.index(launch.rank), local_size=len(neighbours))
     return launch
 
 
-def _contradiction(roll: list[tuple[int, int, str]], launch: Launch) -> str | None:
+def _find_contradiction(registered: list[tuple[int, int, str]], launch: Launch) -> str | None:
     names = launch.variables or TORCHRUN
-    for rank, size, host in roll:
+    for rank, size, host in registered:
         if size != launch.size:
             return (
                 f"This process has {launch}, but rank {rank} on {host} has {names.size}={size}. "
                 f"Give every process the same {names.size}, and each job its own MASTER_PORT."
             )
-    rank, count = Counter(rank for rank, _, _ in roll).most_common(1)[0]
+    rank, count = Counter(rank for rank, _, _ in registered).most_common(1)[0]
     if count > 1:
         return (
             f"{count} processes have {names.rank}={rank}. "
@@ -142,7 +159,7 @@ def _contradiction(roll: list[tuple[int, int, str]], launch: Launch) -> str | No
 
 
 @contextmanager
-def _explaining(launch: Launch, host: str, port: int) -> Iterator[None]:
+def _explaining_store_errors(launch: Launch, host: str, port: int) -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:
@@ -159,6 +176,7 @@ def _explaining(launch: Launch, host: str, port: int) -> Iterator[None]:
 
 
 def _shut_down(group: Callable[[], object], pid: int) -> None:
+    """Destroy the group at exit, unless this is a forked child or the group has been replaced."""
     if pid != os.getpid() or not has_group() or dist.group.WORLD is not group():
         return
     # After an uncaught exception, NCCL would wait for collectives that can never finish.

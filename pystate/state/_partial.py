@@ -1,3 +1,5 @@
+"""`PartialState`, the process's shared record of its rank and device."""
+
 import inspect
 import os
 import threading
@@ -13,18 +15,45 @@ from pystate.state._peer import accelerate_state
 from pystate.state._setup import set_up
 from pystate.state._turns import as_timedelta
 
-first_use = threading.RLock()
+first_use = threading.RLock()  # This guards the setup and the reset of every shared state.
 
 
 class PartialState(ProcessControl):
-    """This process's rank and device, and ways to divide work among the processes.
+    """This process's rank and device, with helpers to divide work among the processes.
 
-    All instances share one state, which the first sets up: it reads the launcher's variables and
-    creates the process group, or adopts the one that exists.
+    All instances share one state, so later calls are cheap. The first call sets it up. It adopts an
+    existing process group, or else reads the variables of torchrun, MPI or SLURM and creates one.
+    Without a launcher, there is one process and no group. An option that comes too late to take
+    effect is ignored with a warning.
 
     Args:
-        cpu: Use the CPU even where there is an accelerator.
-        kwargs: For `torch.distributed.init_process_group`, such as `backend` and `timeout`.
+        cpu: Use the CPU even if there is an accelerator.
+        **kwargs: Passed to `torch.distributed.init_process_group`, such as `backend` and `timeout`.
+            The timeout may also be a number of seconds.
+
+    Attributes:
+        process_index: This process's rank.
+        local_process_index: Its rank among the processes on this machine.
+        num_processes: The world size.
+        device: The device that this process should use.
+        backend: The process group's backend, such as "nccl" or "gloo"; None without a group.
+        distributed_type: The kind of setup, as a `DistributedType`.
+        debug: Whether ACCELERATE_DEBUG_MODE is on.
+        fork_launched: Whether FORK_LAUNCHED is on, as under accelerate's notebook launcher.
+
+    Raises:
+        ValueError: The launcher's variables are malformed, or contradict each other.
+        TimeoutError: Some ranks did not start in time.
+        RuntimeError: This process could not connect to the others.
+
+    Example:
+        >>> from pystate import PartialState
+        >>> state = PartialState()
+        >>> state.process_index, state.num_processes
+        (0, 1)
+        >>> with state.split_between_processes(["a", "b", "c"]) as prompts:
+        ...     print(prompts)  # Under torchrun, each rank gets a part.
+        ['a', 'b', 'c']
     """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
@@ -43,11 +72,15 @@ class PartialState(ProcessControl):
 
     @property
     def initialized(self) -> bool:
+        """Whether the shared state has been set up."""
         return "process_index" in self.__dict__
 
     @property
     def mixed_precision(self) -> str:
-        """That of AcceleratorState, or until there is one, of ACCELERATE_MIXED_PRECISION."""
+        """The run's mixed precision: "no", "fp16", "bf16" or "fp8".
+
+        It comes from `AcceleratorState`, or until there is one, from ACCELERATE_MIXED_PRECISION.
+        """
         if not self.initialized:
             raise missing_attribute(self, "mixed_precision", False)
         if peer := accelerate_state("AcceleratorState"):
@@ -66,12 +99,15 @@ class PartialState(ProcessControl):
             raise missing_attribute(self, name, self.initialized)
 
     def _warn_of_late_options(self, cpu: bool, options: dict[str, Any]) -> None:
-        facts = {"backend": self.backend, "rank": self.process_index}
-        facts["world_size"] = self.num_processes
+        in_effect = {
+            "backend": self.backend,
+            "rank": self.process_index,
+            "world_size": self.num_processes,
+        }
         late = [
             f"{name}={value!r}"
             for name, value in options.items()
-            if repr(value) != self._options.get(name) and value != facts.get(name)
+            if repr(value) != self._options.get(name) and value != in_effect.get(name)
         ]
         if cpu and self.device.type != "cpu":
             late.append("cpu=True")
@@ -84,6 +120,7 @@ class PartialState(ProcessControl):
             )
 
     def _warn_of_disagreement(self) -> None:
+        """Warn once if accelerate or torch.distributed counts another number of processes."""
         if "_warned" in self.__dict__:
             return
         peer = accelerate_state("PartialState")
@@ -97,15 +134,17 @@ class PartialState(ProcessControl):
             return
         self._warned = True
         warnings.warn(
-            f"They disagree on the number of processes: pystate counts {self.num_processes} and "
-            f"{other}, so they will divide work differently. {advice}",
+            f"Two libraries disagree on the number of processes: "
+            f"pystate counts {self.num_processes} and {other}, so they will divide work "
+            f"differently. {advice}",
             stacklevel=3,
         )
 
 
 def _group_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Keep the options that `init_process_group` takes, and warn about the others."""
     known = inspect.signature(dist.init_process_group).parameters if dist.is_available() else kwargs
-    # A leading underscore marks what transformers passes to accelerate alone.
+    # transformers passes options with a leading underscore, which only accelerate reads.
     if unknown := [name for name in kwargs if name not in known and not name.startswith("_")]:
         warnings.warn(
             f"{', '.join(unknown)} is ignored: the options are cpu and those of "

@@ -1,4 +1,4 @@
-"""The state of a real accelerate in the same process. This never imports or initialises it."""
+"""Finds accelerate's own state in this process, without importing or initialising accelerate."""
 
 import sys
 from typing import Any
@@ -12,11 +12,11 @@ _LAST_KEY = {
 
 
 def accelerate_state(name: str) -> Any:
-    """An instance of accelerate's class of that name, or None unless it is initialised."""
-    kind = getattr(sys.modules.get("accelerate.state"), name, None)
-    if kind is None:
+    """Return an instance of accelerate's state class `name`, or None if it is not initialised."""
+    state_class = getattr(sys.modules.get("accelerate.state"), name, None)
+    if state_class is None:
         return None
-    # Its constructor would initialise it. This is all that it does besides.
-    state = object.__new__(kind)
+    # Calling the constructor would initialise the state, so only bind the shared dictionary.
+    state = object.__new__(state_class)
     state.__dict__ = state._shared_state
     return state if _LAST_KEY[name] in state.__dict__ else None

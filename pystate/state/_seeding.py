@@ -1,3 +1,5 @@
+"""Seeds the global random generators, and selects deterministic algorithms."""
+
 import operator
 import os
 import random
@@ -20,7 +22,25 @@ _DETERMINISTIC_ENVIRONMENT = {
 def set_seed(seed: int, deterministic: bool = False, *, device_specific: bool = False) -> None:
     """Seed `random`, NumPy, torch on every device, and TensorFlow if it is already imported.
 
-    `deterministic` also selects deterministic algorithms. `device_specific` adds the rank.
+    Args:
+        seed: An integer from 0 to 2**32 - 1.
+        deterministic: Also make torch and TensorFlow use deterministic algorithms, which can be
+            slower.
+        device_specific: Add this process's rank to the seed, so that the ranks draw different
+            numbers.
+
+    Raises:
+        TypeError: `seed` is not an integer.
+        ValueError: The seed is out of range.
+
+    Example:
+        >>> import torch
+        >>> from pystate import set_seed
+        >>> set_seed(42)
+        >>> first = torch.rand(3)
+        >>> set_seed(42)
+        >>> torch.equal(torch.rand(3), first)
+        True
     """
     try:
         seed = operator.index(seed)
@@ -42,9 +62,14 @@ def set_seed(seed: int, deterministic: bool = False, *, device_specific: bool = 
 
 
 def enable_full_determinism(seed: int, warn_only: bool = False) -> None:
-    """Seed everything and select deterministic algorithms, which are slower. Call it first thing.
+    """Seed every generator and select deterministic algorithms, which are slower.
 
-    With `warn_only`, an operation that has no such algorithm warns instead of raising.
+    Call this before CUDA is first used, because it also sets environment variables such as
+    CUBLAS_WORKSPACE_CONFIG and CUDA_LAUNCH_BLOCKING. It turns cuDNN's benchmarking off.
+
+    Args:
+        seed: The seed for `set_seed`.
+        warn_only: Let an operation that has no deterministic algorithm warn instead of raising.
     """
     set_seed(seed, deterministic=True)
     os.environ.update(_DETERMINISTIC_ENVIRONMENT)

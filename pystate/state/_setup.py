@@ -1,4 +1,4 @@
-"""Works out this process's place and device on first use, joining the others if there are any."""
+"""Works out this process's rank and device on first use, and joins the other ranks if any exist."""
 
 import os
 from contextlib import suppress
@@ -25,51 +25,55 @@ def select_device(device: torch.device) -> None:
 
 
 def set_up(cpu: bool, options: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a new PartialState. `options` are those of `init_process_group`."""
+    """Return the attributes of a new PartialState. `options` are for `init_process_group`."""
     env = os.environ
     debug = read_flag(env, "ACCELERATE_DEBUG_MODE")
     fork_launched = read_flag(env, "FORK_LAUNCHED")
     cpu = read_flag(env, "ACCELERATE_USE_CPU") or cpu
     peer = accelerate_state("PartialState")
-    chosen = torch.device("cpu") if cpu else peer.device if peer else _device_from_environment()
-    device = chosen or default_device()
+    if cpu:
+        device = torch.device("cpu")
+    else:
+        device = (peer.device if peer else _device_from_environment()) or default_device()
 
     adopted = has_group()
     launch = _adopted_launch(device) if adopted else _launch(options)
     if launch.size > 1 and device.type == "mps":
-        device = torch.device("cpu")  # which has collectives
+        device = torch.device("cpu")  # MPS has no collectives.
     # `torchrun --nproc-per-node 1` gets a group where accelerate makes one: DDP needs it.
     alone_in_a_group = launch.variables == TORCHRUN and {"LOCAL_RANK", "MASTER_ADDR"} <= env.keys()
-    grouped = adopted or launch.size > 1 or (alone_in_a_group and (cpu or device.type == "cuda"))
+    uses_group = adopted or launch.size > 1 or (alone_in_a_group and (cpu or device.type == "cuda"))
 
-    backend, applied = None, {} if adopted else options
+    backend = None
+    applied_options = {} if adopted else options
     if adopted:
         backend = str(dist.get_backend())
         if backend == "undefined":  # The script has left the choice to torch.
             backend = backends_of().get(device.type) or dist.get_backend_config()
-    elif grouped:
+    elif uses_group:
         options = dict(options)
         backend = options.pop("backend", None) or dist.get_default_backend_for_device(device)
         if not held_by_parent(launch):
             launch = create_group(launch, backend, options)
             _share_cores(launch, device)
-    if grouped and device.type != "cpu" and device.index is None:
+    if uses_group and device.type != "cpu" and device.index is None:
         count = torch.get_device_module(device).device_count()
         device = torch.device(device.type, (launch.local_rank or 0) % count)
     select_device(device)
 
-    kind = "NO" if backend is None else f"MULTI_{device.type.upper()}"
+    type_name = "NO" if backend is None else f"MULTI_{device.type.upper()}"
     return {
         "backend": backend,
         "debug": debug,
         "device": device,
-        "distributed_type": DistributedType.__members__.get(kind, DistributedType.MULTI_GPU),
+        "distributed_type": DistributedType.__members__.get(type_name, DistributedType.MULTI_GPU),
         "fork_launched": fork_launched,
         "local_process_index": launch.local_rank or 0,
         "num_processes": launch.size,
         "process_index": launch.rank,
-        # As text, because a store cannot be pickled and scripts pickle their state.
-        "_options": {name: repr(value) for name, value in applied.items()},
+        # The options are kept as text, because scripts pickle their state and a store cannot be
+        # pickled.
+        "_options": {name: repr(value) for name, value in applied_options.items()},
     }
 
 
@@ -84,19 +88,24 @@ def _device_from_environment() -> torch.device | None:
 
 
 def _launch(options: dict[str, Any]) -> Launch:
-    """From the environment, in which `rank=` and `world_size=` replace their variables."""
+    """Read the launcher's variables. The options `rank` and `world_size` override them."""
     given = {TORCHRUN.rank: options.get("rank", -1), TORCHRUN.size: options.get("world_size", -1)}
-    return read_launch({**os.environ, **{name: str(n) for name, n in given.items() if n != -1}})
+    return read_launch(
+        {**os.environ, **{name: str(value) for name, value in given.items() if value != -1}}
+    )
 
 
 def _adopted_launch(device: torch.device) -> Launch:
-    """No collective can help here: the other ranks may never make a state."""
+    """Read the ranks from an existing process group, and work out the local rank.
+
+    This cannot use a collective, because the other ranks may never create a state.
+    """
     launch = Launch(dist.get_rank(), dist.get_world_size(), read_number(os.environ, "LOCAL_RANK"))
     if launch.local_rank is None:
-        with suppress(ValueError):  # the group exists, whatever the variables say
-            told = read_launch(os.environ)
-            if (told.rank, told.size) == (launch.rank, launch.size):
-                launch = told
+        with suppress(ValueError):  # The group exists, so invalid variables do not matter.
+            from_environment = read_launch(os.environ)
+            if (from_environment.rank, from_environment.size) == (launch.rank, launch.size):
+                launch = from_environment
     if launch.local_rank is None:
         on_cpu = device.type in ("cpu", "mps", "meta")
         per_machine = launch.size if on_cpu else torch.get_device_module(device).device_count()
@@ -105,7 +114,7 @@ def _adopted_launch(device: torch.device) -> Launch:
 
 
 def _share_cores(launch: Launch, device: torch.device) -> None:
-    """Ranks that each start a thread for every core slow one another down many times over."""
+    """Divide a machine's cores among its CPU ranks, which are much slower if oversubscribed."""
     if device.type == "cpu" and launch.local_size and not os.environ.get("OMP_NUM_THREADS"):
-        fair = max(1, (os.cpu_count() or 1) // launch.local_size)
-        torch.set_num_threads(min(fair, torch.get_num_threads()))
+        cores_per_rank = max(1, (os.cpu_count() or 1) // launch.local_size)
+        torch.set_num_threads(min(cores_per_rank, torch.get_num_threads()))

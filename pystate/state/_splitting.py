@@ -1,4 +1,4 @@
-"""Which items are one rank's. Nothing here needs a process group."""
+"""Computes one rank's share of the inputs. Nothing here needs a process group."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,21 +13,22 @@ from pystate._common.nested import Path, builder_like, describe_path
 def share(
     inputs: Any, rank: int, size: int, pad: bool = False, device: torch.device | None = None
 ) -> Any:
-    """One rank's part. Padded tensors move to `device`, ready to be gathered."""
+    """Return one rank's share. With `pad`, tensors also move to `device`, ready to be gathered."""
     length = len(inputs) if type(inputs) is list else _common_length(inputs)
     if pad:
-        # Full shares first: all filler comes last, so truncating the joined shares undoes it.
-        each = -(-length // size)
-        start, stop = min(rank * each, length), min((rank + 1) * each, length)
-        return _cut(inputs, start, stop, each - (stop - start), device)
-    each, spare = divmod(length, size)
-    start = rank * each + min(rank, spare)
-    return _cut(inputs, start, start + each + (rank < spare), 0, None)
+        # The first ranks get full shares, so all repeats come last and truncation removes them.
+        per_rank = -(-length // size)
+        start, stop = min(rank * per_rank, length), min((rank + 1) * per_rank, length)
+        return _slice(inputs, start, stop, per_rank - (stop - start), device)
+    per_rank, remainder = divmod(length, size)
+    start = rank * per_rank + min(rank, remainder)
+    count = per_rank + 1 if rank < remainder else per_rank
+    return _slice(inputs, start, start + count, 0, None)
 
 
 def _common_length(inputs: Any) -> int:
     lengths: list[tuple[Path, int]] = []
-    _measure(inputs, (), lengths)
+    _collect_lengths(inputs, (), lengths)
     first_path, first = lengths[0] if lengths else ((), 0)
     for path, length in lengths:
         if length != first:
@@ -39,14 +40,14 @@ def _common_length(inputs: Any) -> int:
     return first
 
 
-def _measure(value: Any, path: Path, lengths: list[tuple[Path, int]]) -> None:
+def _collect_lengths(value: Any, path: Path, lengths: list[tuple[Path, int]]) -> None:
     # dict comes first because a test against an abstract class is slow.
     if isinstance(value, (dict, Mapping)):
         for key, child in value.items():
             if type(child) is list:
                 lengths.append(((*path, key), len(child)))
             else:
-                _measure(child, (*path, key), lengths)
+                _collect_lengths(child, (*path, key), lengths)
     elif isinstance(value, (torch.Tensor, np.ndarray)):
         if value.ndim == 0:
             raise _unsplittable(path, f"0-dimensional {type(value).__name__}")
@@ -64,27 +65,30 @@ def _unsplittable(path: Path, kind: str) -> TypeError:
     )
 
 
-def _cut(value: Any, start: int, stop: int, filler: int, device: torch.device | None) -> Any:
+def _slice(value: Any, start: int, stop: int, repeats: int, device: torch.device | None) -> Any:
+    """Return the items from `start` to `stop`, then `repeats` copies of the very last item."""
     if type(value) in (list, tuple):
-        return value[start:stop] + value[-1:] * filler if filler else value[start:stop]
+        return value[start:stop] + value[-1:] * repeats if repeats else value[start:stop]
     if isinstance(value, (dict, Mapping)):
-        parts = {key: _cut(child, start, stop, filler, device) for key, child in value.items()}
+        parts = {key: _slice(child, start, stop, repeats, device) for key, child in value.items()}
         return parts if type(value) is dict else builder_like(value)(parts)
     if isinstance(value, torch.Tensor):
         part = (
-            torch.cat([value[start:stop], *[value[-1:]] * filler]) if filler else value[start:stop]
+            torch.cat([value[start:stop], *[value[-1:]] * repeats])
+            if repeats
+            else value[start:stop]
         )
         return part if device is None else part.to(device)
-    if isinstance(value, (np.ndarray, range)) and not filler:
+    if isinstance(value, (np.ndarray, range)) and not repeats:
         return value[start:stop]
-    rows = [*range(start, stop), *[len(value) - 1] * filler]
+    rows = [*range(start, stop), *[len(value) - 1] * repeats]
     if isinstance(value, np.ndarray):
         return value[rows]
     if _is_dataset(value):
         return value.select(rows)
     items = [value[row] for row in rows]
     if isinstance(value, tuple):
-        return tuple(items)  # part of a named tuple is not one
+        return tuple(items)  # A slice of a named tuple is a plain tuple.
     return builder_like(value)(items)
 
 

@@ -1,4 +1,4 @@
-"""Waiting for the other ranks, and letting some go first."""
+"""Barriers, and blocks that some ranks run before the others."""
 
 import itertools
 import traceback
@@ -18,15 +18,16 @@ Timeout = timedelta | float | None
 
 
 @dataclass
-class _Turns:
-    """One process group's open blocks. All its ranks pass the same meetings in the same order."""
+class _BlockState:
+    """One process group's open blocks. All ranks pass the same barriers in the same order."""
 
     open: list[str] = field(default_factory=list)
-    failure: str | None = None  # once the ranks have shared one, they meet no more in this block
+    # Once the ranks have shared a failure, they skip the block's remaining barriers.
+    failure: str | None = None
     timed_waits: Iterator[int] = field(default_factory=itertools.count)
 
 
-_turns: "weakref.WeakKeyDictionary[object, _Turns]" = weakref.WeakKeyDictionary()
+_block_states: "weakref.WeakKeyDictionary[object, _BlockState]" = weakref.WeakKeyDictionary()
 
 
 def as_timedelta(timeout: Timeout) -> timedelta | None:
@@ -39,93 +40,119 @@ def as_timedelta(timeout: Timeout) -> timedelta | None:
 
 
 def open_block() -> str | None:
-    """The name of the block that this rank is in, where the ranks do not run side by side."""
-    turns = _turns.get(dist.group.WORLD)
-    return turns.open[0] if turns and turns.open else None
+    """Return the name of the outermost block such as `main_process_first` that is open, or None."""
+    block_state = _block_states.get(dist.group.WORLD)
+    return block_state.open[0] if block_state and block_state.open else None
 
 
 def wait_for_everyone(timeout: timedelta | None) -> None:
     if open_block():
-        return  # the others are waiting for this rank to leave it
+        return  # The other ranks are waiting for this one to leave the block.
     _await_arrivals("wait_for_everyone", timeout)
     on_gpu = uses_nccl()
     dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 
 
 @contextmanager
-def going_first(name: str, first: bool, timeout: timedelta | None) -> Iterator[None]:
+def ordered_block(name: str, first: bool, timeout: timedelta | None) -> Iterator[None]:
     """Run the block on the `first` ranks, then on the rest. If it fails on one, all raise."""
-    turns = _turns.setdefault(dist.group.WORLD, _Turns())
-    if name in turns.open:
+    block_state = _block_states.setdefault(dist.group.WORLD, _BlockState())
+    if name in block_state.open:
         yield
         return
-    outermost = not turns.open
+    outermost = not block_state.open
 
     def leave() -> None:
         if first:
-            _meet(turns, name, timeout)  # lets the others in
+            _synchronise(block_state, name, timeout)  # This lets the other ranks enter.
         if outermost:
-            _meet(turns, name, timeout)  # learns how they fared
+            _synchronise(
+                block_state, name, timeout
+            )  # This waits for them, and raises if one failed.
 
-    turns.open.append(name)
+    block_state.open.append(name)
     try:
         if not first:
-            _meet(turns, name, timeout)
+            _synchronise(block_state, name, timeout)
         try:
             yield
         except KeyboardInterrupt:
-            raise  # this process is on its way out, and must not wait
-        except GeneratorExit:  # a loop over a generator that holds the block has ended early
+            raise  # This process is exiting, and must not wait.
+        except GeneratorExit:  # The block is in a generator that was closed early.
             leave()
             raise
         except BaseException as error:
-            # Its own exception matters more than any trouble in telling the others.
+            # This rank's exception matters more than a failure to tell the others.
             with suppress(RuntimeError, TimeoutError):
-                _meet(turns, name, timeout, "".join(traceback.format_exception_only(error)).strip())
+                _synchronise(
+                    block_state,
+                    name,
+                    timeout,
+                    "".join(traceback.format_exception_only(error)).strip(),
+                )
             raise
         leave()
     finally:
-        turns.open.pop()
+        block_state.open.pop()
         if outermost:
-            turns.failure = None
+            block_state.failure = None
 
 
 @contextmanager
 def torch_distributed_zero_first(local_rank: int) -> Iterator[None]:
-    """Let local rank 0 run the block before the others. With -1 or no group, just run it."""
+    """Run a `with` block on local rank 0 first, and then on all the other ranks.
+
+    All ranks leave the block together. Collectives must not be called inside it.
+
+    Args:
+        local_rank: This process's rank on its machine. With -1, or without a process group, the
+            block simply runs.
+
+    Raises:
+        RuntimeError: The block raised on another rank. The message includes that rank's error.
+    """
     if local_rank == -1 or not has_group():
         yield
         return
-    # A script that never chose its GPU would have every rank meet on the first.
-    unchosen = uses_nccl() and torch.cuda.current_device() == 0
+    # If the script has not selected a GPU, every rank would run the barrier on GPU 0.
+    on_default_gpu = uses_nccl() and torch.cuda.current_device() == 0
     with (
-        torch.cuda.device(local_rank % torch.cuda.device_count()) if unchosen else nullcontext(),
-        going_first("torch_distributed_zero_first", local_rank == 0, None),
+        torch.cuda.device(local_rank % torch.cuda.device_count())
+        if on_default_gpu
+        else nullcontext(),
+        ordered_block("torch_distributed_zero_first", local_rank == 0, None),
     ):
         yield
 
 
-def _meet(turns: _Turns, name: str, timeout: timedelta | None, failure: str | None = None) -> None:
-    if turns.failure is None:
+def _synchronise(
+    block_state: _BlockState, name: str, timeout: timedelta | None, failure: str | None = None
+) -> None:
+    """Wait for all ranks and share any `failure`. Raise a RuntimeError if a rank has failed."""
+    if block_state.failure is None:
         try:
             _await_arrivals(name, timeout)
             failures = share_objects(failure and failure[:2000])
         except (RuntimeError, TimeoutError) as error:
-            turns.failure = f"{name}: the ranks could not meet: {error}"
+            block_state.failure = f"{name}: the ranks could not meet: {error}"
             raise
         for rank, text in enumerate(failures):
             if text is not None:
-                turns.failure = f"{name}: the block failed on rank {rank}, with {text}"
+                block_state.failure = f"{name}: the block failed on rank {rank}, with {text}"
                 break
-    if turns.failure is not None:
-        raise RuntimeError(turns.failure)
+    if block_state.failure is not None:
+        raise RuntimeError(block_state.failure)
 
 
 def _await_arrivals(name: str, timeout: timedelta | None) -> None:
-    """Wait in the store: a collective cannot outlast its group's timeout, nor survive its own."""
+    """Wait up to `timeout` for all ranks to arrive, by polling the store.
+
+    A collective cannot do this: it cannot wait longer than its group's timeout, and the group does
+    not survive a collective that times out.
+    """
     if timeout is None:
         return
-    number = next(_turns.setdefault(dist.group.WORLD, _Turns()).timed_waits)
+    number = next(_block_states.setdefault(dist.group.WORLD, _BlockState()).timed_waits)
     store = dist.distributed_c10d._get_default_store()
     keys = [f"pystate/wait/{number}/{rank}" for rank in range(dist.get_world_size())]
     store.set(keys[dist.get_rank()], "")
@@ -133,7 +160,8 @@ def _await_arrivals(name: str, timeout: timedelta | None) -> None:
         return
     absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
     if absent:
-        store.delete_key(keys[dist.get_rank()])  # or a late rank would go on to wait for us
+        # Otherwise a late rank would pass, and then wait for this one.
+        store.delete_key(keys[dist.get_rank()])
         raise TimeoutError(
             f"{name}: rank {dist.get_rank()} waited {timeout.total_seconds():g} s for ranks "
             f"{absent}. If they are only slow, pass a longer timeout=, the same on every rank."

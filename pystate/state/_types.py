@@ -1,8 +1,15 @@
+"""The enum of distributed setups."""
+
 from enum import Enum
 
 
 class DistributedType(str, Enum):
-    """How a run is spread out. Each member equals accelerate's of the same name."""
+    """The kind of distributed setup. Each member equals accelerate's member of the same name.
+
+    pystate itself detects NO, MULTI_CPU, and the MULTI_ member for the type of accelerator.
+    DEEPSPEED, FSDP, MEGATRON_LM and XLA appear only where `AcceleratorState` reports accelerate's
+    value. TPU is an older name for XLA.
+    """
 
     NO = "NO"
     MULTI_CPU = "MULTI_CPU"
