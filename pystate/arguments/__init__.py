@@ -1,4 +1,4 @@
-"""Command lines and config files, parsed into dataclasses. The names are transformers'."""
+"""Parses command lines and config files into dataclasses, under transformers' names."""
 
 from pystate.arguments._fields import HfArg
 from pystate.arguments._parser import HfArgumentParser

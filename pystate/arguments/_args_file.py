@@ -1,4 +1,4 @@
-"""Splits an .args file into words. A slip of the hand is an error with its line."""
+"""Splits an .args file into words, and reports a likely typo as an error with its line number."""
 
 import re
 
@@ -20,20 +20,26 @@ _LINE_END = re.compile(r"[ \t]*\n(?P<indent>\s|-|#|$)?")
 
 
 def split_arguments(text: str) -> list[str]:
-    """Words between blanks. Quotes count only around a whole value, so `it's` and `C:\\x` stay."""
+    """Split at whitespace. Quotes count only around a whole value, so `it's` is left as it is.
+
+    Backslashes in a path are kept too.
+    """
     words: list[str] = []
     for match in _WORD.finditer(text):
         if match["skip"]:
             continue
         try:
-            words.append(_quoted(match) if match["quote"] else _bare(match, words[-1:]))
+            words.append(
+                _read_quoted(match) if match["quote"] else _read_unquoted(match, words[-1:])
+            )
         except ValueError as error:
             line = text.count("\n", 0, match.start()) + 1
             raise ValueError(f"line {line}: {match[0].split()[0][:60]} {error}") from None
     return words
 
 
-def _quoted(match: re.Match[str]) -> str:
+def _read_quoted(match: re.Match[str]) -> str:
+    """Return a quoted value without its quotes, or raise if a closing quote seems to be missing."""
     quote, value = match["quote"], match["quoted"]
     # A quote that is left open runs on to the end of some later value.
     reopens = re.search(rf"\s{_FLAG.pattern}(=|\s+){quote}", value + quote)
@@ -46,7 +52,8 @@ def _quoted(match: re.Match[str]) -> str:
     return (match["flag"] or "") + value.replace(f"\\{quote}", quote)
 
 
-def _bare(match: re.Match[str], before: list[str]) -> str:
+def _read_unquoted(match: re.Match[str], before: list[str]) -> str:
+    """Return an unquoted word, or raise if it looks like a typo. `before` has the previous word."""
     word = match[0]
     if _OPENS_A_QUOTE.match(word):
         raise ValueError(
@@ -56,7 +63,7 @@ def _bare(match: re.Match[str], before: list[str]) -> str:
     follows_a_flag = any(map(_FLAG.fullmatch, before))
     if (dash := _LONG_DASH.match(word)) and (dash["letter"] or not follows_a_flag):
         raise ValueError("begins with a long dash. Type a flag with --, or put a value in quotes.")
-    if word[0] == "#" and not (follows_a_flag or any(one[:1] == "#" for one in before)):
+    if word[0] == "#" and not (follows_a_flag or any(previous[:1] == "#" for previous in before)):
         raise ValueError(
             "may be a comment or a value. Put a space after the #, or put the value in quotes."
         )

@@ -1,4 +1,7 @@
-"""Gives a value its declared type, whichever source it came from."""
+"""Converts a value from a command line, a dict or a file to its field's declared type.
+
+In this package, a "member" is one alternative of a union, or the type itself if it is no union.
+"""
 
 import ast
 import dataclasses
@@ -23,13 +26,15 @@ from pystate.arguments._files import load_json
 from pystate.arguments._words import NULLS, Word, guess, read_bool, read_float, read_int
 
 NoneType = type(None)
-_ABSTRACT: dict[type, type] = {
+_CONCRETE_TYPES: dict[type, type] = {
     abc.Iterable: list,
     abc.Collection: list,
     abc.Sequence: list,
     abc.Set: set,
+    abc.MutableSequence: list,
+    abc.Mapping: dict,
+    abc.MutableMapping: dict,
 }
-_ABSTRACT |= {abc.MutableSequence: list, abc.Mapping: dict, abc.MutableMapping: dict}
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 _brief = reprlib.Repr()
@@ -37,24 +42,25 @@ _brief.maxstring = _brief.maxother = 80
 
 
 class Mismatch(ValueError):
-    """Says which value is wrong, and what it must be."""
+    """A value does not fit its type. The message names the value, and says what it must be."""
 
 
 def convert(value: Any, hint: Any, name: str) -> Any:
+    """Convert a value to the first member of `hint` that accepts it. Errors call it `name`."""
     members = sorted(members_of(hint), key=_precedence)
     if len(members) > 1 and sum(container_of(member) is not None for member in members) > 1:
         members.sort(key=lambda member: (_precedence(member), _precedence_by_items(member, value)))
     if not isinstance(value, Word):
         for member in members:
-            if _is_already(value, member):
+            if _has_type(value, member):
                 return value
-    detail = None
+    inner_error = None
     for member in members:
         try:
             return _convert_to(member, value, members, name)
         except Mismatch as error:
-            detail = detail or error
-            # It is plainly meant as a container, so must not slip through as text.
+            inner_error = inner_error or error
+            # The value is clearly meant as a container, so it must not be accepted as text.
             if not isinstance(value, str) or re.match(r"""\s*[{[]\s*["']""", value):
                 members[:] = [other for other in members if not _takes_any_text(other)]
         except (ArithmeticError, TypeError, ValueError):
@@ -63,11 +69,11 @@ def convert(value: Any, hint: Any, name: str) -> Any:
     advice = (
         " If it is text, put it in quotes." if str in members and isinstance(value, Word) else ""
     )
-    raise detail or Mismatch(f"{name} is {show(value)}, but must be {wanted}.{advice}")
+    raise inner_error or Mismatch(f"{name} is {show(value)}, but must be {wanted}.{advice}")
 
 
 def convert_fields(fields: list[Field], values: Mapping[Any, Any], prefix: str = "") -> Any:
-    """The constructor's arguments, from those of `values` that are fields."""
+    """Return the constructor's arguments: the converted `values` whose keys are fields."""
     if missing := [prefix + f.name for f in fields if f.required and f.name not in values]:
         raise Mismatch(f"{', '.join(missing)} must be given: there is no default.")
     return {
@@ -78,43 +84,48 @@ def convert_fields(fields: list[Field], values: Mapping[Any, Any], prefix: str =
 
 
 def suggest(unknown: Iterable[Any], known: Iterable[str]) -> str:
-    """A sentence for each unknown name that is near a known one."""
+    """Return a "Did you mean" sentence for each unknown name that is close to a known name."""
     names = {name.lower(): name for name in known}
-    near = {key: difflib.get_close_matches(str(key).lower(), names, 1) for key in list(unknown)[:9]}
+    matches_by_key = {
+        key: difflib.get_close_matches(str(key).lower(), names, 1) for key in list(unknown)[:9]
+    }
     return "".join(
-        f" Did you mean {names[found[0]]!r} instead of {show(key)}?"
-        for key, found in near.items()
-        if found
+        f" Did you mean {names[matches[0]]!r} instead of {show(key)}?"
+        for key, matches in matches_by_key.items()
+        if matches
     )
 
 
 def show(value: Any) -> str:
+    """Return a shortened repr for an error message."""
     return _brief.repr(str(value) if isinstance(value, Word) else value)
 
 
 def container_of(member: Any) -> Any:
-    """list, tuple, set, frozenset, dict or a subclass of one, if that is what the type holds."""
+    """Return the concrete list, tuple, set, frozenset or dict class for a type, or else None."""
     kind = get_origin(member) or member
     if not isinstance(kind, type):
         return None
-    kind = dict if is_typeddict(kind) else _ABSTRACT.get(kind, kind)
+    kind = dict if is_typeddict(kind) else _CONCRETE_TYPES.get(kind, kind)
     return kind if issubclass(kind, (*_COLLECTIONS, dict)) else None
 
 
 def choices_of(member: Any) -> list[Any] | None:
+    """Return the values of a Literal or the members of an Enum, or None for any other type."""
     if get_origin(member) is Literal:
         return list(get_args(member))
     return list(member) if _is_subclass(member, Enum) else None
 
 
 def _convert_field(field: Field, value: Any, name: str) -> Any:
+    """Convert a value for a field, following the `const`, `nargs` and `choices` in its metadata."""
     if value is None and field.default is None:
         return None  # as in `path: str = None`
     hint = field.hint
-    if members_of(hint) in ([str, NoneType], [NoneType, str]) and _is_switch(value):
+    if members_of(hint) in ([str, NoneType], [NoneType, str]) and _is_true_or_false(value):
         hint = bool  # as in `resume_from_checkpoint: true`
     elif isinstance(field.metadata.get("const"), bool) and isinstance(guess(value), bool):
-        hint = bool  # the bare flag gives one, whatever the type says
+        hint = bool  # The bare flag gives a bool, whatever the declared type.
     elif field.metadata.get("nargs") not in (None, "?") and not any(
         map(container_of, members_of(hint))
     ):
@@ -131,13 +142,13 @@ def _convert_field(field: Field, value: Any, name: str) -> Any:
     return result
 
 
-def _is_switch(value: Any) -> bool:
-    spelt = isinstance(value, Word) and value.lower() in ("true", "false")
-    return spelt or isinstance(value, bool)
+def _is_true_or_false(value: Any) -> bool:
+    is_spelt_out = isinstance(value, Word) and value.lower() in ("true", "false")
+    return is_spelt_out or isinstance(value, bool)
 
 
 def _precedence(member: Any) -> int:
-    """The most particular reading of a word comes first, so the order of a union never matters."""
+    """Rank a union's member. More specific types are tried first, whatever the declared order."""
     if choices_of(member) is not None:
         return 0
     if _takes_any_text(member):
@@ -148,22 +159,22 @@ def _precedence(member: Any) -> int:
 
 
 def _precedence_by_items(member: Any, value: Any) -> tuple[Any, ...]:
-    """Of `list[str] | list[int]`, first the one whose items the value has already."""
+    """Rank the containers in a union such as `list[str] | list[int]` by how the items fit."""
     if container_of(member) is None:
         return ()
-    items = [_precedence(one) for hint in get_args(member) for one in members_of(hint)]
+    items = [_precedence(item_type) for hint in get_args(member) for item_type in members_of(hint)]
     return not _fits(value, member), items or [_precedence(Any)], str(member)
 
 
 def _fits(value: Any, hint: Any) -> bool:
-    """Whether no scalar in it has to change its type. A word has the type that it looks like."""
+    """Return whether no scalar in the value needs conversion. A `Word` is judged by its look."""
     members = members_of(hint)
     if len(members) > 1:
         return any(_fits(value, member) for member in members)
     kind, hints = container_of(members[0]), get_args(members[0])
     if kind is None:
         with suppress(ValueError):
-            return hint is Any or _is_already(guess(value), members[0])
+            return hint is Any or _has_type(guess(value), members[0])
         return False
     if issubclass(kind, dict):
         key_hint, item_hint = hints if len(hints) == 2 else (Any, Any)
@@ -171,7 +182,7 @@ def _fits(value: Any, hint: Any) -> bool:
             _fits(key, key_hint) and _fits(item, item_hint) for key, item in value.items()
         )
     items = value if isinstance(value, _COLLECTIONS) else [value]
-    item_hints = [one for one in hints if one is not Ellipsis] or [Any]
+    item_hints = [argument for argument in hints if argument is not Ellipsis] or [Any]
     return all(map(_fits, items, itertools.cycle(item_hints)))
 
 
@@ -183,16 +194,19 @@ def _is_subclass(member: Any, base: type) -> bool:
     return get_origin(member) is None and isinstance(member, type) and issubclass(member, base)
 
 
-def _is_already(value: Any, member: Any) -> bool:
+def _has_type(value: Any, member: Any) -> bool:
     if member in (Any, object) or container_of(member) or not _is_subclass(member, object):
         return False
-    with suppress(TypeError):  # a protocol cannot be checked
+    with suppress(TypeError):  # isinstance cannot check a protocol, so the value is accepted.
         return isinstance(value, member) and (member is bool or not isinstance(value, bool))
     return True
 
 
 def _convert_to(member: Any, value: Any, members: list[Any], name: str) -> Any:
-    """Raises a Mismatch where the fault lies inside the value, else a plain error."""
+    """Convert a value to one member of a union.
+
+    A bad item inside the value raises a Mismatch. A value of the wrong kind raises a plain error.
+    """
     text = value if isinstance(value, str) and not isinstance(value, Enum) else None
     if (choices := choices_of(member)) is not None:
         return _choose(choices, value)
@@ -210,9 +224,10 @@ def _convert_to(member: Any, value: Any, members: list[Any], name: str) -> Any:
             value = _read_literal(value, name)
         elif isinstance(value, str) and any(map(_takes_any_text, members)):
             raise ValueError
-        return (_to_mapping if is_mapping else _to_collection)(kind, get_args(member), value, name)
+        to_container = _to_mapping if is_mapping else _to_collection
+        return to_container(kind, get_args(member), value, name)
     if text is not None and (inspect.isroutine(member) or isinstance(member, functools.partial)):
-        return _call(member, str(text))  # as argparse would its `type`
+        return _call(member, str(text))  # argparse calls a `type` function in the same way.
     if member in (Any, object) or not _is_subclass(member, object):
         return guess(value)
     if dataclasses.is_dataclass(member) and isinstance(member, type):
@@ -227,7 +242,7 @@ def _convert_to(member: Any, value: Any, members: list[Any], name: str) -> Any:
 def _call(reader: Callable[[str], Any], text: str) -> Any:
     try:
         return reader(text)
-    except Exception as error:  # the user's own, or torch.device, may refuse it in any way
+    except Exception as error:  # A user's class, or torch.device, may raise anything.
         raise ValueError from error
 
 
@@ -239,15 +254,19 @@ def _holds_text(members: list[Any]) -> bool:
 
 
 def _choose(choices: list[Any], value: Any) -> Any:
+    """Return the choice that matches the value: by equality first, then by its text or name."""
     values = [choice.value if isinstance(choice, Enum) else choice for choice in choices]
     plain = value.value if isinstance(value, Enum) else value
     readings = [str(plain), guess(Word(plain))] if isinstance(plain, str) else [plain]
     for reading in readings:
-        for choice, own in zip(choices, values, strict=True):
-            if isinstance(reading, bool) == isinstance(own, bool) and reading == own:
+        for choice, choice_value in zip(choices, values, strict=True):
+            if (
+                isinstance(reading, bool) == isinstance(choice_value, bool)
+                and reading == choice_value
+            ):
                 return choice
-    for choice, own in zip(choices, values, strict=True):
-        if str(plain) in (str(own), getattr(choice, "name", own)):
+    for choice, choice_value in zip(choices, values, strict=True):
+        if str(plain) in (str(choice_value), getattr(choice, "name", choice_value)):
             return choice
     raise ValueError
 
@@ -261,11 +280,11 @@ def _to_number(member: type, value: Any, members: list[Any]) -> Any:
         if member is not float and member(value) != value:
             raise ValueError
         return member(value)
-    rivals = any(map(_takes_any_text, members))
+    accepts_text = any(map(_takes_any_text, members))
     if member is bool:
-        return read_bool(value, letters=not rivals)
+        return read_bool(value, letters=not accepts_text)
     if member is int:
-        return read_int(value, exact=rivals or float in members)
+        return read_int(value, exact=accepts_text or float in members)
     return read_float(value)
 
 
@@ -273,12 +292,13 @@ def _to_text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     # As text, "false" would count as true.
-    if _is_switch(value) or not isinstance(value, (str, numbers.Real)):
+    if _is_true_or_false(value) or not isinstance(value, (str, numbers.Real)):
         raise ValueError
     return str(value)
 
 
 def _read_literal(text: str, name: str) -> Any:
+    """Parse a container that is written as JSON or as a Python literal."""
     try:
         return load_json(text)
     except ValueError as error:
@@ -288,20 +308,24 @@ def _read_literal(text: str, name: str) -> Any:
 
 
 def _to_collection(kind: Any, hints: tuple[Any, ...], value: Any, name: str) -> Any:
-    fixed = issubclass(kind, tuple) and hints and hints[-1] is not Ellipsis
-    if isinstance(value, str) and issubclass(kind, tuple) and (fixed or hints[:1] != (str,)):
+    has_fixed_length = issubclass(kind, tuple) and hints and hints[-1] is not Ellipsis
+    if (
+        isinstance(value, str)
+        and issubclass(kind, tuple)
+        and (has_fixed_length or hints[:1] != (str,))
+    ):
         value = [Word(part.strip()) for part in value.removesuffix(",").split(",")]
     elif isinstance(value, (str, numbers.Real, os.PathLike, Enum)):
         value = [value]
     elif isinstance(value, Mapping) or not isinstance(value, Iterable):
         raise ValueError
     items = list(value)
-    if fixed and len(items) != len(hints):
+    if has_fixed_length and len(items) != len(hints):
         raise Mismatch(
             f"{name} must have {len(hints)} values, but has {len(items)}: {show(items)}."
         )
     converted = [
-        convert(item, hints[index if fixed else 0] if hints else Any, f"{name}[{index}]")
+        convert(item, hints[index if has_fixed_length else 0] if hints else Any, f"{name}[{index}]")
         for index, item in enumerate(items)
     ]
     return getattr(kind, "_make", kind)(converted)
@@ -335,12 +359,20 @@ def _to_dataclass(kind: type, value: Any, name: str) -> Any:
 
 
 def _describe(member: Any) -> str:
+    """Say in words what a type accepts, for an error message."""
     if (choices := choices_of(member)) is not None:
-        return f"one of {[c.value if isinstance(c, Enum) else c for c in choices]}"
+        return (
+            f"one of {[choice.value if isinstance(choice, Enum) else choice for choice in choices]}"
+        )
     if kind := container_of(member):
         return "a mapping" if issubclass(kind, dict) else "a list"
-    known = {NoneType: "None", bool: "true or false", int: "a whole number", str: "text"}
-    known[float] = "a number such as 0.5 or 1e-4"
+    known = {
+        NoneType: "None",
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number such as 0.5 or 1e-4",
+        str: "text",
+    }
     if inspect.isroutine(member):
         return f"what {member.__name__}() accepts"
     return known.get(member) or f"a {getattr(member, '__name__', member)}"

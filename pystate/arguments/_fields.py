@@ -1,4 +1,4 @@
-"""A dataclass's fields with their types resolved. The dataclass itself is only read."""
+"""Reads a dataclass's fields and resolves their types, without modifying the dataclass."""
 
 import dataclasses
 import inspect
@@ -10,6 +10,8 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_
 
 
 class Field(NamedTuple):
+    """A dataclass field whose `hint` is its resolved type annotation."""
+
     name: str
     hint: Any
     default: Any
@@ -30,7 +32,29 @@ def HfArg(
     metadata: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """`dataclasses.field`, with other flags for the field, such as "-n", and its help."""
+    """Declare a dataclass field with extra flags and a help text for `HfArgumentParser`.
+
+    Args:
+        aliases: One or more extra flags for the field, such as "-n". None adds none.
+        help: The field's text in `--help`, or None.
+        default: The field's default value.
+        default_factory: A function that makes the default value, instead of `default`.
+        metadata: Further metadata. The parser passes "action", "choices", "const", "help",
+            "metavar", "nargs" and "required" on to argparse.
+        **kwargs: Passed to `dataclasses.field`.
+
+    Returns:
+        The result of `dataclasses.field`.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from pystate import HfArg, HfArgumentParser
+        >>> @dataclass
+        ... class Config:
+        ...     epochs: int = HfArg(default=1, aliases="-n", help="Passes over the data.")
+        >>> HfArgumentParser(Config).parse_args_into_dataclasses(["-n", "3"])
+        (Config(epochs=3),)
+    """
     given = {"aliases": aliases, "help": help}
     merged = {**(metadata or {}), **{k: value for k, value in given.items() if value is not None}}
     return dataclasses.field(
@@ -39,8 +63,8 @@ def HfArg(
 
 
 def fields_of(kind: type, *, strict: bool = True) -> list[Field]:
-    """Those that its constructor takes. Unless `strict`, a type that is not found means Any."""
-    found = []
+    """Return the fields that the constructor takes. Unless `strict`, an unresolved type is Any."""
+    fields = []
     for field in dataclasses.fields(kind):
         if not field.init:
             continue
@@ -53,12 +77,12 @@ def fields_of(kind: type, *, strict: bool = True) -> list[Field]:
                     "or import it at the top level of the module, outside `if TYPE_CHECKING`."
                 ) from None
             hint = Any
-        found.append(Field(field.name, hint, field.default, field.default_factory, field.metadata))
-    return found
+        fields.append(Field(field.name, hint, field.default, field.default_factory, field.metadata))
+    return fields
 
 
 def members_of(hint: Any) -> list[Any]:
-    """The alternatives of a union, or the one type; without aliases and annotations."""
+    """Return a union's alternatives, or the one type, with aliases and Annotated unwrapped."""
     if get_origin(hint) in (Union, types.UnionType):
         return [member for part in get_args(hint) for member in members_of(part)]
     if get_origin(hint) is Annotated:
@@ -69,7 +93,8 @@ def members_of(hint: Any) -> list[Any]:
 
 
 def _resolve(kind: type, field: dataclasses.Field[Any]) -> Any:
-    # From the annotation, because transformers' parser overwrites field.type.
+    """Evaluate a field's annotation in the scope of the class that declared it."""
+    # The type is read from the annotation, because transformers' parser overwrites field.type.
     owner = next(
         base
         for base in reversed(kind.__mro__)

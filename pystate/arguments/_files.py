@@ -1,4 +1,4 @@
-"""Reads config files as people save them, within limits. Every failure is a ValueError."""
+"""Reads config files in any Unicode encoding, within limits. Bad content raises a ValueError."""
 
 import json
 import os
@@ -8,17 +8,17 @@ from typing import Any
 
 from pystate.arguments._words import Word
 
-MOST_BYTES = 16 << 20
-MOST_LEVELS = 100
-TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep."
+MAX_BYTES = 16 << 20
+MAX_LEVELS = 100
+TOO_DEEP = f"it is nested more than {MAX_LEVELS} levels deep."
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     with open(os.fspath(path), "rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise ValueError("it is larger than 16 MB, the limit for a config file.")
-    encoding = json.detect_encoding(data)  # by the byte order mark, or the pattern of zeros
+    encoding = json.detect_encoding(data)  # This uses the byte order mark or the zero bytes.
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -28,6 +28,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def load_json(text: str) -> Any:
+    """Parse JSON, keeping each float as the `Word` that was typed. An empty file gives None."""
     if not text.strip():
         return None
     try:
@@ -45,6 +46,7 @@ def load_json(text: str) -> Any:
 
 
 def first_repeat(keys: Iterable[Hashable]) -> int | None:
+    """Return the index of the first key that has occurred before, or None."""
     seen = set()
     for index, key in enumerate(keys):
         if key in seen:
@@ -61,9 +63,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_depth(value: Any) -> None:
     level = [value]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         containers = [
-            x.values() if type(x) is dict else x for x in level if type(x) in (list, dict)
+            item.values() if type(item) is dict else item
+            for item in level
+            if type(item) in (list, dict)
         ]
         if not containers:
             return

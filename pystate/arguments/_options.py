@@ -1,4 +1,4 @@
-"""Turns a field into argparse options, which for the common types are those of transformers."""
+"""Turns a field into argparse options. For the common types they match transformers' options."""
 
 import re
 from argparse import Action, ArgumentError, ArgumentTypeError
@@ -13,19 +13,19 @@ from pystate.arguments._convert import Mismatch, NoneType, choices_of, container
 from pystate.arguments._fields import Field, members_of
 from pystate.arguments._words import Word, read_bool
 
-# Metadata may also hold what other libraries read.
-_PASSED_ON = ("action", "choices", "const", "help", "metavar", "nargs", "required")
+# Only these keys go to argparse, because metadata may also hold keys for other libraries.
+_ARGPARSE_KEYS = ("action", "choices", "const", "help", "metavar", "nargs", "required")
 
 Option = tuple[list[str], dict[str, Any]]
 
 
 def options_for(field: Field, all_names: Collection[str]) -> Iterator[Option]:
-    """The arguments of each call to `add_argument`."""
-    given = {key: value for key, value in field.metadata.items() if key in _PASSED_ON}
+    """Yield the arguments of `add_argument` for the field, and for its `--no_` flag if any."""
+    given = {key: value for key, value in field.metadata.items() if key in _ARGPARSE_KEYS}
     if given.get("help") is not None:
-        given["help"] = _printable(given["help"])
+        given["help"] = _escape_help(given["help"])
     members = [member for member in members_of(field.hint) if member is not NoneType] or [NoneType]
-    options = _reading(field, members) | given
+    options = _parsing_options(field, members) | given
     if given.get("action") in ("store_true", "store_false", "store_const", "count"):
         options = given.copy()
 
@@ -57,28 +57,31 @@ def _flags(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
-def _reading(field: Field, members: list[Any]) -> dict[str, Any]:
-    """How the option's words become its value."""
-    sole = members[0] if len(members) == 1 else None
+def _parsing_options(field: Field, members: list[Any]) -> dict[str, Any]:
+    """Return the `add_argument` keywords that turn the option's words into its value."""
+    only_member = members[0] if len(members) == 1 else None
     options: dict[str, Any] = {"nargs": "?", "const": True} if bool in members else {}
-    if (choices := choices_of(sole)) is not None:
+    if (choices := choices_of(only_member)) is not None:
         values = [choice.value if isinstance(choice, Enum) else choice for choice in choices]
         return {
-            "choices": values if get_origin(sole) is None else get_args(sole),
-            "type": _picker(sole),
+            "choices": values if get_origin(only_member) is None else get_args(only_member),
+            "type": _choice_function(only_member),
         }
-    if container_of(sole) is list:
-        (item,) = get_args(sole) or (str,)
+    if container_of(only_member) is list:
+        (item,) = get_args(only_member) or (str,)
         if not container_of(item):
-            return {"nargs": "+", "type": _reader(item, field.name)}
+            return {"nargs": "+", "type": _type_function(item, field.name)}
     if any(
         container_of(member) and not issubclass(container_of(member), dict) for member in members
     ):
-        return {"nargs": "*" if options else "+", "action": _joining(field)}
-    return options | {"type": _reader(field.hint if sole is None else sole, field.name)}
+        return {"nargs": "*" if options else "+", "action": _joining_action(field)}
+    return options | {
+        "type": _type_function(field.hint if only_member is None else only_member, field.name)
+    }
 
 
-def _reader(hint: Any, name: str) -> Callable[[str], Any]:
+def _type_function(hint: Any, name: str) -> Callable[[str], Any]:
+    """Return argparse's `type` for an option that takes one word at a time."""
     if hint in (int, float, str) or (isinstance(hint, type) and issubclass(hint, PurePath)):
         return hint  # type: ignore[no-any-return]
     if hint in (bool, Any):
@@ -97,13 +100,17 @@ def _read_word(text: str, hint: Any, name: str) -> Any:
     try:
         return convert(text if isinstance(text, Enum) else Word(text), hint, name)
     except Mismatch:
-        if text.lower() in ("true", "false"):  # a command line has no quotes to mark it as text
+        if text.lower() in ("true", "false"):  # A command line has no quotes to mark it as text.
             return convert(text, hint, name)
         raise
 
 
-def _picker(hint: Any) -> Callable[[str], Any]:
-    """Gives an enum's value, as transformers does. argparse refuses what is not a choice."""
+def _choice_function(hint: Any) -> Callable[[str], Any]:
+    """Return argparse's `type` for a Literal or an Enum.
+
+    For an Enum it gives the member's value, as in transformers. It returns an unknown word
+    unchanged, for argparse to reject.
+    """
 
     def pick(text: str) -> Any:
         try:
@@ -115,11 +122,11 @@ def _picker(hint: Any) -> Callable[[str], Any]:
     return pick
 
 
-def _joining(field: Field) -> type[Action]:
-    """For a type whose words can only be read together."""
+def _joining_action(field: Field) -> type[Action]:
+    """Return an argparse action for a type, such as a tuple, whose words are converted together."""
     members = members_of(field.hint)
-    # Whether one word is a str or a list of one. It is here what it is in transformers.
-    listed = str in members and not (NoneType in members and members[1] is str)
+    # In a union of str and a list, a single word becomes whichever of the two transformers gives.
+    one_word_is_list = str in members and not (NoneType in members and members[1] is str)
 
     class Join(Action):
         def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
@@ -129,11 +136,13 @@ def _joining(field: Field) -> type[Action]:
                 raise ArgumentError(self, str(error)) from None
 
     def read(words: list[str] | None) -> Any:
+        if words is None:
+            return None
         if not words:
-            return None if words is None else True if bool in members else convert([], *target)
+            return True if bool in members else convert([], *target)
         if len(words) > 1:
-            items = [word.removesuffix(",") if numeric else word for word in words]
-            if rival_containers:  # then the look of the words picks one
+            items = [word.removesuffix(",") if strips_commas else word for word in words]
+            if has_several_containers:  # The types that the words look like pick the container.
                 with suppress(Mismatch):
                     return convert(list(map(Word, items)), *target)
             return convert(items, *target)
@@ -142,8 +151,8 @@ def _joining(field: Field) -> type[Action]:
         except Mismatch:
             if not words[0].startswith(("[", "(")):
                 raise
-            return convert(words, *target)  # one item, which is itself a container
-        if listed and type(value) is str:
+            return convert(words, *target)  # The word is one item, which is itself a container.
+        if one_word_is_list and type(value) is str:
             try:
                 return convert(words, *target)
             except Mismatch:
@@ -151,13 +160,13 @@ def _joining(field: Field) -> type[Action]:
         return value
 
     target = field.hint, field.name
-    numeric = all(str not in get_args(member) for member in members)
-    rival_containers = sum(container_of(member) is not None for member in members) > 1
+    strips_commas = all(str not in get_args(member) for member in members)
+    has_several_containers = sum(container_of(member) is not None for member in members) > 1
     return Join
 
 
-def _printable(help: Any) -> str:
-    """argparse takes help for a format, and crashes on "10% of"."""
+def _escape_help(help: Any) -> str:
+    """Escape each stray %. argparse treats help as a format string, and crashes on "10% of"."""
     text = " ".join(map(str, help)) if isinstance(help, (tuple, list)) else str(help)
     names = "default|prog|type|choices|const|dest|metavar|nargs"
     formats = rf"%%|%\((?:{names})\)[sr]|%\(default\)[\d.]*[dfg]"

@@ -1,3 +1,5 @@
+"""`HfArgumentParser`, which fills dataclasses from a command line, a dict or a config file."""
+
 import dataclasses
 import os
 import re
@@ -20,11 +22,35 @@ PathLike = str | os.PathLike[str]
 
 
 class HfArgumentParser(ArgumentParser):
-    """An ArgumentParser with an option for each field of some dataclasses, which it fills.
+    """An ArgumentParser that has an option for each field of some dataclasses, and fills them.
 
-    A value gets its field's declared type, from a command line, a dict or a file. A dataclass's
-    `_argument_group_name` heads its options in the help. `kwargs` are those of ArgumentParser, but
-    `allow_abbrev` is False unless it is given.
+    A value is converted to its field's declared type, whether it comes from a command line, a dict
+    or a file. A field `batch_size` gets the flags `--batch_size` and `--batch-size`, and a bool
+    field that defaults to True also gets a `--no_` flag. If a dataclass has an
+    `_argument_group_name`, its options appear under that heading in the help.
+
+    Args:
+        dataclass_types: One dataclass type, or several. With None, the parser starts with no
+            fields.
+        **kwargs: Passed to `argparse.ArgumentParser`. Here `allow_abbrev` defaults to False, and
+            the help shows default values.
+
+    Raises:
+        TypeError: An item of `dataclass_types` is not a dataclass type.
+        RuntimeError: A field's type annotation cannot be resolved.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from pystate import HfArgumentParser
+        >>> @dataclass
+        ... class Config:
+        ...     lr: float = 1e-3
+        ...     fp16: bool = False
+        >>> parser = HfArgumentParser(Config)
+        >>> parser.parse_args_into_dataclasses(["--lr", "1e-4", "--fp16"])
+        (Config(lr=0.0001, fp16=True),)
+        >>> parser.parse_dict({"lr": "0.5"})
+        (Config(lr=0.5, fp16=False),)
     """
 
     def __init__(self, dataclass_types: type | Iterable[type] | None = None, **kwargs: Any) -> None:
@@ -34,7 +60,7 @@ class HfArgumentParser(ArgumentParser):
         # argparse would take -1e-4 for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d|-inf$")
         self._options: dict[Action, Field] = {}
-        self._made_defaults: dict[str, Any] = {}
+        self._factory_defaults: dict[str, Any] = {}
         self._args_files: dict[Path, list[str]] = {}
 
         if dataclass_types is not None and not isinstance(dataclass_types, Iterable):
@@ -54,19 +80,34 @@ class HfArgumentParser(ArgumentParser):
         args_filename: PathLike | None = None,
         args_file_flag: str | None = None,
     ) -> tuple[Any, ...]:
-        """An instance of each dataclass; then a Namespace, if other options were added.
+        """Parse a command line, and any .args files, into an instance of each dataclass.
+
+        Later files override earlier ones, and the command line overrides all files.
 
         Args:
-            args: The command line, by default this program's.
-            return_remaining_strings: Append a list of the unknown arguments, instead of raising.
-            look_for_args_file: Read the file that is named like the script, with the suffix .args.
-            args_filename: Read this file instead.
-            args_file_flag: A flag, such as "--config", with which users name further files.
-                Later files win over earlier ones, and the command line over all.
+            args: The words of the command line. None means `sys.argv[1:]`.
+            return_remaining_strings: Return unknown arguments instead of raising an error.
+            look_for_args_file: Read the file that has the script's name and the suffix .args, if it
+                exists.
+            args_filename: A file to read instead of that one, or None. A missing file warns.
+            args_file_flag: A flag, such as "--config", with which users name further files, or
+                None.
+
+        Returns:
+            A tuple with the instances, in the order of `dataclass_types`. A Namespace follows if
+            options were added with `add_argument`. With `return_remaining_strings`, the list of
+            unknown arguments comes last.
+
+        Raises:
+            ValueError: An argument is unknown, or an .args file is malformed.
+            OSError: A file that was named with `args_file_flag` cannot be read.
+            SystemExit: A value is invalid or a required option is missing, as in argparse.
         """
         words = list(sys.argv[1:] if args is None else args)
         try:
-            words = self._add_files(words, look_for_args_file, args_filename, args_file_flag)
+            words = self._prepend_args_files(
+                words, look_for_args_file, args_filename, args_file_flag
+            )
             namespace, remaining = self.parse_known_args(words)
             if remaining and not return_remaining_strings:
                 flags = [word.partition("=")[0] for word in remaining if word.startswith("-")]
@@ -80,44 +121,88 @@ class HfArgumentParser(ArgumentParser):
         values = vars(namespace)
         fields = [fields_of(kind) for kind in self.dataclass_types]
         outputs = [
-            kind(**self._arguments_from(values, own))
-            for kind, own in zip(self.dataclass_types, fields, strict=True)
+            kind(**self._arguments_from(values, class_fields))
+            for kind, class_fields in zip(self.dataclass_types, fields, strict=True)
         ]
-        for field in (field for own in fields for field in own):
+        for field in (field for class_fields in fields for field in class_fields):
             values.pop(field.name, None)
-        return (
-            *outputs,
-            *[namespace] * bool(values),
-            *[remaining] * bool(return_remaining_strings),
-        )
+        if values:
+            outputs.append(namespace)
+        if return_remaining_strings:
+            outputs.append(remaining)
+        return tuple(outputs)
 
     def parse_dict(
         self, args: Mapping[str, Any], allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
-        """An instance of each dataclass. A key that is no field is an error, unless allowed."""
+        """Fill an instance of each dataclass from a mapping.
+
+        Args:
+            args: The values by field name. Each is converted to its field's type.
+            allow_extra_keys: Ignore keys that name no field, instead of raising an error.
+
+        Returns:
+            A tuple with the instances, in the order of `dataclass_types`.
+
+        Raises:
+            ValueError: A key is unknown, a required field is missing, or a value does not fit its
+                type.
+        """
         return self._build(self._convert(args, allow_extra_keys))
 
     def parse_json_file(
         self, json_file: PathLike, allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
-        """`parse_dict` of a JSON file."""
+        """Fill an instance of each dataclass from a JSON file, as `parse_dict` does.
+
+        Args:
+            json_file: The path of a file that holds one JSON object, or is empty.
+            allow_extra_keys: Ignore keys that name no field, instead of raising an error.
+
+        Returns:
+            A tuple with the instances, in the order of `dataclass_types`.
+
+        Raises:
+            ValueError: The file is malformed or too large, repeats a key, or has content that
+                `parse_dict` would reject. The message names the file.
+            OSError: The file cannot be read.
+        """
         return self._parse_file(json_file, load_json, allow_extra_keys)
 
     def parse_yaml_file(
         self, yaml_file: PathLike, allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
-        """`parse_dict` of a YAML file."""
-        from pystate.arguments._yaml import load_yaml  # most programs never pay for this import
+        """Fill an instance of each dataclass from a YAML file, as `parse_dict` does.
+
+        An unquoted value is read by its field's type, so `1e-4` is a float for a float field, and
+        `no` stays text for a str field. Tags that would build Python objects are rejected.
+
+        Args:
+            yaml_file: The path of a file that holds one YAML mapping, or is empty.
+            allow_extra_keys: Ignore keys that name no field, instead of raising an error.
+
+        Returns:
+            A tuple with the instances, in the order of `dataclass_types`.
+
+        Raises:
+            ValueError: The file is malformed or too large, repeats a key, or has content that
+                `parse_dict` would reject. The message names the file.
+            OSError: The file cannot be read.
+        """
+        from pystate.arguments._yaml import load_yaml  # Most programs never need PyYAML.
 
         return self._parse_file(yaml_file, load_yaml, allow_extra_keys)
 
     def format_usage(self) -> str:
+        """Return the usage line, with the characters that stdout cannot encode escaped."""
         return self._format_safely(super().format_usage)
 
     def format_help(self) -> str:
+        """Return the help text, with the characters that stdout cannot encode escaped."""
         return self._format_safely(super().format_help)
 
     def error(self, message: str) -> NoReturn:
+        """Print the usage and `message`, naming any .args file involved, and exit with status 2."""
         super().error(message + self._origin_of(re.split(r"[\s/:,']+", message)))
 
     def _add_dataclass_arguments(self, dtype: type) -> None:
@@ -130,13 +215,14 @@ class HfArgumentParser(ArgumentParser):
                 action = group.add_argument(*flags, **options)
                 self._options[action] = field
                 if field.default_factory is not dataclasses.MISSING:
-                    self._made_defaults[field.name] = action.default
+                    self._factory_defaults[field.name] = action.default
 
-    def _add_files(
+    def _prepend_args_files(
         self, words: list[str], beside_script: bool, filename: PathLike | None, flag: str | None
     ) -> list[str]:
+        """Return the words of all .args files, followed by those of the command line."""
         if self.add_help and {"-h", "--help"} & set(words):
-            return words  # which must print, whatever is in the files
+            return words  # The help must print even if a file is malformed.
         paths = []
         if filename and Path(filename).exists():
             paths.append(Path(filename))
@@ -147,29 +233,31 @@ class HfArgumentParser(ArgumentParser):
         if flag:
             finder = ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
             finder.add_argument(flag, dest="paths", type=Path, action="append", default=[])
-            found, words = finder.parse_known_args(words)
-            paths += found.paths
+            parsed, words = finder.parse_known_args(words)
+            paths += parsed.paths
         for path in paths:
-            with _reading(path):
+            with _naming_file(path):
                 self._args_files[path] = split_arguments(read_text(path))
         return [*(word for path in paths for word in self._args_files[path]), *words]
 
     def _origin_of(self, words: list[str]) -> str:
+        """Return " (see FILE)" for the .args files that hold any of these words, or else ""."""
         files = [
             str(path)
-            for path, own in self._args_files.items()
-            if {*own, *(word.partition("=")[0] for word in own)} & set(words)
+            for path, file_words in self._args_files.items()
+            if {*file_words, *(word.partition("=")[0] for word in file_words)} & set(words)
         ]
         return f" (see {', '.join(files)})" if files else ""
 
     def _arguments_from(self, values: dict[str, Any], fields: list[Field]) -> dict[str, Any]:
+        """Pick one dataclass's constructor arguments from the values that argparse has parsed."""
         arguments = {}
         for field in fields:
             value = values.get(field.name, dataclasses.MISSING)
-            if value is self._made_defaults.get(field.name, dataclasses.MISSING):
-                continue  # so that the factory makes each instance its own
+            if value is self._factory_defaults.get(field.name, dataclasses.MISSING):
+                continue  # The dataclass calls the factory again, so instances share no default.
             if any(choices_of(member) for member in members_of(field.hint)):
-                with suppress(Mismatch):  # a default of another type is the author's choice
+                with suppress(Mismatch):  # A default of another type is left as it was declared.
                     value = convert(value, field.hint, field.name)
             arguments[field.name] = value
         return arguments
@@ -177,7 +265,7 @@ class HfArgumentParser(ArgumentParser):
     def _parse_file(
         self, path: PathLike, load: Callable[[str], Any], allow_extra_keys: bool
     ) -> tuple[Any, ...]:
-        with _reading(path):
+        with _naming_file(path):
             values = load(read_text(path))
             arguments = self._convert({} if values is None else values, allow_extra_keys)
         return self._build(arguments)
@@ -186,7 +274,7 @@ class HfArgumentParser(ArgumentParser):
         if not hasattr(values, "keys"):
             raise ValueError(f"expected a mapping, as in `name: value`, but found {show(values)}.")
         fields = [fields_of(kind) for kind in self.dataclass_types]
-        names = {field.name for own in fields for field in own}
+        names = {field.name for class_fields in fields for field in class_fields}
         unknown = sorted(str(key) for key in values.keys() if key not in names)  # noqa: SIM118
         if unknown and not allow_extra_keys:
             raise ValueError(
@@ -194,24 +282,26 @@ class HfArgumentParser(ArgumentParser):
                 f"{suggest(unknown, names)}"
             )
         try:
-            return [convert_fields(own, values) for own in fields]
+            return [convert_fields(class_fields, values) for class_fields in fields]
         except Mismatch as error:
             raise ValueError(str(error)) from None
 
     def _build(self, arguments: list[dict[str, Any]]) -> tuple[Any, ...]:
-        return tuple(kind(**own) for kind, own in zip(self.dataclass_types, arguments, strict=True))
+        return tuple(
+            kind(**values) for kind, values in zip(self.dataclass_types, arguments, strict=True)
+        )
 
     def _format_safely(self, format: Callable[[], str]) -> str:
         try:
             text = format()
-        except AssertionError:  # argparse cannot wrap a usage line with certain brackets in it
+        except AssertionError:  # argparse cannot wrap a usage line with certain brackets.
             self.usage = "%(prog)s [options]"
             text = format()
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
-        # Here and not in action.type, which scripts expect to be plain `int`.
+        # "None" is handled here and not in action.type, which scripts expect to be plain `int`.
         field = self._options.get(action)
         if field and len(arg_strings) == 1 and str(arg_strings[0]).lower() in NULLS:
             with suppress(Mismatch):
@@ -221,12 +311,14 @@ class HfArgumentParser(ArgumentParser):
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         # argparse completes -l to -lr even where abbreviations are off.
-        found = super()._get_option_tuples(option_string)
-        return [one for one in found if self.allow_abbrev or option_string.startswith(one[1])]
+        matches = super()._get_option_tuples(option_string)
+        return [
+            match for match in matches if self.allow_abbrev or option_string.startswith(match[1])
+        ]
 
 
 @contextmanager
-def _reading(path: PathLike) -> Iterator[None]:
+def _naming_file(path: PathLike) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Text that was typed without quotes, and what it can mean."""
+"""Reads unquoted text as a bool, an integer or a float."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _REAL = re.compile(
 
 
 class Word(str):
-    """A word of a command line, or an unquoted scalar of a file. Its field decides what it is.
+    """A command-line word or an unquoted scalar in a file. Its field's type decides what it means.
 
     YAML's own guess would turn the name `1.10` into 1.1, `no` into False, and `1e-4` into text.
     """
@@ -25,6 +25,7 @@ class Word(str):
 
 
 def read_bool(text: str, *, letters: bool = True) -> bool:
+    """Read true/false, yes/no, on/off or 1/0, and with `letters` also t/f and y/n."""
     truth = (_TRUTHS | _DIGITS | (_LETTERS if letters else {})).get(text.strip().lower())
     if truth is None:
         raise ValueError
@@ -32,7 +33,7 @@ def read_bool(text: str, *, letters: bool = True) -> bool:
 
 
 def read_int(text: str, *, exact: bool = False) -> int:
-    """Unless `exact`, this takes a whole number in any spelling, such as 1e6 or 010."""
+    """Read an integer literal, or unless `exact`, any spelling of a whole number, such as 1e6."""
     if _INTEGER.fullmatch(text.strip()):
         return int(text, 0)
     # 1.000 is one in some countries and a thousand in others.
@@ -48,6 +49,7 @@ def read_int(text: str, *, exact: bool = False) -> int:
 
 
 def read_float(text: str) -> float:
+    """Read a float, including YAML's `.inf` and `.nan`. A number that overflows is an error."""
     number = float(re.sub(r"\.(?=inf|nan)", "", text, flags=re.I))
     if math.isinf(number) and "inf" not in text.lower():
         raise ValueError
@@ -55,7 +57,7 @@ def read_float(text: str) -> float:
 
 
 def guess(value: Any) -> Any:
-    """The value with its words read by their look, for where no type is declared."""
+    """Convert each `Word` in the value to the type that it looks like, where none is declared."""
     if type(value) is list:
         return [guess(item) for item in value]
     if type(value) is dict:

@@ -1,17 +1,17 @@
-"""Loads YAML safely and within limits, leaving unquoted scalars for their fields to read."""
+"""Loads YAML safely and within limits. Unquoted scalars stay `Word`s, for their fields to read."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from pystate.arguments._files import MOST_LEVELS, TOO_DEEP, first_repeat
+from pystate.arguments._files import MAX_LEVELS, TOO_DEEP, first_repeat
 from pystate.arguments._words import Word
 
-MOST_VALUES_FROM_ALIASES = 100_000
+MAX_VALUES_FROM_ALIASES = 100_000
 
 _WORD = "!word"
-_KEPT = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 if TYPE_CHECKING:
     _SafeLoader = yaml.SafeLoader
@@ -20,9 +20,11 @@ else:
 
 
 class _Loader(_SafeLoader):
+    """A safe loader that makes a `Word` of each unquoted scalar except null and the merge key."""
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
-        return _WORD if kind is yaml.ScalarNode and implicit[0] and tag not in _KEPT else tag
+        return _WORD if kind is yaml.ScalarNode and implicit[0] and tag not in _KEPT_TAGS else tag
 
     def construct_word(self, node: yaml.ScalarNode) -> Word:
         if node.value[:1] in "“‘„" and node.value[-1:] in "”’“":  # noqa: RUF001
@@ -39,9 +41,9 @@ _Loader.add_constructor(_WORD, _Loader.construct_word)
 def load_yaml(text: str) -> Any:
     try:
         _check_structure(text)
-        documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has its own limit.
             raise ValueError(TOO_DEEP) from None
         mark = error.problem_mark or error.context_mark
         assert mark is not None
@@ -60,7 +62,7 @@ def load_yaml(text: str) -> Any:
 
 @dataclass
 class _YamlNode:
-    """A value's extent once its aliases are expanded."""
+    """The number of values in a node and its nesting depth, once its aliases are expanded."""
 
     anchor: str | None = None
     size: int = 1
@@ -68,14 +70,18 @@ class _YamlNode:
 
 
 def _check_structure(text: str) -> None:
-    """Go through the events first: building a deep or exploding document is what does the harm."""
+    """Check depth, alias expansion and duplicate keys on the parser's events.
+
+    This comes before loading, because building a deep or exponentially large document is what does
+    the harm.
+    """
     stack: list[tuple[_YamlNode, list[Any]]] = [(_YamlNode(), [])]
     anchors: dict[str | None, _YamlNode] = {}
     from_aliases = 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append((_YamlNode(event.anchor, height=1), [event]))
-            if len(stack) > MOST_LEVELS + 1:
+            if len(stack) > MAX_LEVELS + 1:
                 raise ValueError(TOO_DEEP)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
@@ -93,9 +99,9 @@ def _check_structure(text: str) -> None:
                 )
             node = anchors[event.anchor]
             from_aliases += node.size
-            if from_aliases > MOST_VALUES_FROM_ALIASES:
-                raise ValueError(f"its aliases expand to over {MOST_VALUES_FROM_ALIASES:,} values.")
-            if len(stack) - 1 + node.height > MOST_LEVELS:
+            if from_aliases > MAX_VALUES_FROM_ALIASES:
+                raise ValueError(f"its aliases expand to over {MAX_VALUES_FROM_ALIASES:,} values.")
+            if len(stack) - 1 + node.height > MAX_LEVELS:
                 raise ValueError(TOO_DEEP)
         else:
             continue
@@ -113,5 +119,5 @@ def _check_keys(events: list[Any]) -> None:
         raise ValueError(f"line {_line(key)}: {key.value!r} is given twice. Remove one.")
 
 
-def _line(place: Any) -> int:
-    return int(place.start_mark.line) + 1
+def _line(node_or_event: Any) -> int:
+    return int(node_or_event.start_mark.line) + 1
