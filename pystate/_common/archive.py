@@ -1,4 +1,4 @@
-"""Nested values as JSON and safetensors, so that reading them back can run no code."""
+"""Stores nested values as JSON and safetensors, so that reading them back can run no code."""
 
 import dataclasses
 import json
@@ -20,23 +20,21 @@ from pystate._common.text import dtype_name
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _CONSTANTS = {
-    str(one): one
-    for one in (Ellipsis, *vars(torch).values())
-    if one is Ellipsis or type(one) in (torch.layout, torch.memory_format)
+    str(value): value
+    for value in (Ellipsis, *vars(torch).values())
+    if value is Ellipsis or type(value) in (torch.layout, torch.memory_format)
 }
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys(
-        [torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices", "values")
-    ),
-    **dict.fromkeys(
-        [torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices", "values")
-    ),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 
 
 class AttrDict(dict[Any, Any]):
-    """Stands for a dataclass or a mapping of a class of its own. Keys are attributes too."""
+    """What a stored dataclass or custom mapping is read back as. Its keys are also attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -46,19 +44,20 @@ class AttrDict(dict[Any, Any]):
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for an object that only pickle could have stored."""
+    """The placeholder for an object that only pickle could have stored."""
 
     type_name: str
 
 
 class Reference:
-    """A leaf that stands for something else. Only its `key` is stored."""
+    """A leaf that refers to an object outside the archive. Only its `key` is stored."""
 
     def __init__(self, key: Any) -> None:
         self.key = key
 
 
 def is_storable(value: Any) -> bool:
+    """Return whether an archive can hold the value without any `Unsaved` placeholder."""
     try:
         _Encoder(strict=True, keeps_sparse=True).encode(value, "")
     except TypeError:
@@ -69,10 +68,10 @@ def is_storable(value: Any) -> bool:
 def write_archive(
     folder: Path, name: str, value: Any, *, strict: bool = False, keeps_sparse: bool = False
 ) -> dict[str, int]:
-    """Write NAME.json and NAME.safetensors. Returns their checksums, which reading needs.
+    """Write NAME.json and NAME.safetensors, and return the checksums that `read_archive` needs.
 
-    An object that cannot be stored comes back as an `Unsaved`, or with `strict` is a TypeError.
-    Without `keeps_sparse`, a sparse tensor is stored dense, as format version 1 has it.
+    An object that cannot be stored is read back as an `Unsaved`, or with `strict` raises a
+    TypeError. Without `keeps_sparse`, a sparse tensor is stored dense, as in format version 1.
     """
     encoder = _Encoder(strict, keeps_sparse)
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
@@ -82,7 +81,7 @@ def write_archive(
 
 
 def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
-    """Tensors come back on the CPU. A file that is missing or has changed is a ValueError."""
+    """Read a value back, with its tensors on the CPU. A missing or changed file is a ValueError."""
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     for file in files:
         _verify(file, checksums.get(file.name))
@@ -93,8 +92,9 @@ def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    """Write a safetensors file with the usual permissions. A failure raises an OSError."""
     file.touch()
-    mode = file.stat().st_mode  # by the umask, which safetensors ignores
+    mode = file.stat().st_mode  # This mode follows the umask, which safetensors ignores.
     try:
         safetensors.torch.save_file(tensors, file)
         file.chmod(mode)
@@ -103,12 +103,13 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def verify(folder: Path, checksums: Mapping[str, int]) -> None:
+    """Raise a ValueError if a listed file is missing or does not have its checksum."""
     for name, checksum in checksums.items():
         _verify(file_in(folder, name), checksum)
 
 
 def file_in(folder: Path, name: str) -> Path:
-    """The name comes from an index, and must not lead out of the folder."""
+    """Join a name from a stored index to the folder, without letting it lead out of the folder."""
     return folder.joinpath(*(part for part in name.split("/") if part != ".."))
 
 
@@ -128,13 +129,18 @@ def checksum_of(file: Path) -> int:
 
 
 class _Encoder:
-    """Anything but a JSON scalar or a list becomes an object whose first key says what it is."""
+    """Converts a value to JSON data, and collects its tensors in `tensors`.
+
+    Anything but a JSON scalar or a list becomes an object whose first key names its kind.
+    """
 
     def __init__(self, strict: bool, keeps_sparse: bool) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._storages: set[int] = set()
-        self._strict, self._keeps_sparse = strict, keeps_sparse
-        self._encoded: dict[int, tuple[Tensor, Any]] = {}  # The tensor is held so its id stays.
+        self._strict = strict
+        self._keeps_sparse = keeps_sparse
+        # The key is an id. Holding the tensor keeps that id from being reused.
+        self._encoded: dict[int, tuple[Tensor, Any]] = {}
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
@@ -170,9 +176,10 @@ class _Encoder:
             return {"named": self._encode_pairs(zip(value._fields, value, strict=True), path)}
         if isinstance(value, (list, tuple, set, frozenset)):
             items = [self.encode(item, f"{path}.{index}") for index, item in enumerate(value)]
-            return next(
-                ({n: items} for n, k in _COLLECTIONS.items() if isinstance(value, k)), items
-            )
+            for kind, collection_type in _COLLECTIONS.items():
+                if isinstance(value, collection_type):
+                    return {kind: items}
+            return items
         if self._strict:
             raise TypeError(
                 f"{path} is a {type(value).__name__}, which cannot be saved. Use tensors, numbers, "
@@ -181,14 +188,14 @@ class _Encoder:
         return {"unsaved": type(value).__name__}
 
     def _encode_pairs(self, pairs: Any, path: str) -> list[Any]:
-        return [[self.encode(k, path), self.encode(item, f"{path}.{k}")] for k, item in pairs]
+        return [[self.encode(key, path), self.encode(item, f"{path}.{key}")] for key, item in pairs]
 
     def _encode_tensor(self, value: Tensor, path: str) -> Any:
         if self._keeps_sparse and value.layout in _SPARSE_PARTS:
             parts = [getattr(value.detach(), name)() for name in _SPARSE_PARTS[value.layout]]
             is_coalesced = value.is_sparse and value.is_coalesced()
-            facts = [value.layout, list(value.shape), is_coalesced, value.requires_grad]
-            return {"sparse": self.encode([*facts, *parts], path)}
+            header = [value.layout, list(value.shape), is_coalesced, value.requires_grad]
+            return {"sparse": self.encode([*header, *parts], path)}
         tensor = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
         tensor = (torch.view_as_real(tensor) if value.is_complex() else tensor).contiguous()
         if tensor.untyped_storage().data_ptr() in self._storages:
@@ -198,13 +205,16 @@ class _Encoder:
         while key in self.tensors:
             key += "+"
         self.tensors[key] = tensor
-        flags = {"complex": value.is_complex(), "sparse": value.is_sparse}
-        flags["requires_grad"] = value.requires_grad
-        return {"tensor": key, **{flag: True for flag, held in flags.items() if held}}
+        flags = {
+            "complex": value.is_complex(),
+            "sparse": value.is_sparse,
+            "requires_grad": value.requires_grad,
+        }
+        return {"tensor": key, **{flag: True for flag, is_set in flags.items() if is_set}}
 
 
 def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) -> Any:
-    """A tensor that stood in several places was stored once, and comes back as one object."""
+    """Reverse `_Encoder.encode`. A tensor that occurred several times comes back as one object."""
     if isinstance(value, list):
         return [_decode(item, tensors, decoded) for item in value]
     if not isinstance(value, dict):
@@ -214,7 +224,7 @@ def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) 
     if kind == "tensor" and content in decoded:
         return decoded[content]
     if kind == "tensor":
-        tensor = tensors[content].clone()  # which frees it from the file
+        tensor = tensors[content].clone()  # The clone does not depend on the mapped file.
         tensor = torch.view_as_complex(tensor) if value.get("complex") else tensor
         tensor = tensor.to_sparse() if value.get("sparse") else tensor
         return decoded.setdefault(content, tensor.requires_grad_(bool(value.get("requires_grad"))))
@@ -246,7 +256,7 @@ def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) 
 def _sparse_tensor(
     layout: torch.layout, shape: list[int], is_coalesced: bool, requires_grad: bool, *parts: Any
 ) -> Tensor:
-    # Indices that are not checked could point anywhere in memory.
+    # Unchecked indices could point anywhere in memory.
     options: dict[str, Any] = {"size": shape, "check_invariants": True}
     if layout is torch.sparse_coo:
         tensor = torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, **options)

@@ -1,4 +1,4 @@
-"""Checks of arguments that several packages take."""
+"""Argument checks that several packages share."""
 
 import operator
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch import nn
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
+    """Return `value` as an int, or raise if it is not an integer of at least `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -18,6 +19,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
 
 
 def one_of(value: object, name: str, choices: Sequence[object]) -> None:
+    """Raise a ValueError that lists the choices, unless `value` is among them."""
     if value not in choices:
         *others, last = map(repr, choices)
         raise ValueError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}.")

@@ -1,4 +1,4 @@
-"""The process group and DTensors, as every package needs them. Nothing here makes a group."""
+"""Helpers for process groups and DTensors. Nothing here creates a group."""
 
 import sys
 from collections.abc import Iterable
@@ -21,7 +21,10 @@ def own_rank() -> int:
 
 
 def backends_of(group: Any = None) -> dict[str, str]:
-    """By the type of device. `get_backend` says "undefined" if the script has named none."""
+    """Return the group's backend for each device type.
+
+    `dist.get_backend` is no substitute: it says "undefined" if the script named no backend.
+    """
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
@@ -30,7 +33,7 @@ def uses_nccl() -> bool:
 
 
 def is_first_to_say(key: str) -> bool:
-    """True on one rank of all that ask with this key. It waits for no other."""
+    """Return True on only the first rank that asks with this key, without waiting for others."""
     if not has_group() or dist.get_world_size() == 1:
         return True
     try:
@@ -42,20 +45,31 @@ def is_first_to_say(key: str) -> bool:
 def collective_device(
     tensors: Iterable[Tensor] = (), accelerated: bool = False, group: Any = None
 ) -> torch.device:
-    """The device to send from: the CPU unless `accelerated`, or the group has no backend for it."""
+    """Return the device on which a collective's tensors should lie.
+
+    That is the CPU, unless the group has an accelerator's backend and either `accelerated` is set
+    or the group has no CPU backend.
+    """
     backends = backends_of(group)
-    kinds = [
-        kind for kind, name in backends.items() if kind != "cpu" and name not in ("gloo", "mpi")
+    device_types = [
+        device_type
+        for device_type, name in backends.items()
+        if device_type != "cpu" and name not in ("gloo", "mpi")
     ]
-    if not kinds or ("cpu" in backends and not accelerated):
+    if not device_types or ("cpu" in backends and not accelerated):
         return CPU
-    # Their own device first: a script that made the group itself may not have made it current.
-    own = next((tensor.device for tensor in tensors if tensor.device.type == kinds[0]), None)
-    return own or torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+    # The tensors' device comes first, because a script that created the group itself may not have
+    # set the current device.
+    tensor_device = next(
+        (tensor.device for tensor in tensors if tensor.device.type == device_types[0]), None
+    )
+    return tensor_device or torch.device(
+        device_types[0], torch.get_device_module(device_types[0]).current_device()
+    )
 
 
 def share_objects(value: T, device: torch.device = CPU, group: Any = None) -> list[T]:
-    """Every rank's value. A GPU as `device` is used in the place of the current one."""
+    """All-gather a picklable value. If `device` is a GPU, it is used instead of the current GPU."""
     values: list[Any] = [None] * dist.get_world_size(group)
     # gloo's threads cannot write to inference tensors.
     with torch.inference_mode(False), torch.accelerator.device_index(device.index):
@@ -64,6 +78,7 @@ def share_objects(value: T, device: torch.device = CPU, group: Any = None) -> li
 
 
 def reduce_number(number: float, op: Any, device: torch.device, group: Any = None) -> float:
+    """All-reduce one number in float64."""
     with torch.inference_mode(False):
         values = torch.tensor([number], dtype=torch.float64, device=device)
         dist.all_reduce(values, op, group)
@@ -71,7 +86,7 @@ def reduce_number(number: float, op: Any, device: torch.device, group: Any = Non
 
 
 def is_dtensor(value: object) -> bool:
-    # Importing it takes a second, and there can be none before someone has.
+    # Importing DTensor takes a second, and no instance can exist before it has been imported.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -81,5 +96,5 @@ def has_dtensors(model: torch.nn.Module) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part, outside autograd."""
+    """Return a DTensor's local shard, or any other tensor itself, detached."""
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()

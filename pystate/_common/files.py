@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, finds the old one or the new one whole."""
+"""Writes files and folders atomically, so that no reader or crash finds one half written."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -37,7 +37,7 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 @contextmanager
 def new_folder(parent: Path, name: str) -> Iterator["FolderDraft"]:
-    """Yields a draft, which gets the name if the block succeeds; with a number if it is taken."""
+    """Yield a temporary folder, which `publish_folder` renames if the block succeeds."""
     parent.mkdir(parents=True, exist_ok=True)
     draft = FolderDraft(parent / f".{name}.{uuid.uuid4().hex[:8]}.tmp")
     draft.path.mkdir()
@@ -50,7 +50,7 @@ def new_folder(parent: Path, name: str) -> Iterator["FolderDraft"]:
 
 
 def publish_folder(draft: Path, name: str) -> Path:
-    """Once all of it is on the disk, give it this name; with a number if that is taken."""
+    """Flush a folder to disk, rename it to `name` (or `name-2`, ... if taken), and return it."""
     for path in (*draft.rglob("*"), draft):
         _flush(path)
     for number in itertools.count(1):
@@ -69,13 +69,14 @@ def publish_folder(draft: Path, name: str) -> Path:
 @dataclass
 class FolderDraft:
     path: Path
-    """Where to write; after the block, where the folder is."""
+    """The temporary folder inside the `new_folder` block, and the final folder after it."""
 
 
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError) if path.is_dir() else nullcontext():  # not every file system can
+        # Some file systems cannot sync a directory.
+        with suppress(OSError) if path.is_dir() else nullcontext():
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

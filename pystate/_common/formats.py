@@ -1,4 +1,4 @@
-"""What every stored format shares: an index in JSON, with a version that counts up from 1."""
+"""Reads the JSON index that every stored format has, and checks its version, which starts at 1."""
 
 import json
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from typing import Any, TypedDict
 from pystate._common.fields import WrongField, read_fields
 
 MALFORMED = AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError
-"""What reading the wrong content can raise."""
+"""The exceptions that parsing malformed content can raise."""
 
 
 class NewerFormat(ValueError, NotImplementedError):
-    """A later pystate has written the file."""
+    """The file was written by a later version of pystate."""
 
 
 class _Versioned(TypedDict):
@@ -21,7 +21,7 @@ class _Versioned(TypedDict):
 
 
 def read_versioned(file: Path, newest: int) -> dict[str, Any]:
-    """Call it under `parsing`."""
+    """Load an index whose version is at most `newest`. Call this under `parsing`."""
     index: dict[str, Any] = json.loads(file.read_bytes())
     version = read_fields(_Versioned, index)["format_version"]
     if version > newest:
@@ -36,7 +36,7 @@ def read_versioned(file: Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def parsing(file: Path, advice: str = "") -> Iterator[None]:
-    """Whatever is wrong with the file's content is a ValueError that names it."""
+    """Turn any error from malformed content into a ValueError that names the file."""
     try:
         yield
     except NewerFormat:

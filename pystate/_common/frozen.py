@@ -1,4 +1,4 @@
-"""Frozen weights are written once, and hard-linked into later folders while they are unchanged."""
+"""Helpers to write frozen weights once, and hard-link them into later folders while unchanged."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from pystate._common.text import dtype_name
 
 
 def fingerprint(weight: Tensor) -> str:
-    """It is taken from the bytes, since a write through `.data` leaves no other sign."""
+    """Identify a weight by its bytes, because a write through `.data` leaves no other trace."""
     content = weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return f"{dtype_name(weight.dtype)} {list(weight.shape)} {zlib.crc32(content.data):08x}"
 
@@ -26,13 +26,13 @@ def digest_of(fingerprints: Any) -> str:
 
 
 def link_files(source: Path, target: Path, names: Collection[str]) -> bool:
-    """All of them or none. Some file systems have no hard links."""
+    """Hard-link all the files or none, and return whether it worked. Some file systems cannot."""
     try:
         for name in names:
             file_in(target, name).parent.mkdir(exist_ok=True)
             os.link(file_in(source, name), file_in(target, name))
     except OSError:
-        for name in names:  # Writing to a link would change the source too.
+        for name in names:  # A later write to a leftover link would change the source too.
             file_in(target, name).unlink(missing_ok=True)
         return False
     return True

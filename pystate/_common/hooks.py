@@ -1,3 +1,5 @@
+"""A module hook that copies and pickles of the module do not inherit."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -15,5 +17,8 @@ class UncopiedHook:
             self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A checkpoint must load without pystate. This method of torch's ignores its arguments."""
+        """Pickle as `nn.Identity().__init__`, which ignores its arguments.
+
+        A checkpoint then loads without pystate.
+        """
         return getattr, (nn.Identity(), "__init__")

@@ -1,4 +1,4 @@
-"""A model's modules, parameters and buffers by name, as the model changes."""
+"""Looks up a model's modules, parameters and buffers by name, and follows changes to the model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,52 +14,67 @@ _CHILDREN = attrgetter("_modules")
 
 
 class ModelIndex:
-    """With `hides_parallel`, a module has the same name as the DDP or FSDP around it."""
+    """The qualified name of each module in a model, with access to their parameters and buffers.
+
+    With `hides_parallel`, a module has the same name as the DDP or FSDP wrapper around it.
+    """
 
     def __init__(self, model: nn.Module, *, hides_parallel: bool = False) -> None:
-        self.model, self._hides_parallel = model, hides_parallel
+        self.model = model
+        self._hides_parallel = hides_parallel
         self.names: dict[nn.Module, str] = {}
         self._children: list[Any] | None = None
         self.refresh()
 
     def refresh(self) -> bool:
-        """Whether a module has been added or removed. If none has, no Python runs for each one."""
+        """Rebuild the names if a module was added or removed, and return whether one was.
+
+        For an unchanged model, no Python code runs for each module.
+        """
         if list(map(_CHILDREN, self.names)) == self._children:
             return False
         self.names = {module: name for name, module in self.model.named_modules()}
         if self._hides_parallel and any(map(spreads_over_devices, self.names)):
-            self.names = {x: self._without(spreads_over_devices, n) for x, n in self.names.items()}
-        # A TorchScript module's table is no dict, and never changes.
-        self._children = [dict(x) if isinstance(x, dict) else x for x in map(_CHILDREN, self.names)]
+            self.names = {
+                module: self._without(spreads_over_devices, name)
+                for module, name in self.names.items()
+            }
+        # A TorchScript module's `_modules` is not a dict, and never changes.
+        self._children = [
+            dict(table) if isinstance(table, dict) else table
+            for table in map(_CHILDREN, self.names)
+        ]
         return True
 
     def parameters(self) -> dict[str, Tensor]:
-        found: dict[Tensor, str] = {}
+        """Return the parameters by name. A tied parameter appears once, under its first name."""
+        first_names: dict[Tensor, str] = {}
         for name, _, _, parameter in self._slots("_parameters"):
-            found.setdefault(parameter, name)
-        return {name: parameter for parameter, name in found.items()}
+            first_names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in first_names.items()}
 
     def buffers(self) -> dict[str, Tensor]:
-        """Not those of bool, which are masks."""
+        """Return the buffers by name, except bool buffers, which are masks."""
         return {name: buffer for name, _, _, buffer in self.buffer_slots()}
 
     def buffer_slots(self) -> list[tuple[str, nn.Module, str, Tensor]]:
+        """Return (qualified name, module, key, buffer) for each buffer that is not bool."""
         return [slot for slot in self._slots("_buffers") if slot[3].dtype != torch.bool]
 
     def devices(self) -> set[torch.device]:
         return {parameter.device for _, _, _, parameter in self._slots("_parameters")}
 
     def plain_name(self, name: str) -> str:
-        """The name as it would be without any wrapper around the model or its parts."""
+        """Return the name as it would be without any wrapper around the model or its parts."""
         return self._without(lambda _: True, name)
 
     def _without(self, is_hidden: Callable[[nn.Module], bool], name: str) -> str:
-        """Leave out the parts that such wrappers add. Some may be missing already."""
+        """Drop the parts of a name that the wrappers chosen by `is_hidden` add, if it has them."""
         module, kept = self.model, []
         for part in name.split(".") if name else ():
             while part not in module._modules and spreads_over_devices(module):
                 module = wrapped_by(module) or module
-            # The table of a TorchScript module has no `get`.
+            # A TorchScript module's `_modules` has no `get`.
             child = module._modules[part] if part in module._modules else None  # noqa: SIM401
             if child is None or child is not wrapped_by(module) or not is_hidden(module):
                 kept.append(part)
@@ -75,7 +90,7 @@ class ModelIndex:
 
 @contextmanager
 def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Each module is in training or eval mode afterwards, as it was before."""
+    """Restore each module's training or eval mode when the block ends."""
     modes = [(module, module.training) for module in modules]
     try:
         yield

@@ -1,4 +1,4 @@
-"""Nested containers: mappings, lists and tuples, with anything else as a leaf."""
+"""Walks and rebuilds nested mappings, lists and tuples. Any other value is a leaf."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Path = tuple[Hashable, ...]
-Children = list[tuple[Any, Any]]  # each under its key or index
+Children = list[tuple[Any, Any]]  # Each pair holds a key or an index, and the child.
 Opener = Callable[[Any], Children | None]
 IsLeaf = Callable[[Any], bool] | None
 
 
 class Flat(NamedTuple):
-    """A structure by its paths, so that the order of a mapping's keys does not matter."""
+    """A nested structure, indexed by path so that the order of a mapping's keys does not matter."""
 
     leaves: dict[Path, Any]
     containers: dict[Path, type]
 
 
 def items_of(value: Any) -> Children | None:
-    """The children of a mapping, list or tuple, as its own methods give them. None for a leaf."""
+    """Return the children of a mapping, list or tuple, through its own methods; None for a leaf."""
     if isinstance(value, (list, tuple)):
         return list(enumerate(value))
     return list(value.items()) if isinstance(value, Mapping) else None
@@ -32,22 +32,22 @@ def items_of(value: Any) -> Children | None:
 def walk(
     tree: Any, children_of: Opener = items_of, path: Path = ()
 ) -> Iterator[tuple[Path, Any, Children | None]]:
-    """Yield each value, before those inside it, with the keys that lead to it and its children.
+    """Yield (path, value, children) for each value, parents first. A leaf's children are None.
 
-    `children_of` says what counts as a container. A container inside itself is a leaf.
+    `children_of` decides what counts as a container. A container inside itself counts as a leaf.
     """
-    waiting: list[tuple[Path, Any, tuple[int, ...]]] = [(path, tree, ())]
-    while waiting:
-        path, value, above = waiting.pop()
-        children = None if id(value) in above else children_of(value)
+    stack: list[tuple[Path, Any, tuple[int, ...]]] = [(path, tree, ())]
+    while stack:
+        path, value, ancestor_ids = stack.pop()
+        children = None if id(value) in ancestor_ids else children_of(value)
         yield path, value, children
         if children:
-            above = (*above, id(value))
-            waiting += [((*path, key), child, above) for key, child in reversed(children)]
+            ancestor_ids = (*ancestor_ids, id(value))
+            stack += [((*path, key), child, ancestor_ids) for key, child in reversed(children)]
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> Flat:
-    """`is_leaf` picks containers that are not to be opened."""
+    """Index a tree's leaves and containers. `is_leaf` picks containers to treat as leaves."""
     flat = Flat({}, {})
     for path, value, children in walk(tree, _opener(is_leaf)):
         if children is None:
@@ -58,9 +58,12 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> Flat:
 
 
 def rebuilder(tree: Any, is_leaf: IsLeaf = None) -> Callable[[Mapping[Path, Any]], Any]:
-    """A function that makes this structure around other leaves. It keeps none of the present."""
+    """Return a function that builds the tree's structure around new leaves, given by path.
+
+    The function keeps no reference to the tree's current leaves.
+    """
     builders: list[Any] = []
-    # Backwards, so that the builders of a container's children are on top of the stack.
+    # The walk is reversed, so that the builders of a container's children are on top of the stack.
     for path, value, children in reversed(list(walk(tree, _opener(is_leaf)))):
         if children is None:
             builders.append(itemgetter(path))
@@ -72,18 +75,22 @@ def rebuilder(tree: Any, is_leaf: IsLeaf = None) -> Callable[[Mapping[Path, Any]
 
 
 def map_leaves(function: Callable[[Path, Any], Any], tree: Any) -> Any:
-    """The same structure, with `function(path, leaf)` for each leaf."""
+    """Return the same structure, with each leaf replaced by `function(path, leaf)`."""
     mapped = {path: function(path, leaf) for path, leaf in flatten(tree).leaves.items()}
     return rebuilder(tree)(mapped)
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield each leaf with the keys that lead to it."""
-    return ((own, x) for own, x, children in walk(tree, path=path) if children is None)
+    return (
+        (leaf_path, value)
+        for leaf_path, value, children in walk(tree, path=path)
+        if children is None
+    )
 
 
 def tensor_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    return ((own, leaf) for own, leaf in leaves(tree, path) if isinstance(leaf, Tensor))
+    return ((leaf_path, leaf) for leaf_path, leaf in leaves(tree, path) if isinstance(leaf, Tensor))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -91,25 +98,34 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def items_or_fields_of(value: Any) -> Children | None:
-    """As `items_of`, but a dataclass is opened too."""
+    """Do what `items_of` does, but also return a dataclass's fields as its children."""
     if (items := items_of(value)) is not None or not is_dataclass(type(value)):
         return items
-    return [(one.name, getattr(value, one.name, None)) for one in fields(value)]
+    return [(field.name, getattr(value, field.name, None)) for field in fields(value)]
 
 
 def is_cache(value: Any) -> bool:
-    """Whether it is one of transformers' caches of keys and values, which is never opened."""
+    """Return whether a value is one of transformers' key-value caches, which are always leaves."""
     return type(value).__name__.endswith("Cache")
 
 
 def tensors_with_fields(tree: Any) -> Iterator[tuple[Path, Tensor]]:
-    return ((path, x) for path, x, _ in walk(tree, items_or_fields_of) if isinstance(x, Tensor))
+    """Yield each tensor with its path, looking inside dataclasses too."""
+    return (
+        (path, value)
+        for path, value, _ in walk(tree, items_or_fields_of)
+        if isinstance(value, Tensor)
+    )
 
 
 def batch_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
-    """Those of a call, under names such as ``args[0]`` and ``kwargs['labels']``."""
+    """Return the tensors of a call, under names such as ``args[0]`` and ``kwargs['labels']``."""
     trees = {"args": args, "kwargs": kwargs}
-    return [(describe_path(n, path), x) for n in trees for path, x in tensor_leaves(trees[n])]
+    return [
+        (describe_path(root, path), tensor)
+        for root in trees
+        for path, tensor in tensor_leaves(trees[root])
+    ]
 
 
 def describe_path(root: str, path: Path) -> str:
@@ -118,9 +134,10 @@ def describe_path(root: str, path: Path) -> str:
 
 
 def builder_like(container: Any) -> Callable[[Any], Any]:
-    """A function that makes a container of the same type from a list, or for a mapping a dict.
+    """Return a function that makes a container of this type from a list, or a mapping from a dict.
 
-    It keeps no reference to `container`. A type that cannot be made that way gives a plain one.
+    The function keeps no reference to `container`. If the type cannot be constructed that way, it
+    makes a plain list, tuple or dict.
     """
     kind: Any = type(container)
     if kind in (list, tuple, dict):
@@ -135,7 +152,9 @@ def builder_like(container: Any) -> Callable[[Any], Any]:
 
 
 def _opener(is_leaf: IsLeaf) -> Opener:
-    return items_of if is_leaf is None else lambda x: None if is_leaf(x) else items_of(x)
+    return (
+        items_of if is_leaf is None else lambda value: None if is_leaf(value) else items_of(value)
+    )
 
 
 def _rebuild(build: Any, keyed: bool, parts: dict[Any, Any], values: Mapping[Path, Any]) -> Any:
@@ -152,6 +171,6 @@ def _build(construct: Callable[[Any], Any], plain: type, items: Any) -> Any:
         built = construct(items)
     except (TypeError, ValueError):
         return plain(items)
-    # A constructor of the user's own may have taken its argument for something else.
-    holds_them = built.keys() == items.keys() if plain is dict else len(built) == len(items)
-    return built if holds_them else plain(items)
+    # A custom constructor may have interpreted its argument in some other way.
+    holds_items = built.keys() == items.keys() if plain is dict else len(built) == len(items)
+    return built if holds_items else plain(items)

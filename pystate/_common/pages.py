@@ -1,12 +1,12 @@
-"""HTML from a template, in which users' text stays text."""
+"""Renders HTML reports from Jinja templates, escaping all inserted text."""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 
-def render_page(template: Path, /, **facts: Any) -> str:
-    page: str = _compiled(template).render(**facts)
+def render_page(template: Path, /, **variables: Any) -> str:
+    page: str = _compiled(template).render(**variables)
     return page.encode("utf-8", "replace").decode()  # A file's name may hold a lone surrogate.
 
 

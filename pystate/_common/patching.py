@@ -1,3 +1,5 @@
+"""Temporarily replaces an attribute."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,13 +9,13 @@ _MISSING = object()
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a class or an object. If it was inherited, it is so again afterwards."""
-    own = vars(owner).get(name, _MISSING)
+    """Set an attribute for the block. If it was inherited before, it is inherited again after."""
+    original = vars(owner).get(name, _MISSING)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if own is not _MISSING:
-            setattr(owner, name, own)
+        if original is not _MISSING:
+            setattr(owner, name, original)
         elif name in vars(owner):
             delattr(owner, name)

@@ -1,7 +1,8 @@
-"""Notes the Python state that a model's forward can change, and puts it back afterwards.
+"""Records the Python state that a model's forward can change, and restores it afterwards.
 
-That is what the modules' attributes lead to, and the variables that their hooks and the user's own
-methods name. An object is not opened if it is a library's or has a thread, as others may use it.
+That state is everything reachable from the modules' attributes, plus the variables that their hooks
+and the user's own methods refer to. The search does not enter an object that belongs to a library
+or that holds a thread, lock or queue, because other code may be using it.
 """
 
 import copy
@@ -22,125 +23,138 @@ from pystate._common import torch_internals
 from pystate._common.lines import is_pystates, is_users_own
 
 _CONTAINERS = list, dict, set, deque, OrderedDict, defaultdict
-_TORCHS_OWN = vars(nn.Module()).keys() | {"_compiled_call_impl"}
-_LONGEST, _MOST_OBJECTS = 100_000, 200_000  # Anything larger is data, and no state of a forward.
-_THREADING = {"threading", "_thread", "queue", "_queue", "concurrent.futures.thread"}
+_TORCH_ATTRIBUTES = vars(nn.Module()).keys() | {"_compiled_call_impl"}
+# Anything beyond these limits is taken to be data, not the state of a forward.
+_MAX_CONTAINER_LENGTH = 100_000
+_MAX_OBJECTS = 200_000
+_THREADING_MODULES = {"threading", "_thread", "queue", "_queue", "concurrent.futures.thread"}
 _UNSET = object()
 
 
 class PythonState:
-    """A context manager. Its two flags are set when it is left."""
+    """A context manager that records the state on entry, and on exit restores it and sets flags."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.had_drawn = False
-        """A random generator among it had moved."""
+        """Whether the block drew from a random generator that is part of the state."""
         self.had_new_tensors = False
-        """A tensor among it had been replaced, as the hidden state of a recurrent net is."""
-        self._undoers: list[Callable[[], Any]] = []
+        """Whether the block replaced a tensor in the state, such as an RNN's hidden state."""
+        self._restore_steps: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
-        self._classes: dict[type, bool] = {}
-        self._waiting: deque[Any] = deque(modules)
+        self._is_user_class: dict[type, bool] = {}
+        self._to_visit: deque[Any] = deque(modules)
 
     def __enter__(self) -> "PythonState":
         with torch_internals.DisableTorchFunction():
-            while self._waiting and len(self._seen) < _MOST_OBJECTS:
-                if id(value := self._waiting.popleft()) not in self._seen:
+            while self._to_visit and len(self._seen) < _MAX_OBJECTS:
+                if id(value := self._to_visit.popleft()) not in self._seen:
                     self._seen[id(value)] = value
-                    self._note(value)
+                    self._record(value)
         return self
 
     def __exit__(self, *_: object) -> None:
         with torch_internals.DisableTorchFunction():
-            while self._undoers:
-                self._undoers.pop()()
+            while self._restore_steps:
+                self._restore_steps.pop()()
         self._seen.clear()
 
-    def _note(self, value: Any) -> None:
+    def _record(self, value: Any) -> None:
+        """Record how to restore one object, and queue the objects that it refers to."""
         kind = type(value)
         if kind in (Tensor, nn.Parameter):
             if value.layout is torch.strided and not (value.is_nested or value.is_meta):
-                self._undoers.append(partial(self._put_data_back, value, value.data))
+                self._restore_steps.append(partial(self._restore_data, value, value.data))
         elif kind in _CONTAINERS or kind is tuple:
-            if len(value) <= _LONGEST:
-                self._waiting += self._note_content(value)
+            if len(value) <= _MAX_CONTAINER_LENGTH:
+                self._to_visit += self._record_content(value)
         elif issubclass(kind, nn.Module):
-            self._note_module(value)
+            self._record_module(value)
         elif kind is FunctionType:
-            self._note_function(value, is_hook=False)
+            self._record_function(value, is_hook=False)
         elif kind is MethodType:
-            self._waiting += value.__self__, value.__func__
+            self._to_visit += value.__self__, value.__func__
         elif kind is partial:
-            self._waiting += value.func, value.args, value.keywords
-        elif (state := _state_of(value)) is not None:
-            self._undoers.append(partial(self._rewind, value, state))
-        elif self._note_class(kind) or kind is SimpleNamespace:
-            own = getattr(value, "__dict__", {})
-            if _THREADING.isdisjoint(type(one).__module__ for one in own.values()):
-                self._waiting.append(own)
+            self._to_visit += value.func, value.args, value.keywords
+        elif (state := _generator_state(value)) is not None:
+            self._restore_steps.append(partial(self._restore_generator, value, state))
+        elif self._record_class(kind) or kind is SimpleNamespace:
+            attributes = getattr(value, "__dict__", {})
+            if _THREADING_MODULES.isdisjoint(
+                type(attribute).__module__ for attribute in attributes.values()
+            ):
+                self._to_visit.append(attributes)
 
-    def _note_class(self, kind: type) -> bool:
-        """Returns whether it is the user's own."""
-        if kind not in self._classes:
-            self._waiting += (methods := _own_methods(kind))
-            self._classes[kind] = bool(methods)
-        return self._classes[kind]
+    def _record_class(self, kind: type) -> bool:
+        """Queue the methods that the user wrote for a class, and return whether there are any."""
+        if kind not in self._is_user_class:
+            methods = _own_methods(kind)
+            self._to_visit += methods
+            self._is_user_class[kind] = bool(methods)
+        return self._is_user_class[kind]
 
-    def _note_content(self, container: Any) -> list[Any]:
+    def _record_content(self, container: Any) -> list[Any]:
+        """Record a shallow copy of a container, and return its values."""
         content = copy.copy(container)
         if type(container) is not tuple:
-            self._undoers.append(partial(self._refill, container, content))
+            self._restore_steps.append(partial(self._restore_container, container, content))
         return list(content.values() if isinstance(content, dict) else content)
 
-    def _note_module(self, module: nn.Module) -> None:
-        own = vars(module)
-        self._note_content(own)
-        self._waiting += [own[name] for name in own.keys() - _TORCHS_OWN]
-        self._waiting += module._parameters.values()
-        self._note_class(type(module))
+    def _record_module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._record_content(attributes)
+        self._to_visit += [attributes[name] for name in attributes.keys() - _TORCH_ATTRIBUTES]
+        self._to_visit += module._parameters.values()
+        self._record_class(type(module))
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            self._waiting.append(hook)
+            self._to_visit.append(hook)
             if type(hook) is FunctionType and not is_pystates(hook.__code__.co_filename):
-                self._note_function(hook, is_hook=True)
+                self._record_function(hook, is_hook=True)
 
-    def _note_function(self, function: FunctionType, is_hook: bool) -> None:
+    def _record_function(self, function: FunctionType, is_hook: bool) -> None:
+        """Record a hook's closure, and for the user's function its closure and globals."""
         is_own = is_users_own(function.__code__.co_filename)
         for cell in function.__closure__ or () if is_own or is_hook else ():
-            with suppress(ValueError):  # It is still empty.
-                self._undoers.append(partial(self._refill_cell, cell, cell.cell_contents))
-                self._waiting.append(cell.cell_contents)
+            with suppress(ValueError):  # The cell is still empty.
+                self._restore_steps.append(partial(self._restore_cell, cell, cell.cell_contents))
+                self._to_visit.append(cell.cell_contents)
         if is_own:
             scope = function.__globals__
             named = {name: scope[name] for name in function.__code__.co_names if name in scope}
-            self._undoers.append(partial(self._rebind, scope, named))
-            self._waiting += *named.values(), function.__defaults__
+            self._restore_steps.append(partial(self._rebind, scope, named))
+            self._to_visit += *named.values(), function.__defaults__
 
-    def _put_data_back(self, tensor: Tensor, data: Tensor) -> None:
-        """An assignment to `.data` is no operation, so nothing else would notice it."""
+    def _restore_data(self, tensor: Tensor, data: Tensor) -> None:
+        """Undo an assignment to `.data`, which is not an operation that a dispatch mode sees."""
         if tensor.data_ptr() != data.data_ptr():
-            tensor.data, self.had_new_tensors = data, True
+            tensor.data = data
+            self.had_new_tensors = True
 
     def _rebind(self, scope: dict[Any, Any], values: dict[Any, Any]) -> None:
         for name, value in values.items():
-            if (now := scope.get(name, _UNSET)) is not value:
-                self.had_new_tensors |= _holds_tensors(value) and _holds_tensors(now)
+            if (current := scope.get(name, _UNSET)) is not value:
+                self.had_new_tensors |= _holds_tensors(value) and _holds_tensors(current)
                 scope[name] = value
 
-    def _refill_cell(self, cell: CellType, value: Any) -> None:
+    def _restore_cell(self, cell: CellType, value: Any) -> None:
         with suppress(ValueError):
             self.had_new_tensors |= cell.cell_contents is not value and _holds_tensors(value)
         cell.cell_contents = value
 
-    def _refill(self, container: Any, content: Any) -> None:
-        if isinstance(container, dict):  # Another thread must never find it empty.
+    def _restore_container(self, container: Any, content: Any) -> None:
+        # A dict is not cleared, because another thread must never find it empty.
+        if isinstance(container, dict):
             for key in container.keys() - content.keys():
                 del container[key]
             self._rebind(container, content)
         elif len(container) != len(content) or any(map(is_not, container, content)):
             container.clear()
-            (container.update if isinstance(container, set) else container.extend)(content)
+            if isinstance(container, set):
+                container.update(content)
+            else:
+                container.extend(content)
 
-    def _rewind(self, generator: Any, state: Any) -> None:
-        self.had_drawn |= repr(_state_of(generator)) != repr(state)
+    def _restore_generator(self, generator: Any, state: Any) -> None:
+        self.had_drawn |= repr(_generator_state(generator)) != repr(state)
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
         elif isinstance(generator, np.random.RandomState):
@@ -150,18 +164,19 @@ class PythonState:
 
 
 def _own_methods(kind: type) -> list[FunctionType]:
-    """Those that the user has written, in the class or its bases."""
-    members = (one for base in kind.__mro__ for one in vars(base).values())
-    functions = (one for one in members if type(one) is FunctionType)
-    return [one for one in functions if is_users_own(one.__code__.co_filename)]
+    """Return the methods that the user has written, in the class or its bases."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    functions = (member for member in members if type(member) is FunctionType)
+    return [function for function in functions if is_users_own(function.__code__.co_filename)]
 
 
 def _holds_tensors(value: Any) -> bool:
     parts = value if type(value) in (tuple, list) else [value]
-    return any(issubclass(type(one), Tensor) for one in parts)
+    return any(issubclass(type(part), Tensor) for part in parts)
 
 
-def _state_of(value: Any) -> Any:
+def _generator_state(value: Any) -> Any:
+    """Return the state of a NumPy or Python random generator, or None for any other value."""
     if type(value) is np.random.Generator:
         return value.bit_generator.state
     if type(value) is np.random.RandomState:

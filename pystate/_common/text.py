@@ -1,10 +1,10 @@
-"""How tables, lists and dtypes read in reports and errors."""
+"""Formats tables, lists and dtypes for reports and error messages."""
 
 from collections.abc import Container, Iterable, Sequence
 
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
-    """`right` holds the columns that are aligned to the right."""
+    """Lay rows out in aligned columns. `right` holds the indices of the right-aligned columns."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line = "  ".join(f"{{:{'>' if i in right else '<'}{width}}}" for i, width in enumerate(widths))
@@ -12,7 +12,7 @@ def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
 
 
 def listing(items: Sequence[object], most: int) -> str:
-    """As in "a, b and 3 more"."""
+    """Join the first `most` items, as in "a, b and 3 more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
 
@@ -22,6 +22,6 @@ def dtype_name(dtype: object) -> str:
 
 
 def describe_counts(nans: int, posinfs: int, neginfs: int) -> str:
-    """As in "2 NaN, 1 -inf"; empty if all are 0."""
+    """Describe non-finite counts, as in "2 NaN, 1 -inf". The text is empty if all are 0."""
     counts = {"NaN": nans, "+inf": posinfs, "-inf": neginfs}
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

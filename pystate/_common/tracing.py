@@ -1,4 +1,4 @@
-"""Sees each operation that torch runs, and knows the module and the line that it belongs to."""
+"""A dispatch mode that sees each torch operation, with the module and the line it came from."""
 
 import os
 import sys
@@ -21,47 +21,54 @@ TorchDispatchMode: Any = torch_internals.get("TorchDispatchMode", default=object
 
 
 class OpLocation(NamedTuple):
-    """In backward, `op`, `module` and `line` are those of the forward operation."""
+    """Where an operation came from. In backward, the fields describe the forward operation."""
 
     op: str
     module: str | None
     line: Line
     backward: bool = False
     tag: Any = None
-    """What `run` has left in the tracer's `tag` for the forward operation."""
+    """The value that `Tracer.run` stored in `Tracer.tag` during the forward operation."""
     own_line: Line = NO_LINE
     """The innermost line outside all libraries. Only a replay looks for it."""
     is_custom: bool = False
-    """A custom backward or a hook has called `op` itself, so it is no derivative that failed."""
+    """Whether a custom backward or a hook called `op` directly, so it is not a derivative."""
 
 
 def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every argument of an aten operation by its name, with the defaults filled in."""
+    """Return every argument of an aten operation by name, with the defaults filled in."""
     return {
-        one.name: args[i] if i < len(args) else kwargs.get(one.name, one.default_value)
-        for i, one in enumerate(target._schema.arguments)
+        argument.name: args[index]
+        if index < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(target._schema.arguments)
     }
 
 
 def written_arguments(target: Any, args: Any, kwargs: Any, also: Container[str] = ()) -> list[Any]:
-    """Those that an aten operation says it changes in place, and those that are named in `also`."""
+    """Return the arguments that an aten operation modifies in place, plus those named in `also`."""
     given = named_arguments(target, args, kwargs)
     return [
-        given[one.name]
-        for one in target._schema.arguments
-        if (one.alias_info is not None and one.alias_info.is_write) or one.name in also
+        given[argument.name]
+        for argument in target._schema.arguments
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or argument.name in also
     ]
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
-    """Subclasses implement `run`. `names` holds the modules that count as the model."""
+    """Calls `run`, which subclasses implement, for each operation, with the operation's location.
+
+    `names` maps the model's modules to their names. Other modules are not tracked.
+    """
 
     is_replay = False
 
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self.tag: Any = None
-        # By id, because the hooks see every module in the process, and some cannot be hashed.
+        # The keys are ids, because the hooks see every module in the process, and some are
+        # unhashable.
         self._names = {id(module): name for module, name in names.items()}
         self._owners = {
             id(parameter): name
@@ -71,7 +78,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._modules: list[str] = []
         self._caller: Line = NO_LINE
         self.own_caller: Line = NO_LINE
-        """The user's own line for the function that is given to `call`."""
+        """The `own_line` to report if the function given to `call` runs none of the user's code."""
         self._untagged: tuple[OpLocation, list[Tensor]] | None = None
         self._forward_lines: dict[tuple[str, str | None], Line] = {}
         self._hooks = ExitStack()
@@ -79,34 +86,43 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def run(
         self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Run one operation, `func(*args, **kwargs)`, and return its result."""
         raise NotImplementedError
 
     def call(self, caller: Line, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function as if from that line: the search for a line ends here."""
+        """Call a function as if from the line `caller`. Stack searches stop at this frame."""
         self._caller = caller
         return function(*args, **kwargs)
 
     @contextmanager
     def inside(self, module: str | None) -> Iterator[None]:
-        """Count the operations as that module's, although it is not being called."""
+        """Attribute the block's operations to this module, although it is not being called."""
         depth = len(self._modules)
-        self._modules += [] if module is None else [module]
+        if module is not None:
+            self._modules.append(module)
         try:
             yield
         finally:
             del self._modules[depth:]
 
     def position(self) -> tuple[str | None, Line, Line]:
-        """The module, the line and the user's own line of the forward code that is running."""
+        """Return the module, the line and the `own_line` of the forward code that is running."""
         module = self._modules[-1] if self._modules else None
         return module, self._find_line(False)[0] or self._caller, self._find_own_line()
 
     def is_active_here(self) -> bool:
-        """Hooks are global, but a mode belongs to one thread and to the backward that it starts."""
+        """Return whether this mode is active on the current thread.
+
+        Module hooks are global, but a mode belongs to one thread and the backward that it starts.
+        """
         return self in torch_internals.dispatch_modes()
 
     def start(self, *, below_others: bool = False) -> None:
-        """With `below_others`, the `with` blocks of the modes that are open may end before it."""
+        """Install the hooks and the mode.
+
+        With `below_others`, the mode goes to the bottom of the stack, so that the modes that are
+        already active may exit before it does.
+        """
         self._hooks.enter_context(register_module_forward_pre_hook(self._enter_module))
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
@@ -128,9 +144,11 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # a subclass such as DTensor comes back with plain tensors
+            # A subclass such as DTensor then dispatches again, on plain tensors.
+            return NotImplemented
         self._tag_outputs()
-        site, self.tag = self._locate(str(func)), None
+        site = self._locate(str(func))
+        self.tag = None
         result = self.run(site, func, args, kwargs or {})
         self._untagged = site._replace(tag=self.tag), tensors_in(result)
         return result
@@ -144,7 +162,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self._modules.pop()
 
     def _tag_outputs(self) -> None:
-        """Autograd gives an output its node only after we have returned it."""
+        """Store the previous operation's location on the autograd nodes of its outputs.
+
+        This runs late because autograd gives an output its node only after the mode has returned.
+        """
         if self._untagged is None:
             return
         (site, outputs), self._untagged = self._untagged, None
@@ -159,25 +180,26 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         module = self._modules[-1] if self._modules else None
         node: Any = torch_internals.current_autograd_node()
         line, recomputing = self._find_line(node is not None)
-        own = self._find_own_line() if self.is_replay else NO_LINE
+        own_line = self._find_own_line() if self.is_replay else NO_LINE
         if node is None:
             self._forward_lines[op, module] = line = line or self._caller
-            return OpLocation(op, module, line, own_line=own)
+            return OpLocation(op, module, line, own_line=own_line)
         if recomputing:
             line = line or self._forward_lines.get((op, module), self._caller)
-            return OpLocation(op, module, line, own_line=own)
+            return OpLocation(op, module, line, own_line=own_line)
         forward = node.metadata.get(_TAG)
         if forward is not None and line is None:
             return OpLocation(
                 forward.op, forward.module, forward.line, True, forward.tag, forward.own_line
             )
-        # A user's own backward or hook, or the adding up of a parameter's gradient.
+        # This is a user's own backward or hook, or the accumulation of a parameter's gradient.
         module = forward.module if forward else self._owners.get(id(getattr(node, "variable", 0)))
-        is_custom, line = line is not None, line or self._find_line(False)[0] or self._caller
-        return OpLocation(op, module, line, True, own_line=own, is_custom=is_custom)
+        is_custom = line is not None
+        line = line or self._find_line(False)[0] or self._caller
+        return OpLocation(op, module, line, True, own_line=own_line, is_custom=is_custom)
 
     def _find_line(self, in_backward: bool) -> tuple[Line | None, bool]:
-        """The user's innermost line, and whether a checkpoint is being recomputed."""
+        """Return the user's innermost line, and whether a checkpoint is being recomputed."""
         line, recomputing = None, False
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and (code := frame.f_code) is not Tracer.call.__code__:
@@ -201,12 +223,15 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
 
 def is_replaying() -> bool:
-    """Whether this thread is running a step for the second time."""
-    return any(isinstance(x, Tracer) and x.is_replay for x in torch_internals.dispatch_modes())
+    """Return whether this thread is replaying a step."""
+    return any(
+        isinstance(mode, Tracer) and mode.is_replay for mode in torch_internals.dispatch_modes()
+    )
 
 
 @contextmanager
 def without_tracers() -> Iterator[None]:
+    """Take every `Tracer` off the dispatch mode stack for the block."""
     before = torch_internals.dispatch_modes()
     _set_modes([mode for mode in before if not isinstance(mode, Tracer)])
     try:
@@ -216,7 +241,10 @@ def without_tracers() -> Iterator[None]:
 
 
 def _set_modes(modes: list[Any]) -> None:
-    """The base class's methods keep torch's own flags right, and reset nothing in a subclass."""
+    """Replace the stack of dispatch modes.
+
+    The base class's methods keep torch's own flags right, without resetting a subclass's state.
+    """
     if (current := torch_internals.dispatch_modes()) != modes:
         for mode in reversed(current):
             TorchDispatchMode.__exit__(mode, None, None, None)

@@ -1,4 +1,4 @@
-"""The modules that other libraries put around a model, and that are no part of it."""
+"""Recognises the wrappers around a model: DDP, DataParallel, FSDP, DeepSpeed and torch.compile."""
 
 import sys
 
@@ -7,9 +7,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 COMPILED_KEY = "_orig_mod"
 INNER_KEYS = "module", "_fsdp_wrapped_module", COMPILED_KEY
-"""A wrapper has its module under one of these."""
-# Importing these is slow, and there can be no such wrapper before someone has.
-_HOMES = {
+"""A wrapper holds the module that it wraps under one of these keys."""
+# Importing these modules is slow, and no such wrapper can exist before they have been imported.
+_DEFINING_MODULES = {
     "FullyShardedDataParallel": "torch.distributed.fsdp.fully_sharded_data_parallel",
     "DeepSpeedEngine": "deepspeed.runtime.engine",
     "OptimizedModule": "torch._dynamo.eval_frame",
@@ -17,16 +17,21 @@ _HOMES = {
 
 
 def loaded_class(name: str) -> tuple[type, ...]:
-    """It is empty if the class has not been imported, so that `isinstance` takes it as it is."""
-    found = getattr(sys.modules.get(_HOMES[name]), name, None)
-    return () if found is None else (found,)
+    """Return a wrapper class in a tuple for `isinstance`, which is empty if it is not imported."""
+    wrapper_class = getattr(sys.modules.get(_DEFINING_MODULES[name]), name, None)
+    return () if wrapper_class is None else (wrapper_class,)
 
 
 def wrapper_classes() -> tuple[type, ...]:
-    return DistributedDataParallel, nn.DataParallel, *(x for n in _HOMES for x in loaded_class(n))
+    return (
+        DistributedDataParallel,
+        nn.DataParallel,
+        *(kind for name in _DEFINING_MODULES for kind in loaded_class(name)),
+    )
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """Return the module that this wrapper holds, or None if it is not a wrapper."""
     children = module._modules
     if "module" in children and isinstance(module, wrapper_classes()):
         return children["module"]
@@ -39,16 +44,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def spreads_over_devices(module: nn.Module) -> bool:
-    """Whether it is any wrapper but the compiler's."""
+    """Return whether a module is a parallel wrapper: any wrapper except torch.compile's."""
     return COMPILED_KEY not in module._modules and wrapped_by(module) is not None
 
 
 def is_redirection(forward: object) -> bool:
-    """To pass through DDP, Lightning makes the user's step the `forward` of one call."""
+    """Return whether Lightning has swapped this `forward` in to run the user's step under DDP."""
     return getattr(forward, "__qualname__", "").startswith("_ForwardRedirection.")
 
 
 def running_wrapper_of(module: nn.Module) -> nn.Module | None:
-    """The DDP whose forward is calling it now."""
+    """Return the DDP wrapper whose forward is currently calling this module, or None."""
     ddp = DistributedDataParallel._active_ddp_module
     return ddp if ddp is not None and ddp._modules.get("module") is module else None
