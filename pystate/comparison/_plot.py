@@ -1,4 +1,4 @@
-"""One self-contained HTML page that plots the error against depth."""
+"""Writes one self-contained HTML page that plots the error against depth."""
 
 import math
 import os
@@ -9,37 +9,43 @@ from typing import NamedTuple
 from pystate._common.files import write_text
 from pystate._common.pages import render_page
 
-_WIDTH, _HEIGHT, _LOWEST_ORDER, _MOST_POINTS = 720, 240, -2, 4000
+_WIDTH, _HEIGHT = 720, 240
+_LOWEST_ORDER = -2  # The axis is logarithmic, and smaller errors are drawn at its bottom.
+_MAX_POINTS = 4000
 
 
 class Point(NamedTuple):
+    """The error of one compared tensor."""
+
     label: str
     phase: str
     error: float
-    """In units of eps."""
+    """The relative L2 error, in units of eps."""
     is_beyond_rounding: bool
 
 
 def write_page(
     path: str | os.PathLike[str], title: str, text: str, points: Sequence[Point]
 ) -> None:
-    orders = [math.log10(one.error) for one in points if 0 < one.error < math.inf]
+    orders = [math.log10(point.error) for point in points if 0 < point.error < math.inf]
     top = math.ceil(max([1, *orders])) + 0.5
 
-    def height(error: float) -> float:
+    def y_of(error: float) -> float:
         order = min(max(math.log10(error), _LOWEST_ORDER), top) if error else _LOWEST_ORDER
         return round(_HEIGHT * (top - order) / (top - _LOWEST_ORDER), 1)
 
-    stride = math.ceil(len(points) / _MOST_POINTS) or 1
+    # Too many points are thinned out, but the first of each stretch beyond rounding is kept.
+    stride = math.ceil(len(points) / _MAX_POINTS) or 1
     dots = [
-        (round(_WIDTH * place / max(1, len(points) - 1), 1), height(one.error), one)
-        for place, one in enumerate(points)
-        if place % stride == 0
-        or (one.is_beyond_rounding and not points[place - 1].is_beyond_rounding)
+        (round(_WIDTH * index / max(1, len(points) - 1), 1), y_of(point.error), point)
+        for index, point in enumerate(points)
+        if index % stride == 0
+        or (point.is_beyond_rounding and not points[index - 1].is_beyond_rounding)
     ]
-    steps = range(0, math.floor(top) + 1, math.ceil(top / 6))
-    ticks = [(f"1e{order}", height(10.0**order)) for order in steps]
-    phases = list(dict.fromkeys(one.phase for one in points))
-    facts = {"title": title, "text": text, "dots": dots, "ticks": ticks, "phases": phases}
+    tick_orders = range(0, math.floor(top) + 1, math.ceil(top / 6))
+    ticks = [(f"1e{order}", y_of(10.0**order)) for order in tick_orders]
+    phases = list(dict.fromkeys(point.phase for point in points))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, render_page(Path(__file__).with_name("plot.html"), **facts))
+    template = Path(__file__).with_name("plot.html")
+    page = render_page(template, title=title, text=text, dots=dots, ticks=ticks, phases=phases)
+    write_text(path, page)

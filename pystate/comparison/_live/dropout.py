@@ -1,4 +1,4 @@
-"""Turns dropout off wherever it is called, and notes the probabilities that it would have had."""
+"""Turns dropout off wherever it is called, and records the probabilities that it would have had."""
 
 from typing import Any
 
@@ -8,9 +8,12 @@ from torch.overrides import TorchFunctionMode
 
 _DROPOUTS = "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"
 _FUNCTIONS = [
-    getattr(x, name) for x in (torch, functional) for name in _DROPOUTS if hasattr(x, name)
+    getattr(namespace, name)
+    for namespace in (torch, functional)
+    for name in _DROPOUTS
+    if hasattr(namespace, name)
 ]
-# For each function, the place and the name of its probability, and the place of its `training`.
+# Maps a function to the index and the name of its probability, and the index of its `training`.
 _ARGUMENTS: dict[Any, tuple[int, str, int | None]] = {
     **dict.fromkeys([*_FUNCTIONS, functional.feature_alpha_dropout], (1, "p", 2)),
     functional.scaled_dot_product_attention: (4, "dropout_p", None),
@@ -20,23 +23,29 @@ _RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 
 
 class WithoutDropout(TorchFunctionMode):
+    """Sets each dropout probability to 0, and appends the original one to `probabilities`."""
+
     def __init__(self, probabilities: list[float]) -> None:
         super().__init__()
         self._probabilities = probabilities
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, found = dict(kwargs or {}), _ARGUMENTS.get(func)
-        if func in _RECURRENT:  # A packed sequence has one more argument before it.
-            place = next(n for n, one in enumerate(args) if type(one) is float)
-            found = place, "dropout", place + 1
-        if found is None:
+        kwargs = dict(kwargs or {})
+        signature = _ARGUMENTS.get(func)
+        if func in _RECURRENT:
+            # The index varies, since a packed sequence adds an argument before the probability.
+            index = next(position for position, arg in enumerate(args) if type(arg) is float)
+            signature = index, "dropout", index + 1
+        if signature is None:
             return func(*args, **kwargs)
-        place, name, switch = found
-        probability = args[place] if place < len(args) else kwargs.get(name, 0)
-        is_on = kwargs.get("training", kwargs.get("train", True))
-        is_on = args[switch] if switch is not None and switch < len(args) else is_on
-        if is_on and probability and not torch.compiler.is_compiling():
+        index, name, training_index = signature
+        probability = args[index] if index < len(args) else kwargs.get(name, 0)
+        if training_index is not None and training_index < len(args):
+            is_training = args[training_index]
+        else:
+            is_training = kwargs.get("training", kwargs.get("train", True))
+        if is_training and probability and not torch.compiler.is_compiling():
             self._probabilities.append(float(probability))
-        if place < len(args):
-            return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
+        if index < len(args):
+            return func(*args[:index], 0.0, *args[index + 1 :], **kwargs)
         return func(*args, **kwargs | {name: 0.0})

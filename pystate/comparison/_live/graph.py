@@ -1,4 +1,4 @@
-"""Taps backward at the modules' boundaries, and says which call each part of a gradient is from."""
+"""Hooks backward at the modules' boundaries, and splits each gradient by the calls that made it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -10,80 +10,95 @@ from torch import Tensor
 
 from pystate._common.model_index import qualified
 from pystate._common.wrappers import unwrapped
-from pystate.comparison._live.runs import Edge, Key
-from pystate.comparison._live.sides import Side
+from pystate.comparison._live.runs import CallKey, Edge
+from pystate.comparison._live.sides import ComparedModel
 from pystate.kernels._unwrap import unobserved
 
-Listener = Callable[[Edge, Tensor, dict[Key, Tensor]], Tensor | None]
-"""It gets a tensor's whole gradient and the calls' shares in it, and may return another."""
+GradientListener = Callable[[Edge, Tensor, dict[CallKey, Tensor]], Tensor | None]
+"""Gets a tensor's total gradient and each call's contribution. It may return a replacement."""
 
 
-class GradientTaps:
+class GradientHooks:
+    """Runs backward, and calls `listener` once the gradient at one of `edges` is complete."""
+
     def __init__(
-        self, edges: Collection[Edge], owner_of: Callable[[Any], Key], listener: Listener
+        self,
+        edges: Collection[Edge],
+        owner_of: Callable[[Any], CallKey],
+        listener: GradientListener,
     ) -> None:
-        self._edges, self._owner_of, self._listener = edges, owner_of, listener
-        self._shares: dict[Edge, dict[Key, Tensor]] = defaultdict(dict)
+        self._edges = edges
+        self._owner_of = owner_of
+        self._listener = listener
+        self._contributions: dict[Edge, dict[CallKey, Tensor]] = defaultdict(dict)
 
-    def run(self, roots: list[Tensor], seeds: Iterable[Tensor]) -> None:
-        nodes = _nodes_behind(roots)
+    def run_backward(self, roots: list[Tensor], output_grads: Iterable[Tensor]) -> None:
+        nodes = _reachable_nodes(roots)
         handles = [
-            node.register_hook(partial(self._after, self._owner_of(node), node.next_functions))
+            node.register_hook(partial(self._after_node, self._owner_of(node), node.next_functions))
             for node in nodes
             if any(edge in self._edges for edge in node.next_functions)
         ]
-        tapped = nodes & {node for node, _ in self._edges}
-        handles += [node.register_prehook(partial(self._before, node)) for node in tapped]
+        for node in nodes & {node for node, _ in self._edges}:
+            handles.append(node.register_prehook(partial(self._before_node, node)))
         try:
             with torch.autocast(roots[0].device.type, enabled=False):
-                torch.autograd.backward(roots, list(seeds))
+                torch.autograd.backward(roots, list(output_grads))
         finally:
             for handle in handles:
                 handle.remove()
 
-    def _after(self, owner: Key, edges: Any, gradients: Any, _: Any) -> None:
+    def _after_node(self, owner: CallKey, edges: Any, gradients: Any, _: Any) -> None:
+        """Adds the gradients that a node has computed to its owner's contributions."""
         with unobserved():
             for edge, gradient in zip(edges, gradients, strict=False):
                 if edge in self._edges and _is_dense(gradient):
-                    earlier = self._shares[edge].get(owner)
-                    share = gradient.clone() if earlier is None else earlier + gradient
-                    self._shares[edge][owner] = share
+                    by_owner = self._contributions[edge]
+                    earlier = by_owner.get(owner)
+                    by_owner[owner] = gradient.clone() if earlier is None else earlier + gradient
 
-    def _before(self, node: Any, gradients: Any) -> Any:
+    def _before_node(self, node: Any, gradients: Any) -> Any:
+        """Shows the listener the gradients that a node is about to consume."""
         results = list(gradients)
         with unobserved():
-            for number, total in enumerate(gradients):
-                if (edge := (node, number)) in self._edges and _is_dense(total):
-                    other = self._listener(edge, total, self._shares.pop(edge, {}))
-                    results[number] = total if other is None else other
+            for output_nr, total in enumerate(gradients):
+                edge = node, output_nr
+                if edge in self._edges and _is_dense(total):
+                    replacement = self._listener(edge, total, self._contributions.pop(edge, {}))
+                    if replacement is not None:
+                        results[output_nr] = replacement
         return tuple(results)
 
 
-def gradients_of(side: Side) -> dict[str, Tensor | None]:
-    """Of the trained parameters, by their own names. Call it while their stand-ins are in place."""
+def gradients_of(model: ComparedModel) -> dict[str, Tensor | None]:
+    """The trainable parameters' gradients, by name. Call it inside `ComparedModel.isolated`."""
     return {
-        qualified(name, key): None if one.grad is None else one.grad.to_dense()
-        for module, name in side.names.items()
-        for key, one in unwrapped(module)._parameters.items()
-        if one is not None and one.requires_grad
+        qualified(name, key): None if parameter.grad is None else parameter.grad.to_dense()
+        for module, name in model.names.items()
+        for key, parameter in unwrapped(module)._parameters.items()
+        if parameter is not None and parameter.requires_grad
     }
 
 
-def parameter_names(side: Side) -> set[str]:
-    """The frozen ones too."""
-    tables = ((name, unwrapped(module)._parameters) for module, name in side.names.items())
-    return {qualified(name, key) for name, own in tables for key, x in own.items() if x is not None}
+def parameter_names(model: ComparedModel) -> set[str]:
+    """The names of all parameters, including the frozen ones."""
+    return {
+        qualified(name, key)
+        for module, name in model.names.items()
+        for key, parameter in unwrapped(module)._parameters.items()
+        if parameter is not None
+    }
 
 
 def _is_dense(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient.layout is torch.strided
 
 
-def _nodes_behind(roots: list[Tensor]) -> set[Any]:
-    found: set[Any] = set()
-    waiting = [one.grad_fn for one in roots]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [one for one, _ in node.next_functions]
-    return found
+def _reachable_nodes(roots: list[Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    pending = [root.grad_fn for root in roots]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [next_node for next_node, _ in node.next_functions]
+    return nodes

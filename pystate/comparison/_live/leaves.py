@@ -1,4 +1,4 @@
-"""The tensors among a call's arguments or results, and which of two calls' belong together."""
+"""Finds the tensors among a call's arguments or results, and pairs them with another call's."""
 
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
@@ -24,60 +24,83 @@ T = TypeVar("T")
 
 
 def leaves_of(value: Any) -> dict[Path, Tensor]:
-    """The dense ones that hold values. A cache of keys and values is not opened."""
+    """The dense tensors with values in a nested structure, except those in a key-value cache."""
     return _with_values(tensors_with_fields(value))
 
 
 def results_of(output: Any) -> dict[Path, Tensor]:
-    """A whole model may also return arrays, numbers, and objects such as a distribution."""
+    """Like `leaves_of`, for the model's own output.
+
+    That may also hold arrays and numbers, which become tensors, and objects such as a distribution.
+    """
 
     def children_of(value: Any) -> Children | None:
         return None if is_cache(value) else items_or_attributes_of(value)
 
-    found = []
+    tensors = []
     for path, leaf, _ in walk(output, children_of):
         if isinstance(leaf, Tensor):
-            found.append((path, leaf))
+            tensors.append((path, leaf))
         elif isinstance(leaf, (int, float, np.ndarray, np.number)):
             array = np.array(leaf)
-            found += [(path, torch.from_numpy(array))] if array.dtype.kind in "iufc" else []
-    return _with_values(found)
+            if array.dtype.kind in "iufc":
+                tensors.append((path, torch.from_numpy(array)))
+    return _with_values(tensors)
 
 
 def items_or_attributes_of(value: Any) -> Children | None:
+    """The items of a container, or the attributes of a plain object. None for anything else."""
     if (items := items_or_fields_of(value)) is not None:
         return items
-    is_closed = isinstance(value, (Tensor, Enum, ModuleType)) or callable(value)
-    return None if is_closed or not hasattr(value, "__dict__") else list(vars(value).items())
+    is_opaque = isinstance(value, (Tensor, Enum, ModuleType)) or callable(value)
+    return None if is_opaque or not hasattr(value, "__dict__") else list(vars(value).items())
 
 
 def _with_values(tensors: Iterable[tuple[Path, Tensor]]) -> dict[Path, Tensor]:
-    return {
-        path: one
-        for path, one in tensors
-        if one.layout is torch.strided and not (one.is_nested or one.is_meta or one.is_quantized)
-        if has_memory(one) or (type(one) is Tensor and one.device.type not in ("cpu", "cuda"))
-    }
+    return {path: tensor for path, tensor in tensors if _has_dense_values(tensor)}
+
+
+def _has_dense_values(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return False
+    return has_memory(tensor) or (
+        type(tensor) is Tensor and tensor.device.type not in ("cpu", "cuda")
+    )
 
 
 def pair_up(
-    ours: Mapping[Path, T], theirs: Mapping[Path, Tensor], tensor_of: Callable[[T], Tensor]
+    recorded: Mapping[Path, T], tensors: Mapping[Path, Tensor], tensor_of: Callable[[T], Tensor]
 ) -> dict[Path, Tensor]:
-    """By the paths of `ours`. What has no partner at its path gets the next free one that fits.
+    """Maps each path of `recorded` to its partner among `tensors`, if it has one.
 
-    So a tuple can stand for a ModelOutput, and a keyword for a position.
+    The partner is the comparable tensor at the same path. If `tensors` lacks that path, it is the
+    next comparable one that is still free. So a tuple can match a ModelOutput, and a keyword
+    argument a positional one.
     """
-    free = dict(theirs)
-    pairs = {p: free.pop(p) for p, x in ours.items() if p in free and fits(tensor_of(x), free[p])}
-    for path, one in ours.items():
-        if path not in pairs and path not in theirs:
-            others = (p for p, x in free.items() if p not in ours and fits(tensor_of(one), x))
-            if (other := next(others, None)) is not None:
-                pairs[path] = free.pop(other)
-    return {path: pairs[path] for path in ours if path in pairs}
+    free = dict(tensors)
+    pairs = {}
+    for path, value in recorded.items():
+        if path in free and are_comparable(tensor_of(value), free[path]):
+            pairs[path] = free.pop(path)
+    for path, value in recorded.items():
+        if path in tensors:
+            continue
+        for other_path, tensor in free.items():
+            if other_path not in recorded and are_comparable(tensor_of(value), tensor):
+                pairs[path] = free.pop(other_path)
+                break
+    return {path: pairs[path] for path in recorded if path in pairs}
 
 
-def fits(one: Tensor, other: Tensor) -> bool:
-    """A mask of bools and one of floats say the same thing in ways that cannot be compared."""
-    kinds = [(is_inexact(x), x.is_complex()) for x in (one, other)]
-    return one.shape == other.shape and kinds[0] == kinds[1]
+def are_comparable(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have the same shape, and hold the same kind of number.
+
+    A mask of bools and one of floats may mean the same, but their values cannot be compared.
+    """
+    return (
+        first.shape == second.shape
+        and is_inexact(first) == is_inexact(second)
+        and first.is_complex() == second.is_complex()
+    )

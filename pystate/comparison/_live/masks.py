@@ -1,4 +1,4 @@
-"""The places of a tensor that must not count in its error: masked scores, and padding."""
+"""Measures a tensor's error without its masked scores and its padding."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,14 @@ from torch import Tensor
 
 from pystate.kernels._backend import difference_of
 
-_SMALLEST_MASK = 9000  # This is a little below 1e4, which bf16 rounds down.
+_SMALLEST_MASK = 9000  # A mask of -1e4 must count, and bf16 rounds its magnitude down.
 
 
 def padding_in(keywords: Mapping[str, Any]) -> Tensor | None:
-    """The positions that transformers' mask leaves out. Each attention fills them differently."""
+    """The positions that a transformers `attention_mask` marks as padding, or None if none are.
+
+    Each implementation of attention fills those positions with other values.
+    """
     mask = keywords.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or not ((mask == 0) | (mask == 1)).all():
         return None
@@ -19,17 +22,23 @@ def padding_in(keywords: Mapping[str, Any]) -> Tensor | None:
 
 
 def without_padding(values: Tensor, padding: Tensor | None) -> Tensor:
+    """Zeroes the padding in a tensor of [batch, sequence, features]. Others pass unchanged."""
     if padding is None or values.ndim != 3 or values.shape[:2] != padding.shape:
         return values
     return values.masked_fill(padding.to(values.device)[..., None], 0)
 
 
 def relative_error(reference: Tensor, candidate: Tensor, padding: Tensor | None) -> float:
-    reference, candidate = (without_padding(one, padding) for one in (reference, candidate))
-    found = difference_of(reference, candidate)
-    if not (found.squares and found.reference_largest >= _SMALLEST_MASK) or candidate.is_complex():
-        return found.relative
-    # A finite mask, such as -1e9, would drown the error of all other elements.
-    is_masked = reference.double() <= -0.99 * found.reference_largest
-    rest = (one.masked_fill(is_masked.to(one.device), 0) for one in (reference, candidate))
-    return max(found.relative, difference_of(*rest).relative)
+    reference = without_padding(reference, padding)
+    candidate = without_padding(candidate, padding)
+    difference = difference_of(reference, candidate)
+    may_hold_a_mask = difference.reference_largest >= _SMALLEST_MASK
+    if not (difference.squares and may_hold_a_mask) or candidate.is_complex():
+        return difference.relative
+    # A finite mask, such as -1e9, would dominate the norm and hide the error of all other elements.
+    is_masked = reference.double() <= -0.99 * difference.reference_largest
+    unmasked = difference_of(
+        reference.masked_fill(is_masked, 0),
+        candidate.masked_fill(is_masked.to(candidate.device), 0),
+    )
+    return max(difference.relative, unmasked.relative)

@@ -1,4 +1,4 @@
-"""Inside a guilty module: the operation at which the two models' sequences part."""
+"""Logs the operations inside a module that differs, and finds the first one that is to blame."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,90 +11,129 @@ from torch import Tensor
 from pystate._common.nested import tensors_in
 from pystate._common.text import listing
 from pystate._common.tracing import OpLocation, named_arguments
-from pystate.comparison._live.leaves import fits, leaves_of
-from pystate.comparison._live.runs import CallTracer, Key, ModelRun
+from pystate.comparison._live.leaves import are_comparable, leaves_of
+from pystate.comparison._live.runs import CallKey, CallTracer, ModelRun
 from pystate.kernels._backend import difference_of
 
-# These move values without changing them, and each layout and dtype needs others.
-_MOVES = {"_to_copy", "clone", "copy_", "_unsafe_view", "lift_fresh_copy", "_local_scalar_dense"}
-_PLAIN_NAMES = {(name, "other"): "second operand" for name in ("add", "sub", "mul", "div")}
-_PLAIN_NAMES["bernoulli", "p"] = "chance of keeping an element"
+# These only copy values, and which of them run depends on the layout and the dtype.
+_COPIES = {"_to_copy", "clone", "copy_", "_unsafe_view", "lift_fresh_copy", "_local_scalar_dense"}
+# The report's words for some arguments, by the names of the operation and the argument.
+_ARGUMENT_LABELS = {(name, "other"): "second operand" for name in ("add", "sub", "mul", "div")}
+_ARGUMENT_LABELS["bernoulli", "p"] = "chance of keeping an element"
 
 
 class Operation(NamedTuple):
+    """One logged operation."""
+
     name: str
     site: OpLocation
     settings: dict[str, Any]
+    """Its arguments, except for tensors, dtypes, devices and layouts."""
     result: Tensor
     calls_before: int
-    """So many calls had begun when it ran."""
+    """How many module calls had begun when it ran."""
 
 
 class Culprit(NamedTuple):
+    """The operation to blame for a divergence, if one was found, and sentences that explain it."""
+
     site: OpLocation | None
     details: list[str]
 
 
 class OperationLog(CallTracer):
-    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
-        super().__init__(run, wanted)
-        self.operations: dict[tuple[Key, str], list[Operation]] = defaultdict(list)
+    """Logs each operation that computes something, with a copy of its first result."""
+
+    def __init__(self, model_run: ModelRun, wanted: Collection[tuple[CallKey, str]]) -> None:
+        super().__init__(model_run, wanted)
+        self.operations: dict[tuple[CallKey, str], list[Operation]] = defaultdict(list)
 
     def run(
         self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        result, name, run = func(*args, **kwargs), func.overloadpacket.__name__, self.followed
-        owner = run.owner_now()
-        is_computed = not (func.is_view or name in _MOVES or "empty" in name)
-        if owner is not None and owner in self.wanted and is_computed:
-            given = named_arguments(func, args, kwargs).items()
-            settings = {key: x for key, x in given if not tensors_in(x) and not _is_placement(x)}
-            for first in list(leaves_of(result).values())[:1]:
-                facts = settings, first.detach().clone(), len(run.calls)
-                self.operations[owner].append(Operation(name.rstrip("_"), site, *facts))
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        owner = self.model_run.current_owner()
+        computes = not (func.is_view or name in _COPIES or "empty" in name)
+        if owner is not None and owner in self.wanted and computes:
+            settings = {
+                key: value
+                for key, value in named_arguments(func, args, kwargs).items()
+                if not tensors_in(value) and not _is_tensor_option(value)
+            }
+            first = next(iter(leaves_of(result).values()), None)
+            if first is not None:
+                copy = first.detach().clone()
+                calls_before = len(self.model_run.calls)
+                operation = Operation(name.rstrip("_"), site, settings, copy, calls_before)
+                self.operations[owner].append(operation)
         return result
 
 
-def find_culprit(theirs: list[Operation], ours: list[Operation], least: float) -> Culprit:
-    """`least` is the smallest relative error of an operation's result that counts."""
-    first, second = ([(x.name, x.result.shape) for x in one] for one in (theirs, ours))
-    unaligned: tuple[list[Operation], list[Operation]] = [], []
-    for tag, *ends in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
-        parts = theirs[ends[0] : ends[1]], ours[ends[2] : ends[3]]
+def find_culprit(
+    reference: list[Operation], candidate: list[Operation], threshold: float
+) -> Culprit:
+    """Aligns two logs, and finds the first result whose relative error is above `threshold`.
+
+    If the models have run different operations since their last equal result, those operations are
+    blamed instead, unless the differing operation itself has other settings.
+    """
+    matcher = SequenceMatcher(None, _signatures(reference), _signatures(candidate), autojunk=False)
+    only_in_reference: list[Operation] = []
+    only_in_candidate: list[Operation] = []
+    for tag, reference_start, reference_end, start, end in matcher.get_opcodes():
+        reference_block = reference[reference_start:reference_end]
+        candidate_block = candidate[start:end]
         if tag != "equal":
-            unaligned = unaligned[0] + parts[0], unaligned[1] + parts[1]
+            only_in_reference += reference_block
+            only_in_candidate += candidate_block
             continue
-        for other, own in zip(*parts, strict=True):
-            if not fits(other.result, own.result):
+        for expected, actual in zip(reference_block, candidate_block, strict=True):
+            if not are_comparable(expected.result, actual.result):
                 continue
-            if difference_of(other.result, own.result).relative > least:
-                changes = _changed_settings(other, own)
-                is_itself = changes or not any(unaligned)
-                return Culprit(own.site, changes) if is_itself else _parting(*unaligned, own)
-            if own.result.is_floating_point() and own.result.ndim:  # A constant proves nothing.
-                unaligned = [], []
-    return _parting(*unaligned, None) if any(unaligned) else Culprit(None, [])
+            if difference_of(expected.result, actual.result).relative > threshold:
+                changes = _changed_settings(expected, actual)
+                if changes or not (only_in_reference or only_in_candidate):
+                    return Culprit(actual.site, changes)
+                return _blame_unmatched(only_in_reference, only_in_candidate, actual)
+            # An equal result clears the operations before it, but an equal constant proves nothing.
+            if actual.result.is_floating_point() and actual.result.ndim:
+                only_in_reference, only_in_candidate = [], []
+    if only_in_reference or only_in_candidate:
+        return _blame_unmatched(only_in_reference, only_in_candidate, None)
+    return Culprit(None, [])
 
 
-def _parting(theirs: list[Operation], ours: list[Operation], later: Operation | None) -> Culprit:
-    def describe(operations: list[Operation]) -> str:
-        file, line = operations[0].site.line if operations else (None, None)
-        names = listing([one.name for one in operations], 6) or "nothing"
-        return names + (f" ({file}:{line})" if file and operations is theirs else "")
-
-    first = next(iter(ours), later)
-    words = f"The sequences part here: it runs {describe(ours)}, the reference {describe(theirs)}."
-    return Culprit(first and first.site, [words])
+def _signatures(operations: list[Operation]) -> list[tuple[str, torch.Size]]:
+    return [(operation.name, operation.result.shape) for operation in operations]
 
 
-def _changed_settings(theirs: Operation, ours: Operation) -> list[str]:
+def _blame_unmatched(
+    reference: list[Operation], candidate: list[Operation], next_operation: Operation | None
+) -> Culprit:
+    """Blames the candidate's first unmatched operation, or `next_operation` if it has none."""
+
+    def names_of(operations: list[Operation]) -> str:
+        return listing([operation.name for operation in operations], 6) or "nothing"
+
+    file, line = reference[0].site.line if reference else (None, None)
+    where = f" ({file}:{line})" if file else ""
+    detail = (
+        f"The operations differ from here: it runs {names_of(candidate)}, where the reference runs "
+        f"{names_of(reference)}{where}."
+    )
+    blamed = candidate[0] if candidate else next_operation
+    return Culprit(None if blamed is None else blamed.site, [detail])
+
+
+def _changed_settings(expected: Operation, actual: Operation) -> list[str]:
     return [
-        f"Its {_PLAIN_NAMES.get((ours.name, key), key)} is {value!r:.60}, "
-        f"but {theirs.settings[key]!r:.60} in the reference."
-        for key, value in ours.settings.items()
-        if key in theirs.settings and repr(value) != repr(theirs.settings[key])
+        f"Its {_ARGUMENT_LABELS.get((actual.name, key), key)} is {value!r:.60}, "
+        f"but {expected.settings[key]!r:.60} in the reference."
+        for key, value in actual.settings.items()
+        if key in expected.settings and repr(value) != repr(expected.settings[key])
     ]
 
 
-def _is_placement(value: Any) -> bool:
+def _is_tensor_option(value: Any) -> bool:
     return isinstance(value, (torch.dtype, torch.device, torch.layout, torch.memory_format))

@@ -1,4 +1,4 @@
-"""Runs the reference, and keeps what enters and leaves each of its modules."""
+"""Runs the reference, and records what enters and leaves each of its modules."""
 
 from typing import Any
 
@@ -6,61 +6,80 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.nested import Path
-from pystate.comparison._live.graph import GradientTaps, gradients_of
+from pystate.comparison._live.graph import GradientHooks, gradients_of
 from pystate.comparison._live.leaves import results_of
 from pystate.comparison._live.masks import without_padding
-from pystate.comparison._live.runs import Edge, Key, ModelRun, ModuleCall, RunSettings, ValueCopies
-from pystate.comparison._live.sides import Side
+from pystate.comparison._live.runs import (
+    CallKey,
+    Edge,
+    ModelRun,
+    ModuleCall,
+    RunSettings,
+    ValueCopies,
+)
+from pystate.comparison._live.sides import ComparedModel
 from pystate.kernels._unwrap import unobserved
 
 
 class ReferenceRun(ModelRun):
-    def __init__(self, side: Side, other: Side, settings: RunSettings) -> None:
-        super().__init__(side, other, settings)
-        self.seeds: dict[Path, Tensor] = {}
+    """A run that records the activations, random states and gradients that a patched run needs."""
+
+    def __init__(
+        self, model: ComparedModel, other_model: ComparedModel, settings: RunSettings
+    ) -> None:
+        super().__init__(model, other_model, settings)
+        self.output_grads: dict[Path, Tensor] = {}
+        """The gradients that backward started from."""
         self.totals: dict[Edge, Tensor] = {}
-        """The gradient of each tensor at a boundary, in the order of backward."""
-        self.shares: dict[Edge, dict[Key, Tensor]] = {}
-        """The same, by the calls whose own code has used the tensor."""
+        """The gradient of each tensor at a module's boundary, in the order of backward."""
+        self.contributions: dict[Edge, dict[CallKey, Tensor]] = {}
+        """Each of those gradients, split by the calls whose own code has used the tensor."""
         self.gradients: dict[str, Tensor | None] = {}
-        self._snapshots = ValueCopies()
+        """The parameters' gradients, by name."""
+        self._copies = ValueCopies()
 
     def enter(self, call: ModuleCall, module: nn.Module, inputs: dict[Path, Tensor]) -> bool:
-        call.inputs = self._snapshots.take(inputs)
-        call.random = self.random_state() if module.training else []
+        call.inputs = self._copies.take(inputs)
+        call.random_state = self.random_state() if module.training else []
         return True
 
     def leave(self, call: ModuleCall, outputs: dict[Path, Tensor]) -> None:
-        call.outputs = self._snapshots.take(outputs)
+        call.outputs = self._copies.take(outputs)
 
     def run_backward(self, output: Any) -> None:
         with unobserved():
-            roots = {path: one for path, one in results_of(output).items() if one.requires_grad}
-            roots = {path: x for path, x in roots.items() if path[-1:] == ("loss",)} or roots
+            roots = {path: root for path, root in results_of(output).items() if root.requires_grad}
+            losses = {path: root for path, root in roots.items() if path[-1:] == ("loss",)}
+            roots = losses or roots
             generator = torch.Generator().manual_seed(0)
-            self.seeds = {
-                path: without_padding(_seed_for(one, generator), self.settings.padding)
-                for path, one in roots.items()
+            self.output_grads = {
+                path: without_padding(_output_grad_for(root, generator), self.settings.padding)
+                for path, root in roots.items()
             }
         if not roots:
             raise ValueError(
                 "compare: backward=True, but no output of the reference has a gradient."
             )
-        values = (
-            x for one in self.calls.values() for x in (*one.inputs.values(), *one.outputs.values())
-        )
-        edges = {edge for one in values for edge in one.edges if edge is not None}
-        GradientTaps(edges, self.owner_of, self._keep).run(
-            list(roots.values()), self.seeds.values()
-        )
-        self.gradients = gradients_of(self.side)
+        edges = {
+            edge
+            for call in self.calls.values()
+            for value in (*call.inputs.values(), *call.outputs.values())
+            for edge in value.edges
+            if edge is not None
+        }
+        hooks = GradientHooks(edges, self.owner_of, self._record_gradient)
+        hooks.run_backward(list(roots.values()), self.output_grads.values())
+        self.gradients = gradients_of(self.model)
 
-    def _keep(self, edge: Edge, total: Tensor, shares: dict[Key, Tensor]) -> None:
-        self.totals[edge], self.shares[edge] = total.clone(), shares
+    def _record_gradient(
+        self, edge: Edge, total: Tensor, contributions: dict[CallKey, Tensor]
+    ) -> None:
+        self.totals[edge] = total.clone()
+        self.contributions[edge] = contributions
 
 
-def _seed_for(root: Tensor, generator: torch.Generator) -> Tensor:
-    """Not ones, to which the gradient behind a softmax or a normalisation would be zero."""
+def _output_grad_for(root: Tensor, generator: torch.Generator) -> Tensor:
+    """Random values, since ones would give a gradient of zero through a softmax or a norm layer."""
     if not root.ndim:
         return torch.ones_like(root)
     return torch.randn(root.shape, generator=generator, device="cpu").to(root)

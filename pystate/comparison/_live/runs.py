@@ -1,4 +1,4 @@
-"""What a run of either model does at each call of a module, and the record of the reference's."""
+"""What the recorded and the patched run share: hooking the modules, and tracking their calls."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -19,30 +19,32 @@ from pystate._common.tracing import Tracer
 from pystate._common.wrappers import unwrapped
 from pystate.comparison._live.dropout import WithoutDropout
 from pystate.comparison._live.leaves import leaves_of, results_of
-from pystate.comparison._live.sides import Batch, Side
+from pystate.comparison._live.sides import Batch, ComparedModel
 from pystate.comparison._rounding import coarsest_eps, eps_of
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.calls import never_compiled, passes_to_the_compiler
 from pystate.monitor._live.recording import current_autocast
 
-Key = tuple[str, int]
-"""A module's name in the reference, and the number of its call."""
+CallKey = tuple[str, int]
+"""A module's name in the reference, and the index of its call."""
 Edge = tuple[Any, int]
-"""A node of the autograd graph, and the number of its output."""
-ROOT: Key = "", 0
+"""A node of the autograd graph, and the index of its output."""
+ROOT: CallKey = "", 0
 _TF32_EPS = 2.0**-10
 
 
 class RunSettings(NamedTuple):
+    """What all runs of one search have in common."""
+
     batch: Batch
     backward: bool
-    drops_out: bool
+    keeps_dropout: bool
     padding: Tensor | None
 
 
 @dataclass(eq=False)
 class BoundaryValue:
-    """A tensor of the reference, as it was when it entered or left a module."""
+    """A copy of a tensor of the reference, as it was when it entered or left a module."""
 
     tensor: Tensor
     edges: tuple[Edge | None, Edge | None]
@@ -50,87 +52,96 @@ class BoundaryValue:
 
 @dataclass(eq=False)
 class ModuleCall:
-    key: Key
+    """One call of a module. Only the reference's calls hold tensors and a random state."""
+
+    key: CallKey
     parent: "ModuleCall | None"
     eps: float
-    """Of the coarsest dtype that its own code has met."""
+    """The eps of the coarsest dtype that the call's own code has met."""
     first_dropout: int
+    """Where this call's probabilities begin in `ModelRun.dropouts`."""
     inputs: dict[Path, BoundaryValue] = field(default_factory=dict)
     outputs: dict[Path, BoundaryValue] = field(default_factory=dict)
-    random: list[Tensor] = field(default_factory=list)
+    random_state: list[Tensor] = field(default_factory=list)
     dropouts: list[float] = field(default_factory=list)
     has_graph: bool = field(default_factory=torch.is_grad_enabled)
-    """It is false under no_grad, and so in a reentrant checkpoint."""
-    is_judged: bool = True
-    """It is false once a value has reached it that could not be handed over."""
+    """False under no_grad, and therefore inside a reentrant checkpoint."""
+    is_measured: bool = True
+    """False once the call has received a value that could not be replaced by the reference's."""
 
 
 class ModelRun:
-    """One forward, and perhaps its backward. Subclasses say what happens at each boundary."""
+    """One forward, and perhaps its backward. Subclasses say what happens at each module's call."""
 
-    def __init__(self, side: Side, other: Side, settings: RunSettings) -> None:
-        self.side, self.settings = side, settings
-        self.counts: Counter[str] = Counter()
-        self.calls: dict[Key, ModuleCall] = {}
+    def __init__(
+        self, model: ComparedModel, other_model: ComparedModel, settings: RunSettings
+    ) -> None:
+        self.model = model
+        self.other_model = other_model
+        self.settings = settings
+        self.call_counts: Counter[str] = Counter()
+        self.calls: dict[CallKey, ModuleCall] = {}
         self.stack: list[ModuleCall] = []
         self.dropouts: list[float] = []
-        self.has_drawn = False
-        self.other = other
-        self._owners: list[tuple[int, Key]] = []
+        """The probabilities of the dropouts that were turned off."""
+        self.used_randomness = False
+        self._owners: list[tuple[int, CallKey]] = []
+        """Each change of the running call, with the sequence number of the next autograd node."""
 
     def run(self, tracer: Tracer | None = None) -> None:
-        side, settings = self.side, self.settings
-        with side.isolated(self._listen, settings.backward), ExitStack() as stack:
-            args, kwargs = side.own_batch(settings.batch, self.other, settings.backward)
+        model, settings = self.model, self.settings
+        with model.isolated(self._on_call, settings.backward), ExitStack() as stack:
+            args, kwargs = model.copy_of_batch(settings.batch, self.other_model, settings.backward)
             self.before_forward(stack)
-            random = self.random_state()
-            if not settings.drops_out:
+            initial_state = self.random_state()
+            if not settings.keeps_dropout:
                 stack.enter_context(WithoutDropout(self.dropouts))
             if tracer is None:
-                output = side.model(*args, **kwargs)
+                output = model.root(*args, **kwargs)
             else:
-                output = stack.enter_context(tracer).call(NO_LINE, side.model, *args, **kwargs)
+                output = stack.enter_context(tracer).call(NO_LINE, model.root, *args, **kwargs)
             with unobserved():
-                self.has_drawn = not all(map(torch.equal, random, self.random_state()))
+                self.used_randomness = not all(map(torch.equal, initial_state, self.random_state()))
             if settings.backward:
                 self.run_backward(output)
 
     def before_forward(self, cleanup: ExitStack) -> None:
-        pass
+        """Prepares the run. `cleanup` is closed when the run ends."""
 
     def enter(self, call: ModuleCall, module: nn.Module, inputs: dict[Path, Tensor]) -> bool:
-        """Returns whether the call is followed. If not, it counts as its caller's own code."""
+        """Returns whether to track the call. An untracked call counts as its caller's own code."""
         raise NotImplementedError
 
     def leave(self, call: ModuleCall, outputs: dict[Path, Tensor]) -> None:
+        """Gets the outputs of a tracked call."""
         raise NotImplementedError
 
-    def pass_over(self, outputs: dict[Path, Tensor]) -> None:
-        """A call that is not followed has returned these."""
+    def leave_untracked(self, outputs: dict[Path, Tensor]) -> None:
+        """Gets the outputs of a call that `enter` has declined."""
 
     def run_backward(self, output: Any) -> None:
         raise NotImplementedError
 
-    def owner_of(self, node: Any) -> Key:
-        """The call whose own code has made this node of the graph."""
-        place = bisect_right(self._owners, node._sequence_nr(), key=itemgetter(0))
-        return self._owners[place - 1][1] if place else ROOT
+    def owner_of(self, node: Any) -> CallKey:
+        """The call whose own code has created this autograd node."""
+        index = bisect_right(self._owners, node._sequence_nr(), key=itemgetter(0))
+        return self._owners[index - 1][1] if index else ROOT
 
-    def owner_now(self) -> tuple[Key, str] | None:
+    def current_owner(self) -> tuple[CallKey, str] | None:
         """The call whose own code is running, and the phase."""
         if (node := torch_internals.current_autograd_node()) is not None:
             return self.owner_of(node), "backward"
         return (self.stack[-1].key, "forward") if self.stack else None
 
     def random_state(self) -> list[Tensor]:
-        return [one.get_state() for one in self.generators()]
+        return [generator.get_state() for generator in self.generators()]
 
     def generators(self) -> list[torch.Generator]:
-        indices = [one.index for one in self.side.devices if one.type == "cuda"]
-        return [torch.default_generator, *(torch.cuda.default_generators[n] for n in indices)]
+        gpus = [device.index for device in self.model.devices if device.type == "cuda"]
+        return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]
 
     @passes_to_the_compiler
-    def _listen(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = self._enter(module, args, kwargs)
         output = forward(*args, **kwargs)
         self._leave(call, output)
@@ -139,22 +150,25 @@ class ModelRun:
     @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModuleCall | None:
         if torch_internals.current_graph_task_id() != -1:
-            return None  # A checkpoint is being recomputed.
-        name, parent = self.side.keys[module], self.stack[-1] if self.stack else None
-        call = ModuleCall((name, self.counts[name]), parent, 0, len(self.dropouts))
-        self.counts[name] += 1
+            return None  # Backward is recomputing a checkpoint.
+        name = self.model.hooked[module]
+        parent = self.stack[-1] if self.stack else None
+        key = name, self.call_counts[name]
+        call = ModuleCall(key, parent, eps=0, first_dropout=len(self.dropouts))
+        self.call_counts[name] += 1
         with unobserved():
             inputs = leaves_of({**dict(enumerate(args)), **kwargs})
-            call.eps = max(_eps_of_module(module), coarsest_eps(*inputs.values()))
+            input_eps = coarsest_eps(*inputs.values())
+            call.eps = max(_eps_of_module(module), input_eps)
             if parent is not None:
-                parent.eps = max(parent.eps, coarsest_eps(*inputs.values()))
+                parent.eps = max(parent.eps, input_eps)
             if not self.enter(call, module, inputs):
                 if parent is not None:
                     parent.eps = max(parent.eps, call.eps)
                 return None
         self.calls[call.key] = call
         self.stack.append(call)
-        self._note_owner()
+        self._record_owner()
         return call
 
     @never_compiled
@@ -164,35 +178,40 @@ class ModelRun:
         with unobserved():
             outputs = results_of(output) if call and call.key == ROOT else leaves_of(output)
             if call is None:
-                return self.pass_over(outputs)
-            del self.stack[self.stack.index(call) :]  # The model may have caught an exception.
-            for one in filter(None, (call, call.parent)):
-                one.eps = max(one.eps, coarsest_eps(*outputs.values()))
+                self.leave_untracked(outputs)
+                return
+            # Inner calls are still on the stack if the model has caught their exception.
+            del self.stack[self.stack.index(call) :]
+            output_eps = coarsest_eps(*outputs.values())
+            call.eps = max(call.eps, output_eps)
+            if call.parent is not None:
+                call.parent.eps = max(call.parent.eps, output_eps)
             call.dropouts = sorted(self.dropouts[call.first_dropout :])
             self.leave(call, outputs)
-        self._note_owner()
+        self._record_owner()
 
-    def _note_owner(self) -> None:
+    def _record_owner(self) -> None:
         owner = self.stack[-1].key if self.stack else ROOT
         self._owners.append((torch_internals.next_autograd_sequence_nr(), owner))
 
 
 class CallTracer(Tracer):
-    """It attends to the own code of some calls, each in forward or in backward."""
+    """A tracer for the own code of some calls. `wanted` names each with a phase."""
 
-    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
-        super().__init__(run.side.names)
-        self.followed, self.wanted = run, wanted
+    def __init__(self, model_run: ModelRun, wanted: Collection[tuple[CallKey, str]]) -> None:
+        super().__init__(model_run.model.names)
+        self.model_run = model_run
+        self.wanted = wanted
 
 
 class ValueCopies:
-    """A tensor that passes several boundaries unchanged has one copy."""
+    """Copies tensors, but only once if a tensor passes several boundaries unchanged."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
 
     def take(self, tensors: dict[Path, Tensor]) -> dict[Path, BoundaryValue]:
-        return {path: self._take(one) for path, one in tensors.items()}
+        return {path: self._take(tensor) for path, tensor in tensors.items()}
 
     def _take(self, tensor: Tensor) -> BoundaryValue:
         version, value = self._known.get(tensor, (None, None))
@@ -210,11 +229,15 @@ def version_of(tensor: Tensor) -> int:
 
 
 def edges_of(tensor: Tensor) -> tuple[Edge | None, Edge | None]:
-    """Its own, and its base's: a view drops out of the graph if it is changed in place."""
+    """The tensor's edge in the autograd graph, and that of its base if it only reshapes the base.
+
+    The base is needed because a view's node drops out of the graph if the view is changed in place.
+    """
     base = tensor._base
-    if base is not None and not (base.numel() == tensor.numel() and tensor.is_contiguous()):
-        base = None
-    return _edge_of(tensor), _edge_of(base) if base is not None and base.is_contiguous() else None
+    if base is None or base.numel() != tensor.numel():
+        return _edge_of(tensor), None
+    are_contiguous = tensor.is_contiguous() and base.is_contiguous()
+    return _edge_of(tensor), _edge_of(base) if are_contiguous else None
 
 
 def _edge_of(tensor: Tensor) -> Edge | None:
@@ -222,12 +245,15 @@ def _edge_of(tensor: Tensor) -> Edge | None:
 
 
 def _eps_of_module(module: nn.Module) -> float:
+    """The coarsest eps among the module's own weights, autocast and TF32."""
     inner = unwrapped(module)
-    own = [x for x in (*inner._parameters.values(), *inner._buffers.values()) if x is not None]
-    eps = max([coarsest_eps(*own), *map(eps_of, current_autocast().values())])
-    if own and own[0].is_cuda:
-        is_convolution = isinstance(inner, (nn.modules.conv._ConvNd, nn.RNNBase))
+    entries = *inner._parameters.values(), *inner._buffers.values()
+    weights = [weight for weight in entries if weight is not None]
+    eps = max([coarsest_eps(*weights), *map(eps_of, current_autocast().values())])
+    if weights and weights[0].is_cuda:
+        uses_cudnn = isinstance(inner, (nn.modules.conv._ConvNd, nn.RNNBase))
         backends: Any = torch.backends
-        backend = backends.cudnn.conv if is_convolution else backends.cuda.matmul
-        eps = max(eps, _TF32_EPS if backend.fp32_precision == "tf32" else 0)
+        backend = backends.cudnn.conv if uses_cudnn else backends.cuda.matmul
+        if backend.fp32_precision == "tf32":
+            eps = max(eps, _TF32_EPS)
     return eps

@@ -9,177 +9,222 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pystate.comparison._live.backward import FollowingBackward
-from pystate.comparison._live.following import Following, Measurement
-from pystate.comparison._live.operations import Culprit, OperationLog, find_culprit
+from pystate.comparison._live.backward import PatchedBackward
+from pystate.comparison._live.following import Measurement, PatchedRun
+from pystate.comparison._live.operations import Culprit, Operation, OperationLog, find_culprit
 from pystate.comparison._live.recording import ReferenceRun
-from pystate.comparison._live.runs import ROOT, CallTracer, Key, RunSettings
-from pystate.comparison._live.sides import Side
-from pystate.comparison._live.widening import Widening
+from pystate.comparison._live.runs import ROOT, CallKey, CallTracer, RunSettings
+from pystate.comparison._live.sides import ComparedModel
+from pystate.comparison._live.widening import Float64Tracer
 from pystate.comparison._rounding import FINEST_EPS, TOLERANCE
 
 T = TypeVar("T", bound=CallTracer)
-_TIMES_THE_NOISE = 3
+_NOISE_FACTOR = 3  # An error counts if it is this many times what simulated rounding causes.
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
-_LONGEST_SUM = 1000  # This is in eps. A larger error is not put down to the order of a sum.
+_MAX_SUMMATION_ERROR = 1000  # An error of more eps than this is not blamed on the order of a sum.
 
 
 @dataclass
-class Search:
-    reference: Side
-    candidate: Side
+class DivergenceSearch:
+    """Compares the activations of two models. `run` fills in the fields that have defaults.
+
+    Modules go by their names in the reference. `rename` maps such a name to the candidate's.
+    """
+
+    reference: ComparedModel
+    candidate: ComparedModel
     settings: RunSettings
     rename: Callable[[str], str]
     tolerance: float | None
     measurements: list[Measurement] = field(default_factory=list)
-    guilty: list[Measurement] = field(default_factory=list)
-    """For each module, the first that is beyond rounding."""
     beyond_rounding: list[Measurement] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    """The reference's."""
-    followed: set[str] = field(default_factory=set)
-    uneven: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The numbers of calls, for the modules where the two differ."""
-    misfits: list[str] = field(default_factory=list)
-    has_drawn: bool = False
+    first_errors: list[Measurement] = field(default_factory=list)
+    """Each module's first measurement that is beyond rounding."""
+    reference_outputs: list[Tensor] = field(default_factory=list)
+    paired_modules: set[str] = field(default_factory=set)
+    """The modules whose calls correspond in the two models."""
+    unequal_calls: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The call counts in the reference and in the candidate, for the modules where they differ."""
+    shape_mismatches: list[str] = field(default_factory=list)
+    """The modules whose first input has another shape in the candidate."""
+    used_randomness: bool = False
 
-    def run(self) -> "Search":
+    def run(self) -> None:
         recording = ReferenceRun(self.reference, self.candidate, self.settings)
         recording.run()
-        run = self._follow(self.candidate, recording, None)
-        partners = set(self.reference.keys.values()) & set(self.candidate.keys.values())
-        counts = {name: (recording.counts[name], run.counts[name]) for name in partners}
-        self.uneven = {name: pair for name, pair in sorted(counts.items()) if pair[0] != pair[1]}
-        self.misfits = list(dict.fromkeys(name for name, _ in run.misfits))
-        self.followed = partners - self.uneven.keys() - set(self.misfits) | {""}
-        if any(all(pair) for pair in self.uneven.values()):  # Their calls were paired wrongly.
-            run = self._follow(self.candidate, recording, self.followed)
-        self.measurements, self.has_drawn = run.measurements, recording.has_drawn or run.has_drawn
-        firsts: dict[str, Measurement] = {}
-        self.outputs = [one.tensor for one in recording.calls[ROOT].outputs.values()]
-        self.beyond_rounding = self._beyond_rounding(recording)
-        for one in self.beyond_rounding:
-            firsts.setdefault(one.owner[0], one)
-        self.guilty = list(firsts.values())
-        return self
+        run = self._run_candidate(recording, None)
+        self._find_paired_modules(recording, run)
+        # If both models call a module, but not equally often, its calls were paired wrongly.
+        if any(all(counts) for counts in self.unequal_calls.values()):
+            run = self._run_candidate(recording, self.paired_modules)
+        self.measurements = run.measurements
+        self.used_randomness = recording.used_randomness or run.used_randomness
+        self.reference_outputs = [value.tensor for value in recording.calls[ROOT].outputs.values()]
+        self.beyond_rounding = self._find_beyond_rounding(recording)
+        first_by_module: dict[str, Measurement] = {}
+        for error in self.beyond_rounding:
+            first_by_module.setdefault(error.owner[0], error)
+        self.first_errors = list(first_by_module.values())
 
-    def find_culprits(self, guilty: Collection[Measurement]) -> list[Culprit]:
-        theirs, ours = self._rerun(OperationLog, guilty)
+    def find_culprits(self, errors: Collection[Measurement]) -> list[Culprit]:
+        """Runs both models again with their operations logged, and finds each error's culprit."""
+        reference_log, candidate_log = self._rerun(OperationLog, errors)
         culprits = []
-        for one in guilty:
-            logs = [log.operations[one.owner, one.phase] for log in (theirs, ours)]
-            if (one.phase, one.place.role) == ("forward", "input"):
-                begun = [
-                    _calls_before(x.calls, one.place.call) for x in (theirs.followed, ours.followed)
-                ]
-                logs = [
-                    [x for x in log if x.calls_before <= n]
-                    for log, n in zip(logs, begun, strict=True)
-                ]
-            # Halfway, in orders of magnitude, between rounding and the error that came out.
-            least = math.sqrt(min(one.relative, 1) * TOLERANCE * one.eps)
-            culprits.append(find_culprit(logs[0], logs[1], min(least, one.relative / 2)))
+        for error in errors:
+            reference = _operations_before(error, reference_log)
+            candidate = _operations_before(error, candidate_log)
+            # The threshold is the geometric mean of a rounding error and the measured error.
+            halfway = math.sqrt(min(error.relative, 1) * TOLERANCE * error.eps)
+            culprits.append(find_culprit(reference, candidate, min(halfway, error.relative / 2)))
         return culprits
 
-    def _rerun(self, tracer: type[T], measurements: Collection[Measurement]) -> tuple[T, T]:
-        """Both run once more, each under a tracer of the calls that have made these errors."""
-        keys = {x: name for x, name in self.reference.keys.items() if name in self.followed}
-        recording = ReferenceRun(replace(self.reference, keys=keys), self.candidate, self.settings)
-        wanted = {(one.owner, one.phase) for one in measurements}
-        recording.run(theirs := tracer(recording, wanted))
-        run = self._following(self.candidate, recording, self.followed)
-        run.run(ours := tracer(run, wanted))
-        return theirs, ours
+    def _find_paired_modules(self, recording: ReferenceRun, run: PatchedRun) -> None:
+        in_both = set(self.reference.hooked.values()) & set(self.candidate.hooked.values())
+        self.unequal_calls = {
+            name: (recording.call_counts[name], run.call_counts[name])
+            for name in sorted(in_both)
+            if recording.call_counts[name] != run.call_counts[name]
+        }
+        self.shape_mismatches = list(dict.fromkeys(name for name, _ in run.shape_mismatches))
+        self.paired_modules = in_both - self.unequal_calls.keys() - set(self.shape_mismatches)
+        self.paired_modules.add("")
 
-    def _following(
+    def _rerun(self, tracer_class: type[T], errors: Collection[Measurement]) -> tuple[T, T]:
+        """Runs both models again, tracing the calls that own these errors.
+
+        Returns the reference's tracer and the candidate's.
+        """
+        hooked = {
+            module: name
+            for module, name in self.reference.hooked.items()
+            if name in self.paired_modules
+        }
+        wanted = {(error.owner, error.phase) for error in errors}
+        reference = replace(self.reference, hooked=hooked)
+        recording = ReferenceRun(reference, self.candidate, self.settings)
+        reference_tracer = tracer_class(recording, wanted)
+        recording.run(reference_tracer)
+        run = self._new_patched_run(self.candidate, recording, self.paired_modules)
+        candidate_tracer = tracer_class(run, wanted)
+        run.run(candidate_tracer)
+        return reference_tracer, candidate_tracer
+
+    def _new_patched_run(
         self,
-        side: Side,
+        model: ComparedModel,
         recording: ReferenceRun,
-        followed: Collection[str] | None,
-        noise: Callable[[Tensor], Tensor] | None = None,
-    ) -> Following:
-        run = Following(side, recording, followed, noise)
-        rename = self.rename if noise is None else str
-        run.after_forward = lambda own, outputs: FollowingBackward(own, rename).run(outputs)
+        paired_modules: Collection[str] | None,
+        add_noise: Callable[[Tensor], Tensor] | None = None,
+    ) -> PatchedRun:
+        run = PatchedRun(model, recording, paired_modules, add_noise)
+        # A run with noise is one of the reference, whose names stay as they are.
+        rename = self.rename if add_noise is None else str
+        run.after_forward = lambda patched, outputs: PatchedBackward(patched, rename).run(outputs)
         return run
 
-    def _follow(
-        self, side: Side, recording: ReferenceRun, followed: Collection[str] | None
-    ) -> Following:
-        run = self._following(side, recording, followed)
+    def _run_candidate(
+        self, recording: ReferenceRun, paired_modules: Collection[str] | None
+    ) -> PatchedRun:
+        run = self._new_patched_run(self.candidate, recording, paired_modules)
         try:
             run.run()
         except Exception:
-            if not any(one.words for one in run.measurements):
-                raise  # Otherwise a shape that differs has been found, and has caused this.
+            # If a difference such as another shape has been found, it has caused the exception.
+            if not any(measurement.description for measurement in run.measurements):
+                raise
         return run
 
-    def _beyond_rounding(self, recording: ReferenceRun) -> list[Measurement]:
+    def _find_beyond_rounding(self, recording: ReferenceRun) -> list[Measurement]:
+        """The errors that are above the tolerance and the noise, and that persist in float64."""
         if self.tolerance is not None:
-            return [one for one in self.measurements if one.relative > self.tolerance * one.eps]
-        suspects = [one for one in self.measurements if one.relative > _least_error(one)]
-        noise = self._noise_at(suspects, recording)
+            return [
+                error for error in self.measurements if error.relative > self.tolerance * error.eps
+            ]
+        suspects = [error for error in self.measurements if error.relative > _tolerance_for(error)]
+        noise = self._measure_noise(suspects, recording)
 
-        def is_beyond(one: Measurement) -> bool:
-            own_noise = noise.get(self._place_of(one, one.eps, str), 0)
-            return one.relative > max(_least_error(one), _TIMES_THE_NOISE * own_noise)
+        def is_beyond(error: Measurement) -> bool:
+            own_noise = noise.get(_identity_of(error, error.eps), 0)
+            return error.relative > max(_tolerance_for(error), _NOISE_FACTOR * own_noise)
 
-        suspects = [one for one in suspects if one.words or is_beyond(one)]
-        doubtful = [one for one in suspects if _may_be_a_long_sum(one)]
-        if not doubtful or any(one.words for one in suspects):
+        suspects = [error for error in suspects if error.description or is_beyond(error)]
+        doubtful = [error for error in suspects if _may_be_summation_error(error)]
+        if not doubtful or any(error.description for error in suspects):
             return suspects
-        run = self._rerun(Widening, doubtful)[1].followed
-        assert isinstance(run, Following)
-        cleared = {self._place_of(x, x.eps, str) for x in run.measurements if not is_beyond(x)}
-        cleared &= {self._place_of(one, one.eps, str) for one in doubtful}
-        return [one for one in suspects if self._place_of(one, one.eps, str) not in cleared]
+        _, candidate_tracer = self._rerun(Float64Tracer, doubtful)
+        run = candidate_tracer.model_run
+        assert isinstance(run, PatchedRun)
+        cleared = {
+            _identity_of(error, error.eps) for error in run.measurements if not is_beyond(error)
+        }
+        cleared &= {_identity_of(error, error.eps) for error in doubtful}
+        return [error for error in suspects if _identity_of(error, error.eps) not in cleared]
 
-    def _noise_at(
+    def _measure_noise(
         self, suspects: list[Measurement], recording: ReferenceRun
     ) -> dict[tuple[object, ...], float]:
-        """A badly conditioned module magnifies rounding. The reference itself shows by how much."""
+        """The errors that the reference makes when 1 eps of noise is added at each boundary.
+
+        An ill-conditioned module magnifies rounding errors, and this shows by how much.
+        """
         noise: dict[tuple[object, ...], float] = {}
-        for eps in sorted({one.eps for one in suspects if one.words is None}):
+        for eps in sorted({error.eps for error in suspects if error.description is None}):
             add_noise = partial(_with_noise, eps, torch.Generator().manual_seed(0))
-            run = self._following(self.reference, recording, self.followed, add_noise)
+            run = self._new_patched_run(self.reference, recording, self.paired_modules, add_noise)
             run.run()
-            for one in run.measurements:
-                key = self._place_of(one, eps, self.rename)
-                noise[key] = max(noise.get(key, 0), one.relative)
+            for measurement in run.measurements:
+                key = _identity_of(measurement, eps, self.rename)
+                noise[key] = max(noise.get(key, 0), measurement.relative)
         return noise
 
-    def _place_of(
-        self, one: Measurement, eps: float, rename: Callable[[str], str]
-    ) -> tuple[object, ...]:
-        place = one.place
-        role = place.role if place.role in ("input", "output") else rename(place.role)
-        return eps, one.owner, one.phase, place.call, role, place.path
+
+def _identity_of(
+    measurement: Measurement, eps: float, rename: Callable[[str], str] = str
+) -> tuple[object, ...]:
+    """A key that is equal for the same tensor's measurements in different runs."""
+    location = measurement.location
+    role = location.role if location.role in ("input", "output") else rename(location.role)
+    return eps, measurement.owner, measurement.phase, location.call, role, location.path
 
 
-def _least_error(one: Measurement) -> float:
-    if one.is_integer:
+def _tolerance_for(measurement: Measurement) -> float:
+    """The relative error that always counts as rounding."""
+    if measurement.is_integer:
         return 0
-    return one.eps * (_LONGEST_SUM if one.eps == FINEST_EPS else TOLERANCE)
+    is_float64 = measurement.eps == FINEST_EPS
+    return measurement.eps * (_MAX_SUMMATION_ERROR if is_float64 else TOLERANCE)
 
 
-def _may_be_a_long_sum(one: Measurement) -> bool:
-    """Half dtypes sum in float32, and so add nothing to their own rounding."""
-    return one.eps == _FLOAT32_EPS and one.relative < _LONGEST_SUM * one.eps
+def _may_be_summation_error(error: Measurement) -> bool:
+    """Only float32 is in doubt: half dtypes accumulate in float32, so their sums add no error."""
+    return error.eps == _FLOAT32_EPS and error.relative < _MAX_SUMMATION_ERROR * error.eps
 
 
 def _with_noise(eps: float, generator: torch.Generator, values: Tensor) -> Tensor:
-    """Whole numbers stay as they are: they are exact in any dtype, and may be flags or masks."""
-    factors = torch.empty(values.shape, dtype=torch.float64, device="cpu").uniform_(
-        1 - eps, 1 + eps, generator=generator
-    )
+    """Scales each element by a random factor within `eps` of 1.
+
+    Whole numbers stay as they are: they are exact in any dtype, and may be flags or masks.
+    """
+    factors = torch.empty(values.shape, dtype=torch.float64, device="cpu")
+    factors.uniform_(1 - eps, 1 + eps, generator=generator)
     wide = torch.promote_types(values.dtype, torch.float32 if values.is_mps else torch.float64)
     noisy = (values * factors.to(values.device, wide)).to(values.dtype)
-    return (
-        values.where(values.real == values.real.round(), noisy)
-        if values.is_floating_point()
-        else noisy
-    )
+    if not values.is_floating_point():
+        return noisy
+    return values.where(values == values.round(), noisy)
 
 
-def _calls_before(calls: Collection[Key], key: Key) -> int:
-    return next((number for number, one in enumerate(calls) if one == key), len(calls))
+def _operations_before(error: Measurement, log: OperationLog) -> list[Operation]:
+    """The owner's operations that can have made the error.
+
+    If the error is in a submodule's input, only the operations before that call can have.
+    """
+    operations = log.operations[error.owner, error.phase]
+    if (error.phase, error.location.role) != ("forward", "input"):
+        return operations
+    index = _index_of_call(log.model_run.calls, error.location.call)
+    return [operation for operation in operations if operation.calls_before <= index]
+
+
+def _index_of_call(calls: Collection[CallKey], key: CallKey) -> int:
+    return next((index for index, call in enumerate(calls) if call == key), len(calls))

@@ -1,4 +1,4 @@
-"""One of the two models, and how it is run without leaving a trace."""
+"""Describes one of the two compared models, and runs it without changing its state."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -27,67 +27,80 @@ Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
-    model: nn.Module
+class ComparedModel:
+    """The reference or the candidate, with the names of its modules and the way it is to run."""
+
+    root: nn.Module
     names: dict[nn.Module, str]
-    """Its own, without any wrapper's part. Of a wrapper and its module, only the first is here."""
-    keys: dict[nn.Module, str]
-    """For those that are followed, the name in the reference."""
+    """Each module's name, without wrappers' prefixes. A wrapper stands for the module it wraps."""
+    hooked: dict[nn.Module, str]
+    """The modules whose calls are intercepted, each with its name in the reference."""
     is_eager: bool = True
+    """Whether torch.compile is disabled during a run."""
     compilers: dict[nn.Module, Callable[..., Any]] = field(default_factory=dict)
-    """Each compiles that module's forward, for the time of a run."""
+    """The modules whose forward is compiled during a run, each with the function that does it."""
     uncompiled: nn.Module | None = None
-    """A compiled module that runs eagerly for that time."""
+    """A compiled module that runs eagerly during a run."""
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Side":
-        while spreads_over_devices(model):  # DDP would wait for the other ranks.
-            model = wrapped_by(model) or model
-        model_index = ModelIndex(model)
-        by_name = {model_index.plain_name(n): x for x, n in reversed(model_index.names.items())}
-        outermost = {module: name for name, module in by_name.items()}
-        names = {one: outermost[one] for one in model_index.names if one in outermost}
-        # No Python runs when one TorchScript module calls another, and none allows hooks.
-        followed = {
-            x: n for x, n in names.items() if not (n and isinstance(x, torch.jit.ScriptModule))
+    def of(cls, root: nn.Module) -> "ComparedModel":
+        while spreads_over_devices(root):  # DDP would wait for the other ranks.
+            root = wrapped_by(root) or root
+        model_index = ModelIndex(root)
+        # A wrapper and its module have the same plain name. In reverse order, the wrapper wins.
+        by_name = {
+            model_index.plain_name(name): module
+            for module, name in reversed(model_index.names.items())
         }
-        return cls(model, names, followed)
+        outermost = {module: name for name, module in by_name.items()}
+        names = {module: outermost[module] for module in model_index.names if module in outermost}
+        # No Python runs when one TorchScript module calls another, and none allows hooks.
+        hooked = {
+            module: name
+            for module, name in names.items()
+            if not (name and isinstance(module, torch.jit.ScriptModule))
+        }
+        return cls(root, names, hooked)
 
     @cached_property
     def devices(self) -> list[torch.device]:
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return list(dict.fromkeys(one.device for one in tensors))
+        tensors = (*self.root.parameters(), *self.root.buffers())
+        return list(dict.fromkeys(tensor.device for tensor in tensors))
 
     @cached_property
     def dtype(self) -> torch.dtype | None:
-        """That of its first weight."""
-        return next((x.dtype for x in self.model.parameters() if x.is_floating_point()), None)
+        """The dtype of the first floating-point parameter."""
+        dtypes = (weight.dtype for weight in self.root.parameters() if weight.is_floating_point())
+        return next(dtypes, None)
 
-    def own_batch(self, batch: Batch, other: "Side", backward: bool) -> Batch:
-        """A copy. What lies on the other model's device, or has its dtype, gets this one's."""
+    def copy_of_batch(self, batch: Batch, other_model: "ComparedModel", backward: bool) -> Batch:
+        """Copies the batch. A tensor with the other model's device or dtype gets this model's.
+
+        With `backward`, the first floating-point tensor is made to require a gradient.
+        """
 
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or isinstance(leaf, nn.Parameter):
                 return leaf
-            is_moved = (
-                self.devices and leaf.device in other.devices and leaf.device not in self.devices
-            )
-            dtype = self.dtype if leaf.dtype == other.dtype else None
-            return leaf.detach().to(self.devices[0] if is_moved else None, dtype)
+            device = None
+            if self.devices and leaf.device in other_model.devices:
+                device = None if leaf.device in self.devices else self.devices[0]
+            dtype = self.dtype if leaf.dtype == other_model.dtype else None
+            return leaf.detach().to(device, dtype)
 
-        copied = Outline(copy_batch(batch, other=_copy_of_object), convert).rebuild(
-            lambda leaf: leaf
-        )
-        floats = (one for one in leaves_of(copied).values() if one.is_floating_point())
+        copied = _map_leaves(convert, copy_batch(batch, other=_copy_of_object))
+        floats = (tensor for tensor in leaves_of(copied).values() if tensor.is_floating_point())
         if backward and (first := next(floats, None)) is not None and first.is_leaf:
-            tracked = first.detach().requires_grad_().clone()  # The model may change it in place.
-            copied = Outline(copied, lambda x: tracked if x is first else x).rebuild(lambda x: x)
-        return tuple(copied[0]), copied[1]
+            # The clone is not a leaf, so the model may change it in place.
+            tracked = first.detach().requires_grad_().clone()
+            copied = _map_leaves(lambda leaf: tracked if leaf is first else leaf, copied)
+        args, kwargs = copied
+        return tuple(args), kwargs
 
     @contextmanager
     def isolated(self, listener: Listener, backward: bool) -> Iterator[None]:
-        """Inside, the listener gets the calls of the followed modules."""
-        modules = list(self.model.modules())
+        """Passes the hooked modules' calls to `listener`, and restores the model at exit."""
+        modules = list(self.root.modules())
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(backward))
@@ -104,42 +117,52 @@ class Side:
             if self.uncompiled is not None:
                 uncompile(self.uncompiled)
             interception = Interception(listener)
-            for module in self.keys:
+            for module in self.hooked:
                 interception.add(module)
                 stack.callback(interception.remove, module)
             stack.callback(torch.clear_autocast_cache)
             yield
 
 
+def _map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    return Outline(batch, function).rebuild(lambda leaf: leaf)
+
+
 def _copy_of_object(leaf: Any) -> Any:
-    """A model may write to an object that it is given, such as a cache of keys and values."""
+    """Deep-copies an object such as a key-value cache, since the model may write to it."""
     if isinstance(leaf, Tensor) or callable(leaf):
         return leaf
-    held = (one for _, one, _ in walk(leaf, items_or_attributes_of) if isinstance(one, Tensor))
-    # deepcopy refuses a tensor that is part of a graph.
-    memo = {id(one): one.detach().clone() for one in held if not one.is_leaf}
+    # deepcopy refuses a tensor that is part of a graph, so those are copied beforehand.
+    memo = {
+        id(value): value.detach().clone()
+        for _, value, _ in walk(leaf, items_or_attributes_of)
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
     try:
         return copy.deepcopy(leaf, memo)
     except Exception as error:  # A class may raise anything to refuse a copy.
         raise ValueError(
             f"compare: the inputs hold a {type(leaf).__name__}, which cannot be copied for each "
-            f"run ({error}). Let a module around the model hold it."
+            f"run ({error}). Wrap the model in a module that holds this object."
         ) from None
 
 
 @contextmanager
 def _with_stand_in_buffers(modules: list[nn.Module]) -> Iterator[None]:
+    """Replaces each dense buffer with a copy until the context ends."""
     copies: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for module in modules:
-            table, saved = module._buffers, dict(module._buffers.items())
-            for key, buffer in reversed(saved.items()):
+            table = module._buffers
+            for key, buffer in reversed(list(table.items())):
                 stack.callback(table.__setitem__, key, buffer)
                 if buffer is not None and buffer.layout is torch.strided:
                     table[key] = copies.setdefault(id(buffer), buffer.detach().clone())
-            if isinstance(table, dict):  # Unlike TorchScript's, it can have gained a buffer.
+            # The run may register a new buffer, except in a TorchScript module's table.
+            if isinstance(table, dict):
                 stack.callback(table.clear)
+            # An embedding with max_norm writes to its weight in forward.
             weight = dict(module._parameters.items()).get("weight")
             if vars(module).get("max_norm") and weight is not None and has_memory(weight):
-                stack.callback(weight.data.copy_, weight.data.clone())  # Its forward writes to it.
+                stack.callback(weight.data.copy_, weight.data.clone())
         yield

@@ -1,7 +1,7 @@
-"""Follows the float32 operations of some calls in float64, which takes their rounding away.
+"""Repeats the float32 operations of some calls in float64, which removes their rounding errors.
 
-A long sum in float32 is off by dozens of eps, and by others in another layout or kernel. What still
-differs when a call's results are rounded only once is a difference in the formula.
+A long sum in float32 is off by dozens of eps, and the error depends on the layout and the kernel.
+A difference that remains when a call's results are rounded only once lies in the formula.
 """
 
 import weakref
@@ -15,50 +15,62 @@ from torch import Tensor
 from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
 from pystate._common.tracing import OpLocation
-from pystate.comparison._live.runs import CallTracer, Key, ModelRun
+from pystate.comparison._live.runs import CallKey, CallTracer, ModelRun
 
 
-class Widening(CallTracer):
-    def __init__(self, run: ModelRun, wanted: Collection[tuple[Key, str]]) -> None:
-        # A backward reads what its forward has saved.
-        super().__init__(run, {*wanted, *((key, "forward") for key, _ in wanted)})
+class Float64Tracer(CallTracer):
+    """Overwrites each float32 result with the rounded float64 one.
+
+    The float64 result is kept too, and later operations start from it.
+    """
+
+    def __init__(self, model_run: ModelRun, wanted: Collection[tuple[CallKey, str]]) -> None:
+        # A backward reads what its forward has saved, so that forward is traced too.
+        super().__init__(model_run, {*wanted, *((key, "forward") for key, _ in wanted)})
         self._exact: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        """Maps a result's storage to a flat float64 tensor with the same layout."""
 
     def run(
         self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         result = func(*args, **kwargs)
-        if self.followed.owner_now() in self.wanted and _can_be_widened(func, args, result):
-            with suppress(RuntimeError):  # It has no kernel for float64.
-                wide_args, wide_kwargs = torch_internals.tree_map(self._widen, (args, kwargs))
-                exact = func(*wide_args, **wide_kwargs)
-                for own, wide in zip(tensors_in(result), tensors_in(exact), strict=False):
-                    if own.is_floating_point() and own.shape == wide.shape:
-                        self._keep(own.copy_(wide), wide)
+        if self.model_run.current_owner() in self.wanted and _can_be_upcast(func, args, result):
+            with suppress(RuntimeError):  # The operation may have no kernel for float64.
+                exact_args, exact_kwargs = torch_internals.tree_map(self._upcast, (args, kwargs))
+                exact_result = func(*exact_args, **exact_kwargs)
+                for output, exact in zip(
+                    tensors_in(result), tensors_in(exact_result), strict=False
+                ):
+                    if output.is_floating_point() and output.shape == exact.shape:
+                        self._keep_exact(output.copy_(exact), exact)
         return result
 
-    def _keep(self, own: Tensor, wide: Tensor) -> None:
-        count = own.untyped_storage().nbytes() // own.element_size()
-        self._exact[own.untyped_storage()] = own.new_zeros(count, dtype=torch.float64)
-        self._exact_view(own).copy_(wide)
+    def _keep_exact(self, tensor: Tensor, exact: Tensor) -> None:
+        count = tensor.untyped_storage().nbytes() // tensor.element_size()
+        self._exact[tensor.untyped_storage()] = tensor.new_zeros(count, dtype=torch.float64)
+        self._exact_view(tensor).copy_(exact)
 
-    def _exact_view(self, own: Tensor) -> Tensor:
-        flat = self._exact[own.untyped_storage()]
-        return flat.as_strided(own.shape, own.stride(), own.storage_offset())
+    def _exact_view(self, tensor: Tensor) -> Tensor:
+        flat = self._exact[tensor.untyped_storage()]
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def _widen(self, value: Any) -> Any:
+    def _upcast(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.dtype is torch.float32):
             return torch.float64 if value is torch.float32 else value
         if value.untyped_storage() not in self._exact:
             return value.double()
         exact = self._exact_view(value)
-        return exact.where(exact.float() == value, value)  # It may have been written since.
+        # An element that has been overwritten since no longer matches its float64 value.
+        return exact.where(exact.float() == value, value)
 
 
-def _can_be_widened(func: Any, args: tuple[Any, ...], result: Any) -> bool:
-    """A custom kernel is left alone, since it is the very thing that the user doubts."""
+def _can_be_upcast(func: Any, args: tuple[Any, ...], result: Any) -> bool:
+    """Whether this is a pure aten operation on float32.
+
+    A custom kernel is left alone, since it is the very thing that the user wants checked.
+    """
     # Attention is tagged as random, but none of its float64 kernels takes dropout.
-    draws = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
-    is_pure = not (func.is_view or func._schema.is_mutable or draws)
-    dtypes = {one.dtype for one in tensors_in((args, result)) if one.is_floating_point()}
+    is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+    is_pure = not (func.is_view or func._schema.is_mutable or is_random)
+    dtypes = {tensor.dtype for tensor in tensors_in((args, result)) if tensor.is_floating_point()}
     return func.namespace == "aten" and is_pure and dtypes - {torch.float64} == {torch.float32}

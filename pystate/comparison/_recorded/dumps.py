@@ -1,258 +1,340 @@
-"""Compares two dumps, iteration by iteration, until they part."""
+"""Compares two dumps, iteration by iteration, up to their first difference."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from pystate._common.text import listing
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point
-from pystate.comparison._recorded.drift import Drift
-from pystate.comparison._recorded.gaps import Gap, Saved, gap_between, have_same_bits
-from pystate.comparison._recorded.result import Diff, Parting
+from pystate.comparison._recorded.drift import DriftTracker
+from pystate.comparison._recorded.gaps import (
+    Saved,
+    TensorDistance,
+    distance_between,
+    have_same_bits,
+)
+from pystate.comparison._recorded.result import Diff, DiffEntry
 from pystate.debugger import DumpAnalyzer
 from pystate.debugger._graph import MODULE_OUTPUT, Vertex
 from pystate.debugger._recorded import RecordedRank
 
+# The kind of tensor that a vertex holds, by its `op_type`. All other vertices are operations.
 _KINDS = {
-    **dict.fromkeys(["Parameter", "Buffer"], "weight"),
-    **{"Input": "inputs", MODULE_OUTPUT: "output", "Gradient": "gradient"},
+    "Parameter": "weight",
+    "Buffer": "weight",
+    "Input": "inputs",
+    MODULE_OUTPUT: "output",
+    "Gradient": "gradient",
 }
 _OPERATION = "operation"
 _BY_OPERATIONS = (
-    "One has no outputs of modules, as in format 1, so operations were compared by name."
+    "One dump has no outputs of modules, as in format 1, so operations were compared by name."
 )
 _OTHER_STATE = "the model draws random numbers, and torch's generator began in another state. So "
 _BY_THE_UPDATE = (
     " The weights and gradients of iteration {} agreed. Look at the optimizer's state and "
-    "settings, the rate, clipping, and the other ranks' gradients."
+    "settings, the learning rate, clipping, and the other ranks' gradients."
 )
 
 
-class Pair(NamedTuple):
+class TensorPair(NamedTuple):
+    """The same tensor of one iteration, from each of the two dumps."""
+
     kind: str
     name: str
-    """Without the folder of its kind, as in the first dump."""
+    """The name in the first dump, without the prefix for its kind."""
     slot: int
     vertex: Vertex
-    """The second dump's."""
+    """The vertex in the second dump."""
     first: Saved
     second: Saved
 
 
-def diff_dumps(first: Path, second: Path, names: Names, is_exact: bool) -> Diff:
-    diff, (ours, theirs) = Diff(), map(_ranks_of, (first, second))
-    ranks = _in_common("ranks", ours, theirs, diff.notes)
-    courses = [Course(ours[a], theirs[b], names, is_exact, diff) for a, b in ranks]
-    numbers = [next(iter(one.values())).iterations() for one in (ours, theirs)]
-    for iterations in _in_common("iterations", numbers[0], numbers[1], diff.notes):
-        for course in courses:
-            if (parting := course.compare(*iterations)) is not None:
-                parting.iteration, parting.rank = iterations[0], course.first.rank
-                diff.partings.append(parting)
+class _AgreedIteration(NamedTuple):
+    """What is remembered of the first dump's last iteration in which all values agreed."""
+
+    number: int
+    weights: dict[str, Saved]
+    had_gradients: bool
+
+
+def diff_dumps(first_path: Path, second_path: Path, names: Names, is_exact: bool) -> Diff:
+    """Finds the first tensor that differs beyond rounding, or with `is_exact` in any bit."""
+    diff = Diff()
+    first, second = _ranks_of(first_path), _ranks_of(second_path)
+    comparisons = [
+        RankComparison(first[first_rank], second[second_rank], names, is_exact, diff)
+        for first_rank, second_rank in _pair_numbers("ranks", first, second, diff.notes)
+    ]
+    first_iterations = next(iter(first.values())).iterations()
+    second_iterations = next(iter(second.values())).iterations()
+    for iterations in _pair_numbers("iterations", first_iterations, second_iterations, diff.notes):
+        for comparison in comparisons:
+            if (entry := comparison.compare(iterations)) is not None:
+                entry.iteration = iterations[0]
+                entry.rank = comparison.first.rank
+                diff.partings.append(entry)
                 return diff
     if not diff.compared:
-        raise ValueError(f"{first} and {second} hold no tensor under the same name. See --names.")
+        raise ValueError(
+            f"{first_path} and {second_path} hold no tensor under the same name. See --names."
+        )
     return diff
 
 
-@dataclass
-class Course:
-    """One rank of each run."""
+class RankComparison:
+    """Compares one rank of each dump, and adds its counts, notes and points to `diff`.
 
-    first: RecordedRank
-    second: RecordedRank
-    names: Names
-    is_exact: bool
-    diff: Diff
-    _drift: Drift = field(default_factory=Drift)
-    _earlier: tuple[int, dict[str, Saved], bool] | None = None
-    """The last iteration, its weights, and whether it had gradients."""
+    An argument `iterations` holds an iteration's number in the first dump and in the second.
+    """
 
-    def __post_init__(self) -> None:
-        vertices = [one.graphs[0].vertices for one in (self.first, self.second)]
-        own = [
-            {_own_name(one).partition("#")[0] for one in x if one.op_type in _KINDS}
-            for x in vertices
-        ]
-        self._rename: Callable[[str], str] = renamer(self.names, *own)
-        self._has_outputs = all(any(x.op_type == MODULE_OUTPUT for x in one) for one in vertices)
-        lonely = {self._rename(name) for name in own[0]} ^ own[1]
-        if not self._has_outputs:
-            self._note(_BY_OPERATIONS)
-        elif lonely:
-            self._note(f"Only one has {listing(sorted(lonely), 8)}.")
+    def __init__(
+        self, first: RecordedRank, second: RecordedRank, names: Names, is_exact: bool, diff: Diff
+    ) -> None:
+        self.first = first
+        self.second = second
+        self._is_exact = is_exact
+        self._diff = diff
+        self._drift = DriftTracker()
+        self._previous: _AgreedIteration | None = None
+        first_names, second_names = _tensor_names(first), _tensor_names(second)
+        self._rename = renamer(names, first_names, second_names)
+        self._has_module_outputs = _has_module_outputs(first) and _has_module_outputs(second)
+        unpaired = {self._rename(name) for name in first_names} ^ second_names
+        if not self._has_module_outputs:
+            self._add_note(_BY_OPERATIONS)
+        elif unpaired:
+            self._add_note(f"Only one dump has {listing(sorted(unpaired), 8)}.")
 
-    def compare(self, ours: int, theirs: int) -> Parting | None:
-        if ours not in self.first.iterations() or theirs not in self.second.iterations():
+    def compare(self, iterations: tuple[int, int]) -> DiffEntry | None:
+        """Returns the first difference in this iteration, if there is one."""
+        in_first, in_second = iterations
+        if in_first not in self.first.iterations() or in_second not in self.second.iterations():
             return None
-        pairs, scales = list(self._pairs(ours, theirs)), self._facts("loss_scale", ours, theirs)
-        judged = [one for one in pairs if one.kind != _OPERATION or not self._has_outputs]
-        # An update comes before the next batch. In the first iteration, the batch comes first.
-        order = ["weight", "inputs"] if self._earlier else ["inputs", "weight"]
-        judged.sort(key=lambda x: order.index(x.kind) if x.kind in order else len(order))
-        factor = scales[0] / (scales[1] or 1)
-        gaps = [
-            gap_between(x.first, x.second, factor if x.kind == "gradient" else 1) for x in judged
+        all_pairs = list(self._pairs(iterations))
+        first_scale, second_scale = self._facts("loss_scale", iterations)
+        scale_ratio = first_scale / (second_scale or 1)
+        pairs = self._pairs_to_judge(all_pairs)
+        distances = [
+            distance_between(pair.first, pair.second, scale_ratio if pair.kind == "gradient" else 1)
+            for pair in pairs
         ]
-        self._drift.begin([(one.kind, gap) for one, gap in zip(judged, gaps, strict=True)])
-        verdicts = [self._differs(one, gap) for one, gap in zip(judged, gaps, strict=True)]
-        self.diff.compared += len(judged)
-        self.diff.points = [
-            Point(one.name, one.kind, gap.relative() / max(gap.eps, self._drift.eps), differs)
-            for one, gap, differs in zip(judged, gaps, verdicts, strict=True)
-        ]
+        measured = list(zip(pairs, distances, strict=True))
+        self._drift.begin_iteration([(pair.kind, distance) for pair, distance in measured])
+        verdicts = [self._differs(pair, distance) for pair, distance in measured]
+        self._diff.compared += len(pairs)
+        self._diff.points = []
+        for (pair, distance), differs in zip(measured, verdicts, strict=True):
+            error = distance.relative() / max(distance.eps, self._drift.eps)
+            self._diff.points.append(Point(pair.name, pair.kind, error, differs))
         if any(verdicts):
-            place = verdicts.index(True)
-            return self._describe(judged[place], gaps[place], pairs, ours, theirs)
-        weights = {one.name: one.first for one in judged if one.kind == "weight"}
-        self._earlier = ours, weights, any(one.kind == "gradient" for one in judged)
-        return self._missing_gradient(ours, theirs)
+            pair, distance = measured[verdicts.index(True)]
+            return self._describe(pair, distance, all_pairs, iterations)
+        self._previous = _AgreedIteration(
+            number=in_first,
+            weights={pair.name: pair.first for pair in pairs if pair.kind == "weight"},
+            had_gradients=any(pair.kind == "gradient" for pair in pairs),
+        )
+        return self._find_missing_gradient(iterations)
 
-    def _pairs(self, ours: int, theirs: int) -> Iterator[Pair]:
-        others = {(_kind_of(x), _own_name(x)): x for x in self.second.vertices_in(theirs)}
-        for vertex in self.first.vertices_in(ours):
-            kind, name = _kind_of(vertex), _own_name(vertex)
-            if (other := others.get((kind, self._renamed(name)))) is None:
+    def _pairs(self, iterations: tuple[int, int]) -> Iterator[TensorPair]:
+        in_first, in_second = iterations
+        partners = {
+            (_kind_of(vertex), _bare_name(vertex)): vertex
+            for vertex in self.second.vertices_in(in_second)
+        }
+        for vertex in self.first.vertices_in(in_first):
+            kind, name = _kind_of(vertex), _bare_name(vertex)
+            partner = partners.get((kind, self._renamed(name)))
+            if partner is None or name.startswith(("Backward/", "Recomputed/")):
                 continue
-            if name.startswith(("Backward/", "Recomputed/")):
-                continue
-            for slot in range(min(len(vertex.outputs), len(other.outputs))):
-                first = _saved(self.first, vertex, slot, ours)
-                second = _saved(self.second, other, slot, theirs)
+            for slot in range(min(len(vertex.outputs), len(partner.outputs))):
+                first = _load(self.first, vertex, slot, in_first)
+                second = _load(self.second, partner, slot, in_second)
                 if first is None or second is None:
                     continue
-                # Later outputs and the operations inside differ between right implementations.
-                if first.shape == second.shape or not (slot or kind == _OPERATION):
-                    yield Pair(kind, name, slot, other, first, second)
+                # Correct implementations differ in the shapes of later outputs and of operations.
+                shape_may_differ = slot > 0 or kind == _OPERATION
+                if first.shape == second.shape or not shape_may_differ:
+                    yield TensorPair(kind, name, slot, partner, first, second)
+
+    def _pairs_to_judge(self, pairs: list[TensorPair]) -> list[TensorPair]:
+        """The pairs that can count as the first difference, in the order in which they arose."""
+        if self._has_module_outputs:
+            pairs = [pair for pair in pairs if pair.kind != _OPERATION]
+        # An update comes before the next batch. In the first iteration, the batch comes first.
+        order = {"weight": 0, "inputs": 1} if self._previous else {"inputs": 0, "weight": 1}
+        return sorted(pairs, key=lambda pair: order.get(pair.kind, len(order)))
 
     def _renamed(self, name: str) -> str:
+        """Renames the module's part of a vertex's name, which ends at a "/" or a "#"."""
         ends = (name.index(mark) for mark in "/#" if mark in name)
         end = min(ends, default=len(name))
         return self._rename(name[:end]) + name[end:]
 
-    def _differs(self, pair: Pair, gap: Gap) -> bool:
-        if self.is_exact:
+    def _differs(self, pair: TensorPair, distance: TensorDistance) -> bool:
+        if self._is_exact:
             return not have_same_bits(pair.first, pair.second)
         if pair.kind == "gradient":
-            return self._drift.in_gradient(pair.name, gap)
-        if pair.kind == "inputs" or (pair.kind == "weight" and self._earlier is None):
-            return self._drift.in_given(gap)
-        before = self._earlier[1].get(pair.name) if self._earlier else None
-        if pair.vertex.op_type == "Parameter" and before is not None and gap.distance:
-            return self._drift.in_weight(pair.name, gap, gap_between(before, pair.first).distance)
-        return self._drift.in_forward(gap)
+            return self._drift.gradient_differs(pair.name, distance)
+        if pair.kind == "inputs" or (pair.kind == "weight" and self._previous is None):
+            return self._drift.input_differs(distance)
+        before = self._previous.weights.get(pair.name) if self._previous else None
+        if pair.vertex.op_type == "Parameter" and before is not None and distance.absolute:
+            update_norm = distance_between(before, pair.first).absolute
+            return self._drift.weight_differs(pair.name, distance, update_norm)
+        return self._drift.activation_differs(distance)
 
-    def _describe(self, pair: Pair, gap: Gap, pairs: list[Pair], ours: int, theirs: int) -> Parting:
-        kind, name = pair.kind, pair.name
-        if kind in ("output", _OPERATION):
-            return self._describe_output(pair, gap, pairs, self._facts("random", ours, theirs))
-        subject = f"the gradient of {name}" if kind == "gradient" else name
-        parting = Parting.of(kind, name, subject, gap)
-        if kind == "weight" and self._earlier is not None:
-            earlier, _, had_gradients = self._earlier
-            steps = [self.first.facts(one)["steps_before"] for one in (earlier, ours)]
+    def _describe(
+        self,
+        pair: TensorPair,
+        distance: TensorDistance,
+        all_pairs: list[TensorPair],
+        iterations: tuple[int, int],
+    ) -> DiffEntry:
+        if pair.kind in ("output", _OPERATION):
+            return self._describe_output(pair, distance, all_pairs, iterations)
+        subject = f"the gradient of {pair.name}" if pair.kind == "gradient" else pair.name
+        entry = DiffEntry.of(pair.kind, pair.name, subject, distance)
+        if pair.kind == "weight" and self._previous is not None:
+            previous, current = self._previous.number, iterations[0]
+            steps = [self.first.facts(number)["steps_before"] for number in (previous, current)]
             is_updated = pair.vertex.op_type == "Parameter" and steps[0] != steps[1]
-            if is_updated and had_gradients and earlier == ours - 1:
-                parting.kind = "update"
-                parting.message += _BY_THE_UPDATE.format(earlier)
+            if is_updated and self._previous.had_gradients and previous == current - 1:
+                entry.kind = "update"
+                entry.message += _BY_THE_UPDATE.format(previous)
             else:
-                parting.message += f" It still agreed in iteration {earlier}."
-        return parting
+                entry.message += f" It still agreed in iteration {previous}."
+        return entry
 
     def _describe_output(
-        self, pair: Pair, gap: Gap, pairs: list[Pair], random: list[int]
-    ) -> Parting:
-        module = (
-            pair.name.rpartition("/")[0] if pair.kind == _OPERATION else pair.name.partition("#")[0]
-        )
-        what = (
-            "a result in"
-            if pair.kind == _OPERATION
-            else f"output {pair.slot} of"
-            if pair.slot
-            else "the output of"
-        )
-        parting = Parting.of(
-            "output", module, f"{what} {pair.name if pair.kind == 'output' else module}", gap
-        )
-        if None not in random and random[0] != random[1]:
-            parting.kind, parting.message = "random state", _OTHER_STATE + parting.message
-        # The error may have been born in the caller's code, since the last output that agreed.
-        place = next(number for number, one in enumerate(pairs) if one is pair)
-        agreed = (
-            n
-            for n in range(place, 0, -1)
-            if pairs[n - 1].kind == "output" and pairs[n - 1].vertex is not pair.vertex
-        )
-        start = place if pair.kind == _OPERATION else next(agreed, 0)
-        for one in (x for x in pairs[start : place + 1] if x.kind == _OPERATION):
-            if self._is_as_far_off(one, gap):
-                frame = next((x for x in one.vertex.stack if x.file_path), None)
-                parting.op = one.vertex.op_type
-                parting.file, parting.line = (
-                    (frame.file_path, frame.line_no) if frame else (None, None)
-                )
+        self,
+        pair: TensorPair,
+        distance: TensorDistance,
+        all_pairs: list[TensorPair],
+        iterations: tuple[int, int],
+    ) -> DiffEntry:
+        if pair.kind == _OPERATION:
+            module = pair.name.rpartition("/")[0]
+            subject = f"a result in {module}"
+        else:
+            module = pair.name.partition("#")[0]
+            output = f"output {pair.slot}" if pair.slot else "the output"
+            subject = f"{output} of {pair.name}"
+        entry = DiffEntry.of("output", module, subject, distance)
+        random_states = self._facts("random", iterations)
+        if None not in random_states and random_states[0] != random_states[1]:
+            entry.kind = "random state"
+            entry.message = _OTHER_STATE + entry.message
+        for operation in _operations_leading_to(pair, all_pairs):
+            if self._has_similar_error(operation, distance):
+                entry.op = operation.vertex.op_type
+                frame = next((frame for frame in operation.vertex.stack if frame.file_path), None)
+                if frame:
+                    entry.file, entry.line = frame.file_path, frame.line_no
                 break
-        return parting
+        return entry
 
-    def _is_as_far_off(self, pair: Pair, gap: Gap) -> bool:
-        if self.is_exact:
-            return not have_same_bits(pair.first, pair.second)
-        return gap_between(pair.first, pair.second).relative() > min(gap.relative(), 1) / 4
+    def _has_similar_error(self, operation: TensorPair, output_distance: TensorDistance) -> bool:
+        """Whether the operation's error is large enough to explain that of the output."""
+        if self._is_exact:
+            return not have_same_bits(operation.first, operation.second)
+        relative = distance_between(operation.first, operation.second).relative()
+        return relative > min(output_distance.relative(), 1) / 4
 
-    def _missing_gradient(self, ours: int, theirs: int) -> Parting | None:
-        both = self.first.vertices_in(ours), self.second.vertices_in(theirs)
-        trained = [{_own_name(x): None for x in one if x.op_type == "Gradient"} for one in both]
-        known = {x.name for x in both[1] if x.op_type == "Parameter"}
-        for vertex in reversed(both[0]):
+    def _find_missing_gradient(self, iterations: tuple[int, int]) -> DiffEntry | None:
+        """Looks for a parameter that has a gradient in only one of the dumps."""
+        first = self.first.vertices_in(iterations[0])
+        second = self.second.vertices_in(iterations[1])
+        first_gradients = {_bare_name(vertex) for vertex in first if vertex.op_type == "Gradient"}
+        second_gradients = {_bare_name(vertex) for vertex in second if vertex.op_type == "Gradient"}
+        second_parameters = {vertex.name for vertex in second if vertex.op_type == "Parameter"}
+        for vertex in reversed(first):
             name = self._renamed(vertex.name)
-            if name in known and (vertex.name in trained[0]) != (name in trained[1]):
-                side = "second" if name in trained[1] else "first"
-                return Parting(
-                    "gradient", vertex.name, f"only the {side} has one for {vertex.name}."
-                )
+            is_in_first = vertex.name in first_gradients
+            if name in second_parameters and is_in_first != (name in second_gradients):
+                dump = "first" if is_in_first else "second"
+                message = f"only the {dump} run has a gradient for {vertex.name}."
+                return DiffEntry("gradient", vertex.name, message)
         return None
 
-    def _facts(self, key: str, ours: int, theirs: int) -> list[int]:
-        return [self.first.facts(ours)[key], self.second.facts(theirs)[key]]
+    def _facts(self, key: str, iterations: tuple[int, int]) -> list[int]:
+        """What each dump has recorded under `key` for this iteration."""
+        return [self.first.facts(iterations[0])[key], self.second.facts(iterations[1])[key]]
 
-    def _note(self, words: str) -> None:
-        self.diff.notes += [] if words in self.diff.notes else [words]
+    def _add_note(self, note: str) -> None:
+        if note not in self._diff.notes:
+            self._diff.notes.append(note)
+
+
+def _operations_leading_to(pair: TensorPair, all_pairs: list[TensorPair]) -> list[TensorPair]:
+    """The operations in which the error of `pair` may originate.
+
+    For a module's output, these go back to the last output that agreed, since the error may come
+    from the caller's code.
+    """
+    if pair.kind == _OPERATION:
+        return [pair]
+    operations: list[TensorPair] = []
+    for earlier in all_pairs:
+        if earlier is pair:
+            break
+        if earlier.kind == _OPERATION:
+            operations.append(earlier)
+        elif earlier.kind == "output" and earlier.vertex is not pair.vertex:
+            operations.clear()
+    return operations
 
 
 def _ranks_of(path: Path) -> dict[int, RecordedRank]:
     sources = DumpAnalyzer(path)._sources
-    ranks = {number: one for number, one in sources.items() if isinstance(one, RecordedRank)}
-    if not any(one.iterations() for one in ranks.values()):
+    ranks = {rank: source for rank, source in sources.items() if isinstance(source, RecordedRank)}
+    if not any(rank.iterations() for rank in ranks.values()):
         raise ValueError(f"{path} holds no finished iteration that pystate has recorded.")
     return ranks
 
 
-def _in_common(
-    what: str, ours: Iterable[int], theirs: Iterable[int], notes: list[str]
+def _pair_numbers(
+    what: str, in_first: Iterable[int], in_second: Iterable[int], notes: list[str]
 ) -> list[tuple[int, int]]:
-    """Without a number in common, as after a resume, they are paired in order."""
-    first, second = list(ours), list(theirs)
-    pairs = [(one, one) for one in first if one in second] or list(zip(first, second, strict=False))
+    """Pairs ranks or iterations by number, or in order if none is shared, as after a resume."""
+    first, second = list(in_first), list(in_second)
+    pairs = [(number, number) for number in first if number in second]
+    if not pairs:
+        pairs = list(zip(first, second, strict=False))
     if first != second:
-        lists = (listing(x, 6) for x in (first, second, [f"{a} with {b}" for a, b in pairs]))
-        notes.append("They have the {} {} and {}. Compared: {}.".format(what, *lists))
+        compared = listing([f"{left} with {right}" for left, right in pairs], 6)
+        notes.append(
+            f"The first dump has the {what} {listing(first, 6)}, and the second has "
+            f"{listing(second, 6)}. Compared: {compared}."
+        )
     return pairs
 
 
-def _saved(rank: RecordedRank, vertex: Vertex, slot: int, iteration: int) -> Saved | None:
+def _load(rank: RecordedRank, vertex: Vertex, slot: int, iteration: int) -> Saved | None:
+    """The tensor, or its summary if the dump holds only summaries. None if it was not recorded."""
     if not rank.keeps_values:
         return rank.summary(vertex, slot, iteration)
     found = rank.find(rank.graphs[0], vertex, slot, iteration)
     return None if found is None else found[0]
 
 
+def _tensor_names(rank: RecordedRank) -> set[str]:
+    """The names of the weights, the inputs and the called modules."""
+    vertices = rank.graphs[0].vertices
+    return {_bare_name(vertex).partition("#")[0] for vertex in vertices if vertex.op_type in _KINDS}
+
+
+def _has_module_outputs(rank: RecordedRank) -> bool:
+    return any(vertex.op_type == MODULE_OUTPUT for vertex in rank.graphs[0].vertices)
+
+
 def _kind_of(vertex: Vertex) -> str:
     return _KINDS.get(vertex.op_type, _OPERATION)
 
 
-def _own_name(vertex: Vertex) -> str:
-    has_folder = _kind_of(vertex) in ("inputs", "output", "gradient")
-    return vertex.name.partition("/")[2] if has_folder else vertex.name
+def _bare_name(vertex: Vertex) -> str:
+    """The vertex's name without the prefix that inputs, outputs and gradients have."""
+    has_prefix = _kind_of(vertex) in ("inputs", "output", "gradient")
+    return vertex.name.partition("/")[2] if has_prefix else vertex.name

@@ -1,24 +1,24 @@
-"""What `pystate diff` has found."""
+"""The result of `pystate diff`, as text and as JSON data."""
 
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pystate.comparison._plot import Point
-from pystate.comparison._recorded.gaps import Gap
+from pystate.comparison._recorded.gaps import TensorDistance
 from pystate.comparison._rounding import describe_error
 
 
 @dataclass
-class Parting:
-    """Something that differs."""
+class DiffEntry:
+    """One difference between two dumps or checkpoints. Its fields are the keys of `--json`."""
 
     kind: str
-    """"inputs", "random state", "weight", "output", "gradient", "update" or "value"."""
+    """One of "inputs", "random state", "weight", "output", "gradient", "update" and "value"."""
     name: str
     message: str
     error: float = math.inf
-    """In units of eps."""
+    """The relative error in units of eps."""
     relative_error: float = math.inf
     iteration: int | None = None
     rank: int | None = None
@@ -27,37 +27,51 @@ class Parting:
     line: int | None = None
 
     @classmethod
-    def of(cls, kind: str, name: str, subject: str, gap: Gap) -> "Parting":
-        relative = gap.relative()
-        how = f"differs {describe_error(relative, gap.eps)}" if relative else "differs in its bits"
-        how = "holds other numbers" if gap.is_integer else how  # A token's id is no magnitude.
-        return cls(kind, name, f"{subject} {gap.words or how}.", relative / gap.eps, relative)
+    def of(cls, kind: str, name: str, subject: str, distance: TensorDistance) -> "DiffEntry":
+        """An entry for two tensors that differ. Its message begins with `subject`."""
+        relative = distance.relative()
+        if distance.description:
+            how = distance.description
+        elif distance.is_integer:  # An error's size means nothing for numbers such as token ids.
+            how = "holds other numbers"
+        elif relative:
+            how = f"differs {describe_error(relative, distance.eps)}"
+        else:
+            how = "differs in its bits"
+        return cls(kind, name, f"{subject} {how}.", relative / distance.eps, relative)
 
     def __str__(self) -> str:
         when = "" if self.iteration is None else f"Iteration {self.iteration}, rank {self.rank}, "
-        place = f" at {self.file}:{self.line}" if self.file else ""
-        op = (
-            f"\n  Of the operations that both have, the first to differ is {self.op}{place}."
-            if self.op
-            else ""
-        )
-        return f"{when}{self.kind}: {self.message}{op}"
+        text = f"{when}{self.kind}: {self.message}"
+        if self.op:
+            where = f" at {self.file}:{self.line}" if self.file else ""
+            text += (
+                f"\n  Of the operations that both have, the first to differ is {self.op}{where}."
+            )
+        return text
 
 
 @dataclass
 class Diff:
-    partings: list[Parting] = field(default_factory=list)
-    """Of dumps only the first, since all that follows it may come from it."""
+    """All that `pystate diff` has found."""
+
+    partings: list[DiffEntry] = field(default_factory=list)
+    """For dumps this holds only the first difference, which may have caused all later ones."""
     compared: int = 0
+    """The number of pairs of tensors that were compared."""
     notes: list[str] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
 
     def as_data(self) -> dict[str, Any]:
-        """JSON has no infinity, so None stands for it."""
-        partings = [
-            {key: None if value == math.inf else value for key, value in asdict(one).items()}
-            for one in self.partings
+        """The output of `--json`. JSON has no infinity, so None stands for it."""
+        entries = [
+            {key: None if value == math.inf else value for key, value in asdict(entry).items()}
+            for entry in self.partings
         ]
-        first = next(iter(partings), None)
-        facts = {"compared": self.compared, "notes": self.notes}
-        return {"close": not partings, "first": first, "differences": partings, **facts}
+        return {
+            "close": not entries,
+            "first": next(iter(entries), None),
+            "differences": entries,
+            "compared": self.compared,
+            "notes": self.notes,
+        }
