@@ -1,1 +1,1 @@
-"""Runs a faulty step or update again, without changing the run."""
+"""Runs a step or an optimizer's update again, without changing the training run."""

@@ -1,4 +1,4 @@
-"""Follows what is computed from some parameters, to find where it leaves the autograd graph."""
+"""Traces what is computed from some parameters, to find where it leaves the autograd graph."""
 
 import os
 import sys
@@ -18,20 +18,27 @@ from pystate._common.tracing import Tracer
 from pystate.monitor._live.outputs import is_inexact
 
 _CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
-_EXPORTS = "item", "tolist", "numpy", "__float__"
+_TO_PYTHON = "item", "tolist", "numpy", "__float__"
 
 
 class Ending(Enum):
+    """Why no gradient flows back to a parameter from the values that were computed from it."""
+
     CUT = auto()
+    """A function such as `detach`, `item` or `argmax` took a value out of the graph."""
     NO_GRAD = auto()
+    """A value was used under no_grad."""
     CHECKPOINT = auto()
+    """A value was used in a reentrant checkpoint, whose forward runs under no_grad."""
     RETURNED = auto()
-    """It leaves the calls that were replayed, and no gradient comes back."""
+    """A replayed call returned a value, and no gradient came back."""
     DROPPED = auto()
-    """Nothing uses it."""
+    """Nothing used the last value."""
 
 
 class FlowEnd(NamedTuple):
+    """The last place that a parameter's values reached in the autograd graph."""
+
     ending: Ending
     function: str
     module: str | None
@@ -39,14 +46,17 @@ class FlowEnd(NamedTuple):
 
 
 class FlowTracer(TorchFunctionMode):
-    """Each tensor has a bit for each of the parameters that it comes from."""
+    """Tags each tensor with a bit mask of the traced parameters that it was computed from."""
 
     def __init__(self, tracer: Tracer, parameters: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._tracer, self._names = tracer, list(parameters)
-        self._bits = WeakIdKeyDictionary({x: 1 << n for n, x in enumerate(parameters.values())})
+        self._tracer = tracer
+        self._names = list(parameters)
+        self._bits = WeakIdKeyDictionary(
+            {parameter: 1 << index for index, parameter in enumerate(parameters.values())}
+        )
         self._uses: list[tuple[int, FlowEnd]] = []
-        self._cuts: list[tuple[int, FlowEnd]] = []
+        self._detaches: list[tuple[int, FlowEnd]] = []
         self._returns: list[tuple[int, FlowEnd]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,28 +64,35 @@ class FlowTracer(TorchFunctionMode):
         if not (bits := self._bits_in((args, kwargs))):
             return result
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+        if name == "__get__":  # This reads a property, such as `data`.
+            name = getattr(func.__self__, "__name__", name)
         outputs = tensors_in(args[0] if name == "__setitem__" else result)
-        place = name, *self._tracer.position()[:2]
-        if attached := [one for one in outputs if one.requires_grad]:
-            self._uses.append((bits, FlowEnd(Ending.DROPPED, *place)))
-            for one in attached:
-                self._bits[one] = bits | self._bits.get(one, 0)
+        module, line, _ = self._tracer.position()
+        if in_graph := [output for output in outputs if output.requires_grad]:
+            self._uses.append((bits, FlowEnd(Ending.DROPPED, name, module, line)))
+            for output in in_graph:
+                self._bits[output] = bits | self._bits.get(output, 0)
         elif name.startswith("new_") or name.endswith("_like"):
             pass  # These take only the shape of their operand.
-        elif name in _EXPORTS or "arg" in name or any(map(is_inexact, outputs)):
-            self._cuts.append((bits, FlowEnd(_reason_for_a_cut(), *place)))
+        elif name in _TO_PYTHON or "arg" in name or any(map(is_inexact, outputs)):
+            self._detaches.append(
+                (bits, FlowEnd(_reason_for_leaving_the_graph(), name, module, line))
+            )
         return result
 
     def after_call(self, result: Any, module: str | None, caller: Line) -> None:
         self._returns.append((self._bits_in(result), FlowEnd(Ending.RETURNED, "", module, caller)))
 
     def ends(self) -> Iterator[tuple[str, FlowEnd]]:
-        """Of those that were used. A cut counts only if the result was not passed on whole too."""
-        for number, name in enumerate(self._names):
-            entries = reversed([*self._uses, *self._cuts, *self._returns])
-            if found := next((end for bits, end in entries if bits >> number & 1), None):
-                yield name, found
+        """Yields the name of each parameter that was used, and where its flow ends.
+
+        A detach counts only if no call has also returned a value that is still in the graph.
+        """
+        for index, name in enumerate(self._names):
+            for bits, end in reversed([*self._uses, *self._detaches, *self._returns]):
+                if bits >> index & 1:
+                    yield name, end
+                    break
 
     def _bits_in(self, value: Any) -> int:
         bits = 0
@@ -84,11 +101,11 @@ class FlowTracer(TorchFunctionMode):
         return bits
 
 
-def _reason_for_a_cut() -> Ending:
+def _reason_for_leaving_the_graph() -> Ending:
     if torch.is_grad_enabled():
         return Ending.CUT
-    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     is_reentrant = any(
-        x.co_name == "forward" and x.co_filename.endswith(_CHECKPOINT) for x in frames
+        code.co_name == "forward" and code.co_filename.endswith(_CHECKPOINT) for code in callers
     )
     return Ending.CHECKPOINT if is_reentrant else Ending.NO_GRAD

@@ -1,4 +1,4 @@
-"""Keeps a replay from changing the run that it looks into."""
+"""Keeps a replay from changing the training run."""
 
 import warnings
 from collections import defaultdict
@@ -25,9 +25,12 @@ from pystate.monitor._tape.boundaries import without_tape
 def isolated(
     blame: BlameTracer, model_index: ModelIndex, parameters: Iterable[Tensor], may_step: Any = None
 ) -> Iterator[None]:
-    """Whatever runs inside changes no weight, gradient or random state, and steps no optimizer."""
+    """Restores the weights, the gradients and the random state when the context ends.
 
-    def block(optimizer: Any, *_: Any) -> None:
+    The step of any optimizer other than `may_step` ends the body early, without an error.
+    """
+
+    def stop_at_step(optimizer: Any, *_: Any) -> None:
         if optimizer is not may_step and blame.is_active_here():
             raise StepReached
 
@@ -35,13 +38,14 @@ def isolated(
     with ExitStack() as stack:
         stack.enter_context(without_tape())
         stack.enter_context(keeping_random_state(model_index.devices()))
-        stack.enter_context(register_optimizer_step_pre_hook(block))
+        stack.enter_context(register_optimizer_step_pre_hook(stop_at_step))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # they have all been given once
-        stack.enter_context(_sparing_other_modules(blame, model_index, gradients))
+        warnings.simplefilter("ignore")  # The original step has already given them.
+        stack.enter_context(_protecting_other_modules(blame, model_index, gradients))
         stack.enter_context(eagerly())
-        stack.enter_context(without_tracers())  # A recording must not take it for an iteration.
+        # The debugger's recorder must not take the replay for an iteration.
+        stack.enter_context(without_tracers())
         blame.origin_tracker.introduce("weight", model_index.parameters().items())
         try:
             for parameter in gradients:
@@ -55,38 +59,44 @@ def isolated(
 
 
 @contextmanager
-def _sparing_other_modules(
+def _protecting_other_modules(
     blame: BlameTracer, model_index: ModelIndex, gradients: dict[Tensor, Any]
 ) -> Iterator[None]:
-    """Such as a discriminator or a loss. Their gradients are set aside with the model's."""
-    # By id, and without `modules()`, because a module that is a dataclass cannot be hashed.
+    """Protects the modules outside the model that the step calls, such as a discriminator.
+
+    Their buffers are replaced with copies. Their gradients are moved into `gradients`, from which
+    the caller restores them.
+    """
+    # A module that is a dataclass cannot be hashed, so this uses ids and avoids `modules()`.
     seen = {id(module): module for module in model_index.names}
     buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
-    def set_aside(module: nn.Module | None, *_: Any) -> None:
+    def protect(module: nn.Module | None, *_: Any) -> None:
         if module is None or id(module) in seen or not blame.is_active_here():
             return
         seen[id(module)] = module
         blame.other_modules.append(module)
-        label = f"the {{}} of a {type(module).__name__} outside the model"
-        weights = dict(module._parameters.items()).items()
-        unknown = [(key, x) for key, x in weights if x is not None and x not in gradients]
-        blame.origin_tracker.introduce(
-            "other weight", [(label.format(key), x) for key, x in unknown]
-        )
+        owner = f"a {type(module).__name__} outside the model"
+        new_weights = {
+            f"the {key} of {owner}": weight
+            for key, weight in module._parameters.items()
+            if weight is not None and weight not in gradients
+        }
+        blame.origin_tracker.introduce("other weight", new_weights.items())
         with plain_torch():
             for key, buffer in list(module._buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
                     buffers.append((module, key, buffer))
                     module._buffers[key] = buffer.detach().clone()
-            for parameter in dict(unknown).values():
+            for parameter in new_weights.values():
                 if parameter.is_leaf and parameter not in gradients:
-                    gradients[parameter], parameter.grad = parameter.grad, None
+                    gradients[parameter] = parameter.grad
+                    parameter.grad = None
         for child in module._modules.values():
-            set_aside(child)
+            protect(child)
 
     try:
-        with register_module_forward_pre_hook(set_aside):
+        with register_module_forward_pre_hook(protect):
             yield
     finally:
         for module, key, original in buffers:
@@ -95,11 +105,14 @@ def _sparing_other_modules(
 
 @contextmanager
 def with_scratch_scaler(scaler: Any) -> Iterator[None]:
+    """Lets the replay use the GradScaler, but on copies of its state."""
     if scaler is None:
         yield
         return
     state = dict(vars(scaler))
-    vars(scaler).update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+    vars(scaler).update(
+        {name: value.clone() for name, value in state.items() if isinstance(value, Tensor)}
+    )
     scaler._per_optimizer_states = defaultdict(scaler._per_optimizer_states.default_factory)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Keeps the ranks' replays from waiting for one that has failed or ended."""
+"""Keeps a rank's replay from waiting in a collective for a rank that has failed or ended."""
 
 import zlib
 
@@ -13,30 +13,33 @@ _ENDED, _FAILED = -1, -2
 
 
 class Lockstep:
-    """Before each collective, the ranks check that they have all come to one of the same kind.
+    """Checks before each collective that all ranks have reached a collective of the same name.
 
-    Without `ranks` the others take no part, so the first collective ends the replay.
+    If `ranks` is None, the other ranks are not replaying, so the first collective ends the replay.
     """
 
     def __init__(self, ranks: RankGroup | None) -> None:
         self.has_failed = False
-        """This rank's replay has raised. After `finish`: any rank's has, or has been cut short."""
-        self._ranks, self._is_over = ranks, ranks is None
+        """Whether this rank's replay has failed. After `finish`, whether any rank's has."""
+        self._ranks = ranks
+        self._is_over = ranks is None
 
     def before_collective(self, name: str) -> None:
         if self._ranks is None:
             raise CollectiveReached("it needs a collective, and the other ranks are elsewhere.")
-        if self._is_over or not self._all_say(zlib.crc32(name.encode())):
+        if self._is_over or not self._all_agree_on(zlib.crc32(name.encode())):
             self._is_over = self.has_failed = True
             raise CollectiveReached(CUT_SHORT)
 
     def finish(self) -> None:
-        """Every rank calls it, also one that has replayed nothing."""
+        """Tells the other ranks that this one is done. Call it even if nothing was replayed."""
         if not self._is_over:
-            self.has_failed |= not self._all_say(_FAILED if self.has_failed else _ENDED)
+            if not self._all_agree_on(_FAILED if self.has_failed else _ENDED):
+                self.has_failed = True
             self._is_over = True
 
-    def _all_say(self, code: int) -> bool:
+    def _all_agree_on(self, code: int) -> bool:
+        """Whether all ranks pass the same code. One all-reduce gives the maximum and minimum."""
         assert self._ranks is not None
         with torch.inference_mode(False):
             both = torch.tensor([code, -code], dtype=torch.int64, device=self._ranks.device)

@@ -1,11 +1,12 @@
 """Blames a fault in the optimizer, by running its update again on scratch tensors.
 
 The weights from before the step are gone, as copying them would slow every step. So the update runs
-on those from after it, with NaN set to 0 and inf to the largest finite value. These are stand-ins,
-so neither they nor what is computed from them is ever shown.
+on the weights from after the step, with NaN set to 0 and inf to the largest finite value. The run
+never had those values, so the report shows neither them nor anything computed from them.
 """
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,26 +28,36 @@ from pystate.monitor._replay.result import ReplayResult, describe_failure
 
 @dataclass
 class Update:
-    """One parameter's share of an optimizer step, with the values that the step has left."""
+    """One parameter's part of an optimizer step, with the values from after that step."""
 
     name: str
     weight: Tensor
     gradient: Tensor | None
     state: dict[str, Any]
     settings: dict[str, Any]
+    """The options of the parameter's group."""
     caller: Line
+    """The line that called `step`."""
     own_caller: Line = NO_LINE
+    """The nearest line in the user's own code, which differs if a library called `step`."""
     optimizer: str | None = None
-    """Its class. Format 1 has none, and holds the stand-ins in the place of the measured values."""
+    """The optimizer's class. None in format 1, whose tensors were made finite before saving."""
 
 
 def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update | None:
-    """None if another rank has made the update, or the optimizer no longer lists the parameter."""
+    """Copies what `replay_update` needs.
+
+    Returns None if another rank has made the update, or the optimizer no longer has the parameter.
+    """
 
     def copied(_: Any, value: Any) -> Any:
         return local(value).clone() if isinstance(value, Tensor) else value
 
-    groups = [one for one in optimizer.param_groups if any(x is parameter for x in one["params"])]
+    groups = [
+        group
+        for group in optimizer.param_groups
+        if any(member is parameter for member in group["params"])
+    ]
     if not groups:
         return None
     return Update(
@@ -64,14 +75,14 @@ def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update
 
 
 def replay_update(model_index: ModelIndex, optimizer: Optimizer, update: Update) -> ReplayResult:
-    mended = replace(update, weight=update.weight.nan_to_num())
+    """Finds the operation of the update that makes a non-finite value."""
+    with_finite_weight = replace(update, weight=update.weight.nan_to_num())
     try:
-        origin = _find_origin(model_index, optimizer, replace(mended, state=_mended(update.state)))
-        # If finite values make nothing of the kind, then the state has brought it along.
-        if origin is None and any(
-            nonfinite_values(x) is not None for x in tensors_in(update.state)
-        ):
-            origin = _find_origin(model_index, optimizer, mended)
+        all_finite = replace(with_finite_weight, state=_made_finite(update.state))
+        origin = _find_origin(model_index, optimizer, all_finite)
+        # If finite values give a clean update, then the state was non-finite before the step.
+        if origin is None and _first_nonfinite(tensors_in(update.state)) is not None:
+            origin = _find_origin(model_index, optimizer, with_finite_weight)
             origin = origin and _as_bad_state(origin)
     except Exception as error:
         return ReplayResult(failure=describe_failure(error))
@@ -80,31 +91,41 @@ def replay_update(model_index: ModelIndex, optimizer: Optimizer, update: Update)
     return ReplayResult(origin, target="update")
 
 
-def _mended(state: dict[str, Any]) -> Any:
-    return map_leaves(lambda _, x: x.nan_to_num() if isinstance(x, Tensor) else x, state)
+def _made_finite(state: dict[str, Any]) -> Any:
+    return map_leaves(
+        lambda _, leaf: leaf.nan_to_num() if isinstance(leaf, Tensor) else leaf, state
+    )
+
+
+def _first_nonfinite(tensors: Iterable[Tensor]) -> Tensor | None:
+    return next((tensor for tensor in tensors if nonfinite_values(tensor) is not None), None)
 
 
 def _as_bad_state(origin: Origin) -> Origin | None:
+    """The origin as a fault of the optimizer's state, or None if it does not lie in an input."""
     if origin.source is None or origin.origin_kind is not OriginKind.FAULT:
         return None
     return replace(origin, result=None, rows=None, advice=advice.BAD_STATE)
 
 
 def _describe_as_measured(origin: Origin, update: Update) -> None:
+    """Replaces the replay's operands and result with values that the real step had."""
     gradient = update.gradient
     settings = {key: update.settings.get(key) for key in ("lr", "eps", "weight_decay")}
-    numbers = [f"{key} {x:.3g}" for key, x in settings.items() if isinstance(x, (int, float))]
+    numbers = [
+        f"{key} {value:.3g}" for key, value in settings.items() if isinstance(value, (int, float))
+    ]
     origin.operands = [] if gradient is None else [f"the gradient: {describe_tensor(gradient)}"]
-    origin.operands += [", ".join(numbers)] if numbers else []
-    tensors = update.weight, *tensors_in(update.state)
-    damaged = next((one for one in tensors if nonfinite_values(one) is not None), None)
+    if numbers:
+        origin.operands.append(", ".join(numbers))
+    damaged = _first_nonfinite([update.weight, *tensors_in(update.state)])
     origin.result = without_values(origin.result) if damaged is None else describe_tensor(damaged)
     if update.optimizer is not None and gradient is not None:
         origin.advice = advice.for_state(update.name, update.state, scan(gradient).max_finite)
 
 
 def without_values(description: str | None) -> str | None:
-    """Only the dtype and the shape of a tensor's description."""
+    """Shortens a tensor's description to its dtype and its shape."""
     return description and "".join(description.partition("]")[:2])
 
 
@@ -114,7 +135,8 @@ def _find_origin(model_index: ModelIndex, optimizer: Optimizer, update: Update) 
     weight.grad = None if update.gradient is None else update.gradient.clone()
     scratch = _scratch_optimizer(optimizer, weight, update)
     state = [
-        (f"{path[0]} of {update.name}", x) for path, x in leaves(scratch.state.get(weight, {}))
+        (f"{path[0]} of {update.name}", leaf)
+        for path, leaf in leaves(scratch.state.get(weight, {}))
     ]
     blame.origin_tracker.introduce(
         "batch", [(f"the gradient of {update.name}", weight.grad), *state]
@@ -128,14 +150,17 @@ def _find_origin(model_index: ModelIndex, optimizer: Optimizer, update: Update) 
 
 
 def _scratch_optimizer(optimizer: Optimizer, weight: Tensor, update: Update) -> Optimizer:
+    """An optimizer of the same class that has only `weight`, a copy of its state, and no hooks."""
     scratch = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
-        # A scheduler puts a `step` there, and a GradScaler the other two.
+        # A scheduler sets `step` on the instance, and a GradScaler sets the other two.
         if name not in ("step", "grad_scale", "found_inf"):
             vars(scratch)[name] = OrderedDict() if name.endswith("_hooks") else value
-    state = map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, update.state)
+    state = map_leaves(
+        lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, update.state
+    )
     scratch.state = defaultdict(dict, {weight: state} if state else {})
-    # One tensor at a time, so that the operation has the name that people know.
-    single = {"foreach": False} if "foreach" in update.settings else {}
-    scratch.param_groups = [{**update.settings, **single, "params": [weight]}]
+    # Without foreach, the blamed operation has a familiar name, such as `div`.
+    no_foreach = {"foreach": False} if "foreach" in update.settings else {}
+    scratch.param_groups = [{**update.settings, **no_foreach, "params": [weight]}]
     return scratch

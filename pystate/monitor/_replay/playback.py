@@ -1,4 +1,4 @@
-"""Plays a tape under `BlameTracer`."""
+"""Runs the entries of a tape again, under a `BlameTracer`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,7 +30,11 @@ from pystate.monitor._tape.functions import Effect, traits_of
 
 
 class TapePlayer:
-    """`on_batch` gets the number of the first origin that belongs to a batch, and the batch."""
+    """Plays a tape on copies of its external values.
+
+    `on_batch` is called for each batch that the model gets, with the number of the first origin
+    that belongs to that batch, and a copy of the batch.
+    """
 
     def __init__(
         self,
@@ -42,19 +46,22 @@ class TapePlayer:
     ) -> None:
         self.losses: list[Tensor] = []
         self.inputs: list[Tensor] = []
-        """The copies that take gradients in the place of tensors from outside."""
-        self._tape, self._blame, self._on_batch = tape, blame, on_batch
-        self._own_modules, self._own_weights = (
-            set(map(id, model_index.names)),
-            set(map(id, parameters)),
-        )
-        self._kinds = {"cpu", *(device.type for device in model_index.devices())}
+        """The copies of the external tensors. They get the gradients, and the originals do not."""
+        self._tape = tape
+        self._blame = blame
+        self._on_batch = on_batch
+        self._module_ids = set(map(id, model_index.names))
+        self._parameter_ids = set(map(id, parameters))
+        self._device_types = {"cpu", *(device.type for device in model_index.devices())}
         self._values: dict[Any, Any] = {}
+        """Maps an entry to its results, and an external value or a parameter's id to its copy."""
         self._first_module: nn.Module | None = None
         self._first_origin = len(blame.origin_tracker.shadow.origins)
 
     def play(self) -> Any:
+        """Runs all entries, and returns the new value of `tape.returned`."""
         tape = self._tape
+        # A value is freed after its last reader, unless it is wanted at the end.
         last_readers = {source: entry for entry in tape.entries for source in entry.sources}
         wanted: list[Any] = [*tape.suspects, *tape.losses]
         restored(tape.returned, wanted.append)
@@ -73,19 +80,20 @@ class TapePlayer:
         return self._values_of(self._tape.suspects)
 
     def _values_of(self, results: list[EntryOutput]) -> list[Any]:
-        return [self._values.get(one.entry, {}).get(one.path) for one in results]
+        return [self._values.get(result.entry, {}).get(result.path) for result in results]
 
     def _play(self, entry: TapeEntry) -> dict[Any, Any]:
         function, blame = entry.function, self._blame
         args, kwargs = self._arguments_of(entry)
         if isinstance(function, nn.Module):
-            self._note_batch(function, args, kwargs)
+            self._report_batch(function, args, kwargs)
         elif traits_of(function).effect is Effect.DIFFERENTIATES:
-            self.losses += [one for one in tensors_in(args[0]) if one.numel() == 1]
-            self._first_module, self._first_origin = None, len(blame.origin_tracker.shadow.origins)
+            self.losses += [root for root in tensors_in(args[0]) if root.numel() == 1]
+            self._first_module = None
+            self._first_origin = len(blame.origin_tracker.shadow.origins)
         with (
             torch.set_grad_enabled(entry.grad_enabled),
-            autocast_as(self._kinds, entry.autocast),
+            autocast_as(self._device_types, entry.autocast),
             _as_it_was_called(entry),
             blame.inside(entry.module),
         ):
@@ -99,9 +107,12 @@ class TapePlayer:
                     results[path] = results[path].to(dtype)
         return results
 
-    def _note_batch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        """The first module that is called for a backward is the one that takes the batches."""
-        if self._first_module is None and id(unwrapped(module)) in self._own_modules:
+    def _report_batch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Calls `on_batch` if this module is the one that takes the batches.
+
+        That is taken to be the first of the model's modules to be called since the last backward.
+        """
+        if self._first_module is None and id(unwrapped(module)) in self._module_ids:
             self._first_module = module
         elif module is self._first_module:
             self._first_origin = len(self._blame.origin_tracker.shadow.origins)
@@ -110,20 +121,25 @@ class TapePlayer:
         self._on_batch(self._first_origin, copy_batch((args, kwargs)))
 
     def _arguments_of(self, entry: TapeEntry) -> tuple[Any, dict[str, Any]]:
-        is_new = {
-            x for x in entry.sources if isinstance(x, ExternalValue) and x not in self._values
+        def value_of(leaf: Any) -> Any:
+            return self._value_of(leaf, entry)
+
+        first_reads = {
+            source
+            for source in entry.sources
+            if isinstance(source, ExternalValue) and source not in self._values
         }
-        args = [restored(one, lambda leaf: self._value_of(leaf, entry)) for one in entry.args]
-        kwargs = {
-            name: restored(one, lambda leaf: self._value_of(leaf, entry))
-            for name, one in entry.kwargs.items()
-        }
+        args = [restored(arg, value_of) for arg in entry.args]
+        kwargs = {name: restored(arg, value_of) for name, arg in entry.kwargs.items()}
         if isinstance(entry.function, nn.Module):
-            unnamed = {id(self._values[one]) for one in is_new if one.source is None}
-            batch = [(f"the batch's {n}", x) for n, x in batch_tensors(args, kwargs)]
-            self._blame.origin_tracker.introduce(
-                "batch", [one for one in batch if id(one[1]) in unnamed]
-            )
+            # An external tensor that goes straight into a module is named as part of the batch.
+            unnamed = {id(self._values[value]) for value in first_reads if value.source is None}
+            batch = [
+                (f"the batch's {name}", tensor)
+                for name, tensor in batch_tensors(args, kwargs)
+                if id(tensor) in unnamed
+            ]
+            self._blame.origin_tracker.introduce("batch", batch)
         if entry.generator is not None:
             device, state = entry.generator
             with unobserved():
@@ -131,17 +147,19 @@ class TapePlayer:
         return args, kwargs
 
     def _value_of(self, leaf: Any, reader: TapeEntry | None) -> Any:
+        """The value to pass for a leaf of an argument. `reader` is the entry that gets it."""
         if isinstance(leaf, EntryOutput):
             if reader is not None and leaf.path not in self._values[leaf.entry]:
                 raise LookupError(f"a call has not returned {list(leaf.path)} this time")
             return self._values.get(leaf.entry, {}).get(leaf.path)
-        leaf = leaf.restored if isinstance(leaf, Uncopied) else leaf
+        if isinstance(leaf, Uncopied):
+            leaf = leaf.restored
         if isinstance(leaf, ExternalValue):
             if leaf not in self._values:
                 self._values[leaf] = self._copy_of(leaf, reader)
             return self._values[leaf]
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in self._own_weights:
-            if id(leaf) not in self._values:  # The real one must get no gradient.
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in self._parameter_ids:
+            if id(leaf) not in self._values:  # The real parameter must get no gradient.
                 with unobserved():
                     self._values[id(leaf)] = (
                         leaf.detach().clone().requires_grad_(leaf.requires_grad)
@@ -149,34 +167,40 @@ class TapePlayer:
             return self._values[id(leaf)]
         return copy_object(leaf) if reader and isinstance(reader.function, nn.Module) else leaf
 
-    def _copy_of(self, held: ExternalValue, reader: TapeEntry | None) -> Any:
-        origin_tracker, copy = self._blame.origin_tracker, copy_batch(held.values)
+    def _copy_of(self, external: ExternalValue, reader: TapeEntry | None) -> Any:
+        """Copies an external value, and gives the copy a role and a name for blame."""
+        origin_tracker = self._blame.origin_tracker
+        copy = copy_batch(external.values)
         if not isinstance(copy, Tensor):
             return copy
         with unobserved():
             known = (
-                origin_tracker.source_of(held.values) if has_memory(held.values) else ("other", "")
+                origin_tracker.source_of(external.values)
+                if has_memory(external.values)
+                else ("other", "")
             )
-            self.inputs.append(copy.requires_grad_(held.requires_grad))
-        held.source = held.source or (None if known[0] == "other" else known)
+            self.inputs.append(copy.requires_grad_(external.requires_grad))
+        if not external.source and known[0] != "other":
+            external.source = known
         line = "the step" if reader is None else f"line {reader.line[1]}"
-        role, name = held.source or ("batch", f"the data that {line} read")
+        role, name = external.source or ("batch", f"the data that {line} read")
         origin_tracker.introduce("batch" if role == "weight" else role, [(name, copy)])
-        if held.has_history:
+        if external.has_history:
             origin_tracker.mark_as_outside(copy, spare_masks=True)
         return copy
 
 
 @contextmanager
 def _as_it_was_called(entry: TapeEntry) -> Iterator[None]:
+    """Gives a module the training mode and the `forward` that it had when the entry was made."""
     with ExitStack() as stack:
         if isinstance(module := entry.function, nn.Module):
             if module.training != entry.training:
                 stack.enter_context(keeping_modes(module.modules()))
-                for one in module.modules():
-                    one.training = entry.training
-            for own in stacks_of_wrappers([module]):
-                stack.enter_context(own.replaying())
+                for submodule in module.modules():
+                    submodule.training = entry.training
+            for adapter in stacks_of_wrappers([module]):
+                stack.enter_context(adapter.replaying())
             if entry.forward is not None:
                 stack.enter_context(replaced(unwrapped(module), "forward", entry.forward))
         yield

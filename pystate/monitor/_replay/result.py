@@ -1,4 +1,4 @@
-"""What a replay comes to."""
+"""The result of replaying a step or an update."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,20 +11,21 @@ from pystate.monitor._live.step_scans import Readings
 
 @dataclass
 class ReplayResult:
-    """With neither an origin nor a failure, the replay was clean."""
+    """What a replay has found. If it has neither an origin nor a failure, the replay was clean."""
 
     origin: Origin | None = None
     failure: str | None = None
+    """Why the replay could not be completed."""
     target: str | None = None
     """The kind of damage that the origin explains."""
     readings: Readings | None = None
-    """Of the modules' outputs during the replay."""
+    """The scans of the modules' outputs during the replay."""
     recordings: Sequence[RecordedCall] = ()
-    """Those that were replayed, as they are to be saved."""
+    """The calls that were replayed, in the form in which they are to be saved."""
     batch: tuple[Any, Any] | None = None
-    """The arguments of the call in which it arose, or else of the last."""
+    """The arguments of the call in which the fault arose, or else those of the last call."""
     unsaved_step: str | None = None
-    """A sentence, if the tape has been replayed but cannot be saved."""
+    """A sentence for the report, if the tape has been replayed but cannot be saved."""
 
 
 def describe_failure(error: BaseException) -> str:

@@ -1,7 +1,7 @@
-"""Writes a tape while a step is replayed, so that an incident can be saved without the code.
+"""Records a tape while a step is replayed, so that an incident can be saved without the code.
 
-Only the model's modules will be there in another process. So the calls inside any other module
-are noted one by one, and its weights are held like a batch.
+Another process will have only the model's modules. So the calls inside any other module are
+recorded one by one, and that module's weights are saved like a batch.
 """
 
 import inspect
@@ -26,14 +26,17 @@ from pystate.monitor._tape.portable import NotPortable, to_data
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 from pystate.monitor._tape.registry import TensorRegistry
 
-# Of a larger module outside the model, such as a teacher, only the results are held.
-_LARGEST_OPENED_BYTES = 16 << 20
+# For a larger module outside the model, such as a teacher, only the results are saved.
+_MAX_INLINED_BYTES = 16 << 20
 
 
 class _CopyingRegistry(TensorRegistry):
+    """Copies each external value at once, including the parameters that are not the model's."""
+
     def __init__(self, max_bytes: float, blame: BlameTracer, originals: dict[int, Any]) -> None:
         super().__init__(max_bytes)
-        self._origin_tracker, self._originals = blame.origin_tracker, originals
+        self._origin_tracker = blame.origin_tracker
+        self._originals = originals
 
     def _keep_object(self, value: Any, entry: TapeEntry) -> Any:
         if (
@@ -41,24 +44,28 @@ class _CopyingRegistry(TensorRegistry):
             or self._origin_tracker.source_of(value)[0] == "weight"
         ):
             return value
-        held = self._hold(value.detach())
-        held.requires_grad = value.requires_grad
-        self._set(value, held)
-        entry.sources.append(held)
-        return held
+        external = self._hold(value.detach())
+        external.requires_grad = value.requires_grad
+        self._register(value, external)
+        entry.sources.append(external)
+        return external
 
     def _hold(self, value: Any) -> ExternalValue:
-        held = super()._hold(value)
+        external = super()._hold(value)
         if (source := self._origin_tracker.source_of(value))[0] != "other":
-            held.source = source
+            external.source = source
         if id(value) in self._originals:  # The incident holds the batch anyway.
-            held.values, held.is_copy = self._originals[id(value)], True
-        self._copy(held)
-        return held
+            external.values = self._originals[id(value)]
+            external.is_copy = True
+        self._copy_if_it_fits(external)
+        return external
 
 
 class Transcriber(TapeRecorder):
-    """`originals` has the saved batch's tensors, by the ids of the copies that the replay uses."""
+    """Records a tape that calls only the model's modules and torch's operations.
+
+    `originals` maps the id of each copy that the replay uses to the tensor in the saved batch.
+    """
 
     def __init__(
         self,
@@ -68,25 +75,24 @@ class Transcriber(TapeRecorder):
         originals: dict[int, Any],
     ) -> None:
         super().__init__(_CopyingRegistry(max_bytes, blame, originals))
-        self._blame, self._model_index, self._own = (
-            blame,
-            model_index,
-            set(map(id, model_index.names)),
-        )
+        self._blame = blame
+        self._model_index = model_index
+        self._module_ids = set(map(id, model_index.names))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        before, this_thread.recorder = this_thread.recorder, self
+        previous = this_thread.recorder
+        this_thread.recorder = self
         try:
             with boundaries.eager_calls:
-                self.put_on()
+                self.activate()
                 yield
         finally:
-            self.take_off()
-            this_thread.recorder = before
+            self.deactivate()
+            this_thread.recorder = previous
 
     def finish(self, returned: Any, suspects: list[Any], losses: list[Any]) -> dict[str, Any] | str:
-        """The tape as plain data, or the reason why it cannot be saved."""
+        """Returns the tape as plain data, or the reason why it cannot be saved."""
         try:
             with unobserved():
                 self.losses = list(filter(None, map(self.registry.result_for, losses)))
@@ -94,68 +100,83 @@ class Transcriber(TapeRecorder):
         except NotPortable as reason:
             return str(reason)
 
-    def opens(self, callee: Any, arguments: Any) -> bool:
+    def records_inside(self, callee: Any, arguments: Any) -> bool:
         if not isinstance(callee, nn.Module):
             return isinstance(callee, boundaries.CompiledFunction)
-        if id(callee) in self._own:
+        if id(callee) in self._module_ids:
             return wrapped_by(callee) is not None or not _runs_its_own_forward(callee)
         with torch_internals.DisableTorchFunction():
             weights = list(callee.parameters())
             inputs = [*weights, *tensors_in(arguments)]
-            nbytes = sum(one.numel() * one.element_size() for one in weights)
+            nbytes = sum(weight.numel() * weight.element_size() for weight in weights)
             return (
-                (nbytes <= _LARGEST_OPENED_BYTES and not _may_take_the_fast_path(callee))
-                or (torch.is_grad_enabled() and any(one.requires_grad for one in inputs))
-                or not self._own.isdisjoint(map(id, callee.modules()))
+                (nbytes <= _MAX_INLINED_BYTES and not _may_take_the_fast_path(callee))
+                or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs))
+                or not self._module_ids.isdisjoint(map(id, callee.modules()))
             )
 
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if isinstance(callee, nn.Module) and id(callee) not in self._own:
-            return call, None
+        if isinstance(callee, nn.Module) and id(callee) not in self._module_ids:
+            return call, None  # Without an entry, its results count as external values.
         call, entry = super().begin_call(callee, call, args, kwargs)
         if entry is not None and isinstance(callee, nn.Module) and callee.training:
             self.add_root(entry)  # It may change buffers, although no loss depends on it.
         if entry is not None and entry.forward is not None:
-            call = _noting_the_wrapper(entry, call)
+            call = _recording_casts(entry, call)
         return call, entry
 
     def _position(self) -> dict[str, Any]:
-        return dict(zip(("module", "line", "own_line"), self._blame.position(), strict=True))
+        module, line, own_line = self._blame.position()
+        return {"module": module, "line": line, "own_line": own_line}
 
 
 def _may_take_the_fast_path(module: nn.Module) -> bool:
-    """Under a function mode, torch's attention would leave it, and give other results."""
-    return any(isinstance(x, nn.MultiheadAttention) and not x.training for x in module.modules())
+    """Under a function mode, torch's attention leaves its fast path and gives other results."""
+    return any(
+        isinstance(inner, nn.MultiheadAttention) and not inner.training
+        for inner in module.modules()
+    )
 
 
 def _runs_its_own_forward(module: nn.Module) -> bool:
-    own = inspect.unwrap(type(module).forward)
-    forward = inspect.unwrap(vars(module).get("forward", own))
-    return getattr(forward, "__func__", forward) is own
+    """Whether the module's `forward` is that of its class, apart from any decorators."""
+    class_forward = inspect.unwrap(type(module).forward)
+    forward = inspect.unwrap(vars(module).get("forward", class_forward))
+    return getattr(forward, "__func__", forward) is class_forward
 
 
-def _noting_the_wrapper(entry: TapeEntry, call: Callable[..., Any]) -> Callable[..., Any]:
-    """accelerate wraps a forward in autocast, and casts its results. A new model has no wrapper."""
+def _recording_casts(entry: TapeEntry, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `call`, so that it records the autocast state and the results' dtypes in `entry`.
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    accelerate wraps a forward in autocast, and casts its results. The model in another process will
+    not have that wrapper.
+    """
+
+    def call_and_record(*args: Any, **kwargs: Any) -> Any:
         with _AutocastProbe(entry):
             result = call(*args, **kwargs)
         with unobserved():
-            entry.dtypes = [(n, x.dtype) for n, x in results_in(result) if isinstance(x, Tensor)]
+            entry.dtypes = [
+                (path, value.dtype)
+                for path, value in results_in(result)
+                if isinstance(value, Tensor)
+            ]
         return result
 
-    return noting
+    return call_and_record
 
 
 class _AutocastProbe(TorchFunctionMode):
-    """Gives the entry the autocast of its first operation."""
+    """Stores in the entry the autocast state under which the call's first operation runs."""
 
     def __init__(self, entry: TapeEntry) -> None:
         super().__init__()
         self._entry: TapeEntry | None = entry
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        autocast, result = current_autocast(), func(*args, **kwargs or {})
+        autocast = current_autocast()
+        result = func(*args, **kwargs or {})
         if self._entry is not None and isinstance(result, Tensor):
-            self._entry.autocast, self._entry = autocast, None
+            self._entry.autocast = autocast
+            self._entry = None
         return result

@@ -1,1 +1,1 @@
-"""Notes the calls that a step makes between its modules, so that all of it can be replayed."""
+"""Records the calls of torch that a step makes outside its modules, so that it can be replayed."""

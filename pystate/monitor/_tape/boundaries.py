@@ -1,8 +1,9 @@
-"""Takes the tape off inside the calls that a function mode would change.
+"""Turns the tape's function mode off inside modules, compiled functions and custom Functions.
 
-A mode turns off the fast path of TransformerEncoder, which changes its results. One that writes a
-tape would have dynamo compile again at each call. And the operations inside a custom Function do
-not show its backward. So each such call is one entry. Loading and clipping are not noted at all.
+Any function mode disables the fast path of TransformerEncoder, which changes its results. A mode
+that records a tape would make dynamo recompile at each call. And the operations inside a custom
+Function do not include its backward. So each such call is recorded as a single entry. Data loading
+and gradient clipping are not recorded at all.
 """
 
 import gc
@@ -26,21 +27,25 @@ from pystate.monitor._live.calls import (
 )
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 
+_WRAPPER_NAME = "compile_wrapper"  # This is the name of the function that torch.compile returns.
+
 
 class CompiledFunction(partial[Any]):
     """Stands for a compiled function on the tape. A replay runs it as plain Python."""
 
 
 class _SharedPatches:
-    """They are made for the first user, and undone after the last."""
+    """A context that applies patches when its first user enters, and undoes them after the last."""
 
-    def __init__(self, make: Callable[[ExitStack], None]) -> None:
-        self._make, self._undo, self._users = make, ExitStack(), 0
+    def __init__(self, patch: Callable[[ExitStack], None]) -> None:
+        self._patch = patch
+        self._undo = ExitStack()
+        self._users = 0
 
     def __enter__(self) -> None:
         self._users += 1
         if self._users == 1:
-            self._make(self._undo)
+            self._patch(self._undo)
 
     def __exit__(self, *_: object) -> None:
         self._users -= 1
@@ -50,34 +55,37 @@ class _SharedPatches:
 
 @contextmanager
 def without_tape() -> Iterator[None]:
-    recorder, this_thread.recorder = this_thread.recorder, None
-    was_on = recorder is not None and recorder.take_off()
+    """Suspends this thread's tape, if it has one."""
+    recorder = this_thread.recorder
+    this_thread.recorder = None
+    was_on = recorder is not None and recorder.deactivate()
     try:
         yield
     finally:
         this_thread.recorder = recorder
         if recorder is not None and was_on:
-            recorder.put_on()
+            recorder.activate()
 
 
 @passes_to_the_compiler
 def _as_one_entry(callee: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := this_thread.recorder) is None or not _step_aside(
-        recorder, callee, args, kwargs
-    ):
+    """Runs `call` with the mode off, and records it as a single entry for `callee`."""
+    recorder = this_thread.recorder
+    if recorder is None or not _deactivate_for_call(recorder, callee, args, kwargs):
         return call(*args, **kwargs)
     try:
         call, entry = recorder.begin_call(callee, call, args, kwargs)
         result = call(*args, **kwargs)
     finally:
-        recorder.put_on()
+        recorder.activate()
     recorder.end_call(entry, result)
     return result
 
 
 @never_compiled
-def _step_aside(recorder: TapeRecorder, callee: Any, args: Any, kwargs: Any) -> bool:
-    return not recorder.opens(callee, (args, kwargs)) and recorder.take_off()
+def _deactivate_for_call(recorder: TapeRecorder, callee: Any, args: Any, kwargs: Any) -> bool:
+    """Returns whether the mode was on and has been turned off for this call."""
+    return not recorder.records_inside(callee, (args, kwargs)) and recorder.deactivate()
 
 
 def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +100,9 @@ def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _patch_eager_calls(undo: ExitStack) -> None:
-    # This class lies below Function, so an `apply` that was bound long ago comes here too.
+    """Intercepts modules and custom Functions, and hides loading and clipping from the tape."""
+
+    # This patches a base class of Function, so it also catches an `apply` that was bound earlier.
     @passes_to_the_compiler
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         native = super(torch_internals.SingleLevelFunction, cls).apply
@@ -100,7 +110,7 @@ def _patch_eager_calls(undo: ExitStack) -> None:
 
     swap = torch.utils.swap_tensors
 
-    # Torch refuses to swap a tensor that has a weak reference, as `module.to()` may have to.
+    # `module.to()` may swap tensors, and torch refuses to swap one that has a weak reference.
     @wraps(swap)
     def forget_and_swap(t1: Any, t2: Any) -> None:
         if (recorder := this_thread.recorder) is not None:
@@ -122,31 +132,43 @@ def _patch_eager_calls(undo: ExitStack) -> None:
 
 
 def _patch_compiled_functions(undo: ExitStack) -> None:
-    """What torch.compile returns holds the function in a closure, and there we go between them."""
+    """Intercepts all compiled functions, both those that exist and those that are made later.
+
+    The wrapper that torch.compile returns holds the user's function in a closure cell. An
+    interceptor takes the function's place in that cell.
+    """
     compile_ = torch_internals.DynamoContext.__call__
-    (code,) = (x for x in compile_.__code__.co_consts if getattr(x, "co_name", 0) == _WRAPPER)
+    (code,) = (
+        const
+        for const in compile_.__code__.co_consts
+        if getattr(const, "co_name", None) == _WRAPPER_NAME
+    )
 
     def intercept(compiled: Any) -> Any:
         if type(compiled) is FunctionType and compiled.__code__ is code:
             cell = (compiled.__closure__ or ())[code.co_freevars.index("fn")]
-            if not isinstance(cell.cell_contents, _Between):
-                cell.cell_contents = _Between(cell.cell_contents)
+            if not isinstance(cell.cell_contents, _CompiledCallInterceptor):
+                cell.cell_contents = _CompiledCallInterceptor(cell.cell_contents)
         return compiled
 
     @wraps(compile_)
     def compile_and_intercept(context: Any, function: Any) -> Any:
         return intercept(compile_(context, function))
 
-    for found in gc.get_referrers(code):
-        intercept(found)
+    for referrer in gc.get_referrers(code):
+        intercept(referrer)
     undo.enter_context(replaced(torch_internals.DynamoContext, "__call__", compile_and_intercept))
 
 
-class _Between:
-    """It stays when the tape has stopped, and then passes each call on."""
+class _CompiledCallInterceptor:
+    """Records each call of a compiled function as one entry.
+
+    It stays in place after the tape has stopped, and then only passes the calls on.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._callee = function, CompiledFunction(function)
+        self._function = function
+        self._callee = CompiledFunction(function)
 
     @passes_to_the_compiler
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,13 +178,13 @@ class _Between:
 
 
 def _stop_in_a_forked_child() -> None:
-    """A loader's worker would fill its copy of the tape, and no update would ever empty it."""
+    """A DataLoader's worker would fill its copy of the tape, and no update would ever empty it."""
     if (recorder := this_thread.recorder) is not None:
-        recorder.is_stopped, this_thread.recorder = True, None
-        recorder.take_off()
+        recorder.is_stopped = True
+        this_thread.recorder = None
+        recorder.deactivate()
 
 
-_WRAPPER = "compile_wrapper"
 eager_calls = _SharedPatches(_patch_eager_calls)
 compiled_functions = _SharedPatches(_patch_compiled_functions)
 os.register_at_fork(after_in_child=_stop_in_a_forked_child)

@@ -1,4 +1,4 @@
-"""What a tape consists of: calls, whose arguments are earlier results or come from outside."""
+"""A tape and its entries: calls whose arguments are earlier results or external values."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from pystate.monitor._live.containers import Outline, stored_children
 from pystate.monitor._live.copies import Copy
 
 ResultPath = tuple[Hashable, ...]
-_MOST_VALUES_IN_A_RESULT = 2000
+_MAX_VALUES_IN_A_RESULT = 2000
 
 
 @dataclass(eq=False)
@@ -32,25 +32,28 @@ class TapeEntry:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     sources: list["TapeEntry | ExternalValue"] = field(default_factory=list)
-    """What it reads, and the latest in-place writes to that."""
+    """The producers of the call's arguments, and the latest in-place writes to those arguments."""
     line: Line = NO_LINE
     own_line: Line = NO_LINE
+    """The nearest line in the user's own code, which differs if `line` lies in a library."""
     module: str | None = None
     """The module whose code made the call, if that is known."""
     grad_enabled: bool = True
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     random: dict[str, Any] | None = None
+    """The global random state before the call, if the call may draw random numbers."""
     devices: list[torch.device] = field(default_factory=list)
-    """Those whose generators `random` covers."""
+    """The devices whose generators `random` covers."""
     generator: tuple[torch.device, Tensor] | None = None
-    """The device and the state of the generator that was passed to it."""
+    """The device and the state of the generator that was passed to the call."""
     training: bool = True
     forward: Any = None
-    """What stood in for the module's `forward`. Lightning puts `training_step` there under DDP."""
+    """A `forward` that was set on the module, as Lightning sets `training_step` under DDP."""
     dtypes: list[tuple[ResultPath, torch.dtype]] = field(default_factory=list)
-    """Of its results, if a wrapper that a replay lacks may have cast them."""
+    """The results' dtypes, if a wrapper that a replay will not have may have cast them."""
 
     def drop(self) -> None:
+        """Frees what the entry holds. It can then no longer be replayed."""
         self.function = self.random = self.generator = self.forward = None
         self.args, self.kwargs, self.sources = (), {}, []
 
@@ -68,23 +71,25 @@ class ExternalValue:
     """A tensor or an array from outside the step. A plain tensor is not copied until it must be."""
 
     source: tuple[str, str] | None = None
-    """Its role and name for blame, where they are known."""
+    """The value's role and name for blame, if they are known."""
 
     def __init__(self, value: Any) -> None:
         is_tensor = isinstance(value, Tensor)
         self.requires_grad = is_tensor and value.requires_grad
         self.has_history = is_tensor and not value.is_leaf
-        """Code that the tape cannot see has computed it, so a replay's backward ends here."""
+        """Whether code that the tape cannot see has computed it. A replay's backward ends here."""
         self.values = value.detach() if type(value) is Tensor else value
         self.is_copy = False
         self._version = version_of(value)
 
     def make_copy(self) -> None:
-        """Call it under `unobserved`."""
-        self.values, self.is_copy = Copy(self.values).restored, True
+        """Replaces the values with a copy. Call it under `unobserved`."""
+        self.values = Copy(self.values).restored
+        self.is_copy = True
 
     @property
     def is_stale(self) -> bool:
+        """Whether the tensor was changed in place before it had been copied."""
         return not self.is_copy and version_of(self.values) != self._version
 
 
@@ -98,27 +103,29 @@ class Tape:
     suspects: list[EntryOutput] = field(default_factory=list)
     """Results that were not finite when an exception was raised."""
     losses: list[EntryOutput] = field(default_factory=list)
-    """Those that were given to `check`. Each backward has its own besides."""
+    """The losses that were passed to `check`. A backward's loss is an argument of its entry."""
     dropped: int = 0
-    """So many needed entries cannot be played, as they or their inputs have been dropped."""
+    """How many needed entries cannot be played, because they or their inputs were dropped."""
     overwritten: int = 0
-    """So many cannot, as an input has been changed where the tape could not see it."""
+    """How many cannot be played, because an input was changed where the tape could not see it."""
 
     @classmethod
     def leading_to(cls, roots: Iterable[TapeEntry]) -> "Tape":
-        needed, waiting = set(), list(roots)
-        while waiting:
-            if (entry := waiting.pop()) not in needed:
+        """A tape of `roots` and all that they depend on, less the entries that cannot be played."""
+        needed = set()
+        pending = list(roots)
+        while pending:
+            if (entry := pending.pop()) not in needed:
                 needed.add(entry)
-                waiting += [one for one in entry.sources if isinstance(one, TapeEntry)]
+                pending += [source for source in entry.sources if isinstance(source, TapeEntry)]
         dropped: set[Any] = set()
         overwritten: set[Any] = set()
         entries = []
-        for entry in sorted(needed, key=lambda one: one.number):
-            held = [one for one in entry.sources if isinstance(one, ExternalValue)]
+        for entry in sorted(needed, key=lambda entry: entry.number):
+            has_stale_input = any(value.is_stale for value in _external_values_of(entry))
             if entry.function is None or not dropped.isdisjoint(entry.sources):
                 dropped.add(entry)
-            elif any(one.is_stale for one in held) or not overwritten.isdisjoint(entry.sources):
+            elif has_stale_input or not overwritten.isdisjoint(entry.sources):
                 overwritten.add(entry)
             else:
                 entries.append(entry)
@@ -126,10 +133,13 @@ class Tape:
 
     @property
     def has_gaps(self) -> bool:
-        held = (
-            one for entry in self.entries for one in entry.sources if isinstance(one, ExternalValue)
-        )
-        return bool(self.dropped or self.overwritten) or any(one.has_history for one in held)
+        """Whether a replay would miss a part of the step."""
+        inputs = (value for entry in self.entries for value in _external_values_of(entry))
+        return bool(self.dropped or self.overwritten) or any(value.has_history for value in inputs)
+
+
+def _external_values_of(entry: TapeEntry) -> list[ExternalValue]:
+    return [source for source in entry.sources if isinstance(source, ExternalValue)]
 
 
 def version_of(value: Any) -> int | None:
@@ -137,27 +147,28 @@ def version_of(value: Any) -> int | None:
 
 
 def restored(argument: Any, restore: Callable[[Any], Any]) -> Any:
-    """An entry's argument, with `restore(leaf)` for each leaf."""
+    """Rebuilds an entry's argument, with `restore(leaf)` in the place of each leaf."""
     return argument.rebuild(restore) if isinstance(argument, Outline) else restore(argument)
 
 
 def results_in(value: Any) -> Iterator[tuple[ResultPath, Any]]:
-    """The tensors that a call returns, also inside an object such as a distribution or a cache.
+    """Yields the tensors that a call returns, including those in an object such as a distribution.
 
-    Such an object is among them too, as it may be passed on whole.
+    Such an object is yielded too, since it may itself be passed to a later call.
     """
 
     def children_of(value: Any) -> Children | None:
         if isinstance(value, Tensor):
             return None
-        return list(vars(value).items()) if _is_data(value) else stored_children(value)
+        return list(vars(value).items()) if _is_plain_object(value) else stored_children(value)
 
-    for path, found, _ in islice(walk(value, children_of), _MOST_VALUES_IN_A_RESULT):
-        if isinstance(found, Tensor) or _is_data(found):
-            yield path, found
+    for path, item, _ in islice(walk(value, children_of), _MAX_VALUES_IN_A_RESULT):
+        if isinstance(item, Tensor) or _is_plain_object(item):
+            yield path, item
 
 
-def _is_data(value: Any) -> bool:
+def _is_plain_object(value: Any) -> bool:
+    """Whether this is a plain object that has attributes and allows a weak reference."""
     kind = type(value)
     if not (kind.__dictoffset__ and kind.__weakrefoffset__) or issubclass(kind, ModuleType):
         return False

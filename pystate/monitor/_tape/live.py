@@ -1,4 +1,4 @@
-"""The tape of a running loop. The watches of one thread share it."""
+"""The tape that records a running training loop. All watches in one thread share it."""
 
 import threading
 import weakref
@@ -16,35 +16,44 @@ from pystate.monitor._tape.entries import TapeEntry
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 from pystate.monitor._tape.registry import TensorRegistry
 
-_MOST_LOSSES = 256
+_MAX_LOSSES = 256
 
 
 class TapeUser(Protocol):
+    """What the tape needs from each watch that shares it."""
+
     optimizer_count: int
 
     def before_backward(self, losses: list[Tensor]) -> None: ...
 
 
 class LiveTape(TapeRecorder):
+    """A recorder that runs for as long as it has users, and drops its entries after each update."""
+
     before_call: Callable[[Any, Any], Any] | None = None
-    """It gets the callee of each call that is one entry, and may replace the call."""
+    """A hook for each single-entry call. It gets the callee and the call, and returns the call."""
 
     def __init__(self) -> None:
         super().__init__(TensorRegistry(0))
         self.users: weakref.WeakSet[TapeUser] = weakref.WeakSet()
         self._thread = threading.get_ident()
-        self._is_paused = self._roots_are_old = False
+        self._is_paused = False
+        self._roots_are_old = False
+        """Whether the roots belong to a step that has ended. The next root then replaces them."""
         self._patches = ExitStack()
         self._patches.enter_context(boundaries.eager_calls)
         self._patches.enter_context(boundaries.compiled_functions)
 
     @classmethod
     def join(cls, user: TapeUser, max_bytes: float) -> "LiveTape":
-        """This thread's tape, which is started if there is none. The largest budget counts."""
+        """Adds a user to this thread's tape, which is started if need be.
+
+        The tape's budget is the largest that any of its users has asked for.
+        """
         tape = this_thread.recorder
         if not isinstance(tape, LiveTape) or tape.is_stopped:
             tape = this_thread.recorder = cls()
-            tape.put_on()
+            tape.activate()
         tape.users.add(user)
         tape.registry.budget.limit = max(tape.registry.budget.limit, max_bytes)
         return tape
@@ -55,16 +64,17 @@ class LiveTape(TapeRecorder):
             self._stop()
 
     def pause(self) -> None:
-        """An optimizer makes thousands of calls, of which a replay needs none."""
-        self._is_paused |= self.take_off()
+        """Stops recording for an optimizer's step, whose thousands of calls no replay needs."""
+        if self.deactivate():
+            self._is_paused = True
 
     def resume(self) -> None:
         if self._is_paused and threading.get_ident() == self._thread:
             self._is_paused = False
-            self.put_on()
+            self.activate()
 
-    def opens(self, callee: Any, arguments: Any) -> bool:
-        self.resume()  # An exception in an optimizer's step has left it paused.
+    def records_inside(self, callee: Any, arguments: Any) -> bool:
+        self.resume()  # An exception in an optimizer's step may have left the tape paused.
         if not self.users:
             self._stop()
         return False
@@ -80,41 +90,46 @@ class LiveTape(TapeRecorder):
         return call, entry
 
     def add_loss(self, loss: Any) -> None:
-        """Have a replay compute it, although no backward may follow."""
+        """Makes a replay compute this loss, even if no backward follows."""
         with unobserved():
             if (result := self.registry.result_for(loss)) is not None:
-                self.losses = [*self.losses[-_MOST_LOSSES:], result]
+                self.losses = [*self.losses[-_MAX_LOSSES:], result]
 
     def note_backward(self, loss: Tensor) -> None:
-        """For a backward that a library runs in its own way, with the tape off."""
-        self._noting(self._before, Tensor.backward, (loss,), {})
+        """Records a backward that a library runs in its own way, while the tape is off."""
+        self._safely(self._before_function, Tensor.backward, (loss,), {})
 
     def add_root(self, entry: TapeEntry) -> None:
         if self._roots_are_old:
-            self.roots, self._roots_are_old = [], False
+            self.roots = []
+            self._roots_are_old = False
         super().add_root(entry)
 
     def end_step(self, *, is_update: bool) -> None:
-        """With several optimizers, one backward may serve the next update too.
+        """Drops what the finished step has recorded, unless it may still be needed.
 
-        A step without an update is judged at the next one's first call, whose entries must stay.
+        With several optimizers, one backward may serve the next update too. A step without an
+        update is judged only at the next step's first call, whose entries must stay.
         """
-        others = max(0, sum(user.optimizer_count for user in self.users) - 1)
-        self._roots_are_old, self.losses = True, []
-        if not others:
+        other_optimizers = max(0, sum(user.optimizer_count for user in self.users) - 1)
+        self._roots_are_old = True
+        self.losses = []
+        if not other_optimizers:
             self.roots = []
         if is_update:
             with unobserved():
-                self.registry.end_step(others)
+                self.registry.end_step(other_optimizers)
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
-        losses = [one for one in outputs if is_inexact(one) and one.numel() == 1]
+        losses = [output for output in outputs if is_inexact(output) and output.numel() == 1]
         for user in list(self.users):
             user.before_backward(losses)
 
     def _stop(self) -> None:
-        self.is_stopped, self.roots, self.unfinished = True, [], None
-        self.take_off()
+        self.is_stopped = True
+        self.roots = []
+        self.unfinished = None
+        self.deactivate()
         if this_thread.recorder is self:
             this_thread.recorder = None
         self._patches.close()

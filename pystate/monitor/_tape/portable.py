@@ -1,4 +1,4 @@
-"""A tape as plain data, for another process.
+"""Converts a tape to and from plain data, so that another process can replay it.
 
 A function is stored by its name, and looked up in a table of torch's tensor operations. None of
 those touches a file or calls back into Python, so a stored tape cannot run code.
@@ -21,41 +21,65 @@ from pystate.monitor._tape.entries import EntryOutput, ExternalValue, Tape, Tape
 from pystate.monitor._tape.functions import OPERATORS, VIEWING_ATTRIBUTES
 
 # These are tensor operations too, although aten has none of that name.
-_ALSO = {
-    *(f"__{side}{name}__" for name in OPERATORS for side in ("", "r", "i")),
-    *("__getitem__", "__setitem__", "__neg__", "__abs__", "__invert__", "backward"),
-    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "cpu", "cuda", "type"),
-    *("float", "double", "half", "bfloat16", "long", "int", "short", "byte", "bool"),
+# fmt: off
+_ALSO_ALLOWED = {
+    *(f"__{prefix}{name}__" for name in OPERATORS for prefix in ("", "r", "i")),
+    "__getitem__", "__setitem__", "__neg__", "__abs__", "__invert__", "backward",
+    "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "cpu", "cuda", "type",
+    "float", "double", "half", "bfloat16", "long", "int", "short", "byte", "bool",
 }
-_NEVER = {"from_file", "save", "set_", "resize_", "resize_as_", "record_stream"}
-_SETTINGS = "line", "own_line", "module", "grad_enabled", "autocast", "random", "training", "dtypes"
+# fmt: on
+# aten has these, but they touch files, storages or streams, so a stored tape must not call them.
+_FORBIDDEN = {"from_file", "save", "set_", "resize_", "resize_as_", "record_stream"}
+# These fields of an entry are stored as they are.
+_PLAIN_FIELDS = (
+    "line",
+    "own_line",
+    "module",
+    "grad_enabled",
+    "autocast",
+    "random",
+    "training",
+    "dtypes",
+)
 
 
 class NotPortable(Exception):
-    """The message completes the sentence "The step could not be saved, because it ..."."""
+    """Raised for a tape that cannot be stored.
+
+    The message completes the sentence "The step could not be saved, because it ...".
+    """
 
 
 def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
+    """Encodes a tape, with names in the place of functions, modules and parameters."""
+    if tape.dropped:
+        raise NotPortable("does not fit max_replay_bytes")
     if tape.has_gaps:
-        overfull = "does not fit max_replay_bytes"
-        raise NotPortable(overfull if tape.dropped else "runs code that a tape cannot see")
-    modules = {id(one): model_index.plain_name(name) for one, name in model_index.names.items()}
+        raise NotPortable("runs code that a tape cannot see")
+    modules = {
+        id(module): model_index.plain_name(name) for module, name in model_index.names.items()
+    }
     parameters = {
-        id(one): model_index.plain_name(name) for name, one in model_index.parameters().items()
+        id(parameter): model_index.plain_name(name)
+        for name, parameter in model_index.parameters().items()
     }
     is_on_cpu = all(device.type == "cpu" for device in model_index.devices())
-    held: dict[ExternalValue, int] = {}
+    external_indices: dict[ExternalValue, int] = {}
 
     def encode_leaf(leaf: Any) -> Any:
         if isinstance(leaf, EntryOutput):
             return Reference(("result", leaf.entry.number, leaf.path))
         if isinstance(leaf, ExternalValue):
-            return Reference(("held", held.setdefault(leaf, len(held))))
+            return Reference(("held", external_indices.setdefault(leaf, len(external_indices))))
         if id(leaf) in parameters:
             return Reference(("parameter", parameters[id(leaf)]))
         if not is_storable(leaf):
             raise NotPortable(f"passes on a {type(leaf).__name__}")
         return leaf
+
+    def encode_returned(leaf: Any) -> Any:
+        return encode_leaf(leaf) if isinstance(leaf, (EntryOutput, ExternalValue, float)) else None
 
     def encode(entry: TapeEntry) -> dict[str, Any]:
         is_module = id(entry.function) in modules
@@ -63,75 +87,81 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
             "number": entry.number,
             "function": modules[id(entry.function)] if is_module else _name_of(entry.function),
             "is_module": is_module,
-            "args": [restored(one, encode_leaf) for one in entry.args],
-            "kwargs": {name: restored(one, encode_leaf) for name, one in entry.kwargs.items()},
+            "args": [restored(arg, encode_leaf) for arg in entry.args],
+            "kwargs": {name: restored(arg, encode_leaf) for name, arg in entry.kwargs.items()},
             "generator": entry.generator,
-            **{name: getattr(entry, name) for name in _SETTINGS},
+            **{name: getattr(entry, name) for name in _PLAIN_FIELDS},
         }
 
     data = {
         "entries": list(map(encode, tape.entries)),
-        "returned": restored(tape.returned, lambda x: encode_leaf(x) if _is_made(x) else None),
+        "returned": restored(tape.returned, encode_returned),
         "suspects": list(map(encode_leaf, tape.suspects)),
         "losses": list(map(encode_leaf, tape.losses)),
     }
     data["held"] = [
         {
-            "values": one.values,
-            "requires_grad": one.requires_grad,
-            "source": one.source,
-            "stays_on_cpu": getattr(one.values, "is_cpu", True) and not is_on_cpu,
+            "values": external.values,
+            "requires_grad": external.requires_grad,
+            "source": external.source,
+            "stays_on_cpu": getattr(external.values, "is_cpu", True) and not is_on_cpu,
         }
-        for one in held
+        for external in external_indices
     ]
     return data
 
 
 def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.device) -> Tape:
-    """For a model that lies on `device`."""
-    modules = {model_index.plain_name(name): one for one, name in model_index.names.items()}
+    """Decodes the result of `to_data`, for a model that lies on `device`."""
+    modules = {model_index.plain_name(name): module for module, name in model_index.names.items()}
     parameters = {
-        model_index.plain_name(name): one for name, one in model_index.parameters().items()
+        model_index.plain_name(name): parameter
+        for name, parameter in model_index.parameters().items()
     }
     entries: dict[int, TapeEntry] = {}
-    held = []
+    externals = []
     for stored in data["held"]:
-        held.append(
-            ExternalValue(copy_batch(stored["values"], None if stored["stays_on_cpu"] else device))
-        )
-        held[-1].requires_grad, held[-1].source = stored["requires_grad"], stored["source"]
+        values = copy_batch(stored["values"], None if stored["stays_on_cpu"] else device)
+        external = ExternalValue(values)
+        external.requires_grad = stored["requires_grad"]
+        external.source = stored["source"]
+        externals.append(external)
 
     def decode(value: Any, sources: list[Any]) -> Outline:
+        """Decodes an argument, and appends the values that it reads to `sources`."""
+
         def decode_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, Reference):
                 return device if isinstance(leaf, torch.device) and leaf.type != "cpu" else leaf
             kind, key, *path = leaf.key
             if kind == "parameter":
-                return _own(parameters, key, "parameter")
-            sources.append(held[key] if kind == "held" else entries[key])
-            return held[key] if kind == "held" else EntryOutput(entries[key], *path)
+                return _look_up(parameters, key, "parameter")
+            if kind == "held":
+                sources.append(externals[key])
+                return externals[key]
+            sources.append(entries[key])
+            return EntryOutput(entries[key], *path)
 
         return Outline(value, decode_leaf)
 
     for stored in data["entries"]:
         name = stored["function"]
-        function = _own(modules, name, "module") if stored["is_module"] else _function_named(name)
-        entry = TapeEntry(stored["number"], function, **{key: stored[key] for key in _SETTINGS})
-        entry.args = tuple(decode(one, entry.sources) for one in stored["args"])
-        entry.kwargs = {key: decode(one, entry.sources) for key, one in stored["kwargs"].items()}
+        function = (
+            _look_up(modules, name, "module") if stored["is_module"] else _function_named(name)
+        )
+        entry = TapeEntry(stored["number"], function, **{key: stored[key] for key in _PLAIN_FIELDS})
+        entry.args = tuple(decode(arg, entry.sources) for arg in stored["args"])
+        entry.kwargs = {key: decode(arg, entry.sources) for key, arg in stored["kwargs"].items()}
         entry.devices = [device]
         if stored["generator"] and stored["generator"][0].type in ("cpu", device.type):
             entry.generator = stored["generator"]
         entries[entry.number] = entry
-    suspects, losses = (restored(decode(data[x], []), lambda y: y) for x in ("suspects", "losses"))
+    suspects = decode(data["suspects"], []).rebuild(lambda leaf: leaf)
+    losses = decode(data["losses"], []).rebuild(lambda leaf: leaf)
     return Tape(list(entries.values()), decode(data["returned"], []), suspects, losses)
 
 
-def _is_made(leaf: Any) -> bool:
-    return isinstance(leaf, (EntryOutput, ExternalValue, float))
-
-
-def _own(table: dict[str, Any], name: str, kind: str) -> Any:
+def _look_up(table: dict[str, Any], name: str, kind: str) -> Any:
     if name not in table:
         raise ValueError(f"This model has no {kind} {name!r}, as the saved one had.")
     return table[name]
@@ -148,22 +178,26 @@ def _function_named(name: str) -> Callable[..., Any]:
 
 def _name_of(function: Any) -> str:
     if (name := _names().get(function)) is None:
-        owner = getattr(function, "__self__", None)  # This is the class of a custom Function.
-        known = owner if isinstance(owner, type) else function
-        raise NotPortable(f"calls {getattr(known, '__name__', type(known).__name__)}")
+        # A custom Function's `apply` is reported by the name of its class.
+        owner = getattr(function, "__self__", None)
+        callee = owner if isinstance(owner, type) else function
+        raise NotPortable(f"calls {getattr(callee, '__name__', type(callee).__name__)}")
     return name
 
 
 @cache
 def _names() -> dict[Any, str]:
+    """The inverse of `_operations`. A function with several names gets the first."""
     return {function: name for name, function in reversed(_operations().items())}
 
 
 @cache
 def _operations() -> dict[str, Callable[..., Any]]:
+    """All functions that a stored tape may call, by their stored names."""
+
     def is_operation(name: str) -> bool:
-        is_in_aten = name[0] != "_" and name not in _NEVER and hasattr(torch.ops.aten, name)
-        return is_in_aten or name in _ALSO
+        is_in_aten = name[0] != "_" and name not in _FORBIDDEN and hasattr(torch.ops.aten, name)
+        return is_in_aten or name in _ALSO_ALLOWED
 
     namespaces: dict[str, Any] = {
         "torch": torch_internals.native_functions,
@@ -175,15 +209,19 @@ def _operations() -> dict[str, Callable[..., Any]]:
         "TensorBase": torch_internals.TensorBase,
     }
     table = {
-        f"{prefix}.{name}": getattr(space, name)
-        for prefix, space in namespaces.items()
-        for name in filter(is_operation, dir(space))
-        if callable(getattr(space, name))
+        f"{prefix}.{name}": getattr(namespace, name)
+        for prefix, namespace in namespaces.items()
+        for name in filter(is_operation, dir(namespace))
+        if callable(getattr(namespace, name))
     }
     for module in (nn.functional, torch.functional):
         for name, function in inspect.getmembers(module, inspect.isfunction):
-            is_own = function.__module__ in (module.__name__, "torch._jit_internal")
-            if is_own and name[0] != "_" and function in torch.overrides.get_testing_overrides():
+            is_defined_here = function.__module__ in (module.__name__, "torch._jit_internal")
+            if (
+                is_defined_here
+                and name[0] != "_"
+                and function in torch.overrides.get_testing_overrides()
+            ):
                 table[f"{module.__name__}.{name}"] = function
     table |= {f"Tensor.{name}": getattr(Tensor, name).__get__ for name in VIEWING_ATTRIBUTES}
     return table | {"autograd.grad": torch.autograd.grad, "backward": torch.autograd.backward}

@@ -1,4 +1,4 @@
-"""The function mode that writes the tape."""
+"""The function mode that records the tape."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -32,34 +32,40 @@ this_thread = _TapeThreadState()
 
 
 class TapeRecorder(TorchFunctionMode):
-    """Each function runs just as it was called. A call that cannot be noted leaves a gap."""
+    """Makes an entry for each call of a torch function, and runs the call unchanged.
+
+    A call that cannot be recorded leaves a gap in the tape, and raises no error.
+    """
 
     def __init__(self, registry: TensorRegistry) -> None:
         super().__init__()
         self.registry = registry
         self.roots: list[TapeEntry] = []
-        """The entries that count by themselves, such as each backward."""
+        """The entries that a replay needs even if nothing depends on them, such as a backward."""
         self.unfinished: TapeEntry | None = None
-        """The call that is running, or that an exception has left."""
+        """The single-entry call that is running, or that has ended with an exception."""
         self.losses: list[EntryOutput] = []
-        """Those that count although no backward may follow."""
+        """The losses that a replay must compute even if no backward follows."""
         self.is_stopped = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_compiling() or self.is_stopped or traits_of(func).effect is Effect.NONE:
             return func(*args, **kwargs)
-        entry, state = self._noting(self._before, func, args, kwargs) or (None, None)
+        entry, state = self._safely(self._before_function, func, args, kwargs) or (None, None)
         result = func(*args, **kwargs)
         if entry is not None:
-            self._noting(self._add_results, entry, result)
+            self._safely(self._add_results, entry, result)
         elif state is not None:
-            self._noting(self._after, func, args, kwargs, result, state)
+            self._safely(self._after_function, func, args, kwargs, result, state)
         return result
 
     @never_compiled
-    def take_off(self) -> bool:
-        """Returns whether it was on. Torch itself takes it off while it handles a call."""
+    def deactivate(self) -> bool:
+        """Removes this mode from torch's stack of modes, and returns whether it was there.
+
+        It is not there while it handles a call, since torch itself removes it for that time.
+        """
         modes = torch_internals.function_modes()
         is_on = any(mode is self for mode in modes)
         if is_on:
@@ -67,80 +73,97 @@ class TapeRecorder(TorchFunctionMode):
         return is_on
 
     @never_compiled
-    def put_on(self) -> None:
-        """It goes below the user's modes, which may end first. A default device stays lowest."""
+    def activate(self) -> None:
+        """Inserts this mode below the user's modes, which may exit first.
+
+        The mode of a default device stays at the bottom.
+        """
         modes = torch_internals.function_modes()
         if not self.is_stopped and not any(mode is self for mode in modes):
-            place = 1 if modes and isinstance(modes[0], torch_internals.DeviceContext) else 0
-            _set_modes(modes, [*modes[:place], self, *modes[place:]])
+            index = 1 if modes and isinstance(modes[0], torch_internals.DeviceContext) else 0
+            _set_modes(modes, [*modes[:index], self, *modes[index:]])
 
-    def opens(self, callee: Any, arguments: Any) -> bool:
-        """Whether the calls inside this one are to be noted in its place."""
+    def records_inside(self, callee: Any, arguments: Any) -> bool:
+        """Whether to record the calls inside `callee`, and not a single entry for it."""
         return False
 
     @never_compiled
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """Note a call that is one entry. Returns the function that is to make it, and the entry."""
-        self.unfinished = self._noting(self._begin_call, callee, args, kwargs)
+        """Records a call as a single entry. Returns the function to call, and the entry."""
+        self.unfinished = self._safely(self._begin_call, callee, args, kwargs)
         return call, self.unfinished
 
     @never_compiled
     def end_call(self, entry: TapeEntry | None, result: Any) -> None:
         self.unfinished = None
         if entry is not None:
-            self._noting(self._add_results, entry, result)
+            self._safely(self._add_results, entry, result)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self._noting(self.registry.forget, tensor)
+            self._safely(self.registry.forget, tensor)
 
     def add_root(self, entry: TapeEntry) -> None:
         self.roots.append(entry)
-        # A loop may run backward for ever without an update. The budget has dropped those entries.
+        # A loop may run backward forever without an update, so remove the roots that were dropped.
         if len(self.roots) > 2 and self.roots[1].function is None:
-            self.roots[:-1] = [self.roots[0], *(x for x in self.roots[1:-1] if x.function)]
+            self.roots[1:-1] = [root for root in self.roots[1:-1] if root.function]
 
     def cut(
         self, returned: Any = None, suspects: Iterable[Any] = (), *, has_raised: bool = False
     ) -> Tape:
-        """The entries that lead to the roots, to these values, and to a call that has raised."""
+        """Returns a tape of the entries that lead to the roots, the losses and the given values.
+
+        With `has_raised`, it also leads to the call that was unfinished when the exception arose.
+        """
         with unobserved():
-            last = TapeEntry(-1, None)
+            last = TapeEntry(-1, None)  # This only collects the sources of `returned`.
             kept = self.registry.keep(returned, last)
             results = list(filter(None, map(self.registry.result_for, suspects)))
             roots = [*self.roots, self.unfinished if has_raised else None, *last.sources]
-            roots += [one.entry for one in (*results, *self.losses)]
-            tape = Tape.leading_to(one for one in roots if isinstance(one, TapeEntry))
-        tape.returned, tape.suspects, tape.losses = kept, results, list(self.losses)
+            roots += [result.entry for result in (*results, *self.losses)]
+            tape = Tape.leading_to(root for root in roots if isinstance(root, TapeEntry))
+        tape.returned = kept
+        tape.suspects = results
+        tape.losses = list(self.losses)
         return tape
 
     def _position(self) -> dict[str, Any]:
+        """The fields of an entry that say where the current call is made."""
         return {"line": calling_line(), "own_line": own_calling_line()}
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
-        pass
+        """Called with the tensors that a backward is about to start from."""
 
-    def _noting(self, note: Callable[..., Any], *args: Any) -> Any:
+    def _safely(self, record: Callable[..., Any], *args: Any) -> Any:
+        """Calls `record`, hidden from other modes. Returns None if it raises or is being traced."""
         if is_traced():
             return None
         try:
-            # `unobserved` may turn autograd off, but an entry has to note how it was.
+            # `unobserved` may turn autograd off, but an entry must record the user's setting.
             grad_enabled = torch.is_grad_enabled()
             with unobserved():
                 torch.set_grad_enabled(grad_enabled)
-                return note(*args)
-        except Exception:  # A tensor of a class that we do not know must not end the run.
+                return record(*args)
+        except Exception:  # An unknown subclass of Tensor must not end the run.
             return None
 
-    def _before(self, func: Any, args: Any, kwargs: Any) -> tuple[TapeEntry | None, Any] | None:
-        """Returns the entry if it has to be made now, or else the state that `_after` needs."""
-        effect, draws = traits_of(func)
+    def _before_function(
+        self, func: Any, args: Any, kwargs: Any
+    ) -> tuple[TapeEntry | None, Any] | None:
+        """Does the recording that cannot wait until the function has run.
+
+        Returns `(entry, None)` for an in-place write, whose entry must be made first, and
+        `(None, state)` if `_after_function` is to make the entry.
+        None means that nothing is left to do.
+        """
+        effect, is_random = traits_of(func)
         if effect is Effect.REPLACES:
             for tensor in tensors_in((args, kwargs)):
                 if tensor.is_leaf:
                     self.registry.forget(tensor)
             return None
-        state = _state_now(args, kwargs, draws)
+        state = _current_state(args, kwargs, is_random)
         if effect is Effect.DIFFERENTIATES:
             self._before_backward(tensors_in(args[0]))
             self.add_root(self._new_entry(func, args, kwargs, state))
@@ -150,33 +173,40 @@ class TapeRecorder(TorchFunctionMode):
             target = args[0] if args else kwargs.get("tensor")
         if not isinstance(target, Tensor):
             return None, state
-        needs_grad = any(isinstance(one, Tensor) and one.requires_grad for one in args)
-        if not self.registry.is_worth_writing(target, needs_grad):
+        needs_grad = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        if not self.registry.should_record_write(target, needs_grad):
             self.registry.forget(target)
             return None
-        func = Tensor.requires_grad_ if func.__name__ == "__set__" else func
+        if func.__name__ == "__set__":  # The only setter that gets here is that of requires_grad.
+            func = Tensor.requires_grad_
         entry = self._new_entry(func, args, kwargs, state)
         self.registry.before_write(target)
         self.registry.after_write(target, entry)
         return entry, None
 
-    def _after(self, func: Any, args: Any, kwargs: Any, result: Any, state: Any) -> None:
-        first, effect = args[0] if args else None, traits_of(func).effect
+    def _after_function(self, func: Any, args: Any, kwargs: Any, result: Any, state: Any) -> None:
+        """Makes the entry for a call that has run, unless its results count as external values."""
+        first = args[0] if args else None
+        effect = traits_of(func).effect
         outputs = [result] if isinstance(result, Tensor) else tensors_in(result)
         if not outputs or result is first:
             return
         if not isinstance(first, Tensor):
             if effect is Effect.IMPORTS:
                 return
-            # A replay lacks the default device that may have placed it.
+            # A default device may have placed the result, and a replay will not have one.
             if not outputs[0].is_cpu and not tensors_in((args, kwargs)):
                 kwargs = {"device": outputs[0].device, **kwargs}
-        elif not outputs[0].requires_grad and self._stays_outside(effect, first, outputs[0]):
+        elif not outputs[0].requires_grad and self._stays_external(effect, first, outputs[0]):
             return
         self._add_results(self._new_entry(func, args, kwargs, state), result)
 
-    def _stays_outside(self, effect: Effect, source: Tensor, output: Tensor) -> bool:
-        """A batch stands for the data set that it was taken from, and `weight.data` for itself."""
+    def _stays_external(self, effect: Effect, source: Tensor, output: Tensor) -> bool:
+        """Whether the output should be an external value, and not the result of an entry.
+
+        That holds for a view of a parameter, such as `weight.data`, and for a batch that is taken
+        from a large data set, which the tape would otherwise have to hold.
+        """
         if isinstance(source, nn.Parameter):
             are_plain = has_memory(source) and has_memory(output)
             return are_plain and output.untyped_storage() is source.untyped_storage()
@@ -184,10 +214,10 @@ class TapeRecorder(TorchFunctionMode):
         return effect is Effect.SELECTS and is_large and self.registry.result_for(source) is None
 
     def _begin_call(self, callee: Any, args: Any, kwargs: Any) -> TapeEntry | None:
-        state = _state_now(args, kwargs, draws=True)
+        state = _current_state(args, kwargs, is_random=True)
         if isinstance(callee, nn.Module):
-            state |= {"training": callee.training}
-            state |= {"forward": vars(unwrapped(callee)).get("forward")}
+            state["training"] = callee.training
+            state["forward"] = vars(unwrapped(callee)).get("forward")
         return self._new_entry(callee, args, kwargs, state)
 
     def _new_entry(self, func: Any, args: Any, kwargs: Any, state: dict[str, Any]) -> TapeEntry:
@@ -196,27 +226,31 @@ class TapeRecorder(TorchFunctionMode):
         return self.registry.new_entry(func, args, kwargs, **state, **self._position())
 
     def _add_results(self, entry: TapeEntry, result: Any) -> None:
-        for path, value in [((), result)] if isinstance(result, Tensor) else results_in(result):
+        if isinstance(result, Tensor):
+            self.registry.add_result(result, entry, ())
+            return
+        for path, value in results_in(result):
             self.registry.add_result(value, entry, path)
 
 
-def _state_now(args: Any, kwargs: Any, draws: bool) -> dict[str, Any]:
+def _current_state(args: Any, kwargs: Any, is_random: bool) -> dict[str, Any]:
+    """The fields of an entry that hold the grad mode, autocast and random state before its call."""
     state: dict[str, Any] = {
         "grad_enabled": torch.is_grad_enabled(),
         "autocast": current_autocast(),
     }
     if isinstance(generator := kwargs.get("generator"), torch.Generator):
         state["generator"] = generator.device, generator.get_state()
-    if draws:
-        devices = {one.device for one in (*args, *kwargs.values()) if isinstance(one, Tensor)}
+    if is_random:
+        devices = {arg.device for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)}
         if torch.cuda.is_initialized():
             devices.add(torch.device("cuda", torch.cuda.current_device()))
         state |= {"devices": list(devices), "random": get_random_state(devices)}
     return state
 
 
-def _set_modes(now: list[Any], wanted: list[Any]) -> None:
-    for _ in now:
+def _set_modes(current: list[Any], wanted: list[Any]) -> None:
+    for _ in current:
         torch_internals.pop_function_mode()
     for mode in wanted:
         torch_internals.push_function_mode(mode)

@@ -1,4 +1,4 @@
-"""Knows which entry made each live tensor, and holds the others within a budget."""
+"""Tracks which entry produced each live tensor, and holds external values within a budget."""
 
 import sys
 import weakref
@@ -28,7 +28,7 @@ _BYTES_OF_A_RANDOM_STATE = 36 << 10
 
 
 class _Slot(weakref.ref):  # type: ignore[type-arg]
-    """It refers to a tensor weakly, so that no activation is kept alive."""
+    """Links a tensor to its stand-in. The link is weak, so that no activation is kept alive."""
 
     __slots__ = "key", "stand_in", "version"
     key: int
@@ -37,23 +37,30 @@ class _Slot(weakref.ref):  # type: ignore[type-arg]
 
 
 class TensorRegistry:
-    """Call its methods under `unobserved`."""
+    """Creates entries, with an `EntryOutput` or an `ExternalValue` standing in for each tensor.
 
-    _is_exiting = staticmethod(sys.is_finalizing)  # By then, this file's globals may be gone.
+    Call its methods under `unobserved`.
+    """
+
+    # This is bound here because the module's globals may be gone when the interpreter exits.
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __init__(self, max_bytes: float) -> None:
         self.budget = Budget(max_bytes, self._drop_oldest)
         self._numbers = count()
         self._entries: weakref.WeakValueDictionary[int, TapeEntry] = weakref.WeakValueDictionary()
-        self._oldest = self._first_of_step = 0
-        self._earlier_steps: deque[int] = deque()
+        self._oldest = 0
+        """All entries with a lower number have been dropped."""
+        self._step_starts: deque[int] = deque()
+        """The entry number at which each of the latest steps began."""
         self._slots: dict[int, _Slot] = {}
+        """The slot of each known tensor or object, by its id."""
         self._known_objects: weakref.WeakSet[Uncopied] = weakref.WeakSet()
         self._uncharged: deque[weakref.ref[Uncopied]] = deque()
         self._forget_storages()
 
-    def new_entry(self, function: Any, args: Any, kwargs: Any, **facts: Any) -> TapeEntry:
-        entry = TapeEntry(next(self._numbers), function, **facts)
+    def new_entry(self, function: Any, args: Any, kwargs: Any, **fields: Any) -> TapeEntry:
+        entry = TapeEntry(next(self._numbers), function, **fields)
         entry.args = tuple([self.keep(value, entry) for value in args])
         entry.kwargs = {name: self.keep(value, entry) for name, value in kwargs.items()}
         self._entries[entry.number] = entry
@@ -63,7 +70,7 @@ class TensorRegistry:
         return entry
 
     def keep(self, value: Any, entry: TapeEntry) -> Any:
-        """What stands for one of the entry's arguments."""
+        """Returns the form in which `entry` stores this argument, and adds to `entry.sources`."""
         if type(value) in _PLAIN:
             return value
         if isinstance(value, Tensor):
@@ -72,20 +79,24 @@ class TensorRegistry:
 
     def add_result(self, value: Any, entry: TapeEntry, path: ResultPath) -> None:
         if not isinstance(value, nn.Parameter):
-            self._set(value, EntryOutput(entry, path))
+            self._register(value, EntryOutput(entry, path))
 
     def result_for(self, value: Any) -> EntryOutput | None:
-        found = self._stand_in(value)
-        return found if isinstance(found, EntryOutput) else None
+        """The entry's output that this value is, or None if the tape has not seen it computed."""
+        stand_in = self._stand_in(value)
+        return stand_in if isinstance(stand_in, EntryOutput) else None
 
     def forget(self, tensor: Tensor) -> None:
-        """From now on it counts as having come from outside."""
+        """Makes the tensor count as an external value from now on."""
         self._slots.pop(id(tensor), None)
         if self._writes and has_memory(tensor):
             self._writes.pop(tensor.untyped_storage(), None)
 
-    def is_worth_writing(self, target: Tensor, needs_grad: bool) -> bool:
-        """To replay a write to memory from outside takes a copy. That is too dear for an EMA."""
+    def should_record_write(self, target: Tensor, needs_grad: bool) -> bool:
+        """Whether an in-place write to `target` is worth an entry.
+
+        Replaying a write to external memory takes a copy, which costs too much for an EMA's update.
+        """
         if isinstance(target, nn.Parameter) or not is_copied(target):
             return False
         is_held = has_memory(target) and bool(self._holders.get(target.untyped_storage()))
@@ -95,24 +106,27 @@ class TensorRegistry:
         return is_small or (torch.is_grad_enabled() and (is_held or needs_grad))
 
     def before_write(self, target: Tensor) -> None:
-        """What is held of its memory has to be copied now."""
+        """Copies the external values that share the target's memory, before that changes."""
         if has_memory(target):
-            for held in list(self._holders.get(target.untyped_storage(), ())):
-                self._copy(held)
+            for external in list(self._holders.get(target.untyped_storage(), ())):
+                self._copy_if_it_fits(external)
 
     def after_write(self, target: Tensor, entry: TapeEntry) -> None:
         if has_memory(target):
             self._writes[target.untyped_storage()] = entry
 
     def end_step(self, steps_kept: int) -> None:
-        """A generator's forward may come before the discriminator's update, and its loss after."""
-        self._first_of_step = next(self._numbers)
-        self._earlier_steps.append(self._first_of_step)
-        while len(self._earlier_steps) > steps_kept + 1:
-            self._earlier_steps.popleft()
-        if len(self._earlier_steps) > steps_kept:
-            first = self._earlier_steps[0]
-            for entry in [one for one in self._entries.values() if one.number < first]:
+        """Drops the entries of all but the last `steps_kept` steps.
+
+        A GAN needs an earlier step: its generator's forward may come before the discriminator's
+        update, and the generator's loss after it.
+        """
+        self._step_starts.append(next(self._numbers))
+        while len(self._step_starts) > steps_kept + 1:
+            self._step_starts.popleft()
+        if len(self._step_starts) > steps_kept:
+            first = self._step_starts[0]
+            for entry in [old for old in self._entries.values() if old.number < first]:
                 entry.drop()
             self._oldest = max(self._oldest, first)
         self._slots = {
@@ -126,21 +140,27 @@ class TensorRegistry:
 
     def _forget_storages(self) -> None:
         self._writes: weakref.WeakKeyDictionary[Any, TapeEntry] = weakref.WeakKeyDictionary()
+        """Maps a storage to the entry that last wrote to it."""
         self._holders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Maps a storage to the external values that were held without a copy of it."""
 
     def _keep_leaf(self, value: Any, entry: TapeEntry) -> Any:
-        found = self._stand_in(value)
-        if found is None and not is_copied(value):
+        stand_in = self._stand_in(value)
+        if stand_in is None and not is_copied(value):
             return self._keep_object(value, entry)
-        if found is None:
-            found = self._hold(value)
+        if stand_in is None:
+            stand_in = self._hold(value)
         elif (write := self._latest_write(value)) is not None:
             entry.sources.append(write)
-        entry.sources.append(found.entry if isinstance(found, EntryOutput) else found)
-        return found
+        entry.sources.append(stand_in.entry if isinstance(stand_in, EntryOutput) else stand_in)
+        return stand_in
 
     def _keep_object(self, value: Any, entry: TapeEntry) -> Any:
-        """It costs memory once the user has let go of it. A loop has, after a few more like it."""
+        """Holds an object that cannot be copied.
+
+        It costs memory only once the user has released it, so it is charged two objects later. By
+        then, a loop has released it.
+        """
         kept = value if type(value) in _PLAIN else Uncopied.holding(value)
         if kept is not value and kept not in self._known_objects:
             self._known_objects.add(kept)
@@ -150,29 +170,31 @@ class TensorRegistry:
         return kept
 
     def _hold(self, value: Any) -> ExternalValue:
-        held = ExternalValue(value)
-        # NumPy's memory cannot be resized, and a write to it would leave no sign.
+        """Makes an external value. It is copied now only if a write to it could be missed."""
+        external = ExternalValue(value)
+        # A storage that cannot be resized may be NumPy's, whose writes do not change the version.
         if type(value) is Tensor and has_memory(value) and value.untyped_storage().resizable():
-            self._holders.setdefault(value.untyped_storage(), weakref.WeakSet()).add(held)
+            self._holders.setdefault(value.untyped_storage(), weakref.WeakSet()).add(external)
         elif type(value) is not Tensor or has_memory(value):
-            self._copy(held)
+            self._copy_if_it_fits(external)
         if isinstance(value, Tensor):
-            self._set(value, held)
-        return held
+            self._register(value, external)
+        return external
 
-    def _copy(self, held: ExternalValue) -> None:
-        nbytes = bytes_to_copy(held.values)
-        if not (held.is_copy or held.is_stale) and self.budget.make_room(nbytes):
-            held.make_copy()
-            self.budget.charge(held, nbytes)
+    def _copy_if_it_fits(self, external: ExternalValue) -> None:
+        nbytes = bytes_to_copy(external.values)
+        if not (external.is_copy or external.is_stale) and self.budget.make_room(nbytes):
+            external.make_copy()
+            self.budget.charge(external, nbytes)
 
     def _stand_in(self, value: Any) -> EntryOutput | ExternalValue | None:
+        """The value's stand-in. None if it has none, or that was dropped or is out of date."""
         slot = self._slots.get(id(value))
         if slot is None or slot() is not value:
             return None
         write = self._latest_write(value)
-        maker = write or getattr(slot.stand_in, "entry", None)
-        if maker is not None and maker.function is None:
+        producer = write or getattr(slot.stand_in, "entry", None)
+        if producer is not None and producer.function is None:
             return None
         return slot.stand_in if write or slot.version == version_of(value) else None
 
@@ -181,21 +203,24 @@ class TensorRegistry:
             return self._writes.get(value.untyped_storage())
         return None
 
-    def _set(self, value: Any, stand_in: EntryOutput | ExternalValue) -> None:
-        slot = self._slots[id(value)] = _Slot(value, self._after_death)
-        slot.key, slot.stand_in, slot.version = id(value), stand_in, version_of(value)
+    def _register(self, value: Any, stand_in: EntryOutput | ExternalValue) -> None:
+        slot = self._slots[id(value)] = _Slot(value, self._on_release)
+        slot.key = id(value)
+        slot.stand_in = stand_in
+        slot.version = version_of(value)
 
-    def _after_death(self, slot: _Slot) -> None:
-        """What is held without a copy costs memory only once the user has let go of it."""
+    def _on_release(self, slot: _Slot) -> None:
+        """Removes a dead tensor's slot. Memory that only the tape still holds is charged now."""
         if self._is_exiting():
             return
         if self._slots.get(slot.key) is slot:
             del self._slots[slot.key]
-        if isinstance(held := slot.stand_in, ExternalValue) and not held.is_copy:
+        if isinstance(external := slot.stand_in, ExternalValue) and not external.is_copy:
             with torch_internals.DisableTorchFunction():
-                self.budget.charge(held, bytes_to_copy(held.values))
+                self.budget.charge(external, bytes_to_copy(external.values))
 
     def _drop_oldest(self) -> bool:
+        """Drops the oldest entry, and returns whether there was one."""
         for number in range(self._oldest, next(self._numbers)):
             if (entry := self._entries.pop(number, None)) is not None:
                 self._oldest = number + 1
