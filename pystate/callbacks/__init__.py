@@ -1,4 +1,4 @@
-"""transformers' callback protocol and evaluation types, without transformers."""
+"""The callback protocol and evaluation types of transformers, without needing transformers."""
 
 from pystate.callbacks._handler import CallbackHandler, TrainerCallback
 from pystate.callbacks._state import TrainerControl, TrainerState
