@@ -1,4 +1,8 @@
-"""A training loop that is a tree of small handlers. The names are torch_lib's."""
+"""A training loop built as a tree of small handlers, with the interface of torch_lib.
+
+Start with `Proxy`, which trains, evaluates and predicts. Extend it with a `Callback` or a `Metric`,
+or change the loop itself with a `Handler`.
+"""
 
 from pystate._common.version import __version__ as __version__
 from pystate.trainer._callbacks.checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""Optimizers and schedules by name."""
+"""Looks up torch's optimizer and schedule classes by name, and constructs them."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch.optim import lr_scheduler
 
 from pystate.trainer._torch_lib.registry import unknown_name
 
-_SHORT = {"ada": "adagrad", "lambda": "lambdalr", "step": "steplr", "cyclic": "cycliclr"}
-_SHORT |= {"multi_step": "multisteplr", "exponential": "exponentiallr"}
+_ALIASES = {"ada": "adagrad", "lambda": "lambdalr", "step": "steplr", "cyclic": "cycliclr"}
+_ALIASES |= {"multi_step": "multisteplr", "exponential": "exponentiallr"}
 
 
 def optimizer_class(name: str) -> Any:
@@ -20,13 +20,14 @@ def schedule_class(name: str) -> Any:
 
 
 def default_lr(kind: type) -> float:
-    """LBFGS scales its steps itself, so its rate is no ordinary one."""
+    """The rate for an optimizer class. LBFGS scales its steps itself, so its default is 1."""
     return 1.0 if issubclass(kind, optim.LBFGS) else 1e-4
 
 
-def construct(kind: Any, first: Any, options: dict[str, Any], argument: str) -> Any:
+def construct(kind: Any, target: Any, options: dict[str, Any], argument: str) -> Any:
+    """Call `kind(target, **options)`. If that is rejected, the error names `argument`."""
     try:
-        return kind(first, **options)
+        return kind(target, **options)
     except TypeError as error:
         raise ValueError(
             f"{kind.__name__} cannot be made with {argument}={options}: {error}."
@@ -35,11 +36,11 @@ def construct(kind: Any, first: Any, options: dict[str, Any], argument: str) -> 
 
 def _look_up(what: str, name: str, module: Any, base: type) -> Any:
     known = {
-        own.lower(): kind
-        for own, kind in vars(module).items()
-        if isinstance(kind, type) and issubclass(kind, base) and kind is not base and own[0] != "_"
+        key.lower(): kind
+        for key, kind in vars(module).items()
+        if isinstance(kind, type) and issubclass(kind, base) and kind is not base and key[0] != "_"
     }
-    known |= {short: known[full] for short, full in _SHORT.items() if full in known}
+    known |= {short: known[full] for short, full in _ALIASES.items() if full in known}
     if name.lower() not in known:
         raise ValueError(unknown_name(what, name, known))
     return known[name.lower()]

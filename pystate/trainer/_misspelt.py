@@ -1,4 +1,7 @@
-"""A Proxy's unset names read as NOTHING, so calling a wrong method would do nothing at all."""
+"""Turns a call of a misspelt Proxy method into an error.
+
+An unset attribute of a Proxy reads as NOTHING, so such a call would otherwise do nothing.
+"""
 
 import difflib
 from functools import lru_cache
@@ -10,15 +13,15 @@ _IN_OTHER_TRAINERS = {"fit": "train", "compile": "build"}
 _IN_OTHER_TRAINERS |= dict.fromkeys(["test", "validate", "evaluate"], "eval")
 
 
-class NoMethod(Nothing):
-    """It is like NOTHING until it is called."""
+class MisspeltMethod(Nothing):
+    """Behaves like NOTHING, except that calling it raises an AttributeError."""
 
     __slots__ = ("_message",)
 
-    def __new__(cls, message: str) -> "NoMethod":
-        made = object.__new__(cls)
-        object.__setattr__(made, "_message", message)
-        return made
+    def __new__(cls, message: str) -> "MisspeltMethod":
+        instance = object.__new__(cls)
+        object.__setattr__(instance, "_message", message)
+        return instance
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise AttributeError(self._message)
@@ -26,10 +29,13 @@ class NoMethod(Nothing):
 
 @lru_cache(maxsize=1024)
 def value_of_unset(kind: type, name: str) -> Any:
-    methods = [one for one in dir(kind) if one[0] != "_" and callable(getattr(kind, one))]
-    swapped = [one for one in methods if sorted(one) == sorted(name)]
-    near = swapped or difflib.get_close_matches(name.lower(), methods, 1, cutoff=0.8)
-    meant = _IN_OTHER_TRAINERS.get(name.lower(), near[0] if near else None)
-    if meant is None:
+    """What an unset attribute reads as: NOTHING, unless its name resembles that of a method."""
+    methods = [
+        method for method in dir(kind) if method[0] != "_" and callable(getattr(kind, method))
+    ]
+    anagrams = [method for method in methods if sorted(method) == sorted(name)]
+    similar = anagrams or difflib.get_close_matches(name.lower(), methods, 1, cutoff=0.8)
+    intended = _IN_OTHER_TRAINERS.get(name.lower(), similar[0] if similar else None)
+    if intended is None:
         return NOTHING
-    return NoMethod(f"{kind.__name__} has no method {name!r}. Call {meant!r}.")
+    return MisspeltMethod(f"{kind.__name__} has no method {name!r}. Call {intended!r}.")

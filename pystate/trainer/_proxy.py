@@ -1,3 +1,5 @@
+"""`Proxy`, the entry point of the trainer."""
+
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -29,23 +31,49 @@ Split = bool | Literal["already"]
 
 
 class Proxy(Builder):
-    """Trains a model. It is also the `ctx` that handlers and callbacks get.
+    """Trains and evaluates a model, in one process or under torchrun.
 
-    The device is by default the model's own; among several ranks, this rank's.
+    Call `build` to set the loss and the optimizer, and then `train`, `eval` or `predict`. The proxy
+    is also the `ctx` that handlers and callbacks receive: see `Context` for its fields.
+
+    Args:
+        model: The module to train. It is moved to the device in place.
+        device: Where to run. None means the model's own device. With several ranks, this rank's
+            device is used for a model on the CPU, and for a `device` of the ranks' type that has no
+            index.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+
+    Example:
+        >>> import torch
+        >>> from pystate.trainer import Proxy
+        >>> batches = [(torch.ones(4, 2), torch.zeros(4, 1))] * 3
+        >>> proxy = Proxy(torch.nn.Linear(2, 1))
+        >>> proxy = proxy.build(loss=torch.nn.MSELoss(), optimizer="sgd", lr=0.1)
+        >>> proxy.train(batches, total_epochs=2, eval_dataset=batches)
+        [{'loss': ..., 'val_loss': ...}, {'loss': ..., 'val_loss': ...}]
+        >>> proxy.predict(batches).shape
+        torch.Size([12, 1])
     """
 
     def __init__(self, model: nn.Module, device: Any = None) -> None:
         super().__init__()
         check_model(model, "Proxy")
         state = PartialState()
-        own = util.get_device(model) or torch.device("cpu")
-        chosen = own if device is None else torch.device(device)
-        unspecific = chosen.type == state.device.type if device is not None else own.type == "cpu"
-        if state.num_processes > 1 and unspecific and chosen.index is None:
+        model_device = util.get_device(model) or torch.device("cpu")
+        if device is None:
+            chosen = model_device
+            follows_rank = chosen.type == "cpu"
+        else:
+            chosen = torch.device(device)
+            follows_rank = chosen.type == state.device.type
+        if state.num_processes > 1 and follows_rank and chosen.index is None:
             chosen = state.device
-        self.device = torch.empty(0, device=chosen).device  # with its index
-        # Without a device, a model that is spread over several stays so.
-        self.model = model if device is None and self.device == own else model.to(self.device)
+        self.device = torch.empty(0, device=chosen).device  # This fills in the device's index.
+        # Unless a device is given, a model that is spread over several devices is not moved.
+        stays = device is None and self.device == model_device
+        self.model = model if stays else model.to(self.device)
         self.build_train().build_eval().build_predict()
 
     if not TYPE_CHECKING:
@@ -70,19 +98,41 @@ class Proxy(Builder):
         split_data: Split = True,
         log_every: int | None = None,
     ) -> list[dict[str, float]]:
-        """Train, and return each epoch's results. Steps are those of the optimizer.
+        """Train the model, and validate it after each epoch.
+
+        A step always means one optimizer step. Each call counts its epochs and steps from 0, unless
+        it resumes from a checkpoint.
 
         Args:
-            total_epochs: By default 1; with `max_steps`, as many as that takes.
-            eval_dataset: Validation data. As with `callbacks`, None keeps the last call's.
-            grad_acc: How many batches make one step.
-            log_option: Has no effect.
-            eval_every: Validate after this many steps too, not only after each epoch.
-            resume_from: A Checkpoint's directory, which may be empty, or one checkpoint in it.
-            watch: Run the steps under `pystate.watch`; a dict holds its options.
-            split_data: False gives every rank the same batches. "already" takes each rank's loader
-                as its share, which is assumed if it has a distributed sampler.
-            log_every: Also put a row into the history after this many steps. It has a "step".
+            train_dataset: A DataLoader, another iterable of batches, or a `DataProvider`. None
+                keeps the data of the last call.
+            total_epochs: How many epochs to run. None means 1, or as many as `max_steps` takes.
+            eval_dataset: Validation data, of the same kinds. The default is no validation, and None
+                keeps the last evaluation data.
+            callbacks: A `Callback` or a list of them. None keeps those of the last call.
+            grad_acc: How many batches are accumulated into one step. None keeps the last value.
+            log_option: Has no effect. It is accepted for compatibility with torch_lib.
+            max_steps: Stop after this many steps, if the epochs have not ended before.
+            eval_every: Also validate every this many steps.
+            resume_from: The directory of a `Checkpoint`, or one checkpoint in it. The newest intact
+                checkpoint is used. If the directory has none at all, training starts afresh.
+            watch: True runs the steps under `pystate.watch`. A dict does too, and holds its
+                options.
+            split_data: How the ranks share the data. True deals the batches out round-robin, unless
+                the loader is already split, as by a distributed sampler. "already" takes each
+                rank's loader as that rank's share. False gives every rank the same batches.
+            log_every: Also add a row to the history every this many steps, with the mean loss, the
+                learning rate and the gradient norm.
+
+        Returns:
+            The history: a dict for each epoch with "loss", "val_loss" and the metrics. The rows of
+            `log_every` lie between them, and differ by having a "step" key.
+
+        Raises:
+            TypeError: The data, a callback or a count is of the wrong type.
+            ValueError: The data, the loss or the optimizer is missing, the settings conflict, or
+                the checkpoint cannot be resumed.
+            SystemExit: A `Checkpoint` has saved after SIGTERM. The exit status is 143.
         """
         if max_steps is not None:
             whole_number(max_steps, "max_steps", 0)
@@ -107,8 +157,26 @@ class Proxy(Builder):
         *,
         split_data: Split = True,
     ) -> dict[str, float]:
-        """The loss and the metrics over a dataset, in which each sample counts once."""
-        with self._aside_from_training():
+        """Compute the loss and the metrics over a dataset, counting each sample once.
+
+        A callback may call this during training, on all ranks, without changing the training.
+
+        Args:
+            dataset: A DataLoader, another iterable of batches, or a `DataProvider`. None keeps the
+                last evaluation data.
+            callbacks: A `Callback` or a list of them. None keeps those of the last call.
+            log_option: Has no effect. It is accepted for compatibility with torch_lib.
+            split_data: How the ranks share the data, as in `train`.
+
+        Returns:
+            The metrics by name, and "loss" if there is a loss. Every rank gets the results over the
+            full dataset.
+
+        Raises:
+            TypeError: The data or a callback is of the wrong type.
+            ValueError: There is no data, or the loader is empty.
+        """
+        with self._preserving_training_state():
             proxy_status.build("eval").clear_avg_info(self, INNER_KEY)
             self._evaluate(self.run.eval, dataset, callbacks, split_data, AverageHandler())
             return named_results("loss", self.epoch.eval_loss, self.epoch.eval_metrics)
@@ -123,34 +191,65 @@ class Proxy(Builder):
         padding_index: Any = -100,
         collect: bool = True,
     ) -> Any:
-        """The outputs for all samples, padded, on the CPU. With `collect=False` it keeps none."""
+        """Run the model over a dataset, and return its outputs for all samples.
+
+        Args:
+            dataset: A DataLoader, another iterable of batches, or a `DataProvider`. None keeps the
+                last evaluation data. A DataLoader with `shuffle=True` is read in dataset order.
+            callbacks: A `Callback` or a list of them. None keeps those of the last call.
+            log_option: Has no effect. It is accepted for compatibility with torch_lib.
+            split_data: How the ranks share the data, as in `train`.
+            padding_index: The value that pads outputs whose sizes differ from batch to batch.
+            collect: False keeps no outputs, for a callback that reads `ctx.step.y_pred` itself.
+
+        Returns:
+            The concatenated outputs as CPU tensors, nested like the model's output but without a
+            loss or a key-value cache. The result is None if `collect` is False, and None with a
+            warning if the outputs cannot be concatenated.
+
+        Raises:
+            TypeError: The data or a callback is of the wrong type.
+            ValueError: There is no data, or the loader is empty.
+        """
         collector = CollectHandler(padding_index) if collect else None
-        with self._aside_from_training():
+        with self._preserving_training_state():
             self._evaluate(self.run.predict, dataset, callbacks, split_data, collector)
-        return collector and collector.outputs()
+        return None if collector is None else collector.outputs()
 
     def count_params(
         self, format: str | None = None, decimal: int = 2, log: bool = True
     ) -> int | str:
+        """Count the model's parameters, including frozen ones.
+
+        Args:
+            format: None returns an int. "K" or "M" returns text such as "1.23M".
+            decimal: The number of decimal places in that text.
+            log: Whether to also log the count to the "pystate.trainer" logger, at INFO level.
+        """
         count = util.count_params(self.model, format, decimal)
         if log:
             logger.info("The model has %s parameters.", count)
         return count
 
     def summary(self, example_input: Any = NOTHING) -> None:
-        """Print the layers and their parameter counts; given an input, their output shapes too."""
+        """Print each layer's name, type and parameter count, on the main process.
+
+        Args:
+            example_input: An input for the model. If given, the model runs on it once, in eval
+                mode, and the table also shows each layer's output shapes.
+        """
         x = to_device(example_input, self.device)
         keys = keyword_filter(self.model, x) if isinstance(x, Mapping) else None
 
         def call() -> Any:
             return self.model(x) if keys is None else self.model(**{key: x[key] for key in keys})
 
-        known = x is not NOTHING and x is not None
-        PartialState().print(describe_model(self.model, self.device, call if known else None))
+        has_input = x is not NOTHING and x is not None
+        PartialState().print(describe_model(self.model, self.device, call if has_input else None))
 
     @contextmanager
-    def _aside_from_training(self) -> Iterator[None]:
-        """A callback may evaluate or predict. The training around it does not notice."""
+    def _preserving_training_state(self) -> Iterator[None]:
+        """Restore the running training's state after a callback's `eval` or `predict`."""
         if not self._run_state.training:
             yield
             return
@@ -173,6 +272,7 @@ class Proxy(Builder):
     def _evaluate(
         self, pipeline: Any, dataset: Any, callbacks: Any, split: Split, extra: Handler | None
     ) -> None:
+        """Run an eval or predict pipeline, with `extra` inserted before its Display handler."""
         self.build_dataset(dataset, "eval").build_callbacks(callbacks)
         if self.run.eval_provider is NOTHING:
             raise ValueError("There is no data. Pass a DataLoader.")
@@ -182,6 +282,8 @@ class Proxy(Builder):
             parent, index = place_of(self, pipeline, "Iteration", "Evaluation")
             batch = parent[index]
             if extra is not None and not batch.find_all(type(extra)):
-                shown = [i for i, one in enumerate(batch) if type(one) is self.handler.Display]
-                stack.enter_context(inserted(batch, min(shown, default=len(batch)), extra))
+                displays = [
+                    i for i, child in enumerate(batch) if type(child) is self.handler.Display
+                ]
+                stack.enter_context(inserted(batch, min(displays, default=len(batch)), extra))
             run_pipeline(self, pipeline)

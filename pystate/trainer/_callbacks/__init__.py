@@ -1,1 +1,1 @@
-"""The stock callbacks, and the checkpoints that one of them writes."""
+"""The stock callbacks, and the code that saves and resumes checkpoints."""

@@ -1,4 +1,4 @@
-"""The checkpoints in a directory: their names, their indexes, and which of them are whole."""
+"""Manages the checkpoints in a directory: their names, their indexes, and their integrity."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _NAME = re.compile(r"(\d+)-step-\d+")
 
 class _Score(TypedDict):
     name: str
-    value: str  # JSON has no NaN.
+    value: str  # The float is stored as text, since JSON has no NaN.
 
 
 class _CheckpointIndex(TypedDict):
@@ -37,13 +37,16 @@ class _Start(TypedDict):
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
-    """Oldest first. They are numbered, as a new run in the same directory starts at step 0."""
-    found = [one for one in directory.glob("*-step-*") if _NAME.fullmatch(one.name)]
-    return sorted(found, key=_number)
+    """The checkpoints, oldest first.
+
+    They are sorted by serial number, since a new run in the same directory starts again at step 0.
+    """
+    folders = [path for path in directory.glob("*-step-*") if _NAME.fullmatch(path.name)]
+    return sorted(folders, key=_number)
 
 
 def remove(checkpoint: Path) -> None:
-    """Out of sight first, so that half of one is never found."""
+    """Delete a checkpoint. It is renamed first, so that a half-deleted one is never listed."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.tmp")))
 
 
@@ -63,31 +66,35 @@ def read_index(checkpoint: Path) -> dict[str, Any]:
             index = read_fields(_CheckpointIndex, read_versioned(file, FORMAT_VERSION))
             if index["ranks"] < 1:
                 raise WrongField(f"ranks is {index['ranks']}, but must be 1 or more")
-            return {"frozen_digest": None, **index}  # Format 1 has none.
+            return {"frozen_digest": None, **index}  # Format 1 has no frozen_digest.
     except FileNotFoundError:
         raise ValueError(f"{file} is missing. Copy the whole folder.") from None
 
 
-def newest_whole(source: Path) -> Path | None:
+def newest_intact(source: Path) -> Path | None:
+    """The newest undamaged checkpoint in a directory; None if it holds no checkpoint at all.
+
+    `source` may also be a single checkpoint. If every candidate is damaged, this raises.
+    """
     if source.is_file():
         raise ValueError(f"{source} is a file. Name a Checkpoint's directory, or a folder in it.")
-    named = (source / _INDEX).exists() or _NAME.fullmatch(source.name)
-    candidates = [source] if named else list_checkpoints(source)
+    is_checkpoint = (source / _INDEX).exists() or _NAME.fullmatch(source.name)
+    candidates = [source] if is_checkpoint else list_checkpoints(source)
     for folder in reversed(candidates):
         try:
             verify(folder, read_index(folder)["checksums"])
             return folder
         except NewerFormat:
-            raise  # going back would throw the newer run's steps away
+            raise  # Using an older checkpoint would discard the newer run's steps.
         except ValueError as error:
             if folder == candidates[0]:
-                raise ValueError(f"No checkpoint in {source} is whole. {error}") from None
+                raise ValueError(f"No checkpoint in {source} is intact. {error}") from None
             warnings.warn(f"Going back to an older checkpoint. {error}", stacklevel=2)
     return None
 
 
-class Verified:
-    """Remembers which files were found whole, so that each is read once until it changes."""
+class VerifiedFiles:
+    """Remembers which files passed their checksum, so that each is read once until it changes."""
 
     def __init__(self) -> None:
         self._files: set[tuple[int, ...]] = set()
@@ -95,22 +102,29 @@ class Verified:
     def add(self, folder: Path, checksums: Mapping[str, int]) -> None:
         self._files |= {_identity(folder, *item) for item in checksums.items()}
 
-    def has_whole(self, folder: Path, checksums: Mapping[str, int] | None = None) -> bool:
-        """These files of a checkpoint, or by default all."""
+    def is_intact(self, folder: Path, checksums: Mapping[str, int] | None = None) -> bool:
+        """Whether the files in `checksums` are undamaged. None checks the full checkpoint."""
         try:
             listed = read_index(folder)["checksums"] if checksums is None else checksums
-            new = {n: x for n, x in listed.items() if _identity(folder, n, x) not in self._files}
-            verify(folder, new)
+            unverified = {
+                name: checksum
+                for name, checksum in listed.items()
+                if _identity(folder, name, checksum) not in self._files
+            }
+            verify(folder, unverified)
         except NewerFormat:
-            raise  # Otherwise it would be pruned.
+            raise  # Otherwise this checkpoint would be pruned as damaged.
         except (ValueError, FileNotFoundError):
             return False
-        self.add(folder, new)
+        self.add(folder, unverified)
         return True
 
 
 def write_start(directory: Path, callbacks: dict[str, Any] | None) -> None:
-    """Until the first checkpoint, keep the state from which these callbacks have started."""
+    """Store the callbacks' initial states, for a resume that comes before the first checkpoint.
+
+    With no states, the file is deleted.
+    """
     if callbacks:
         start = {"format_version": FORMAT_VERSION, "callbacks": callbacks}
         write_text(directory / _START, json.dumps(start))
@@ -126,7 +140,7 @@ def read_start(directory: Path) -> dict[str, Any]:
 
 
 def next_name(directory: Path, steps: int) -> str:
-    """Also clears away what an interrupted save or removal has left."""
+    """The folder name for the next checkpoint. Also deletes leftovers of interrupted work."""
     for leftover in directory.glob(".*-step-*.tmp"):
         shutil.rmtree(leftover, ignore_errors=True)
     number = 1 + max(map(_number, list_checkpoints(directory)), default=0)
@@ -134,7 +148,7 @@ def next_name(directory: Path, steps: int) -> str:
 
 
 def _identity(folder: Path, name: str, checksum: int) -> tuple[int, ...]:
-    """Hard links to one file have the same."""
+    """A key that changes when the file does. Hard links to one file share it."""
     status = file_in(folder, name).stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, checksum
 

@@ -1,4 +1,4 @@
-"""Puts a run back where a checkpoint has left it."""
+"""Restores a run's state from a checkpoint."""
 
 import os
 import warnings
@@ -9,86 +9,108 @@ from typing import Any
 from pystate._common.archive import read_archive
 from pystate._common.randomness import seeded_random_state, set_random_state
 from pystate.trainer._callbacks import shards
-from pystate.trainer._callbacks.checkpoint_folder import newest_whole, read_index, read_start
+from pystate.trainer._callbacks.checkpoint_folder import newest_intact, read_index, read_start
 from pystate.trainer._callbacks.stateful import class_names, stateful_callbacks, stateful_parts
 from pystate.trainer._callbacks.weights import archive_name, load_model
 from pystate.trainer._core.context import Context
-from pystate.trainer._core.fsdp1 import whole_state_dicts
+from pystate.trainer._core.fsdp1 import full_state_dicts
 from pystate.trainer._core.run_state import OpenRow
-from pystate.trainer._data.workers import sparing_workers
+from pystate.trainer._data.workers import shielding_workers
 from pystate.trainer._handlers.gradients import parameters_of
 from pystate.trainer._handlers.position import NOT_IDENTICAL
-from pystate.trainer._handlers.results import added_up
+from pystate.trainer._handlers.results import merged_sums
 
 
 def resume(ctx: Context, source: str | os.PathLike[str]) -> None:
-    ranks, path = ctx._run_state.ranks, Path(source).absolute()
-    folder = ranks.on_main(lambda: newest_whole(path))
+    """Load the newest intact checkpoint. Without any, load only the callbacks' initial states."""
+    ranks = ctx._run_state.ranks
+    path = Path(source).absolute()
+    folder = ranks.on_main(lambda: newest_intact(path))
     if folder is None:
         _load_callbacks(ctx, ranks.on_main(lambda: read_start(path)))
     else:
-        ranks.together(lambda: _load(ctx, folder))
+        ranks.on_all(lambda: _load(ctx, folder))
 
 
 def _load(ctx: Context, folder: Path) -> None:
-    run_state, ranks, index = ctx._run_state, ctx._run_state.ranks, read_index(folder)
-    then = f"{folder} was saved with ranks={index['ranks']}, where this run has {ranks.size}."
+    run_state = ctx._run_state
+    ranks = ctx._run_state.ranks
+    index = read_index(folder)
+    rank_change = (
+        f"{folder} was saved with ranks={index['ranks']}, where this run has {ranks.size}."
+    )
     has_other_ranks = index["ranks"] != ranks.size
     if has_other_ranks and index["sharded"] and index["format_version"] == 1:
         raise ValueError(
-            f"{then} Format 1 does not say where its shards belong. Resume once with the old "
-            "number: the checkpoints of that run can go on with any."
+            f"{rank_change} Format 1 does not say where its shards belong. Resume once with the "
+            "old number of ranks: that run's checkpoints can then be resumed with any number."
         )
-    own = _read_rank(folder, index, ranks.rank % index["ranks"])
+    saved = _read_rank(folder, index, ranks.rank % index["ranks"])
     name = archive_name("training", ranks.rank, index)
     training = read_archive(folder, name, index["checksums"])
     load_model(ctx.model, folder, index, ranks.rank)
     _load_training(ctx, training, folder, index)
-    for name, buffer in ctx.model.named_buffers() if own["buffers"] else ():
-        buffer.copy_(own["buffers"].get(name, buffer))
-    _load_callbacks(ctx, own["callbacks"])
-    if has_other_ranks or own["shares"] not in (None, ranks.shares):
-        own |= _shared_out_anew(ctx, own, folder, index)
-    if has_other_ranks and ranks.rank == 0 and not own["batches_done"]:
-        warnings.warn(f"{then} {NOT_IDENTICAL}", stacklevel=2)
+    if saved["buffers"]:
+        for name, buffer in ctx.model.named_buffers():
+            buffer.copy_(saved["buffers"].get(name, buffer))
+    _load_callbacks(ctx, saved["callbacks"])
+    if has_other_ranks or saved["shares"] not in (None, ranks.shares):
+        saved |= _redistributed_state(ctx, saved, folder, index)
+    if has_other_ranks and ranks.rank == 0 and not saved["batches_done"]:
+        warnings.warn(f"{rank_change} {NOT_IDENTICAL}", stacklevel=2)
 
-    run_state.first_epoch, run_state.steps = own["epoch"], own["steps"]
-    run_state.history, run_state.open_row = own["history"], OpenRow(**own["open_row"])
-    run_state.accumulation.unit = own["unit"] if ranks.shares > 1 else 0
-    run_state.resume = own | {"folder": folder}
+    run_state.first_epoch = saved["epoch"]
+    run_state.steps = saved["steps"]
+    run_state.history = saved["history"]
+    run_state.open_row = OpenRow(**saved["open_row"])
+    run_state.accumulation.unit = saved["unit"] if ranks.shares > 1 else 0
+    run_state.resume = saved | {"folder": folder}
     validation = getattr(ctx.run.eval_provider, "dataset", None)
-    if getattr(validation, "persistent_workers", False) is True and own["epoch"] > 0:
-        with sparing_workers(validation):
-            iter(validation)  # type: ignore[arg-type]  # Only its first pass draws their seed.
-    set_random_state(own["random"], [ctx.device])
+    if getattr(validation, "persistent_workers", False) is True and saved["epoch"] > 0:
+        # Persistent workers are seeded in the first pass only. Start them before the random state
+        # is restored, so that this draw does not change it.
+        with shielding_workers(validation):
+            iter(validation)  # type: ignore[arg-type]
+    set_random_state(saved["random"], [ctx.device])
 
 
 def _read_rank(folder: Path, index: dict[str, Any], rank: int) -> dict[str, Any]:
-    own: dict[str, Any] = read_archive(folder, f"rank-{rank}", index["checksums"])
+    """One rank's saved state, with the fields that format 1 lacks filled in."""
+    state: dict[str, Any] = read_archive(folder, f"rank-{rank}", index["checksums"])
     if index["format_version"] == 1:
-        cutting = {"ranks": index["ranks"], "grad_acc": own["grad_acc"], "batches": own["batches"]}
-        own |= {
-            "cutting": cutting,
+        layout = {
+            "ranks": index["ranks"],
+            "grad_acc": state["grad_acc"],
+            "batches": state["batches"],
+        }
+        state |= {
+            "cutting": layout,
             "shares": None,
             "remainder": None,
             "open_row": {},
             "buffers": {},
         }
-    return own
+    return state
 
 
-def _shared_out_anew(
-    ctx: Context, own: dict[str, Any], folder: Path, index: dict[str, Any]
+def _redistributed_state(
+    ctx: Context, saved: dict[str, Any], folder: Path, index: dict[str, Any]
 ) -> dict[str, Any]:
-    """The running sums go to the rank with the first share. A new rank draws numbers of its own."""
+    """The changes to a rank's saved state when the number of ranks or shares has changed.
+
+    The rank with the first share takes over all the running sums, and each new rank gets its own
+    random state.
+    """
     ranks = ctx._run_state.ranks
-    olds = range(own["shares"] or 1) if ranks.share == 0 else ()
-    states = [_read_rank(folder, index, rank) for rank in olds]
-    sums = [one["means"]["TRAIN"] for one in states if "TRAIN" in one["means"]]
-    row = {key: sum(one["open_row"].get(key, 0) for one in states) for key in ("loss", "weight")}
-    changed = {"means": {"TRAIN": added_up(sums)}, "open_row": {**own["open_row"], **row}}
+    old_ranks = range(saved["shares"] or 1) if ranks.share == 0 else ()
+    states = [_read_rank(folder, index, rank) for rank in old_ranks]
+    sums = [state["means"]["TRAIN"] for state in states if "TRAIN" in state["means"]]
+    row = {
+        key: sum(state["open_row"].get(key, 0) for state in states) for key in ("loss", "weight")
+    }
+    changed = {"means": {"TRAIN": merged_sums(sums)}, "open_row": {**saved["open_row"], **row}}
     if ranks.share >= index["ranks"]:
-        seed = zlib.crc32(own["random"]["torch"].numpy().tobytes(), ranks.rank)
+        seed = zlib.crc32(saved["random"]["torch"].numpy().tobytes(), ranks.rank)
         changed["random"] = seeded_random_state(seed, [ctx.device])
     return changed
 
@@ -109,10 +131,10 @@ def _load_training(ctx: Context, saved: Any, folder: Path, index: dict[str, Any]
 
 
 def _optimizer_state(ctx: Context, saved: Any, folder: Path, index: dict[str, Any]) -> Any:
-    """With this rank's shards in it."""
+    """The saved optimizer state, sharded as this rank needs it."""
     if ctx._run_state.fsdp1_units:
-        with whole_state_dicts(ctx.model) as kind:
-            return kind.optim_state_dict_to_load(ctx.model, ctx.run.optimizer, saved)
+        with full_state_dicts(ctx.model) as fsdp_class:
+            return fsdp_class.optim_state_dict_to_load(ctx.model, ctx.run.optimizer, saved)
     parameters = dict(enumerate(parameters_of(ctx.run.optimizer)))
     if index["format_version"] == 1 and index["sharded"]:
         for number, entries in saved.get("state", {}).items():
@@ -125,7 +147,7 @@ def _optimizer_state(ctx: Context, saved: Any, folder: Path, index: dict[str, An
         is_moment = len(path) > 2 and path[0] == "state" and path[2] != "step"
         return parameters.get(path[1]) if is_moment else None
 
-    return shards.put_shards_in(saved, shards.folder_of_shards(folder, "training"), parameter_at)
+    return shards.restore_shards(saved, shards.folder_of_shards(folder, "training"), parameter_at)
 
 
 def _load_callbacks(ctx: Context, states: dict[str, Any]) -> None:

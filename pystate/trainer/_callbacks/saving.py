@@ -1,6 +1,7 @@
-"""Writes a run's whole state. docs/trainer.md describes the format."""
+"""Writes a run's full state as a checkpoint. docs/trainer.md describes the format."""
 
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from pystate._common.files import new_folder
 from pystate._common.frozen import digest_of, fingerprint, link_files
 from pystate._common.randomness import get_random_state
 from pystate.trainer._callbacks import checkpoint_folder, shards
-from pystate.trainer._callbacks.checkpoint_folder import Verified
+from pystate.trainer._callbacks.checkpoint_folder import VerifiedFiles
 from pystate.trainer._callbacks.stateful import class_names, stateful_callbacks, stateful_parts
 from pystate.trainer._callbacks.weights import weights_of
 from pystate.trainer._callbacks.writers import SaveMetrics
 from pystate.trainer._core.context import Context
-from pystate.trainer._core.fsdp1 import whole_optimizer_state
+from pystate.trainer._core.fsdp1 import full_optimizer_state
 from pystate.trainer._core.ranks import TrainerRanks
 from pystate.trainer._data.loaders import generator_states
 
@@ -25,26 +26,43 @@ Checksums = dict[str, int]
 
 
 def prepare(ctx: Context, directory: Path) -> None:
-    """A run that crashes before its first checkpoint must not repeat its rows of metrics."""
+    """Create the directory, and record how many rows each SaveMetrics starts with.
+
+    A run that crashes before its first checkpoint then does not repeat its rows when it resumes.
+    """
     directory.mkdir(parents=True, exist_ok=True)
     if ctx.global_step == 0:
-        writers = {n: x for n, x in stateful_callbacks(ctx).items() if isinstance(x, SaveMetrics)}
-        checkpoint_folder.write_start(directory, {n: x.state_dict() for n, x in writers.items()})
+        writers = {
+            name: callback
+            for name, callback in stateful_callbacks(ctx).items()
+            if isinstance(callback, SaveMetrics)
+        }
+        checkpoint_folder.write_start(
+            directory, {name: callback.state_dict() for name, callback in writers.items()}
+        )
 
 
-def save(ctx: Context, directory: Path, at_epoch_end: bool, score: Any, verified: Verified) -> None:
-    """Every rank calls this. The folder gets its name only when all have written their files."""
-    ranks, sharded = ctx._run_state.ranks, has_dtensors(ctx.model)
+def save(
+    ctx: Context, directory: Path, at_epoch_end: bool, score: Any, verified: VerifiedFiles
+) -> None:
+    """Write a checkpoint. Every rank must call this.
+
+    The folder gets its final name only when all ranks have written their files.
+    """
+    ranks = ctx._run_state.ranks
+    sharded = has_dtensors(ctx.model)
     parts: dict[str, Any] = {}
 
     def collect() -> dict[str, str]:
-        if sharded or ranks.rank == 0 or ctx._run_state.fsdp1_units:  # FSDP1 gathers them.
+        # Under FSDP1, every rank takes part in gathering the state dicts.
+        if sharded or ranks.rank == 0 or ctx._run_state.fsdp1_units:
             parts["model"], parts["frozen"] = weights_of(ctx.model)
             parts["training"] = _training_state(ctx)
-        parts["rank"] = _rank_state(ctx, at_epoch_end)  # A callback may fail, so it comes last.
+        # This comes after the collectives above, since a callback's state_dict may raise.
+        parts["rank"] = _rank_state(ctx, at_epoch_end)
         return _fingerprints(parts["frozen"]) if sharded or ranks.rank == 0 else {}
 
-    fingerprints = ranks.together(collect)
+    fingerprints = ranks.on_all(collect)
     digest = digest_of(fingerprints if sharded else fingerprints[0]) if any(fingerprints) else None
     with ExitStack() as stack:
         drafts = []
@@ -63,44 +81,62 @@ def save(ctx: Context, directory: Path, at_epoch_end: bool, score: Any, verified
             checkpoint_folder.write_start(directory, None)
 
         folder, checksums = ranks.on_main(begin)
-        names = ["rank", "model", "training", *(["frozen"] if digest and not checksums else [])]
+        names = ["rank", "model", "training"]
+        if digest and not checksums:  # The frozen weights could not be hard-linked.
+            names.append("frozen")
         checksums |= _write(folder, {name: parts.get(name) for name in names}, ranks, sharded)
         ranks.on_main(finish)
 
 
 def _write(folder: Path, parts: dict[str, Any], ranks: TrainerRanks, sharded: bool) -> Checksums:
+    """Write the parts on all ranks, and return the checksums of every file."""
     files: list[Path] = []
     for name in [name for name in parts if sharded and name != "rank"]:
-        parts[name], taken = shards.take_shards_out(parts[name])
-        if ranks.total(len(taken)):
-            shards.write_shards(target := shards.folder_of_shards(folder, name), taken)
-            files += ranks.on_main(lambda: sorted(target.iterdir()))
+        parts[name], dtensors = shards.extract_shards(parts[name])
+        if ranks.total(len(dtensors)):
+            target = shards.folder_of_shards(folder, name)
+            shards.write_shards(target, dtensors)
+            files += ranks.on_main(partial(_files_in, target))
 
     def write_own() -> Checksums:
-        own = files[ranks.rank :: ranks.size]
-        checksums = {file.relative_to(folder).as_posix(): checksum_of(file) for file in own}
+        own_files = files[ranks.rank :: ranks.size]
+        checksums = {file.relative_to(folder).as_posix(): checksum_of(file) for file in own_files}
         for name, state in parts.items():
-            is_of_each_rank = sharded or name == "rank"
-            if is_of_each_rank or ranks.rank == 0:
-                archive = f"{name}-{ranks.rank}" if is_of_each_rank else name
+            is_per_rank = sharded or name == "rank"
+            if is_per_rank or ranks.rank == 0:
+                archive = f"{name}-{ranks.rank}" if is_per_rank else name
                 checksums |= write_archive(folder, archive, state, strict=True, keeps_sparse=True)
         return checksums
 
-    return {name: value for own in ranks.together(write_own) for name, value in own.items()}
+    return {name: value for of_rank in ranks.on_all(write_own) for name, value in of_rank.items()}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir())
 
 
 def _fingerprints(frozen: dict[str, Tensor]) -> dict[str, str]:
-    cuts = {name: str(x._spec) for name, x in frozen.items() if is_dtensor(x)}  # type: ignore[attr-defined]
-    return {name: fingerprint(local(x)) + cuts.get(name, "") for name, x in frozen.items()}
+    shardings = {name: str(weight._spec) for name, weight in frozen.items() if is_dtensor(weight)}  # type: ignore[attr-defined]
+    return {
+        name: fingerprint(local(weight)) + shardings.get(name, "")
+        for name, weight in frozen.items()
+    }
 
 
-def _link_frozen(folder: Path, digest: str, verified: Verified) -> Checksums:
-    """Share the files of a checkpoint beside this one, if one has these weights whole."""
+def _link_frozen(folder: Path, digest: str, verified: VerifiedFiles) -> Checksums:
+    """Hard-link the frozen weights from an earlier checkpoint that has an intact copy of them.
+
+    Returns the checksums of the linked files, which are empty if nothing was linked.
+    """
     for other in reversed(checkpoint_folder.list_checkpoints(folder.parent)):
         with suppress(ValueError):
             index = checkpoint_folder.read_index(other)
-            files = {n: x for n, x in index["checksums"].items() if n.startswith("frozen")}
-            is_same = index["frozen_digest"] == digest and verified.has_whole(other, files)
+            files = {
+                name: checksum
+                for name, checksum in index["checksums"].items()
+                if name.startswith("frozen")
+            }
+            is_same = index["frozen_digest"] == digest and verified.is_intact(other, files)
             if is_same and link_files(other, folder, files):
                 return files
     return {}
@@ -108,7 +144,7 @@ def _link_frozen(folder: Path, digest: str, verified: Verified) -> Checksums:
 
 def _training_state(ctx: Context) -> dict[str, Any]:
     states = {
-        name: whole_optimizer_state(ctx.model, part) if name == "optimizer" else part.state_dict()
+        name: full_optimizer_state(ctx.model, part) if name == "optimizer" else part.state_dict()
         for name, part in stateful_parts(ctx).items()
     }
     return states | {"classes": class_names(ctx)}
@@ -118,20 +154,22 @@ def _rank_state(ctx: Context, at_epoch_end: bool) -> dict[str, Any]:
     run_state = ctx._run_state
     start, generators = run_state.data_start or (None, [])
     return {
-        "epoch": ctx.epoch.current + at_epoch_end,
+        "epoch": ctx.epoch.current + 1 if at_epoch_end else ctx.epoch.current,
         "steps": run_state.steps,
         "history": run_state.history,
         "open_row": run_state.open_row,
         "unit": run_state.accumulation.unit,
         "shares": run_state.ranks.shares,
-        "cutting": run_state.cutting,
+        "cutting": run_state.layout,
         "remainder": None if at_epoch_end else run_state.remainder,
         "batches_done": 0 if at_epoch_end else run_state.batches_done,
         "start": start,
         "generators": generator_states(run_state.data_loader) if at_epoch_end else generators,
         "random": get_random_state([ctx.device]),
         "means": ctx.inner.means or {},
-        # FSDP1 leaves each rank its own, and the model's archive has those of rank 0.
+        # Under FSDP1 each rank has its own buffers, but the model's archive holds only rank 0's.
         "buffers": dict(ctx.model.named_buffers()) if run_state.fsdp1_units else {},
-        "callbacks": {name: one.state_dict() for name, one in stateful_callbacks(ctx).items()},
+        "callbacks": {
+            name: callback.state_dict() for name, callback in stateful_callbacks(ctx).items()
+        },
     }

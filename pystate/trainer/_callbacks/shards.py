@@ -1,6 +1,6 @@
-"""A checkpoint's DTensors. torch.distributed.checkpoint stores them, as safetensors files.
+"""Saves and loads a checkpoint's DTensors, as safetensors through torch.distributed.checkpoint.
 
-The archive of their part holds a reference in the place of each.
+In the archive of the model or the optimizer, a Reference stands in for each DTensor.
 """
 
 import warnings
@@ -21,17 +21,18 @@ def folder_of_shards(checkpoint: Path, part: str) -> Path:
     return checkpoint / f"{part}-shards"
 
 
-def take_shards_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The state with references, and the DTensors by their keys."""
+def extract_shards(state: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Replace each DTensor with a Reference. Returns the new state, and the DTensors by key."""
     shards: dict[str, Tensor] = {}
     storages: set[Any] = set()
 
     def take(path: nested.Path, leaf: Any) -> Any:
         if not is_dtensor(leaf):
             return leaf
-        # Tensors of one name are others on another mesh, as in the stages of a pipeline.
-        first = int(leaf.device_mesh.mesh.min())
-        key = ".".join(map(str, (f"from-rank-{first}", *path) if first else path))
+        # Different meshes, such as pipeline stages, may use one name for different tensors, so the
+        # key includes the mesh's first rank.
+        first_rank = int(leaf.device_mesh.mesh.min())
+        key = ".".join(map(str, (f"from-rank-{first_rank}", *path) if first_rank else path))
         # safetensors refuses tensors that share memory, as tied weights do.
         storage = local(leaf).untyped_storage()
         shards[key] = leaf.detach().clone() if storage in storages else leaf.detach()
@@ -42,21 +43,21 @@ def take_shards_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 def write_shards(folder: Path, shards: dict[str, Tensor]) -> None:
-    """Every rank calls this. If one fails, all raise."""
+    """Write the DTensors. Every rank must call this, and if one fails, all raise."""
     with _library(OSError, f"{folder} could not be written") as dcp:
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
         dcp.save(shards, storage_writer=writer)
 
 
 def shape_of(value: Any) -> list[int]:
-    """Of a tensor, or of the DTensor that a reference stands for."""
+    """The shape of a tensor, or of the DTensor that a Reference stands for."""
     return list(value.key[1] if isinstance(value, Reference) else value.shape)
 
 
-def put_shards_in(state: Any, folder: Path, counterpart: Callable[[nested.Path], Any]) -> Any:
-    """Each tensor is cut like its counterpart in this run, however it was cut when it was saved.
+def restore_shards(state: Any, folder: Path, counterpart: Callable[[nested.Path], Any]) -> Any:
+    """Load the referenced DTensors, and shard each tensor like its counterpart in this run.
 
-    No rank waits for another.
+    The sharding at the time of saving does not matter. No collective is used.
     """
     wanted: dict[str, Tensor] = {}
 
@@ -67,7 +68,7 @@ def put_shards_in(state: Any, folder: Path, counterpart: Callable[[nested.Path],
         if isinstance(leaf, Reference):
             key, shape, dtype = leaf.key
             return wanted.setdefault(key, _empty_like(like, shape, dtype))
-        return _cut_like(like, leaf) if is_dtensor(like) and like.shape == leaf.shape else leaf
+        return _shard_like(like, leaf) if is_dtensor(like) and like.shape == leaf.shape else leaf
 
     state = nested.map_leaves(put, state)
     if wanted:
@@ -77,7 +78,7 @@ def put_shards_in(state: Any, folder: Path, counterpart: Callable[[nested.Path],
 
 
 def from_own_shard(like: Any, shard: Tensor) -> Tensor:
-    """Format 1 holds each rank's shard as it was."""
+    """Wrap a format 1 shard, which is a rank's local tensor, in a DTensor like `like`."""
     if not is_dtensor(like):
         return shard
     result: Any = torch.empty_like(like, dtype=shard.dtype).detach()
@@ -93,20 +94,21 @@ def _empty_like(like: Any, shape: list[int], dtype: torch.dtype) -> Tensor:
     return like.new_zeros(shape, dtype=dtype).detach()  # type: ignore[no-any-return]
 
 
-def _cut_like(like: Any, whole: Tensor) -> Tensor:
+def _shard_like(like: Any, full: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    return distribute_tensor(full.detach(), like.device_mesh, like.placements, src_data_rank=None)
 
 
 @contextmanager
 def _library(kind: type[Exception], failure: str) -> Iterator[Any]:
+    """Yield torch.distributed.checkpoint, and convert its failures into a `kind` error."""
     import torch.distributed.checkpoint as dcp  # It is slow to import.
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage")
             yield dcp
-    except dcp.CheckpointException as error:  # It is no Exception.
+    except dcp.CheckpointException as error:  # This derives from BaseException, not Exception.
         rank, (cause, _) = next(iter(error.failures.items()))
         raise kind(f"{failure} on rank {rank}: {cause}") from None

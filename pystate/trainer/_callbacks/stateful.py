@@ -1,4 +1,4 @@
-"""The parts of a run that have a state, under the names that they have in a checkpoint."""
+"""Lists the stateful parts of a run, under the names that they have in a checkpoint."""
 
 from collections import Counter
 from typing import Any
@@ -18,7 +18,7 @@ def stateful_parts(ctx: Context) -> dict[str, Any]:
 
 
 def class_names(ctx: Context) -> dict[str, str]:
-    """A state can be loaded only into a part of the same."""
+    """The class name of each part. A saved state loads only into a part of the same class."""
     names = {name: type(part).__name__ for name, part in stateful_parts(ctx).items()}
     if ctx._run_state.fsdp1_units and "optimizer" in names:
         names["optimizer"] += " under FSDP1"
@@ -26,10 +26,12 @@ def class_names(ctx: Context) -> dict[str, str]:
 
 
 def stateful_callbacks(ctx: Context) -> dict[str, Any]:
+    """The callbacks that have a state, keyed by class name and number, as in "EarlyStopping-1"."""
     seen: Counter[str] = Counter()
-    found = {}
+    callbacks = {}
     for callback in ctx.run.callbacks.flattened():
         if hasattr(callback, "state_dict"):
-            seen[name := type(callback).__name__] += 1
-            found[f"{name}-{seen[name]}"] = callback
-    return found
+            name = type(callback).__name__
+            seen[name] += 1
+            callbacks[f"{name}-{seen[name]}"] = callback
+    return callbacks

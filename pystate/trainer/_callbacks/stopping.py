@@ -12,7 +12,33 @@ from pystate.trainer._core.protocols import Callback
 
 
 class EarlyStopping(Callback):
-    """Stops when `patience` validations in a row have not beaten the best by over `min_delta`."""
+    """Stops training when a result has stopped improving.
+
+    It checks the result after each epoch, and after each validation of `eval_every`.
+
+    Args:
+        monitor: The name of the result, such as "val_loss" or "val_accuracy".
+        patience: Stop after this many checks in a row without an improvement. 0 acts like 1.
+        min_delta: A result counts as an improvement only if it beats the best by more than this.
+        mode: "min" or "max", whichever is better. None infers it from the name, and warns if the
+            name is unknown.
+
+    Attributes:
+        best: The best result so far, or None.
+        waited: The number of checks since the last improvement.
+
+    Raises:
+        ValueError: `patience` is negative, or `mode` is unknown.
+
+    Example:
+        >>> import torch
+        >>> from pystate.trainer import EarlyStopping, Proxy
+        >>> batches = [(torch.ones(4, 2), torch.zeros(4, 1))]
+        >>> proxy = Proxy(torch.nn.Linear(2, 1))
+        >>> proxy = proxy.build(loss=torch.nn.MSELoss(), optimizer="sgd", lr=0.0)  # never improves
+        >>> len(proxy.train(batches, 100, batches, callbacks=EarlyStopping(patience=2)))
+        3
+    """
 
     def __init__(
         self,
@@ -21,7 +47,8 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
         mode: str | None = None,
     ) -> None:
-        self.monitor, self.mode = monitor, choose_mode(mode, monitor, "EarlyStopping")
+        self.monitor = monitor
+        self.mode = choose_mode(mode, monitor, "EarlyStopping")
         self.patience = whole_number(patience, "EarlyStopping: patience", 0)
         self.min_delta = min_delta
         self.best: float | None = None
@@ -29,20 +56,25 @@ class EarlyStopping(Callback):
         self._judged_step: int | None = None
 
     def begin(self, ctx: Context) -> None:
+        """If `ctx` is training, check `monitor`, and start afresh unless the run is resumed."""
         if ctx._run_state.training:
             check_monitor(ctx, self.monitor, "EarlyStopping")
             if ctx.global_step == 0:
-                self.best, self.waited, self._judged_step = None, 0, None
+                self.best = None
+                self.waited = 0
+                self._judged_step = None
             self._stop_if_due(ctx)
 
     def validation_end(self, ctx: Context) -> None:
+        """Compare the result in `ctx.epoch` with the best, and stop if patience has run out."""
         if ctx.global_step != self._judged_step:
-            value, self._judged_step = (
-                monitored(ctx, self.monitor, "EarlyStopping"),
-                ctx.global_step,
-            )
-            better = improves(value, self.best, self.mode, self.min_delta)
-            self.best, self.waited = (value, 0) if better else (self.best, self.waited + 1)
+            value = monitored(ctx, self.monitor, "EarlyStopping")
+            self._judged_step = ctx.global_step
+            if improves(value, self.best, self.mode, self.min_delta):
+                self.best = value
+                self.waited = 0
+            else:
+                self.waited += 1
             self._stop_if_due(ctx)
 
     epoch_end = validation_end
@@ -59,7 +91,15 @@ class EarlyStopping(Callback):
 
 
 class TimeLimit(Callback):
-    """Stops after the optimizer step in which the time runs out, counted from `train`'s start."""
+    """Stops training after the optimizer step during which the time runs out.
+
+    Args:
+        seconds: The limit, in seconds or as a timedelta. It counts from the start of each `train`
+            call, even a resumed one.
+
+    Raises:
+        ValueError: `seconds` is negative or NaN.
+    """
 
     def __init__(self, seconds: float | timedelta) -> None:
         self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
@@ -68,9 +108,11 @@ class TimeLimit(Callback):
         self._deadline = math.inf
 
     def begin(self, ctx: Context) -> None:
+        """Start the clock, as `ctx` starts to run."""
         self._deadline = time.monotonic() + self.seconds
 
     def step_end(self, ctx: Context) -> None:
+        """Call `ctx.stop()` if the time has run out."""
         if time.monotonic() >= self._deadline:
             ctx.stop()
 

@@ -1,4 +1,4 @@
-"""Following one result from validation to validation."""
+"""Reads the result that a callback or a schedule monitors, and decides whether it has improved."""
 
 import math
 import re
@@ -19,12 +19,13 @@ _HIGHER_IS_BETTER = re.compile(
     r"|jaccard|\w*bleu|rouge\w*|meteor|chrf|em|match|r2|pearsonr?|spearmanr?|corr\w*|mcc|kappa|ndcg"
     r"|mrr|hits?|psnr|ssim|similarity|certainty|likelihood|reward|success"
 )
-# These turn some names around ("neg_log_likelihood") and not others ("negative_recall").
+# These words reverse the direction of some names ("neg_log_likelihood") but not of others
+# ("negative_recall").
 _NEGATIONS = {"neg", "negative"}
 
 
 def monitored(ctx: Context, name: str | None, owner: str) -> float:
-    """By default the validation loss, or without validation the training loss."""
+    """The current value of a result. The default is "val_loss", or "loss" without validation."""
     results = epoch_results(ctx)
     name = name or ("val_loss" if "val_loss" in results else "loss")
     if name not in results:
@@ -33,7 +34,7 @@ def monitored(ctx: Context, name: str | None, owner: str) -> float:
 
 
 def check_monitor(ctx: Context, name: str | None, owner: str) -> None:
-    """As far as that can be done before any metric has run."""
+    """Reject a monitored name that cannot exist, as far as is known before any metric has run."""
     if name and name.startswith("val_") and not ctx.run.eval_provider:
         raise ValueError(f"{owner} monitors {name!r}, but train() was given no eval_dataset.")
     if name not in (None, "loss", "val_loss") and not ctx.run.metrics:
@@ -41,7 +42,7 @@ def check_monitor(ctx: Context, name: str | None, owner: str) -> None:
 
 
 def known_mode(name: str | None) -> str | None:
-    """Whether a result of this name is better at its "min" or its "max"; None if it is unknown."""
+    """Whether a result of this name is best at its "min" or its "max"; None if that is unknown."""
     words = _words_of(name)
     if _NEGATIONS.isdisjoint(words):
         return _mode_of_words(words)
@@ -49,6 +50,7 @@ def known_mode(name: str | None) -> str | None:
 
 
 def choose_mode(mode: str | None, name: str | None, owner: str, remark: str = "") -> str:
+    """The given mode, or the one that the name implies, or else a guess with a warning."""
     one_of(mode, f"{owner}: mode", ("min", "max", None))
     if chosen := mode or known_mode(name):
         return chosen
@@ -62,6 +64,7 @@ def choose_mode(mode: str | None, name: str | None, owner: str, remark: str = ""
 
 
 def improves(value: float, best: float | None, mode: str, margin: float = 0) -> bool:
+    """Whether `value` beats `best` by more than `margin`. A NaN never does."""
     if best is None:
         return not math.isnan(value)
     return value < best - margin if mode == "min" else value > best + margin
@@ -73,7 +76,10 @@ def _words_of(name: str | None) -> list[str]:
 
 
 def _mode_of_words(words: list[str]) -> str | None:
-    """The last word that is known decides, as in "dice_loss". A score may be of either kind."""
+    """The mode of the last known word, as in "dice_loss".
+
+    "score" counts only on its own, since some scores are better low.
+    """
     for word in reversed(words):
         if _LOWER_IS_BETTER.fullmatch(word):
             return "min"

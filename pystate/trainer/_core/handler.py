@@ -1,4 +1,4 @@
-"""The tree of handlers."""
+"""`Handler` and `HandlerContainer`, the nodes of a pipeline's tree."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
@@ -13,7 +13,7 @@ H = TypeVar("H")
 
 
 def TorchGrad(handle: Callable[[Any, Context], None]) -> Callable[[Any, Context], None]:
-    """Decorate `handle` so that autograd is on exactly when the status is TRAIN."""
+    """Decorate a handler's `handle` method so that autograd is on only in the TRAIN status."""
 
     @wraps(handle)
     def switched(self: Any, ctx: Context) -> None:
@@ -24,54 +24,83 @@ def TorchGrad(handle: Callable[[Any, Context], None]) -> Callable[[Any, Context]
 
 
 class Handler:
-    """One step of a pipeline. Implement `handle`."""
+    """One stage of a pipeline. Subclass it, implement `handle`, and insert it into a pipeline.
+
+    Example:
+        >>> import torch
+        >>> from pystate.trainer import Handler, IterationHandler, Proxy
+        >>> class PrintShape(Handler):
+        ...     def handle(self, ctx):
+        ...         print(ctx.step.y_pred.shape)
+        >>> proxy = Proxy(torch.nn.Linear(2, 1))
+        >>> proxy.run.predict.find(IterationHandler).append(PrintShape())
+        >>> outputs = proxy.predict([torch.ones(4, 2)])
+        torch.Size([4, 1])
+    """
 
     def handle(self, ctx: Context) -> None:
+        """Do this handler's work, reading and writing the fields of `ctx`."""
         raise NotImplementedError(f"{type(self).__name__} must implement handle(ctx).")
 
     def start_pass(self, ctx: Context) -> None:
-        """For a handler inside an Iteration: called before its first batch."""
+        """Called with `ctx` before the first batch, for a handler inside an IterationHandler."""
 
     def end_pass(self, ctx: Context) -> None:
-        """And after its last."""
+        """Called with `ctx` after the last batch, for a handler inside an IterationHandler."""
 
     def __call__(self, ctx: Context) -> None:
         self.handle(ctx)
 
     def __repr__(self) -> str:
-        shown = (f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, (str, int, float)))
-        return f"{type(self).__name__}({', '.join(one for one in shown if one[0] != '_')})"
+        settings = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, (str, int, float)) and not name.startswith("_")
+        )
+        return f"{type(self).__name__}({', '.join(settings)})"
 
 
 class EmptyHandler(Handler):
+    """A handler that does nothing. Use it in the place of a handler to turn that one off."""
+
     def handle(self, ctx: Context) -> None:
-        pass
+        """Leave `ctx` as it is."""
 
 
 C_SEQ = Handler | Sequence[Handler]
 
 
 class HandlerContainer(Handler, BaseList[Any]):
-    """A list of handlers, which it runs in order. Print it to see the tree."""
+    """A list of handlers that runs them in order. Edit it as a list, and print it to see the tree.
+
+    Args:
+        handlers: A handler or a sequence of them. None makes an empty container.
+    """
 
     def __init__(self, handlers: C_SEQ | None = None) -> None:
         BaseList.__init__(self, handlers)
 
     def handle(self, ctx: Context) -> None:
+        """Run the child handlers with `ctx`. See the class for when and how often they run."""
         for handler in self:
             handler(ctx)
 
     def find(self, kind: type[H]) -> H:
-        """The first handler of a class, at any depth."""
-        if found := self.find_all(kind):
-            return found[0]
+        """Return the first handler that is an instance of `kind`, at any depth.
+
+        Raises:
+            ValueError: There is no such handler.
+        """
+        if matches := self.find_all(kind):
+            return matches[0]
         raise ValueError(f"There is no {kind.__name__} in this pipeline.")
 
     def find_all(self, kind: type[H]) -> list[H]:
+        """Return all handlers that are instances of `kind`, at any depth, in pipeline order."""
         return [parent[index] for parent, index in self.places(kind)]
 
     def places(self, kind: type) -> Iterator[tuple["HandlerContainer", int]]:
-        """The container and the position of each handler of a class."""
+        """Yield `(container, index)` for each instance of `kind`, at any depth."""
         for index, handler in enumerate(self):
             if isinstance(handler, kind):
                 yield self, index
@@ -79,7 +108,5 @@ class HandlerContainer(Handler, BaseList[Any]):
                 yield from handler.places(kind)
 
     def __repr__(self) -> str:
-        children = (f"[{index}] {handler!r}" for index, handler in enumerate(self))
-        return Handler.__repr__(self) + "".join(f"\n{text}" for text in children).replace(
-            "\n", "\n  "
-        )
+        children = "".join(f"\n[{index}] {handler!r}" for index, handler in enumerate(self))
+        return Handler.__repr__(self) + children.replace("\n", "\n  ")

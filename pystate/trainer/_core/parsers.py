@@ -1,4 +1,7 @@
-"""Parsers turn a batch into its parts. Each context holds one, so `ctx` has no type here."""
+"""Data parsers, which split a batch into its input, its target and any extra data.
+
+The context module imports this one, so `ctx` cannot be annotated as a Context here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +10,13 @@ from pystate.trainer._torch_lib.util import list_take
 
 
 class DataParser:
-    """Implement `get`, which turns `ctx.step.batch` into `(x, y_true, extra)`."""
+    """Splits a batch into `(x, y_true, extra)`.
+
+    Subclass it, implement `get`, and pass an instance to `Proxy.build(data_parser=...)`.
+    """
 
     def get(self, ctx: Any) -> Any:
+        """Return `(x, y_true, extra)` for `ctx.step.batch`, with NOTHING for a missing part."""
         raise NotImplementedError(f"{type(self).__name__} must implement get(ctx).")
 
     def __call__(self, ctx: Any) -> Any:
@@ -20,7 +27,17 @@ class DataParser:
 
 
 class IndexParser(DataParser):
-    """Each argument picks an item of the batch, or with a sequence a tuple of items."""
+    """The default data parser, which picks items of a batch by position.
+
+    Each argument is an index, a sequence of indices for a tuple of items, or None for NOTHING. An
+    index that is out of range gives NOTHING too. A batch that is not a list or a tuple, such as a
+    dict, counts as a single item at index 0.
+
+    Args:
+        x: The position of the model's input.
+        y: The position of the target.
+        extra: The position of the data for `ctx.step.extra`.
+    """
 
     def __init__(
         self,
@@ -28,7 +45,9 @@ class IndexParser(DataParser):
         y: int | Sequence[int] | None = 1,
         extra: int | Sequence[int] | None = None,
     ) -> None:
-        self.x, self.y, self.extra = x, y, extra
+        self.x = x
+        self.y = y
+        self.extra = extra
 
     def get(self, ctx: Any) -> tuple[Any, Any, Any]:
         batch = ctx.step.batch

@@ -1,4 +1,4 @@
-"""The ranks that run one script."""
+"""The trainer's view of the process group, and the small collectives that it needs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,16 +12,22 @@ T = TypeVar("T")
 
 
 class TrainerRanks:
-    """`shares` is how many parts the data is cut into: 1 if every rank has all of it."""
+    """This process's rank and its share of the data.
+
+    `shares` is the number of parts that the data is split into, and `share` is the index of this
+    rank's part. If every rank reads all the data, there is one share.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1, split: bool | str = True) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.shares, self.share = (size, rank) if split else (1, 0)
         self.split_already = split == "already"
-        self.may_take_turns = True  # It is false if some of them must get the same batches.
+        # This is False if some of the ranks must get the same batches, as in tensor parallelism.
+        self.allows_round_robin = True
 
     def total(self, number: float, op: Any = None) -> float:
-        """The sum, or with `op` another reduction, over the ranks."""
+        """Sum a number over the ranks, or reduce it with `op`."""
         if self.size == 1:
             return number
         return reduce_number(number, dist.ReduceOp.SUM if op is None else op, collective_device())
@@ -29,23 +35,25 @@ class TrainerRanks:
     def largest(self, number: float) -> float:
         return self.total(number, dist.ReduceOp.MAX)
 
-    def each(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         return gather_object([value]) if self.size > 1 else [value]
 
-    def of_main(self, value: T) -> T:
-        return self.each(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+    def from_main(self, value: T) -> T:
+        """Broadcast rank 0's value."""
+        return self.all_gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
-    def together(self, function: Callable[[], T]) -> list[T]:
-        """Each rank's result. If it fails on one, all raise."""
+    def on_all(self, function: Callable[[], T]) -> list[T]:
+        """Call a function on every rank and gather the results. If one rank fails, all raise."""
         try:
             outcome: tuple[Any, str | None] = function(), None
         except Exception as error:
-            self.each((None, f"rank {self.rank} failed with {type(error).__name__}: {error}"))
+            self.all_gather((None, f"rank {self.rank} failed with {type(error).__name__}: {error}"))
             raise
-        outcomes = self.each(outcome)
+        outcomes = self.all_gather(outcome)
         if failure := next((text for _, text in outcomes if text), None):
             raise RuntimeError(failure)
         return [result for result, _ in outcomes]
 
     def on_main(self, function: Callable[[], T]) -> T:
-        return self.together(function if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+        """Call a function on rank 0 and broadcast the result. If it fails, all ranks raise."""
+        return self.on_all(function if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]

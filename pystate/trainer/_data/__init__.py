@@ -1,1 +1,1 @@
-"""From a loader to the model: which batches a rank gets, and what each weighs."""
+"""The path from a loader to the model: which batches a rank gets, and how each is weighted."""

@@ -1,4 +1,4 @@
-"""How a batch reaches a model, and what is in its output."""
+"""Passes a batch to a model, and finds the targets, the loss and the predictions."""
 
 import copy
 import inspect
@@ -19,7 +19,7 @@ _TARGET_KEYS = "labels", "label", "targets", "target", "y"
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Containers keep their types."""
+    """Move every tensor in a nested value to a device. Containers keep their types."""
     if isinstance(value, Tensor):
         return value if value.device == device else value.to(device, non_blocking=value.is_pinned())
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
@@ -36,12 +36,14 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def keyword_filter(model: nn.Module, batch: Mapping[Any, Any]) -> Any:
-    """Which keys of a dict batch to pass by keyword; None if the model takes it whole."""
+    """The keys of a dict batch to pass by keyword; None if the model takes the dict itself."""
     parameters = list(inspect.signature(unwrapped(model).forward).parameters.values())
     named = [
-        one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     if not named:
         return list(batch) if takes_any else None
     if named[0] not in batch and parameters[0].default is inspect.Parameter.empty:
@@ -50,13 +52,13 @@ def keyword_filter(model: nn.Module, batch: Mapping[Any, Any]) -> Any:
 
 
 def targets_in(batch: Any) -> Any:
-    """Those of a mapping or a dataclass, by their usual names."""
+    """The targets of a mapping or a dataclass, found under their usual names, or NOTHING."""
     named = batch if isinstance(batch, Mapping) else dict(items_or_fields_of(batch) or ())
     return next((named[key] for key in _TARGET_KEYS if key in named), NOTHING)
 
 
-def own_loss(output: Any) -> Any:
-    """The loss that a model has computed itself, or NOTHING."""
+def loss_in(output: Any) -> Any:
+    """The loss in a model's output, or NOTHING if the model did not compute one."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     if isinstance(loss, (tuple, list)) and loss:
         loss = loss[0]
@@ -64,8 +66,8 @@ def own_loss(output: Any) -> Any:
 
 
 def predictions_in(output: Any) -> Any:
-    """Without a loss, or a cache of keys and values: neither has a row for each sample."""
-    if type(output) in (tuple, list) and len(output) > 1 and own_loss(output) is not NOTHING:
+    """A model's output without its loss and key-value cache, which have no row per sample."""
+    if type(output) in (tuple, list) and len(output) > 1 and loss_in(output) is not NOTHING:
         return output[1:]
     if not isinstance(output, Mapping):
         return output
@@ -78,6 +80,7 @@ def predictions_in(output: Any) -> Any:
 
 
 def sample_count(*candidates: Any) -> int:
+    """The batch size: the length of the first array among the candidates, or 1 without any."""
     for candidate in candidates:
         if type(candidate) is Tensor and candidate.ndim:
             return candidate.size(0)

@@ -1,7 +1,7 @@
-"""One rank's batches for one pass over a loader.
+"""Yields one rank's batches for one pass over a loader.
 
-Every rank gets equally many, since each forward may hold collectives. A rank that has run out
-repeats a batch, which is marked as a filler.
+Every rank gets the same number of batches, since each forward may contain collectives. A rank that
+has run out repeats a batch, which is marked as a filler.
 """
 
 import zlib
@@ -24,14 +24,16 @@ from pystate.trainer._data.remainder import Remainder, remaining_loader
 from pystate.trainer._torch_lib.base import NOTHING
 from pystate.trainer._torch_lib.util import length_of
 
-Item = tuple[Any, bool]  # a batch, and whether it is a filler
+Item = tuple[Any, bool]  # A batch, and whether it is a filler.
 _END: Any = object()
 
 
 class Feed:
-    """Iterate over it once. `total` is exact when the last batch has been handed out.
+    """A single-use iterable of this rank's batches.
 
-    Given a `remainder`, it holds only that part of the epoch. It passes over its first `skip`.
+    `total` is their number, which is exact by the time that the last batch is yielded. Given a
+    `remainder`, the feed covers only that part of the epoch. It leaves out its first `skip`
+    batches.
     """
 
     def __init__(
@@ -43,88 +45,111 @@ class Feed:
         skip: int = 0,
         remainder: Remainder | None = None,
     ) -> None:
-        self._ranks, self._epoch, self._skip = ranks, epoch, skip
+        self._ranks = ranks
+        self._epoch = epoch
+        self._skip = skip
         split_already = ranks.split_already
         if phase == "TRAIN":
             for part in (loader, *loaders.samplers_of(loader), getattr(loader, "dataset", None)):
                 if callable(getattr(part, "set_epoch", None)):
                     part.set_epoch(epoch)  # type: ignore[union-attr]
         elif loaders.has_duplicates(loader) or (phase == "PREDICT" and loaders.is_shuffled(loader)):
-            split_already &= not loaders.has_duplicates(loader)  # Without its sampler it is whole.
+            if loaders.has_duplicates(loader):
+                split_already = False  # Without its sampler, the loader covers the full dataset.
             loader = loaders.rebuilt(loader, batch_size=loader.batch_size)
         if remainder is not None and remainder.source != "stream":
-            loader, remainder, split_already = remaining_loader(loader, remainder), None, False
+            loader = remaining_loader(loader, remainder)
+            remainder = None
+            split_already = False
         self.total = length_of(loader)
         indexed = loaders.is_indexed(loader) and self.total is not NOTHING
 
         if remainder is not None:
-            self._items = self._own_turns(self._rest_of_stream(loader, remainder, indexed))
+            self._items = self._round_robin(self._rest_of_stream(loader, remainder, indexed))
         elif ranks.shares > 1 and (split_already or loaders.is_split(loader, ranks)):
-            self._items = self._evened(loader if indexed else self._stream(loader, False))
-        elif ranks.shares > 1 and not ranks.may_take_turns:
+            self._items = self._padded_with_fillers(
+                loader if indexed else self._stream(loader, False)
+            )
+        elif ranks.shares > 1 and not ranks.allows_round_robin:
             raise ValueError(
                 "The model is tensor parallel over some of the ranks, which must get the same "
                 "batches. Train on a loader whose sampler splits the data over the data-parallel "
                 "ranks alone, and evaluate with split_data=False."
             )
         elif indexed and ranks.size == 1:
-            self._items = self._whole(loader)
+            self._items = self._all_batches(loader)
         elif indexed and type(loader) is DataLoader:
-            self._items = self._own_indices(loader)
+            self._items = self._round_robin_by_index(loader)
         elif type(loader) in (list, tuple) and ranks.size == 1:
             self._items = ((batch, False) for batch in loader[skip:])
         else:
-            self._items = self._own_turns(self._stream(loader, True))
+            self._items = self._round_robin(self._stream(loader, True))
 
     def __iter__(self) -> Iterator[Item]:
         return self._items
 
-    def _whole(self, loader: Any) -> Iterator[Item]:
+    def _all_batches(self, loader: Any) -> Iterator[Item]:
+        """Every batch of a DataLoader over an indexed dataset."""
         batches = iter(loader)
-        # Without workers, the batches to skip need not be loaded.
-        unloaded = None if loader.num_workers else getattr(batches, "_sampler_iter", None)
-        for _ in islice(unloaded or batches, self._skip):
+        # Without workers, batches can be skipped by advancing the sampler, without loading them.
+        index_batches = None if loader.num_workers else getattr(batches, "_sampler_iter", None)
+        for _ in islice(index_batches or batches, self._skip):
             pass
         return ((batch, False) for batch in batches)
 
-    def _own_indices(self, loader: DataLoader[Any]) -> Iterator[Item]:
+    def _round_robin_by_index(self, loader: DataLoader[Any]) -> Iterator[Item]:
+        """This rank's round-robin share, chosen by index so that no other batch is loaded."""
         ranks = self._ranks
-        real, self.total = (
-            len(range(ranks.share, self.total, ranks.shares)),
-            -(-self.total // ranks.shares),
-        )
-        own = _OwnIndices(loader, ranks, self.total)
-        batches = self._whole(loaders.with_index_sampler(loader, own))
-        return ((batch, n >= real) for n, (batch, _) in enumerate(batches, self._skip))
+        real_count = len(range(ranks.share, self.total, ranks.shares))
+        self.total = -(-self.total // ranks.shares)  # Rounded up.
+        sampler = _RoundRobinSampler(loader, ranks, self.total)
+        batches = self._all_batches(loaders.with_index_sampler(loader, sampler))
+        return ((batch, n >= real_count) for n, (batch, _) in enumerate(batches, self._skip))
 
-    def _own_turns(self, stream: Iterator[Any]) -> Iterator[Item]:
-        """Every rank reads the whole stream, and keeps its turns."""
+    def _round_robin(self, stream: Iterator[Any]) -> Iterator[Item]:
+        """This rank's round-robin share of a stream, all of which every rank reads."""
         ranks = self._ranks
-        self.total = self.total and -(-self.total // ranks.shares)
+        if self.total:
+            self.total = -(-self.total // ranks.shares)  # Rounded up.
         rounds = iter(lambda: list(islice(stream, ranks.shares)), [])
-        items = ((r[ranks.share], False) if ranks.share < len(r) else (r[0], True) for r in rounds)
+        items = (
+            (dealt[ranks.share], False) if ranks.share < len(dealt) else (dealt[0], True)
+            for dealt in rounds
+        )
         return self._looking_ahead(items)
 
-    def _evened(self, own: Any) -> Iterator[Item]:
+    def _padded_with_fillers(self, loader: Any) -> Iterator[Item]:
+        """The batches of data that is already split, then fillers until all ranks have run out."""
+
         def items() -> Iterator[Item]:
-            batches, spare = iter(own), _END
+            batches = iter(loader)
+            latest = _END
             while True:
                 batch = next(batches, _END)
-                having = self._ranks.total(batch is not _END)
-                if not having:
+                ranks_with_data = self._ranks.total(batch is not _END)
+                if not ranks_with_data:
                     return
-                if spare is _END and having < self._ranks.size:  # a rank may have had none at all
-                    offered = self._ranks.each(None if batch is _END else [batch])
-                    spare = next(filter(None, offered))[0]
-                spare = spare if batch is _END else batch
-                yield spare, batch is _END
+                # A rank that has no batch at all borrows its filler from another rank.
+                if latest is _END and ranks_with_data < self._ranks.size:
+                    offered = self._ranks.all_gather(None if batch is _END else [batch])
+                    latest = next(filter(None, offered))[0]
+                if batch is not _END:
+                    latest = batch
+                yield latest, batch is _END
 
-        if loaders.is_indexed(own) and len(set(self._ranks.each(self.total))) == 1:
-            return self._whole(own) if self.total is not NOTHING else self._looking_ahead(items())
+        if loaders.is_indexed(loader) and len(set(self._ranks.all_gather(self.total))) == 1:
+            return (
+                self._all_batches(loader)
+                if self.total is not NOTHING
+                else self._looking_ahead(items())
+            )
         return self._looking_ahead(items())
 
     def _looking_ahead(self, items: Iterator[Item]) -> Iterator[Item]:
-        """The last batch ends a group, so it must be known as the last before it is used."""
+        """Read one batch ahead, so that `total` is exact before the last batch is used.
+
+        The last batch must be recognised in time, because it ends a gradient accumulation.
+        """
         items = islice(items, self._skip, None)
         first = next(items, _END)
         if first is _END:
@@ -132,35 +157,41 @@ class Feed:
 
         def rest(item: Item, count: int) -> Iterator[Item]:
             while item is not _END:
-                following, count = next(items, _END), count + 1
+                following = next(items, _END)
+                count = count + 1
                 if following is _END:
                     self.total = count
                 elif self.total is not NOTHING and self.total <= count:
-                    self.total = NOTHING  # its length was wrong
+                    self.total = NOTHING  # The loader reported too short a length.
                 yield item
                 item = following
 
         return rest(first, self._skip)
 
     def _stream(self, loader: Any, same_on_all_ranks: bool) -> Iterator[Any]:
+        """Read a loader with random generators of its own, seeded from the global state."""
         seed = self._seed_from(torch.get_rng_state())
-        seed = self._ranks.of_main(seed) if same_on_all_ranks else seed
-        return _read_aside(loader, seeded_random_state(seed))
+        seed = self._ranks.from_main(seed) if same_on_all_ranks else seed
+        return _read_with_own_rng(loader, seeded_random_state(seed))
 
     def _rest_of_stream(self, loader: Any, remainder: Remainder, indexed: bool) -> Iterator[Any]:
+        """Read a loader in the interrupted epoch's order, and skip the batches that are done."""
         state = remainder.random
-        if not (indexed and remainder.began_alone):  # That one drew from the global generators.
+        # A single process reads an indexed loader with the global generators. In every other case,
+        # `_stream` has derived a seed from them.
+        if not (indexed and remainder.began_alone):
             state = seeded_random_state(self._seed_from(state["torch"]))
         loaders.set_generator_states(loader, remainder.generators)
-        self.total = self.total and max(self.total - remainder.passed, 0)
-        return islice(_read_aside(loader, state), remainder.passed, None)
+        if self.total:
+            self.total = max(self.total - remainder.passed, 0)
+        return islice(_read_with_own_rng(loader, state), remainder.passed, None)
 
     def _seed_from(self, state: torch.Tensor) -> int:
         return zlib.crc32(state.numpy().tobytes(), self._epoch)
 
 
-def _read_aside(loader: Any, state: dict[str, Any]) -> Iterator[Any]:
-    """With random generators of its own, so that it is the same whatever the model draws."""
+def _read_with_own_rng(loader: Any, state: dict[str, Any]) -> Iterator[Any]:
+    """Yield batches under a separate random state, so that the model's draws do not affect them."""
     batches = None
     while True:
         with keeping_random_state(()):
@@ -173,11 +204,16 @@ def _read_aside(loader: Any, state: dict[str, Any]) -> Iterator[Any]:
         yield batch
 
 
-class _OwnIndices:
-    """This rank's turns at a loader's batches, in the order that the main rank draws."""
+class _RoundRobinSampler:
+    """Yields the indices of this rank's round-robin batches, in the order that rank 0 draws.
+
+    A share of fewer than `count` batches is padded with the loader's first batch.
+    """
 
     def __init__(self, loader: DataLoader[Any], ranks: TrainerRanks, count: int) -> None:
-        self._loader, self._ranks, self._count = loader, ranks, count
+        self._loader = loader
+        self._ranks = ranks
+        self._count = count
 
     def __len__(self) -> int:
         return self._count
@@ -185,7 +221,7 @@ class _OwnIndices:
     def __iter__(self) -> Iterator[Any]:
         loader, ranks = self._loader, self._ranks
         own_state = get_random_state(())
-        state, generators = ranks.of_main((own_state, loaders.generator_states(loader)))
+        state, generators = ranks.from_main((own_state, loaders.generator_states(loader)))
         set_random_state(state, ())
         loaders.set_generator_states(loader, generators)
         chosen: list[Any] = []

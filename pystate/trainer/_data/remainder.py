@@ -1,6 +1,7 @@
-"""The rest of an epoch that began with other ranks, another batch size or another `grad_acc`.
+"""Finds the rest of an epoch that began with another world size, batch size or `grad_acc`.
 
-The ranks take turns at one order, so what is done is always the start of that order.
+The ranks take batches round-robin from a single order, so the finished work is always a prefix of
+that order.
 """
 
 import copy
@@ -17,13 +18,16 @@ from pystate.trainer._torch_lib.base import NOTHING
 from pystate.trainer._torch_lib.util import length_of
 
 Source = Literal["samples", "batches", "stream", "split"]
-"""What the order is made of: indices of samples, lists of them, batches that have to be read, or,
-where each rank has data of its own, nothing that pystate knows."""
+"""What an epoch's order consists of.
+
+"samples" means sample indices, "batches" lists of indices, and "stream" batches that have to be
+loaded. "split" means that each rank has its own data, in an order that pystate does not know.
+"""
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How an epoch is cut into steps."""
+class EpochLayout:
+    """How an epoch is divided among ranks, batches and steps. Checkpoints store these fields."""
 
     ranks: int
     shares: int
@@ -38,29 +42,44 @@ class Cutting:
 
 @dataclass(frozen=True)
 class Remainder:
+    """The unfinished part of an epoch. Checkpoints store these fields.
+
+    Attributes:
+        source: What the epoch's order consists of.
+        passed: How many samples are done if the source is "samples", and otherwise how many
+            batches.
+        random: The global random state from which rank 0 drew the order.
+        generators: The states of the loader's own generators at that moment.
+        began_alone: Whether the epoch began in a single process.
+        is_first_epoch: Whether this is epoch 0.
+    """
+
     source: Source
     passed: int
-    """How many samples are done, if the source is "samples"; otherwise how many batches."""
     random: dict[str, Any]
-    """With `generators`, it is the state from which rank 0 has drawn the order."""
     generators: list[Any]
     began_alone: bool
     is_first_epoch: bool
 
 
-def cutting_of(loader: Any, ranks: TrainerRanks, grad_acc: int) -> Cutting:
-    """Every rank calls this."""
-    is_loader, batches = isinstance(loader, DataLoader), length_of(loader)
+def layout_of(loader: Any, ranks: TrainerRanks, grad_acc: int) -> EpochLayout:
+    """The layout of an epoch over this loader. Every rank must call this."""
+    is_loader = isinstance(loader, DataLoader)
+    batches = length_of(loader)
     is_plain = type(loader) is DataLoader and loaders.is_indexed(loader) and batches is not NOTHING
-    source: Source = "stream" if not is_plain else "samples" if loader.batch_size else "batches"
-    # The shares of torch's sampler are turns at one order too.
-    takes_turns = source == "samples" and type(loader.sampler) is DistributedSampler
+    source: Source = "stream"
+    if is_plain:
+        source = "samples" if loader.batch_size else "batches"
+    # DistributedSampler also deals out a single order round-robin.
+    is_round_robin = source == "samples" and type(loader.sampler) is DistributedSampler
     if ranks.shares > 1 and (ranks.split_already or loaders.is_split(loader, ranks)):
-        source = source if takes_turns else "split"
-    if takes_turns and loader.sampler.num_replicas != ranks.shares:
+        source = source if is_round_robin else "split"
+    if is_round_robin and loader.sampler.num_replicas != ranks.shares:
         source = "split"
-    return Cutting(
-        *(ranks.size, ranks.shares, grad_acc),
+    return EpochLayout(
+        ranks=ranks.size,
+        shares=ranks.shares,
+        grad_acc=grad_acc,
         batch_size=loader.batch_size if is_loader else None,
         batches=batches or None,
         source=source,
@@ -70,44 +89,46 @@ def cutting_of(loader: Any, ranks: TrainerRanks, grad_acc: int) -> Cutting:
     )
 
 
-def obstacle_between(then: Cutting, now: Cutting) -> str | None:
-    """Why the rest of an epoch cannot be found under the new cutting, if it cannot."""
-    if "split" in (then.source, now.source):
+def why_not_resumable(old: EpochLayout, new: EpochLayout) -> str | None:
+    """The reason why an epoch cannot continue under a new layout; None if it can."""
+    if "split" in (old.source, new.source):
         return "each rank has data of its own, so pystate cannot tell which samples are left"
-    if then.sampler != now.sampler or then.source != now.source:
-        return "the loader or its sampler is of another kind, so the order would be another"
-    if then.samples != now.samples:
+    if old.sampler != new.sampler or old.source != new.source:
+        return "the loader or its sampler is of another kind, so the order would differ"
+    if old.samples != new.samples:
         return "the dataset is of another size"
-    same_batches = (then.batches, then.batch_size) == (now.batches, now.batch_size)
-    if then.source != "samples" and not same_batches:
+    same_batches = (old.batches, old.batch_size) == (new.batches, new.batch_size)
+    if old.source != "samples" and not same_batches:
         return (
-            "its batches are others, and cannot be cut anew: that takes a DataLoader with "
+            "its batches differ, and cannot be regrouped: that takes a DataLoader with "
             "batch_size and an indexed dataset"
         )
     return None
 
 
-def after_batches(remainder: Remainder, count: int, cutting: Cutting) -> Remainder:
-    """What is left when each rank has taken this many more."""
-    size = cutting.batch_size if cutting.source == "samples" else None
-    return replace(remainder, passed=remainder.passed + count * cutting.shares * (size or 1))
+def after_batches(remainder: Remainder, count: int, layout: EpochLayout) -> Remainder:
+    """The remainder after each rank has taken `count` more batches."""
+    size = layout.batch_size if layout.source == "samples" else None
+    return replace(remainder, passed=remainder.passed + count * layout.shares * (size or 1))
 
 
 def remaining_loader(loader: DataLoader[Any], remainder: Remainder) -> DataLoader[Any]:
-    """It has what is left for all ranks together."""
+    """A loader of the data that is left, for all ranks together."""
     by_samples = remainder.source == "samples"
     sampler = loader.sampler if by_samples else loaders.index_sampler_of(loader)
     if type(sampler) is DistributedSampler:
         sampler = copy.copy(sampler)
-        sampler.rank, sampler.num_replicas = 0, 1
+        sampler.rank = 0
+        sampler.num_replicas = 1
         sampler.num_samples = sampler.total_size = length_of(sampler.dataset)
-    # Workers that persist get a seed only once, and only a lone rank uses the loader that has them.
+    # Persistent workers are seeded only in the first epoch. That matters only for a single process,
+    # since several ranks use a rebuilt loader, whose workers do not persist.
     kept_workers = loader.persistent_workers and remainder.began_alone
     with keeping_random_state(()):
         set_random_state(remainder.random, ())
         loaders.set_generator_states(loader, remainder.generators)
         if remainder.is_first_epoch or not kept_workers:
-            # A loader draws its workers' seed before its order.
+            # A DataLoader draws its workers' seed before its order, so repeat that draw.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         rest = list(sampler)[remainder.passed :]
     if not by_samples:

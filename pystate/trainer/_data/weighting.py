@@ -1,4 +1,4 @@
-"""How much a batch's loss weighs: the number of things that it is a mean over."""
+"""Finds the weight of a batch's loss: how many samples, elements or tokens it averages."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -17,8 +17,8 @@ from pystate.trainer._torch_lib.base import NOTHING
 _LOSS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
 
 
-class _CrossEntropies(TorchFunctionMode):
-    """Notes the arguments of each, by name."""
+class _CrossEntropyRecorder(TorchFunctionMode):
+    """Records the arguments of each `cross_entropy` and `nll_loss` call, by name."""
 
     def __init__(self) -> None:
         self.calls: list[dict[str, Any]] = []
@@ -26,28 +26,33 @@ class _CrossEntropies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.cross_entropy or func is F.nll_loss:
-            # Under torch.compile they come as the user wrote them, without the defaults.
+            # Under torch.compile, the arguments arrive as the user wrote them, without defaults.
             self.calls.append({**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
         return func(*args, **kwargs)
 
 
 def loss_and_divisor(function: Any, output: Any, targets: Any) -> tuple[Any, float | None]:
-    """Call a user's loss. Only the cross-entropy in it can tell which of the targets count."""
-    plain = function is F.cross_entropy or function is F.nll_loss
-    if plain or (isinstance(targets, Tensor) and targets.is_floating_point()):
+    """Call a user's loss function, and return the loss and its divisor, or None if that is unknown.
+
+    If the function takes exactly one mean cross-entropy, that call shows which targets count.
+    """
+    is_torch_function = function is F.cross_entropy or function is F.nll_loss
+    if is_torch_function or (isinstance(targets, Tensor) and targets.is_floating_point()):
         return function(output, targets), None
-    with _CrossEntropies() as seen:
+    with _CrossEntropyRecorder() as recorder:
         loss = function(output, targets)
-    if len(seen.calls) == 1:
-        given = seen.calls[0].get
-        labels: Any = given("target")
-        if given("reduction", "mean") == "mean" and not labels.is_floating_point():
-            return loss, _count_tokens(labels, given("ignore_index", IGNORED), given("weight"))
+    if len(recorder.calls) == 1:
+        argument = recorder.calls[0].get
+        labels: Any = argument("target")
+        if argument("reduction", "mean") == "mean" and not labels.is_floating_point():
+            return loss, _count_tokens(
+                labels, argument("ignore_index", IGNORED), argument("weight")
+            )
     return loss, None
 
 
 def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> float:
-    """The divisor of the mean that `loss` is."""
+    """The number of items that `loss` is a mean over."""
     targets, output = step.y_true, step.y_pred
     if not isinstance(targets, Tensor):
         return sample_count(targets, step.x, output)
@@ -72,7 +77,7 @@ def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> flo
 
 
 def weight_of_step(step: Any) -> float:
-    """A loss handler of the user's own sets none, and then it is the batch's samples."""
+    """The batch's weight. If a custom loss handler has set none, it is the number of samples."""
     if step.weight is not NOTHING:
         return step.weight  # type: ignore[no-any-return]
     return 0 if step.filler else sample_count(step.y_true, step.x)
@@ -83,7 +88,7 @@ def is_summed(function: Any) -> bool:
 
 
 def empty_loss(output: Any, loss: Tensor) -> Tensor:
-    """For a mean over nothing: 0, with a gradient of 0 for all that the output depends on."""
+    """The loss of a batch with no targets: 0, with zero gradients for all that made the output."""
     parts = [
         leaf.reshape(-1)[:0].sum()
         for _, leaf in tensor_leaves(predictions_in(output))
@@ -93,7 +98,7 @@ def empty_loss(output: Any, loss: Tensor) -> Tensor:
 
 
 def _token_weight(loss: Tensor, targets: Tensor, ignored: int, weights: Tensor | None) -> float:
-    # Where the loss is torch's own mean, autograd holds its divisor.
+    # If the loss comes straight from a mean nll_loss, autograd has saved its divisor.
     node: Any = loss.grad_fn
     if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:
         return float(node._saved_total_weight)
@@ -109,7 +114,7 @@ def _predicts_the_next_token(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
     if config is None or getattr(config, "is_encoder_decoder", False):
         return False
-    # peft puts a class of its own around the model.
+    # peft wraps the model in its own class.
     inner: Any = getattr(model, "get_base_model", lambda: model)()
     kind: type = type(inner)
     return _has_a_language_head(kind)
@@ -117,6 +122,6 @@ def _predicts_the_next_token(model: nn.Module) -> bool:
 
 @cache
 def _has_a_language_head(kind: type) -> bool:
-    """transformers itself chooses a model's loss by the name of its class."""
-    names = [one.__name__ for one in kind.__mro__ if not one.__name__.endswith("Mixin")]
+    """Decide by the class name, which is also how transformers chooses a model's loss."""
+    names = [base.__name__ for base in kind.__mro__ if not base.__name__.endswith("Mixin")]
     return any(word in name for name in names for word in ("CausalLM", "LMHead", "Generation"))

@@ -1,6 +1,7 @@
-"""Keeps a loader's workers alive until the checkpoint that a SIGTERM asks for is saved.
+"""Keeps a loader's workers alive after SIGTERM, until the checkpoint is saved.
 
-torchrun and Slurm send it to every process of the job, and torch raises as soon as a worker dies.
+torchrun and Slurm send SIGTERM to every process of the job, and torch raises as soon as a worker
+dies.
 """
 
 import os
@@ -15,26 +16,29 @@ from torch.utils.data import DataLoader
 
 
 @contextmanager
-def sparing_workers(loader: Any) -> Iterator[None]:
-    """Those that start in here obey only this process's SIGTERM, by which torch ends them."""
+def shielding_workers(loader: Any) -> Iterator[None]:
+    """Make the workers that start within the block ignore SIGTERM, unless this process sends it.
+
+    The exception is needed because torch itself ends its workers with SIGTERM.
+    """
     if not (isinstance(loader, DataLoader) and hasattr(signal, "sigwaitinfo")):
         yield
         return
-    own = loader.worker_init_fn
-    loader.worker_init_fn = partial(_start_worker, os.getpid(), own)
+    user_init = loader.worker_init_fn
+    loader.worker_init_fn = partial(_start_worker, os.getpid(), user_init)
     try:
         yield
     finally:
-        loader.worker_init_fn = own
+        loader.worker_init_fn = user_init
 
 
-def _start_worker(owner: int, own: Any, number: int) -> None:
+def _start_worker(parent_pid: int, user_init: Any, worker_id: int) -> None:
     def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != owner:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent_pid:
             pass
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=wait, daemon=True).start()
-    if own is not None:
-        own(number)
+    if user_init is not None:
+        user_init(worker_id)

@@ -1,4 +1,4 @@
-"""For an optimizer that evaluates the loss again within its step, as LBFGS does."""
+"""Supports optimizers that evaluate the loss again within a step, such as LBFGS."""
 
 import inspect
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import C_SEQ, Handler, HandlerContainer
 from pystate.trainer._data.weighting import is_summed, weight_of_step
-from pystate.trainer._handlers.steps import ends_group
+from pystate.trainer._handlers.steps import ends_accumulation
 
 
 def needs_closure(optimizer: Any) -> bool:
@@ -18,35 +18,42 @@ def needs_closure(optimizer: Any) -> bool:
 
 
 class ClosureHandler(Handler):
-    """Keeps a group's batches, and gives the optimizer a closure that runs them through `again`."""
+    """Keeps a step's batches, and gives the optimizer a closure that reruns `again` on them."""
 
     def __init__(self, again: C_SEQ) -> None:
         self._again = HandlerContainer(again)
-        self._group: list[dict[str, Any]] = []  # It has the step's fields for each batch.
+        self._batches: list[dict[str, Any]] = []  # The fields of `ctx.step` for each batch.
 
     def handle(self, ctx: Context) -> None:
-        self._group.append(dict(vars(ctx.step)))
-        if not ends_group(ctx):
+        self._batches.append(dict(vars(ctx.step)))
+        if not ends_accumulation(ctx):
             return
-        group, self._group = self._group, []
-        # The pipeline has made the first evaluation, and left its gradients.
-        made = [self._loss_of(ctx, group, runs=False)]
-        ctx._run_state.closure = lambda: made.pop() if made else self._loss_of(ctx, group)
+        batches, self._batches = self._batches, []
+        # The pipeline has already computed the first loss and its gradients, so the closure's first
+        # call only returns that loss.
+        first_loss = [self._loss_of(ctx, batches, rerun=False)]
+        ctx._run_state.closure = lambda: (
+            first_loss.pop() if first_loss else self._loss_of(ctx, batches)
+        )
 
-    def _loss_of(self, ctx: Context, group: list[dict[str, Any]], runs: bool = True) -> Tensor:
-        """It is the same on all ranks, so that they all search alike."""
+    def _loss_of(self, ctx: Context, batches: list[dict[str, Any]], rerun: bool = True) -> Tensor:
+        """The loss over the batches of all ranks, so that every rank's line search is the same."""
         step, ranks = ctx.step, ctx._run_state.ranks
-        if runs:
+        if rerun:
             ctx.run.optimizer.zero_grad()
         weighted = []
-        for fields in group:
+        for fields in batches:
             vars(step).update(fields)
-            if runs:
+            if rerun:
                 self._again(ctx)
             weighted.append((step.loss.item(), weight_of_step(step)))
-        vars(step).update(group[-1])  # The loss and the metrics are those from before the update.
+        # The reported loss and metrics must be those from before the update.
+        vars(step).update(batches[-1])
         if ranks.shares > 1:
-            weighted = [pair for own in ranks.each(weighted) for pair in own]
-        total, summed = sum(weight for _, weight in weighted), is_summed(ctx.run.loss)
-        loss = sum(x if summed else x * (weight / total) for x, weight in weighted if weight)
+            weighted = [pair for of_rank in ranks.all_gather(weighted) for pair in of_rank]
+        total = sum(weight for _, weight in weighted)
+        summed = is_summed(ctx.run.loss)
+        loss = sum(
+            value if summed else value * (weight / total) for value, weight in weighted if weight
+        )
         return torch.tensor(loss, dtype=torch.float64)

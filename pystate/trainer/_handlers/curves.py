@@ -1,4 +1,4 @@
-"""The history's rows by step, which `log_every` asks for."""
+"""Records the per-step rows of the history, which `log_every` asks for."""
 
 import math
 
@@ -8,18 +8,18 @@ from pystate.trainer._core.run_state import OpenRow
 from pystate.trainer._core.status import epoch_results
 from pystate.trainer._handlers.gradients import as_float, gradient_norm, has_gradients
 from pystate.trainer._handlers.results import weighted_loss
-from pystate.trainer._handlers.steps import ends_group
+from pystate.trainer._handlers.steps import ends_accumulation
 from pystate.trainer._torch_lib.base import NOTHING
 
 
 class GradientLogHandler(Handler):
-    """Notes the rate and the gradients' norm, before the update and the schedule change them."""
+    """Records the learning rate and the gradient norm, before the update changes them."""
 
     def __init__(self, every: int) -> None:
         self.every = every
 
     def handle(self, ctx: Context) -> None:
-        if not ends_group(ctx) or (ctx.global_step + 1) % self.every:
+        if not ends_accumulation(ctx) or (ctx.global_step + 1) % self.every:
             return
         run, values = ctx.run, ctx._run_state.open_row.values
         if run.optimizer is NOTHING:
@@ -34,21 +34,24 @@ class GradientLogHandler(Handler):
 
 
 class StepRowHandler(Handler):
-    """Adds up the loss, and ends a row when it is due."""
+    """Accumulates the loss, and appends a row to the history when one is due."""
 
     def __init__(self, every: int, eval_every: int | None) -> None:
-        self.every, self.eval_every = every, eval_every
+        self.every = every
+        self.eval_every = eval_every
 
     def handle(self, ctx: Context) -> None:
         step, row = ctx.step, ctx._run_state.open_row
         loss, weight = weighted_loss(ctx)
-        row.loss, row.weight = row.loss + loss, row.weight + weight
+        row.loss = row.loss + loss
+        row.weight = row.weight + weight
         if not step.updated:
             return
         if ctx.global_step % self.every == 0:
             row.values = {"loss": _mean_loss(ctx, row), **row.values, **_watched(ctx)}
             row.loss = row.weight = 0
-        if step.current + 1 != step.total:  # Otherwise it waits for the epoch's validation.
+        # The row of an epoch's last step waits for the validation, and LastRowHandler ends it.
+        if step.current + 1 != step.total:
             self.end_row(ctx)
 
     def end_row(self, ctx: Context) -> None:
@@ -61,27 +64,29 @@ class StepRowHandler(Handler):
 
 
 class LastRowHandler(Handler):
-    """Ends the row of an epoch's last step."""
+    """Appends the row of an epoch's last step, after the validation."""
 
     def __init__(self, rows: StepRowHandler) -> None:
         self._rows = rows
 
     def handle(self, ctx: Context) -> None:
-        if ctx._run_state.epoch_is_whole:
+        if ctx._run_state.epoch_completed:
             self._rows.end_row(ctx)
 
 
 def _mean_loss(ctx: Context, row: OpenRow) -> float:
-    ranks, own = ctx._run_state.ranks, (row.loss, row.weight)
-    loss, weight = map(sum, zip(*ranks.each(own), strict=True)) if ranks.shares > 1 else own
+    ranks = ctx._run_state.ranks
+    loss, weight = row.loss, row.weight
+    if ranks.shares > 1:
+        loss, weight = map(sum, zip(*ranks.all_gather((loss, weight)), strict=True))
     return loss / weight if weight else math.nan
 
 
 def _watched(ctx: Context) -> dict[str, float]:
-    """Of the modules' magnitudes only the largest are kept, since a model may have thousands."""
-    found: dict[str, float] = {}
+    """The watch's metrics. Per-module ones are reduced to a maximum, as there may be thousands."""
+    metrics: dict[str, float] = {}
     for name, value in (ctx.run.watch.metrics() or {}).items():
         key = f"watch/{name.partition('/')[0]}"
-        found[key] = max(found.get(key, value), value)
-    found.pop("watch/step", None)
-    return found
+        metrics[key] = max(metrics.get(key, value), value)
+    metrics.pop("watch/step", None)
+    return metrics

@@ -1,4 +1,4 @@
-"""DDP around the user's model, for as long as it trains."""
+"""Wraps the model in DDP while it trains, and detects parallelism that the user has applied."""
 
 import sys
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from pystate.trainer._core.context import Context
 from pystate.trainer._core.fsdp1 import outermost_units
 
 
-class _Transparent(DistributedDataParallel):
-    """Callbacks that were written for one process find the model's attributes and keys."""
+class _TransparentDDP(DistributedDataParallel):
+    """DDP that exposes the model's attributes and state dict keys, as callbacks expect them."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -34,23 +34,23 @@ class _Transparent(DistributedDataParallel):
 
 @contextmanager
 def data_parallel(ctx: Context) -> Iterator[DistributedDataParallel | None]:
-    """Gives the wrapper, if one is needed."""
+    """Wrap `ctx.model` in DDP within the block. Yields the wrapper, or None if none is needed."""
     model = ctx.model
     if ctx._run_state.ranks.shares == 1 or _is_parallel(model):
         yield None
         return
-    # This also keeps DDP from reordering its buckets after the first step, which would change the
-    # order of the sums, and so make a resumed run differ.
-    wrapper = ctx.model = _Transparent(model, find_unused_parameters=True)
+    # find_unused_parameters also keeps DDP from rebuilding its buckets after the first step. That
+    # would change the order of the sums, and so make a resumed run differ.
+    wrapper = ctx.model = _TransparentDDP(model, find_unused_parameters=True)
     wrapper.training = model.training
-    own = set(model.parameters())
+    in_model = set(model.parameters())
     for group in ctx.run.optimizer.param_groups:
         for parameter in group["params"]:
-            if parameter not in own:
+            if parameter not in in_model:
                 dist.broadcast(parameter.detach(), 0)
     try:
         yield wrapper
-        # DDP does this before each forward, so the last batch's statistics are still each rank's.
+        # DDP syncs buffers before each forward, so after the last batch they differ by rank.
         if wrapper.modules_buffers:
             wrapper._sync_buffers()
     finally:
@@ -59,20 +59,23 @@ def data_parallel(ctx: Context) -> Iterator[DistributedDataParallel | None]:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward with no backward, FSDP2 leaves the root's weights gathered."""
+    """Reshard FSDP2 modules. A forward with no backward leaves the root's weights gathered."""
     for module in _fsdp2_units(model):
         module.reshard()
 
 
 def ranks_on_one_batch(model: nn.Module, size: int) -> Literal["none", "some", "all"]:
-    """Under tensor parallelism, several ranks work on one batch."""
+    """How many of the ranks work on the same batch, as they do under tensor parallelism."""
     shards: list[Any] = list(filter(is_dtensor, model.parameters())) if size > 1 else []
     if not shards:
         return "none"
     if not _fsdp2_units(model):
-        return "all" if all(one.device_mesh.size() == size for one in shards) else "some"
-    cuts = (sum(not placement.is_replicate() for placement in x.placements) for x in shards)
-    return "some" if max(cuts) > 1 else "none"  # FSDP2 makes one cut of each weight.
+        return "all" if all(shard.device_mesh.size() == size for shard in shards) else "some"
+    sharded_dims = (
+        sum(not placement.is_replicate() for placement in weight.placements) for weight in shards
+    )
+    # FSDP2 shards a weight over one mesh dimension, so a second one means tensor parallelism.
+    return "some" if max(sharded_dims) > 1 else "none"
 
 
 def _fsdp2_units(model: nn.Module) -> list[Any]:
@@ -81,5 +84,5 @@ def _fsdp2_units(model: nn.Module) -> list[Any]:
 
 
 def _is_parallel(model: nn.Module) -> bool:
-    has_ddp = any(isinstance(one, DistributedDataParallel) for one in model.modules())
+    has_ddp = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     return has_ddp or has_dtensors(model) or bool(outermost_units(model))

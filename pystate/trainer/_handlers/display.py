@@ -1,4 +1,4 @@
-"""Progress, on the main process: a bar on a terminal, and plain lines anywhere else."""
+"""Shows progress on the main process: a bar in a terminal or notebook, or else plain lines."""
 
 import sys
 import time
@@ -14,11 +14,18 @@ _BAR_SECONDS, _LINE_SECONDS = 0.1, 60.0
 
 
 class DisplayHandler(Handler):
+    """Shows the progress and the running means on stderr, on the main process only.
+
+    A terminal or a notebook gets a tqdm bar, and any other output gets a line once a minute. Each
+    pass ends with a summary line.
+    """
+
     _bar: Any = None
-    _next = float("inf")  # when to show more
+    _next = float("inf")  # The time of the next update.
     _started = 0.0
 
     def start_pass(self, ctx: Context) -> None:
+        """Start the clock for the pass of `ctx`, and open a bar if one can be shown."""
         self.close()
         if ctx._run_state.ranks.rank > 0:
             return
@@ -27,12 +34,11 @@ class DisplayHandler(Handler):
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             done = ctx._run_state.batches_done if str(ctx.status) == "TRAIN" else 0
             total = ctx.step.total or None
-            self._bar, self._next = (
-                tqdm(desc=_title(ctx), total=total, initial=done, leave=False),
-                0,
-            )
+            self._bar = tqdm(desc=_title(ctx), total=total, initial=done, leave=False)
+            self._next = 0
 
     def handle(self, ctx: Context) -> None:
+        """Show the progress in `ctx.step`, if an update is due."""
         step = ctx.step
         if step.time < self._next:
             return
@@ -45,14 +51,17 @@ class DisplayHandler(Handler):
             self._bar.update(step.current + 1 - self._bar.n)
 
     def end_pass(self, ctx: Context) -> None:
+        """Close the bar, and write the summary line for the pass of `ctx`."""
         self.close()
         if ctx._run_state.ranks.rank == 0:
             self._write_line(ctx)
 
     def close(self) -> None:
+        """Close the progress bar, if one is open."""
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._next = None, float("inf")
+        self._bar = None
+        self._next = float("inf")
 
     def _write_line(self, ctx: Context) -> None:
         step = ctx.step
@@ -63,10 +72,12 @@ class DisplayHandler(Handler):
 
 
 def _title(ctx: Context) -> str:
-    phase, epoch = str(ctx.status).lower(), ctx.epoch
+    phase = str(ctx.status).lower()
+    epoch = ctx.epoch
     if phase not in ("train", "val"):
         return phase
-    return f"epoch {epoch.current + 1}{'' if epoch.total is NOTHING else f'/{epoch.total}'} {phase}"
+    of_total = "" if epoch.total is NOTHING else f"/{epoch.total}"
+    return f"epoch {epoch.current + 1}{of_total} {phase}"
 
 
 def _means(ctx: Context) -> str:

@@ -1,4 +1,4 @@
-"""The norm of a step's gradients, wherever they lie, and clipping by it."""
+"""Computes the total gradient norm and clips by it, for plain, FSDP1 and DTensor parameters."""
 
 import math
 from collections import defaultdict
@@ -13,34 +13,40 @@ from pystate.trainer._core.context import Context
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [one for group in optimizer.param_groups for one in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def gradients_of(optimizer: Any) -> list[Tensor]:
-    return [one.grad for one in parameters_of(optimizer) if one.grad is not None]
+    return [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
 
 
 def has_gradients(ctx: Context) -> bool:
-    """The ranks agree on it. Under FSDP1, one may hold nothing but frozen weights."""
-    found, run_state = bool(gradients_of(ctx.run.optimizer)), ctx._run_state
-    return bool(run_state.ranks.largest(found)) if run_state.fsdp1_units else found
+    """Whether any gradient exists. Under FSDP1 all ranks decide together.
+
+    One rank's shards may hold nothing but frozen weights.
+    """
+    has_any = bool(gradients_of(ctx.run.optimizer))
+    run_state = ctx._run_state
+    return bool(run_state.ranks.largest(has_any)) if run_state.fsdp1_units else has_any
 
 
 def gradient_norm(ctx: Context) -> float:
-    """That of the whole model. Every rank calls this."""
+    """The gradient norm of the full model. Every rank must call this."""
     units = ctx._run_state.fsdp1_units
     norms = [unit.clip_grad_norm_(math.inf) for unit in units]
-    in_units = {one for unit in units for one in unit.parameters()}
-    for group in _by_mesh(x for x in parameters_of(ctx.run.optimizer) if x not in in_units):
-        gradients = [one.grad for one in group if one.grad is not None]
-        values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+    in_units = {parameter for unit in units for parameter in unit.parameters()}
+    parameters = parameters_of(ctx.run.optimizer)
+    for group in _by_mesh(parameter for parameter in parameters if parameter not in in_units):
+        gradients = [parameter.grad for parameter in group if parameter.grad is not None]
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
         norms.append(nn.utils.get_total_norm(values))
     return math.hypot(*map(as_float, norms))
 
 
 def clip(ctx: Context, max_norm: float) -> Tensor:
-    """Returns the norm from before."""
-    parameters, run_state = parameters_of(ctx.run.optimizer), ctx._run_state
+    """Clip the gradients to `max_norm`, and return their norm before clipping."""
+    parameters = parameters_of(ctx.run.optimizer)
+    run_state = ctx._run_state
     if not (run_state.fsdp1_units or run_state.has_several_meshes):
         return nn.utils.clip_grad_norm_(parameters, max_norm)
     norm = torch.tensor(gradient_norm(ctx))
@@ -50,7 +56,10 @@ def clip(ctx: Context, max_norm: float) -> Tensor:
 
 
 def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
-    """One operation of torch cannot take DTensors of two meshes, or plain tensors beside them."""
+    """Group parameters by device mesh, with plain tensors in a group of their own.
+
+    One torch operation cannot mix DTensors of two meshes, or DTensors and plain tensors.
+    """
     groups = defaultdict(list)
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None)].append(parameter)

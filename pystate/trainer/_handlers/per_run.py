@@ -1,4 +1,4 @@
-"""The handlers that the options of `train` add for as long as it runs."""
+"""The handlers that one call of `train` adds to the pipeline for as long as it runs."""
 
 from typing import Any
 
@@ -10,18 +10,24 @@ from pystate._common.randomness import keeping_random_state
 from pystate.state import GradientState
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import C_SEQ, Handler, HandlerContainer
-from pystate.trainer._handlers.steps import ends_group
+from pystate.trainer._handlers.steps import ends_accumulation
 
 
 class SyncHandler(Handler):
-    """Tells DDP and GradientState whether this batch's gradients are to be exchanged."""
+    """Tells DDP and GradientState whether to sync this batch's gradients across the ranks.
 
-    remainder = -1  # as a dataloader to GradientState: no sample is ever a duplicate
+    It also registers itself with GradientState as the active dataloader.
+    """
+
+    remainder = -1  # This tells GradientState that the last batch has no duplicate samples.
     _state: Any = None
 
     def start_pass(self, ctx: Context) -> None:
-        self._state, self._step = GradientState(), ctx.step
-        self._wrappers = [m for m in ctx.model.modules() if isinstance(m, DistributedDataParallel)]
+        self._state = GradientState()
+        self._step = ctx.step
+        self._wrappers = [
+            module for module in ctx.model.modules() if isinstance(module, DistributedDataParallel)
+        ]
         self._syncing: bool | None = None
         self._state._add_dataloader(self)
 
@@ -30,9 +36,9 @@ class SyncHandler(Handler):
         return bool(self._step.current + 1 == self._step.total)
 
     def handle(self, ctx: Context) -> None:
-        if self._state is None:  # under an Iteration of the user's own
+        if self._state is None:  # A custom Iteration handler has not called start_pass.
             self.start_pass(ctx)
-        if (syncing := ends_group(ctx)) != self._syncing:
+        if (syncing := ends_accumulation(ctx)) != self._syncing:
             self._set(syncing)
 
     def end_pass(self, ctx: Context) -> None:
@@ -50,7 +56,7 @@ class SyncHandler(Handler):
 
 
 class CountHandler(Handler):
-    """Counts the steps for an Optimizer handler of the user's own: one for each group."""
+    """Counts the steps of a custom Optimizer handler: one for each gradient accumulation."""
 
     _steps = 0
 
@@ -58,26 +64,35 @@ class CountHandler(Handler):
         self._steps = ctx.global_step
 
     def handle(self, ctx: Context) -> None:
-        if ctx.global_step == self._steps:  # it has not called the stock one
-            ctx.step.updated = ends_group(ctx)
-            ctx._run_state.steps += ctx.step.updated
+        if ctx.global_step == self._steps:  # The stock handler has not counted this batch.
+            ctx.step.updated = ends_accumulation(ctx)
+            if ctx.step.updated:
+                ctx._run_state.steps += 1
         self._steps = ctx.global_step
 
 
 class ExchangeHandler(Handler):
-    """Averages the gradients that DDP does not know of: a loss's, or those of a part that thaws."""
+    """Averages the gradients that DDP does not handle.
+
+    These belong to a loss's parameters, or to parameters that were unfrozen after DDP was set up.
+    """
 
     def __init__(self, model: DistributedDataParallel) -> None:
-        self._known = {one for one in model.parameters() if one.requires_grad}
+        self._known = {param for param in model.parameters() if param.requires_grad}
 
     def handle(self, ctx: Context) -> None:
-        groups, ranks = (
-            ctx.run.optimizer.param_groups if ends_group(ctx) else (),
-            ctx._run_state.ranks,
+        groups = ctx.run.optimizer.param_groups if ends_accumulation(ctx) else ()
+        ranks = ctx._run_state.ranks
+        unknown = [
+            param
+            for group in groups
+            for param in group["params"]
+            if param.requires_grad and param not in self._known
+        ]
+        has_grad = (
+            ranks.all_gather([param.grad is not None for param in unknown]) if unknown else ()
         )
-        rest = [p for g in groups for p in g["params"] if p.requires_grad and p not in self._known]
-        used = ranks.each([one.grad is not None for one in rest]) if rest else ()
-        for parameter, *by_rank in zip(rest, *used, strict=True):
+        for parameter, *by_rank in zip(unknown, *has_grad, strict=True):
             if any(by_rank):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -88,15 +103,19 @@ class WatchHandler(HandlerContainer):
     """Runs its children as the step function of `ctx.run.watch`."""
 
     def handle(self, ctx: Context) -> None:
-        live, filler = [True], ctx.step.filler
+        # The first call of `step` is the real one. Any later call is a replay.
+        live = [True]
+        filler = ctx.step.filler
 
-        # The batch is its only argument, so that a user's own step(batch) can replay an incident.
+        # The batch is the only argument, so that a user's own step(batch) can replay an incident.
         def step(batch: Any) -> Any:
             if live:
                 live.clear()
                 return self._run(ctx)
             fields = dict(vars(ctx.step))
-            ctx.step.batch, ctx.step.filler, ctx._run_state.replaying = batch, filler, True
+            ctx.step.batch = batch
+            ctx.step.filler = filler
+            ctx._run_state.replaying = True
             try:
                 return self._run(ctx)
             finally:
@@ -111,7 +130,7 @@ class WatchHandler(HandlerContainer):
 
 
 class EvalEveryHandler(Handler):
-    """Runs the epoch's validation handlers within the epoch too. Training does not notice."""
+    """Runs the validation handlers in mid-epoch, and then restores the state of training."""
 
     def __init__(self, steps: int, validation: C_SEQ) -> None:
         self.steps = steps
@@ -120,11 +139,14 @@ class EvalEveryHandler(Handler):
     def handle(self, ctx: Context) -> None:
         step, run_state = ctx.step, ctx._run_state
         if not step.updated or run_state.steps % self.steps or step.current + 1 == step.total:
-            return  # the epoch's own validation follows its last batch
-        fields, status, dataset = dict(vars(step)), ctx.status, ctx.dataset
+            return  # After the last batch, the epoch's own validation follows.
+        fields = dict(vars(step))
+        status = ctx.status
+        dataset = ctx.dataset
         with keeping_random_state([ctx.device]):
             self._validation(ctx)
             ctx.run.callbacks.validation_end(ctx)
         vars(step).update(fields)
-        ctx.status, ctx.dataset = status, dataset
+        ctx.status = status
+        ctx.dataset = dataset
         status.set_model_mode(ctx)

@@ -27,13 +27,21 @@ INNER_KEY = "means"
 
 
 class MetricsHandler(Handler):
+    """Computes each batch's metrics into `ctx.step.metrics`.
+
+    Outside training, it also collects the predictions and the targets of all ranks for each
+    `DatasetMetric`, and computes those when the pass ends.
+    """
+
     _collected: EvalLoopContainer | None = None
 
     def start_pass(self, ctx: Context) -> None:
+        """Start collecting, if `ctx` has a `DatasetMetric` and is not training."""
         wanted = str(ctx.status) != "TRAIN" and _dataset_metrics(ctx)
         self._collected = EvalLoopContainer() if wanted else None
 
     def handle(self, ctx: Context) -> None:
+        """Compute the metrics of the batch in `ctx.step`, and collect its predictions if needed."""
         if (metrics := ctx.run.metrics) is NOTHING:
             return
         step = ctx.step
@@ -45,22 +53,27 @@ class MetricsHandler(Handler):
             elif type(predictions) is tuple and len(predictions) == 1:
                 (predictions,) = predictions
             labels = None if step.y_true is NOTHING else step.y_true
-            self._collected.add(_of_all_ranks(ctx, (predictions, labels)))
+            self._collected.add(_gathered(ctx, (predictions, labels)))
 
     def end_pass(self, ctx: Context) -> None:
+        """Compute each `DatasetMetric` of `ctx` from the collected predictions."""
         collected, self._collected = self._collected, None
         if collected is not None:
             prediction = EvalPrediction(*collected.get_arrays())
             ctx.status.init_avg_inner_ctx(ctx, INNER_KEY)
-            whole = ctx.status.get_avg_inner_ctx(ctx, INNER_KEY).setdefault("whole", {})
+            dataset_results = ctx.status.get_avg_inner_ctx(ctx, INNER_KEY).setdefault("whole", {})
             for metric in _dataset_metrics(ctx):
-                whole |= metric._named(metric.compute(prediction))
+                dataset_results |= metric._named(metric.compute(prediction))
 
 
 class AverageHandler(Handler):
-    """Keeps the running means. The loss is weighted by `step.weight`, and metrics by samples.
+    """Keeps the running means of the loss and the metrics in `ctx.epoch`.
 
-    They are this rank's until the pass ends, and then those of all ranks.
+    The loss is weighted by `ctx.step.weight`, and the metrics by the number of samples. The means
+    cover this rank's batches until the pass ends, and then those of all ranks.
+
+    Args:
+        type: "avg" adds each batch to the means, and "clear" resets them.
     """
 
     INNER_KEY = INNER_KEY
@@ -71,19 +84,27 @@ class AverageHandler(Handler):
         self._sums: Any = None
 
     def start_pass(self, ctx: Context) -> None:
+        """Look up the running sums of `ctx.status`, and create them if needed."""
         ctx.status.init_avg_inner_ctx(ctx, INNER_KEY)
         self._sums = ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
 
     def handle(self, ctx: Context) -> None:
-        (self.clear if self.type == "clear" else self.average)(ctx)
+        """Call `average(ctx)` or `clear(ctx)`, as `type` says."""
+        if self.type == "clear":
+            self.clear(ctx)
+        else:
+            self.average(ctx)
 
     def clear(self, ctx: Context) -> None:
+        """Reset the running sums and the means of `ctx.status`."""
         ctx.status.clear_avg_info(ctx, INNER_KEY)
 
     def average(self, ctx: Context) -> None:
-        if self._sums is None:  # under an Iteration of the user's own
+        """Add the batch in `ctx.step` to the means, unless it is a filler."""
+        if self._sums is None:  # A custom Iteration handler has not called start_pass.
             ctx.status.init_avg_inner_ctx(ctx, INNER_KEY)
-        step, sums = ctx.step, self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
+        step = ctx.step
+        sums = self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
         if step.filler:
             return
         counts = sums["count"]
@@ -99,10 +120,13 @@ class AverageHandler(Handler):
         _publish(ctx, sums)
 
     def end_pass(self, ctx: Context) -> None:
-        sums, self._sums, ranks = self._sums, None, ctx._run_state.ranks
+        """Replace this rank's means in `ctx.epoch` with the means over all ranks."""
+        sums = self._sums
+        self._sums = None
+        ranks = ctx._run_state.ranks
         if self.type == "clear":
             return
-        _publish(ctx, sums | added_up(ranks.each(sums)) if ranks.shares > 1 else sums)
+        _publish(ctx, sums | merged_sums(ranks.all_gather(sums)) if ranks.shares > 1 else sums)
 
 
 class CollectHandler(Handler):
@@ -116,13 +140,14 @@ class CollectHandler(Handler):
         if self._collected is None:
             return
         try:
-            self._collected.add(_of_all_ranks(ctx, predictions_in(ctx.step.y_pred), self._padding))
+            self._collected.add(_gathered(ctx, predictions_in(ctx.step.y_pred), self._padding))
             self._collected.to_cpu_and_numpy()
         except (TypeError, ValueError, DistributedOperationException) as error:
-            # A script may read such outputs in step_end, and not want them returned.
+            # This is not an error, since a script may only want to read the outputs in step_end.
             self._collected = None
             warnings.warn(
-                f"predict returns None, as the outputs do not join: {error}", stacklevel=2
+                f"predict returns None, as the outputs cannot be concatenated: {error}",
+                stacklevel=2,
             )
 
     def outputs(self) -> Any:
@@ -130,8 +155,8 @@ class CollectHandler(Handler):
         return map_leaves(lambda _, leaf: _as_tensor(leaf), arrays)
 
 
-def added_up(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The running sums of several ranks as one."""
+def merged_sums(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Add up the running sums of several ranks."""
     sums: dict[str, Any] = {"count": {}, "loss": sum(part["loss"] for part in parts), "metrics": {}}
     for key in ("count", "metrics"):
         for name, value in (item for part in parts for item in part[key].items()):
@@ -140,24 +165,26 @@ def added_up(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def weighted_loss(ctx: Context) -> tuple[float, float]:
-    """What this batch adds to the sum of a mean loss, and to its divisor."""
+    """This batch's contribution to the mean loss, as its weighted loss and its weight."""
     step = ctx.step
     if step.loss is NOTHING or not (weight := weight_of_step(step)):
         return 0, 0
     loss = step.loss.item()
-    # A step that the scaler skips, or that watch drops, should not spoil the mean.
+    # A step that the scaler skips or a watch drops must not make the mean non-finite.
     if not math.isfinite(loss) and _drops_bad_steps(ctx):
         return 0, 0
     return loss if is_summed(ctx.run.loss) else loss * weight, weight
 
 
 def _publish(ctx: Context, sums: dict[str, Any]) -> None:
-    counts, metrics = sums["count"], sums["metrics"]
+    """Turn running sums into means, and store those in `ctx.epoch`."""
+    counts = sums["count"]
+    metrics = sums["metrics"]
     loss = sums["loss"] / counts[None] if None in counts else NOTHING
     metrics = {name: total / counts[name] for name, total in metrics.items()} if metrics else {}
-    ctx.status.set_avg_loss_and_metrics(
-        ctx, loss, metrics | sums["whole"] if "whole" in sums else metrics
-    )
+    if "whole" in sums:  # This key holds the results of each DatasetMetric.
+        metrics |= sums["whole"]
+    ctx.status.set_avg_loss_and_metrics(ctx, loss, metrics)
 
 
 def _drops_bad_steps(ctx: Context) -> bool:
@@ -169,7 +196,8 @@ def _dataset_metrics(ctx: Context) -> Any:
     return getattr(ctx.run.metrics, "over_datasets", list)()
 
 
-def _of_all_ranks(ctx: Context, data: Any, padding: Any = IGNORED) -> Any:
+def _gathered(ctx: Context, data: Any, padding: Any = IGNORED) -> Any:
+    """Concatenate a batch's data over the ranks. A filler contributes no rows."""
     if ctx._run_state.ranks.shares == 1:
         return data
     return gather(nested_truncate(data, 0) if ctx.step.filler else data, padding)

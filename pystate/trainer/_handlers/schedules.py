@@ -1,4 +1,4 @@
-"""The handlers that move the learning rate."""
+"""The handlers that step the learning-rate schedule."""
 
 from typing import Any
 
@@ -12,7 +12,13 @@ from pystate.trainer._torch_lib.base import NOTHING
 
 
 class LRDecayHandler(Handler):
-    """Moves the schedule at the end of each whole epoch, or of each step, as `interval` says."""
+    """Steps the learning-rate schedule after each completed epoch.
+
+    It does nothing for a ReduceLROnPlateau, which `Proxy.train` steps after validation.
+
+    Attributes:
+        interval: "epoch" or "step". The handler acts only if `ctx.run.lr_decay_interval` matches.
+    """
 
     interval = "epoch"
 
@@ -20,35 +26,42 @@ class LRDecayHandler(Handler):
         schedule = ctx.run.lr_decay
         if schedule is NOTHING or isinstance(schedule, ReduceLROnPlateau):
             return
-        due = ctx.step.updated if self.interval == "step" else ctx._run_state.epoch_is_whole
+        due = ctx.step.updated if self.interval == "step" else ctx._run_state.epoch_completed
         if due and self.interval == (ctx.run.lr_decay_interval or "epoch"):
-            ctx.run.optimizer._opt_called = True  # or torch warns of a step that the scaler skipped
+            # Without this, torch warns about the order of calls if the scaler skipped the update.
+            ctx.run.optimizer._opt_called = True
             schedule.step()
 
 
 class StepLRDecayHandler(LRDecayHandler):
-    """An update that the scaler skips, or that a watch drops, does not move the schedule."""
+    """Steps the learning-rate schedule after each optimizer step.
+
+    `Proxy.build(lr_decay_interval="step")` adds it. An update that the GradScaler skips, or that a
+    watch drops, does not step the schedule.
+    """
 
     interval = "step"
     _loss_scale = 0.0
 
     def start_pass(self, ctx: Context) -> None:
-        self._was_skipped(ctx)  # Whatever has happened before is forgotten.
+        """Record the loss scale of `ctx`, and forget any update that was skipped earlier."""
+        self._was_skipped(ctx)
 
     def handle(self, ctx: Context) -> None:
         if ctx.step.updated and not self._was_skipped(ctx):
             super().handle(ctx)
 
     def _was_skipped(self, ctx: Context) -> bool:
+        """Whether an update was skipped or dropped since the last call of this method."""
         run, before = ctx.run, self._loss_scale
-        # A scaler lowers its scale exactly when it has skipped.
+        # A GradScaler lowers its scale exactly when it has skipped an update.
         self._loss_scale = before if run.scaler is NOTHING else run.scaler.get_scale()
         is_dropped = run.optimizer is not NOTHING and take_dropped_mark(run.optimizer)
         return is_dropped or self._loss_scale < before
 
 
 class PlateauHandler(Handler):
-    """Moves a ReduceLROnPlateau, after validation."""
+    """Steps a ReduceLROnPlateau with the monitored result, after a validation."""
 
     def __init__(self, monitor: str | None = None) -> None:
         self.monitor = monitor
@@ -57,8 +70,8 @@ class PlateauHandler(Handler):
         ctx.run.lr_decay.step(monitored(ctx, self.monitor, "lr_decay_options['monitor']"))
 
 
-def doubt_about_interval(run: Any) -> str | None:
-    """A sentence, if a schedule that looks made for steps would move by epochs by default."""
+def interval_warning(run: Any) -> str | None:
+    """The text of a warning, if a schedule that looks made for steps would default to epochs."""
     if run.lr_decay is NOTHING or run.lr_decay_interval is not NOTHING:
         return None
     rates = [group["lr"] for group in run.optimizer.param_groups]
@@ -74,9 +87,12 @@ def doubt_about_interval(run: Any) -> str | None:
 
 def _counts_steps(schedule: Any) -> bool:
     # transformers makes a LambdaLR around a partial of one of its functions.
-    functions = [getattr(one, "func", one) for one in getattr(schedule, "lr_lambdas", ())]
+    functions = [
+        getattr(function, "func", function) for function in getattr(schedule, "lr_lambdas", ())
+    ]
+    modules = (str(getattr(function, "__module__", "")) for function in functions)
     return (
         isinstance(schedule, OneCycleLR)
-        or any(str(getattr(one, "__module__", "")).startswith("transformers.") for one in functions)
+        or any(module.startswith("transformers.") for module in modules)
         or any(map(_counts_steps, getattr(schedule, "_schedulers", ())))
     )

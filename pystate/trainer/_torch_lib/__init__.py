@@ -1,1 +1,1 @@
-"""torch_lib's small helpers, which know nothing of training."""
+"""Small helpers from torch_lib's interface, which do not depend on the training loop."""

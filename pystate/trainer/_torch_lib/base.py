@@ -1,4 +1,4 @@
-"""The null object, the attribute bag and the write-once fields that a context is made of."""
+"""The building blocks of a context: a null object, an attribute bag and write-once fields."""
 
 import itertools
 import logging
@@ -11,7 +11,12 @@ T = TypeVar("T")
 
 
 class Nothing:
-    """The value of all that is unset. Calls, attributes, items and arithmetic give it again."""
+    """The type of NOTHING, the null object that every unset field reads as.
+
+    Calling it, indexing it, reading an attribute, and `+`, `-`, `*` and `/` all return NOTHING
+    again. Assignments to its attributes and items are ignored. It is falsy, iterates as empty, and
+    converts to the float 0.0. `Nothing()` always returns the same instance.
+    """
 
     __slots__ = ()
 
@@ -29,7 +34,7 @@ class Nothing:
     __setattr__ = __setitem__ = _ignore
 
     def __getattr__(self, name: str) -> "Nothing":
-        _refuse_protocols(self, name)
+        _refuse_dunder(self, name)
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,20 +57,23 @@ NOTHING: Any = Nothing()
 
 
 def is_nothing(obj: object) -> bool:
+    """Return whether `obj` is NOTHING. None is not."""
     return isinstance(obj, Nothing)
 
 
 def check_nothing(obj: object, x: Any, y: Any = NOTHING) -> Any:
+    """Return `x`, or `y` if `obj` is NOTHING."""
     return y if is_nothing(obj) else x
 
 
 class Base:
-    """Attributes that are items too. One that is not set reads as NOTHING."""
+    """An object whose attributes can also be used as items. An unset one reads as NOTHING."""
 
-    if not TYPE_CHECKING:  # so that a misspelt field in our own code is a type error
+    # This is hidden from mypy, so that a misspelt field in pystate's own code is a type error.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            _refuse_protocols(self, name)
+            _refuse_dunder(self, name)
             return NOTHING
 
     def __getitem__(self, name: str) -> Any:
@@ -81,11 +89,12 @@ class Base:
         vars(self).pop(name, None)
 
     def from_dict(self, kwargs: Mapping[str, Any]) -> None:
+        """Set an attribute for each item of the mapping `kwargs`."""
         for name, value in kwargs.items():
             setattr(self, name, value)
 
     def check(self, item: str) -> bool:
-        """Whether a dotted path, such as "step.loss", is set."""
+        """Return whether `item`, a dotted path such as "step.loss", leads to a set value."""
         value: Any = self
         for name in item.split("."):
             is_mapping = isinstance(value, Mapping)
@@ -100,7 +109,13 @@ class Base:
 
 
 class SingleConst:
-    """A field that all instances share, and that can be set once."""
+    """A class attribute that all instances share, and that can be set only once.
+
+    A later assignment through an instance logs a warning and changes nothing.
+
+    Args:
+        value: The value. With NOTHING, the first assignment sets it.
+    """
 
     def __init__(self, value: Any = NOTHING) -> None:
         self._value = value
@@ -116,7 +131,11 @@ class SingleConst:
 
 
 class MultiConst(property):
-    """A field that each instance can set once. It is kept under its name with an underscore."""
+    """A class attribute that each instance can set only once. Until then it reads as NOTHING.
+
+    A later assignment logs a warning and changes nothing. The value of a field `name` is stored as
+    `_name`.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         private = f"_{name}"
@@ -128,11 +147,12 @@ class MultiConst(property):
                 logger.warning("%s.%s is set already, and stays.", owner.__name__, name)
 
         setattr(owner, private, NOTHING)
-        super().__init__(attrgetter(private), set_once)  # read without running Python
+        # With attrgetter, reading the field runs no Python code.
+        super().__init__(attrgetter(private), set_once)
 
 
 class Count:
-    """A field that is 0 at its first reading, and one more at each."""
+    """A class attribute that reads as 0, 1, 2 and so on. All instances share the counter."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -142,15 +162,22 @@ class Count:
 
 
 class BaseList(list[T]):
-    """A list made from an iterable, a lone item, or nothing."""
+    """A list that can also be made from a single item.
+
+    Args:
+        list_like: An iterable of items, or one item that is not iterable. None makes an empty list.
+    """
 
     def __init__(self, list_like: Iterable[T] | T | None = None) -> None:
         if list_like is not None:
-            # What has __getitem__ alone, such as a Base, is one item.
+            # An object with __getitem__ but no __iter__, such as a Base, counts as one item.
             super().__init__(list_like if isinstance(list_like, Iterable) else [list_like])
 
 
-def _refuse_protocols(owner: object, name: str) -> None:
-    """copy, pickle and NumPy probe for special names, and would call a NOTHING that they got."""
+def _refuse_dunder(owner: object, name: str) -> None:
+    """Raise AttributeError for a special name.
+
+    copy, pickle and NumPy probe for such names, and would call the NOTHING that they got.
+    """
     if name.startswith("__") and name.endswith("__"):
         raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")
