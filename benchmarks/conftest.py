@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.manual import draw_chart, rewrite_table
+from benchmarks.manual import rewrite_manual
 from benchmarks.race import Race
 from benchmarks.results import Results, Row
 from pystate._common.text import table
@@ -59,5 +59,4 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
     terminalreporter.write_line(f"{table(RESULTS.table())}\n{RESULTS.caption()}")
     RESULTS.save(ROOT / "build" / "benchmarks.json")
     if config.getoption("--into-docs") and exitstatus == 0:
-        rewrite_table(RESULTS, ROOT / "docs" / "benchmarks.md")
-        draw_chart(RESULTS, ROOT / "docs" / "benchmarks.svg")
+        rewrite_manual(RESULTS, ROOT)

@@ -1,4 +1,4 @@
-"""Puts a whole run's figures into the manual: the table, and the README's chart."""
+"""Puts a whole run's figures into the manual: the tables, and the README's chart."""
 
 import math
 import re
@@ -8,16 +8,56 @@ from benchmarks.race import OURS
 from benchmarks.results import duration
 from pystate._common.files import replacing, write_text
 
-_MARKED = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.S)
+# The ten figures that matter most: what each is called, and its row's work and peer.
+HEADLINES = [
+    ("`watch` on a t5-small training step", "watch, t5-small step, 4x128", "no monitor"),
+    ("`watch` on a step that is all Python overhead", "watch, launch-bound Llama", "no monitor"),
+    ("`pystate run` on that step", "watch with the tape, launch-bound Llama", "no monitor"),
+    (
+        "`DebugUnderflowOverflow` on a t5-small forward",
+        "DebugUnderflowOverflow, t5-small forward, 4x128",
+        "transformers",
+    ),
+    ("`scan` of 1M fp32 values", "scan, 1M fp32", "transformers"),
+    ("`scan` of 256 MB", "scan, 256 MB fp32", "fp32 torch.sum"),
+    (
+        "`EvalLoopContainer` on 200 ragged batches",
+        "EvalLoopContainer, 200 batches, 210 MB",
+        "transformers",
+    ),
+    (
+        "patched `Trainer.predict` with large outputs",
+        "patched Trainer.predict, BERT-tiny, 2,000 batches, 37 labels",
+        "unpatched",
+    ),
+    ("`compare` on distilgpt2", "compare, distilgpt2 4x128", "the two forwards"),
+    ("the trainer on a tiny model", "trainer, 1,000 steps of a small Linear", "bare loop"),
+]
 
 
-def rewrite_table(results, page):
-    head, *rows = results.table()
-    lines = [f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows)]
-    text = "\n".join([textwrap.fill(results.caption(), 100), "", *lines, ""])
-    text = text.replace("MISSED", "**missed**").replace("<=", "≤").replace(">=", "≥")
-    before, after = _MARKED.split(page.read_text("utf-8"))
-    write_text(page, before + text + after)
+def rewrite_manual(results, root):
+    """The README and the benchmarks' page get the same headlines, so that they cannot disagree."""
+    page = root / "docs" / "benchmarks.md"
+    caption = textwrap.fill(results.caption(), 100)
+    _replace_section(page, "figures", f"{caption}\n\n{_markdown(results.table())}")
+    rows = {(row.work, row.peer): row for row in results.rows}
+    headlines = [("work", "compared with", "pystate (95% interval)")]
+    headlines += [(title, peer, rows[work, peer].ratio_text()) for title, work, peer in HEADLINES]
+    for file in (page, root / "README.md"):
+        _replace_section(file, "headlines", _markdown(headlines))
+    draw_chart(results, root / "docs" / "benchmarks.svg")
+
+
+def _markdown(table):
+    head, *rows = table
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *rows))
+    return text.replace("MISSED", "**missed**").replace("<=", "≤").replace(">=", "≥")
+
+
+def _replace_section(file, name, text):
+    section = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.S)
+    before, after = section.split(file.read_text("utf-8"))
+    write_text(file, before + text + after)
 
 
 def draw_chart(results, path):

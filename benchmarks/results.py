@@ -8,13 +8,14 @@ from pystate._common.files import write_text
 
 HEADINGS = "work", "pystate", "peer", "its time", "ratio (95% interval)", "target", "bandwidth"
 _BANDWIDTHS = {"read": "Torch read memory", "copy": "Torch copied into new pages"}
-_RATIOS = {"faster": "{}x faster", "takes": "{}x its time", "adds": "{}x its overhead"}
 
 
 @dataclass(frozen=True)
 class Row:
     work: str
-    kind: str  # a key of _RATIOS; "memory", which has no peer; or "count", in `rounds` steps
+    kind: str
+    """What `ratio` is: the peer's time over ours ("faster"), ours over the peer's ("takes"), or our
+    overhead over the peer's ("adds"). "memory" has no peer, and "count" is in `rounds` steps."""
     ours: float  # seconds, bytes of memory, or a count
     target: float | None
     peer: str = ""
@@ -32,23 +33,54 @@ class Row:
         return value < self.target if self.kind == "faster" else value > self.target
 
     def cells(self):
-        verdict = " MISSED" * self.missed
         if self.kind == "memory":
-            target = f"<= {self.target / 1e6:.0f} MB{verdict}"
-            return self.work, f"{self.ours / 1e6:.0f} MB", "", "", "", target, ""
+            return self.work, f"{self.ours / 1e6:.0f} MB", "", "", "", self.target_text(), ""
         if self.kind == "count":
             ours, theirs = (f"{x} in {self.rounds:,} steps" for x in (self.ours, self.theirs))
-            target = "" if self.target is None else f"<= {self.target:g}{verdict}"
-            return self.work, ours, self.peer, theirs if self.peer else "", "", target, ""
-        sign = "+" * (self.kind == "adds")
-        spread = " to ".join(map(_figure, self.interval)) if self.interval else "one round"
-        relation = ">=" if self.kind == "faster" else "<="
+            theirs = theirs if self.peer else ""
+            return self.work, ours, self.peer, theirs, "", self.target_text(), ""
+        sign = "+" if self.kind == "adds" else ""
         return (
-            *(self.work, duration(self.ours, sign), self.peer, duration(self.theirs, sign)),
-            f"{_RATIOS[self.kind].format(_figure(self.ratio))} ({spread})",
-            "" if self.target is None else f"{relation} {self.target:g}{verdict}",
+            self.work,
+            duration(self.ours, sign),
+            self.peer,
+            duration(self.theirs, sign),
+            self.ratio_text(),
+            self.target_text(),
             "" if self.bandwidth_share is None else f"{self.bandwidth_share:.0%}",
         )
+
+    def ratio_text(self):
+        """A ratio of times is shown as a factor of at least 1, with "faster" or "slower"."""
+        if self.kind != "adds" and self.interval and self.interval[0] < 1 < self.interval[1]:
+            low, high = sorted(end if self.kind == "takes" else 1 / end for end in self.interval)
+            return f"the same within noise ({_figure(low)}x to {_figure(high)}x its time)"
+        words, is_inverted = self._wording(self.ratio)
+        values = [self.ratio, *(self.interval or ())]
+        ratio, *ends = (1 / value if is_inverted else value for value in values)
+        spread = " to ".join(map(_figure, sorted(ends))) or "one round"
+        return f"{_figure(ratio)}x {words} ({spread})"
+
+    def target_text(self):
+        if self.target is None:
+            return ""
+        if self.kind == "memory":
+            text = f"<= {self.target / 1e6:.0f} MB"
+        elif self.kind == "count":
+            text = f"<= {self.target:g}"
+        else:
+            words, is_inverted = self._wording(self.target)
+            factor = 1 / self.target if is_inverted else self.target
+            text = f"{'>=' if words == 'faster' else '<='} {factor:.3g}x {words}"
+        return f"{text} MISSED" if self.missed else text
+
+    def _wording(self, ratio):
+        """The words that follow the factor, and whether the factor is the ratio's reciprocal."""
+        if self.kind == "adds":
+            return "its overhead", False
+        is_inverted = ratio < 1
+        is_faster = is_inverted if self.kind == "takes" else not is_inverted
+        return "faster" if is_faster else "slower", is_inverted
 
 
 @dataclass
@@ -86,7 +118,7 @@ class Results:
 
 def duration(seconds, sign=""):
     scale, unit = next(u for u in ((1, "s"), (1e-3, "ms"), (0, "us")) if abs(seconds) >= u[0])
-    return f"{sign * (seconds > 0)}{_figure(seconds / (scale or 1e-6))} {unit}"
+    return f"{sign if seconds > 0 else ''}{_figure(seconds / (scale or 1e-6))} {unit}"
 
 
 def _figure(value):

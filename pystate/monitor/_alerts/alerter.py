@@ -1,4 +1,8 @@
-"""Schedules the checks for alerts. An error inside a check must not end the user's run."""
+"""Schedules the checks for alerts.
+
+An error inside a check becomes a warning, so that it does not end the user's run. The checks for
+replicas and spikes are the exception: they make collectives, which no rank may leave on its own.
+"""
 
 import math
 from collections import Counter
