@@ -4,11 +4,12 @@ torchrun and Slurm send SIGTERM to every process of the job, and torch raises as
 dies.
 """
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,10 +27,25 @@ def shielding_workers(loader: Any) -> Iterator[None]:
         return
     user_init = loader.worker_init_fn
     loader.worker_init_fn = partial(_start_worker, os.getpid(), user_init)
+    # A worker can have other threads before `_start_worker` runs, so it must inherit the block.
+    # A fork server would pass that on to all its later children, so its workers go without.
+    context = loader.multiprocessing_context or multiprocessing
+    can_inherit = loader.num_workers > 0 and context.get_start_method() != "forkserver"
+    try:
+        with _blocking_sigterm() if can_inherit else nullcontext():
+            yield
+    finally:
+        loader.worker_init_fn = user_init
+
+
+@contextmanager
+def _blocking_sigterm() -> Iterator[None]:
+    """A SIGTERM that arrives meanwhile is delivered afterwards."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
     finally:
-        loader.worker_init_fn = user_init
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _start_worker(parent_pid: int, user_init: Any, worker_id: int) -> None:
