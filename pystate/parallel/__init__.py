@@ -1,4 +1,4 @@
-"""Works out how to cut a model across devices, and runs it that way."""
+"""Plan how to shard a model across devices, and run it that way."""
 
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._plan import Plan

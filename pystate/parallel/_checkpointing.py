@@ -1,4 +1,4 @@
-"""A trace runs straight through activation checkpointing, so a sharded model loses it."""
+"""Warns that a sharded model drops activation checkpointing, which a trace does not preserve."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,23 +12,29 @@ from pystate._common.patching import replaced
 
 
 def asks_for_checkpointing(model: nn.Module) -> bool:
-    """By transformers' switch, or torch's wrapper. A bare call shows only when the model runs."""
+    """Whether a module has transformers' checkpointing flag, or torch's CheckpointWrapper.
+
+    A direct call of `checkpoint` shows only when the model runs: see `recording_checkpoints`.
+    """
     return any(
-        vars(one).get("gradient_checkpointing") is True or type(one).__name__ == "CheckpointWrapper"
-        for one in model.modules()
+        vars(module).get("gradient_checkpointing") is True
+        or type(module).__name__ == "CheckpointWrapper"
+        for module in model.modules()
     )
 
 
 @contextmanager
-def noticing_checkpoints() -> Iterator[list[Any]]:
-    """The list gets an entry for each call of torch's `checkpoint`."""
-    frames, make_frame = [], checkpoint._CheckpointFrame
+def recording_checkpoints() -> Iterator[list[Any]]:
+    """Yield a list that gets an entry for each call of `torch.utils.checkpoint.checkpoint`."""
+    frames = []
+    make_frame = checkpoint._CheckpointFrame
 
-    def note(*args: Any, **kwargs: Any) -> Any:
-        frames.append(frame := make_frame(*args, **kwargs))
+    def record_frame(*args: Any, **kwargs: Any) -> Any:
+        frame = make_frame(*args, **kwargs)
+        frames.append(frame)
         return frame
 
-    with replaced(checkpoint, "_CheckpointFrame", note):
+    with replaced(checkpoint, "_CheckpointFrame", record_frame):
         yield frames
 
 
@@ -36,6 +42,6 @@ def warn_of_lost_checkpointing(model: nn.Module) -> None:
     warnings.warn(
         f"{type(model).__name__} uses activation checkpointing, which a sharded model drops: it "
         "keeps all activations, and the plan's memory counts them. Pass plan() a memory_limit, or "
-        "use FSDP2, which keeps it.",
+        "use FSDP2, which supports checkpointing.",
         stacklevel=4,
     )

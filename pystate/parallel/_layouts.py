@@ -1,4 +1,4 @@
-"""How a tensor lies on a mesh of devices, and the steps from one way to another."""
+"""Describes how a tensor is placed on a device mesh, and the steps between two such layouts."""
 
 import math
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 Mesh = tuple[int, ...]
 Layout = tuple[int, ...]
-"""For each axis of the mesh: the dimension that it cuts, WHOLE or PARTIAL.
+"""A placement for each mesh axis: the tensor dimension that it shards, REPLICATED or PARTIAL.
 
-Where several axes cut one dimension, the first makes the coarsest cut, as in DTensor.
+Where several axes shard one dimension, the first is the outermost, as in DTensor.
 """
 
 WHOLE = -1
-PARTIAL = -2  # the tensor is the sum of what the devices along the axis hold
+PARTIAL = -2  # The tensor is the sum of what the devices along the axis hold.
 
 COLLECTIVES = "all_gather", "all_reduce", "reduce_scatter"
 
@@ -27,61 +27,75 @@ class Port(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One of COLLECTIVES; or, with no traffic, "slice" or "keep_once" (WHOLE to PARTIAL)."""
+    """One step of a conversion between layouts, over the mesh axes `axes`.
+
+    Its `kind` is one of COLLECTIVES, or one of two that need no communication. "slice" takes the
+    local shard. "keep_once" turns REPLICATED into PARTIAL by zeroing all replicas but the first.
+    """
 
     kind: str
     axes: tuple[int, ...]
     dim: int
-    share: float  # of the whole tensor: the larger of what a device holds before and after
+    share: float  # the larger fraction of the tensor that a device holds, before or after
 
 
-def axes_of(layout: Layout, entry: int) -> tuple[int, ...]:
-    return tuple(axis for axis, one in enumerate(layout) if one == entry)
+def axes_of(layout: Layout, placement: int) -> tuple[int, ...]:
+    """The mesh axes on which `layout` has this placement."""
+    return tuple(axis for axis, entry in enumerate(layout) if entry == placement)
 
 
 def devices_along(axes: Iterable[int], mesh: Mesh) -> int:
     return math.prod(mesh[axis] for axis in axes)
 
 
-def pieces(layout: Layout, mesh: Mesh) -> int:
-    return math.prod(size for size, entry in zip(mesh, layout, strict=True) if entry >= 0)
+def total_shards(layout: Layout, mesh: Mesh) -> int:
+    """The number of distinct shards that the tensor is split into."""
+    return math.prod(size for size, placement in zip(mesh, layout, strict=True) if placement >= 0)
 
 
-def cuts(layout: Layout, ndim: int, mesh: Mesh) -> Shape:
+def shard_counts(layout: Layout, ndim: int, mesh: Mesh) -> Shape:
+    """The number of shards along each dimension of the tensor."""
     return tuple(devices_along(axes_of(layout, dim), mesh) for dim in range(ndim))
 
 
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh) -> Shape:
-    return tuple(n // cut for n, cut in zip(shape, cuts(layout, len(shape), mesh), strict=True))
+    counts = shard_counts(layout, len(shape), mesh)
+    return tuple(size // count for size, count in zip(shape, counts, strict=True))
 
 
 @lru_cache(maxsize=1 << 17)
 def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
-    """Both the cost model and the ranks follow this, so what is predicted is what runs."""
+    """The steps that convert a tensor from the layout `source` to `target`.
+
+    The cost model and the ranks both follow this route, so what is predicted is what runs.
+    """
     if source == target:
         return ()
     gathers, scatters = [], []
-    for dim in sorted({entry for entry in source + target if entry >= 0}):
-        had, wanted = axes_of(source, dim), axes_of(target, dim)
-        while had and wanted and had[0] == wanted[0]:
-            had, wanted = had[1:], wanted[1:]
-        if had:
-            gathers.append(("all_gather", had, dim))
+    for dim in sorted({placement for placement in source + target if placement >= 0}):
+        old_axes, new_axes = axes_of(source, dim), axes_of(target, dim)
+        # The outer axes on which both layouts agree need no step.
+        while old_axes and new_axes and old_axes[0] == new_axes[0]:
+            old_axes, new_axes = old_axes[1:], new_axes[1:]
+        if old_axes:
+            gathers.append(("all_gather", old_axes, dim))
+        # Consecutive axes that need the same kind of step share one step.
         runs: list[tuple[str, tuple[int, ...], int]] = []
-        for axis in wanted:
+        for axis in new_axes:
             kind = "reduce_scatter" if source[axis] == PARTIAL else "slice"
-            before = runs.pop()[1] if runs and runs[-1][0] == kind else ()
-            runs.append((kind, (*before, axis), dim))
+            earlier_axes = runs.pop()[1] if runs and runs[-1][0] == kind else ()
+            runs.append((kind, (*earlier_axes, axis), dim))
         scatters += runs
     moves = gathers + scatters
-    if summed := tuple(axis for axis in axes_of(source, PARTIAL) if target[axis] == WHOLE):
-        # At whichever end the tensor is smaller.
-        early = pieces(source, mesh) > pieces(target, mesh)
-        moves.insert(0 if early else len(moves), ("all_reduce", summed, 0))
-    if spread := tuple(axis for axis in axes_of(target, PARTIAL) if source[axis] != PARTIAL):
-        moves.append(("keep_once", spread, 0))
+    if reduced_axes := tuple(axis for axis in axes_of(source, PARTIAL) if target[axis] == WHOLE):
+        # All-reduce first or last, whenever the local tensor is smaller.
+        early = total_shards(source, mesh) > total_shards(target, mesh)
+        moves.insert(0 if early else len(moves), ("all_reduce", reduced_axes, 0))
+    if partial_axes := tuple(axis for axis in axes_of(target, PARTIAL) if source[axis] != PARTIAL):
+        moves.append(("keep_once", partial_axes, 0))
 
-    steps, share = [], 1 / pieces(source, mesh)
+    steps = []
+    share = 1 / total_shards(source, mesh)
     for kind, axes, dim in moves:
         if kind == "all_gather":
             share *= devices_along(axes, mesh)
@@ -93,11 +107,13 @@ def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
 
 @lru_cache(maxsize=1 << 17)
 def traffic(source: Layout, target: Layout, mesh: Mesh) -> tuple[int, float, float, float]:
-    """The route's collectives, and three shares of the tensor.
+    """The number of collectives on the route, and three amounts as fractions of the tensor.
 
-    They are what a device sends in all-reduces, what it sends otherwise, and what it touches.
+    The amounts are what one device sends in all-reduces, what it sends in other collectives, and
+    what it reads and writes in its own memory.
     """
-    count, summed, gathered, touched = 0, 0.0, 0.0, 0.0
+    count = 0
+    summed = gathered = touched = 0.0
     for step in route(source, target, mesh):
         devices = devices_along(step.axes, mesh)
         # Each step makes a copy, which reads and writes.

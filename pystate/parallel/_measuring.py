@@ -1,4 +1,4 @@
-"""Times the devices and the links that a run really has."""
+"""Times the devices and links of the current run, for `Cluster.measure`."""
 
 import statistics
 import time
@@ -18,11 +18,11 @@ _WAITS = 60
 
 
 def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
-    """The fields of a Cluster. All ranks work at once, as they do in a step."""
+    """Measure the fields of a Cluster. All ranks work at once, as they do in a step."""
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"Cluster.measure: dtype is {dtype!r}, but must be a floating-point dtype.")
     device = collective_device(accelerated=True) if has_group() else PartialState().device
-    # A GPU needs more work to reach its speed.
+    # A GPU needs larger tensors to reach its peak speed.
     side, elements = (768, 1 << 22) if device.type == "cpu" else (8192, 1 << 26)
     with (
         torch.inference_mode(False),
@@ -31,7 +31,7 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
     ):
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         block = torch.zeros(elements, device=device)
-        twin = block.clone()  # New pages for each result would time the allocator.
+        destination = block.clone()  # Allocating each result would time the allocator.
         tiny = torch.zeros(1, device=device, requires_grad=True)
 
         def small_operations() -> None:
@@ -40,11 +40,11 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
                 value = value * tiny
             torch.autograd.grad(value, tiny)
 
+        matmul_seconds = _seconds(lambda: matrix @ matrix, device)
+        copy_seconds = _seconds(lambda: torch.neg(block, out=destination), device)
         speeds = {
-            "compute": 2 * side**3 / _seconds(lambda: matrix @ matrix, device),
-            "memory_bandwidth": 2
-            * block.nbytes
-            / _seconds(lambda: torch.neg(block, out=twin), device),
+            "compute": 2 * side**3 / matmul_seconds,
+            "memory_bandwidth": 2 * block.nbytes / copy_seconds,
             "overhead": _seconds(small_operations, device) / (3 * _SMALL_CALLS),
         }
         if has_group() and dist.get_world_size() > 1:
@@ -58,52 +58,56 @@ def measure_speeds(dtype: torch.dtype) -> dict[str, float]:
 
 
 def _link_speeds(block: torch.Tensor, arithmetic: Callable[[], Any]) -> dict[str, float]:
-    device, size = block.device, dist.get_world_size()
+    device = block.device
+    world_size = dist.get_world_size()
     synchronize = torch.get_device_module(device).synchronize
 
     def wait_after_arithmetic() -> float:
-        """In a step a collective also waits for the slowest rank. Back to back, none would."""
+        """The mean time of a tiny all-reduce that follows some computation.
+
+        In a step, a collective also waits for the slowest rank. Back-to-back ones would not.
+        """
         waited = 0.0
         for _ in range(_WAITS):
             arithmetic()
             synchronize(device)
             start = time.perf_counter()
-            dist.all_reduce(block[:size])
+            dist.all_reduce(block[:world_size])
             synchronize(device)
             waited += time.perf_counter() - start
-        return reduce_number(waited, dist.ReduceOp.SUM, device) / (_WAITS * size)
+        return reduce_number(waited, dist.ReduceOp.SUM, device) / (_WAITS * world_size)
 
-    def both() -> None:
+    def overlapped() -> None:
         work: Any = dist.all_reduce(block, async_op=True)
         arithmetic()
         work.wait()
 
     def gather_and_scatter() -> None:
-        dist.all_gather(parts, own)
-        dist.reduce_scatter(own, parts)
+        dist.all_gather(shards, shard)
+        dist.reduce_scatter(shard, shards)
 
-    own = block[: len(block) // size].clone()
-    parts = list(block[: len(own) * size].chunk(size))
-    summing = _seconds(lambda: dist.all_reduce(block), device)
-    computing = _seconds(arithmetic, device)
-    hidden = summing + computing - _seconds(both, device)
+    shard = block[: len(block) // world_size].clone()
+    shards = list(block[: len(shard) * world_size].chunk(world_size))
+    reduce_seconds = _seconds(lambda: dist.all_reduce(block), device)
+    compute_seconds = _seconds(arithmetic, device)
+    hidden_seconds = reduce_seconds + compute_seconds - _seconds(overlapped, device)
     return {
         "latency": wait_after_arithmetic(),
-        "bandwidth": 2 * block.nbytes * (1 - 1 / size) / summing,
-        "overlap": min(max(hidden / min(summing, computing), 0), 1),
-        # In a ring, the two together send as much as one all-reduce.
-        "gather_slowdown": _seconds(gather_and_scatter, device) / summing,
+        "bandwidth": 2 * block.nbytes * (1 - 1 / world_size) / reduce_seconds,
+        "overlap": min(max(hidden_seconds / min(reduce_seconds, compute_seconds), 0), 1),
+        # In a ring, an all-gather and a reduce-scatter together send as much as one all-reduce.
+        "gather_slowdown": _seconds(gather_and_scatter, device) / reduce_seconds,
     }
 
 
 def _seconds(work: Callable[[], Any], device: torch.device) -> float:
-    """The median, over the rounds after the first, of the slowest rank's time."""
+    """The median of the slowest rank's time for `work`, after one warm-up round."""
     times = []
     for _ in range(1 + _ROUNDS):
         start = time.perf_counter()
         work()
         torch.get_device_module(device).synchronize(device)
-        own = time.perf_counter() - start
-        # This also starts the ranks' next round together.
-        times.append(reduce_number(own, dist.ReduceOp.MAX, device) if has_group() else own)
+        elapsed = time.perf_counter() - start
+        # The all-reduce also makes the ranks start the next round together.
+        times.append(reduce_number(elapsed, dist.ReduceOp.MAX, device) if has_group() else elapsed)
     return statistics.median(times[1:])

@@ -1,4 +1,4 @@
-"""One traced call with its cuts, ready to run on this rank."""
+"""Interprets one traced call on this rank, converting layouts between the operations."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -9,23 +9,27 @@ from torch import Tensor, fx, nn
 from pystate.parallel._collectives import Grid
 from pystate.parallel._copies import owner_and_key
 from pystate.parallel._graph import Op, OpGraph
-from pystate.parallel._local_ops import Part
+from pystate.parallel._local_ops import LocalOp
 from pystate.parallel._randomness import drawing_as_rank_zero
 from pystate.parallel._strategies import Choice, strategy_of
 from pystate.parallel._tracing import Trace
 
 
 class Program:
+    """A traced call together with its sharding choices, ready to run on this rank."""
+
     def __init__(
         self, trace: Trace, graph: OpGraph, choices: Mapping[Op, Choice], grid: Grid
     ) -> None:
-        self._build_output, self._ops, self._grid = trace.build_output, graph.ops, grid
-        self._replaced = trace.replaced
+        self._build_output = trace.build_output
+        self._ops = graph.ops
+        self._grid = grid
+        self._reassigned_buffers = trace.reassigned_buffers
         self._shares_generator = graph.draws_random and grid.mesh != (1,)
         self._strategies = {op: strategy_of(op, choices[op]) for op in graph.ops}
-        self._last_user = {one: op for op in graph.ops for one in op.inputs}
-        self._parts = {
-            op: Part(op, op.node, choices[op], self._strategies[op].output.value, grid)
+        self._last_user = {source: op for op in graph.ops for source in op.inputs}
+        self._local_ops = {
+            op: LocalOp(op, op.node, choices[op], self._strategies[op].output.value, grid)
             for op in graph.ops
             if op.role == "call"
         }
@@ -37,29 +41,32 @@ class Program:
         with drawing_as_rank_zero(grid.device) if self._shares_generator else nullcontext():
             for op in self._ops:
                 operands = [
-                    grid.convert(values[one], strategies[one].output, port)
-                    for one, port in zip(op.inputs, strategies[op].inputs, strict=True)
+                    grid.convert(values[source], strategies[source].output, port)
+                    for source, port in zip(op.inputs, strategies[op].inputs, strict=True)
                 ]
-                for one in op.inputs:
-                    if self._last_user[one] is op:
-                        values.pop(one, None)
+                for source in op.inputs:
+                    if self._last_user[source] is op:
+                        values.pop(source, None)
                 if op.role == "output":
                     outputs += operands
                 elif op.role == "call":
-                    values[op] = self._call(self._parts[op], operands)
+                    values[op] = self._call(self._local_ops[op], operands)
                 elif op.role == "fork":
                     values[op] = operands[0]
                 elif op in self._last_user:
                     values[op] = self._fetch(op, model, inputs)
-        for name in reversed(self._replaced):
+        for name in reversed(self._reassigned_buffers):
             setattr(*owner_and_key(model, name), outputs.pop())
         return self._build_output(outputs)
 
-    def _call(self, part: Part, operands: list[Any]) -> Any:
-        waiting = iter(operands)
-        return part.run(*fx.map_arg((part.node.args, part.node.kwargs), lambda _: next(waiting)))
+    def _call(self, local_op: LocalOp, operands: list[Any]) -> Any:
+        remaining = iter(operands)
+        return local_op.run(
+            *fx.map_arg((local_op.node.args, local_op.node.kwargs), lambda _: next(remaining))
+        )
 
     def _fetch(self, op: Op, model: nn.Module, inputs: list[Tensor]) -> Any:
+        """The local tensor of a constant, an input, a parameter or a buffer."""
         if op.role == "constant":
             return op.source
         if op.role == "input":

@@ -1,4 +1,4 @@
-"""Random numbers that agree where a tensor is whole, and differ where it is cut."""
+"""Keeps random numbers equal across replicas of a tensor, and different across its shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,36 +9,44 @@ import torch.distributed as dist
 
 
 def draws_whole_masks(device: torch.device) -> bool:
-    """On a CPU that gives the very masks of one process. A GPU would lose its fused kernels."""
+    """Whether each rank draws the full dropout mask, and then takes its shard.
+
+    On a CPU this reproduces the masks of a single process. On a GPU it would rule out the fused
+    kernels.
+    """
     return device.type == "cpu"
 
 
 @contextmanager
 def drawing_as_rank_zero(device: torch.device) -> Iterator[None]:
-    """A rank with a seed of its own gets its generator back afterwards."""
+    """Give every rank the generator state of rank 0.
+
+    A rank whose state was different gets its own state back afterwards.
+    """
     generator = _generator(device)
-    own = generator.get_state()
-    shared = own.to(device, copy=True)
-    dist.broadcast(shared, 0)
-    shared = shared.cpu()
-    generator.set_state(shared)
+    own_state = generator.get_state()
+    shared_state = own_state.to(device, copy=True)
+    dist.broadcast(shared_state, 0)
+    shared_state = shared_state.cpu()
+    generator.set_state(shared_state)
     try:
         yield
     finally:
-        if not torch.equal(own, shared):
-            generator.set_state(own)
+        if not torch.equal(own_state, shared_state):
+            generator.set_state(own_state)
 
 
 @contextmanager
-def drawing_for_part(device: torch.device, part: int) -> Iterator[None]:
+def drawing_for_shard(device: torch.device, shard: int) -> Iterator[None]:
+    """Seed the generator differently for each shard, then restore the ranks' shared state."""
     generator = _generator(device)
     seed = int(torch.randint(1 << 62, (), device=device))
-    shared = generator.get_state()
-    generator.manual_seed(seed + part)
+    shared_state = generator.get_state()
+    generator.manual_seed(seed + shard)
     try:
         yield
     finally:
-        generator.set_state(shared)
+        generator.set_state(shared_state)
 
 
 def _generator(device: torch.device) -> Any:

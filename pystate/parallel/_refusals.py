@@ -1,14 +1,17 @@
-"""What a sharded model cannot do says so, where it would fail deep inside another library."""
+"""Makes unsupported uses of a sharded model raise a clear error.
+
+Otherwise they would fail deep inside another library.
+"""
 
 from typing import Any, NoReturn
 
 from torch import nn
 
 _METHODS = "generate", "save_pretrained", "push_to_hub"
-# accelerate and DDP each read one of these, before they wrap a model.
+# accelerate and DDP each read one of these attributes before they wrap a model.
 _READ_BY_WRAPPERS = "_is_accelerate_prepared", "_ddp_params_and_buffers_to_ignore"
 _NO_WRAPPER = (
-    "This model is sharded by a plan, and cuts each batch itself. transformers' Trainer, "
+    "This model is sharded by a plan, and splits each batch itself. transformers' Trainer, "
     "accelerate and DDP would give each rank another batch, and average the gradients again. "
     "Train it with pystate.trainer.Proxy or a loop of your own, or give them the model that "
     "pystate.parallel.unshard(model) returns."
@@ -16,6 +19,8 @@ _NO_WRAPPER = (
 
 
 class _Refusal:
+    """Stands in for a method, and raises when it is called."""
+
     def __init__(self, message: str) -> None:
         self._message = message
 
@@ -24,6 +29,8 @@ class _Refusal:
 
 
 class _RefusedRead(_Refusal):
+    """Stands in for an attribute, and raises when it is tested or iterated over."""
+
     __bool__ = __iter__ = _Refusal.__call__
 
 
@@ -31,7 +38,7 @@ def add_refusals(sharded: nn.Module, devices: int) -> None:
     for name in _METHODS:
         if hasattr(type(sharded), name):
             vars(sharded)[name] = _Refusal(
-                f"{name} needs whole weights, but this model is sharded by a plan. Call "
+                f"{name} needs the full weights, but this model is sharded by a plan. Call "
                 f"plain = pystate.parallel.unshard(model) on every rank, and then plain.{name}."
             )
     if devices > 1:

@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""Formats a plan as the text that `print(plan)` shows."""
 
 import math
 import re
@@ -7,58 +7,63 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from pystate._common.text import table
-from pystate.parallel._layouts import cuts, pieces
+from pystate.parallel._layouts import shard_counts, total_shards
 from pystate.parallel._record import PlanData
 from pystate.parallel._settings import SearchSettings
 
 
-def parameter_bytes(record: PlanData) -> int:
+def parameter_bytes(plan: PlanData) -> int:
     return sum(
-        math.prod(shape) * itemsize // pieces(layout, record.mesh)
-        for shape, itemsize, layout in record.parameters.values()
+        math.prod(shape) * itemsize // total_shards(layout, plan.mesh)
+        for shape, itemsize, layout in plan.parameters.values()
     )
 
 
-def describe(record: PlanData) -> str:
-    mesh, defaults = record.mesh, asdict(SearchSettings())
-    changed = [f"{k}={v}" for k, v in asdict(record.settings).items() if v != defaults[k]]
-    unknown = [f"{name} ({count})" for name, count in record.unknown_operations.items()]
-    time, baseline = _duration(record.seconds), _duration(record.data_parallel_seconds)
-    memory, weights = _size(record.memory_bytes), _size(parameter_bytes(record))
+def describe(plan: PlanData) -> str:
+    defaults = asdict(SearchSettings())
+    settings = asdict(plan.settings)
+    changed = [f"{key}={value}" for key, value in settings.items() if value != defaults[key]]
+    unknown = [f"{name} ({count})" for name, count in plan.unknown_operations.items()]
+    time, baseline = _duration(plan.seconds), _duration(plan.data_parallel_seconds)
+    memory, weights = _size(plan.memory_bytes), _size(parameter_bytes(plan))
     summary = [
         ("modelled time", f"{time} a step (data parallel: {baseline})"),
         ("modelled memory", f"{memory} a device (parameters: {weights})"),
         *(
             (f"with {name}", f"{_duration(seconds)} a step, {_size(size)} a device (modelled)")
-            for name, (seconds, size) in record.baselines.items()
+            for name, (seconds, size) in plan.baselines.items()
         ),
-        ("search", "exact" if record.exact else "not exact: a cheaper plan may exist"),
+        ("search", "exact" if plan.exact else "not exact: a cheaper plan may exist"),
         ("settings", ", ".join(changed) or "defaults"),
-        ("run whole", ", ".join(unknown) or "no unknown operations"),
+        ("run replicated", ", ".join(unknown) or "no unknown operations"),
     ]
-    title = f"{record.model} on {math.prod(mesh)} devices (mesh {'x'.join(map(str, mesh))})"
-    tables = table(summary), table(_parameter_rows(record)), table(_collective_rows(record))
+    mesh = "x".join(map(str, plan.mesh))
+    title = f"{plan.model} on {math.prod(plan.mesh)} devices (mesh {mesh})"
+    tables = table(summary), table(_parameter_rows(plan)), table(_collective_rows(plan))
     return "\n\n".join([title, *tables])
 
 
-def _parameter_rows(record: PlanData) -> list[tuple[str, ...]]:
-    """Numbered layers that are cut alike share a row."""
+def _parameter_rows(plan: PlanData) -> list[tuple[str, ...]]:
+    """One row for each parameter. Numbered layers that are sharded alike share a row."""
     alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name, (shape, _, layout) in record.parameters.items():
+    for name, (shape, _, layout) in plan.parameters.items():
         pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
-        alike[pattern, str(shape), str(cuts(layout, len(shape), record.mesh))].append(name)
+        counts = shard_counts(layout, len(shape), plan.mesh)
+        alike[pattern, str(shape), str(counts)].append(name)
     rows = [
         (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", *rest)
         for (pattern, *rest), names in alike.items()
     ]
-    return [("parameter", "shape", "cuts"), *rows] if rows else [("no parameters",)]
+    return [("parameter", "shape", "shard counts"), *rows] if rows else [("no parameters",)]
 
 
-def _collective_rows(record: PlanData) -> list[tuple[str, ...]]:
-    counts = Counter(one[:3] for one in record.collectives)
+def _collective_rows(plan: PlanData) -> list[tuple[str, ...]]:
+    counts: Counter[tuple[str, str, int]] = Counter()
     sizes: Counter[tuple[str, str, int]] = Counter()
-    for one in record.collectives:
-        sizes[one[:3]] += one.bytes
+    for collective in plan.collectives:
+        key = collective.phase, collective.kind, collective.devices
+        counts[key] += 1
+        sizes[key] += collective.bytes
     rows = [(*map(str, key), str(count), _size(sizes[key])) for key, count in counts.items()]
     heading = "phase", "collective", "devices", "count", "bytes"
     return [heading, *rows] if rows else [("no collectives",)]
@@ -73,5 +78,5 @@ def _size(count: float) -> str:
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
-    scale, unit = next((one for one in units if value >= one[0]), units[-1])
+    scale, unit = next(((scale, unit) for scale, unit in units if value >= scale), units[-1])
     return f"{value / scale:.4g} {unit}"

@@ -1,4 +1,4 @@
-"""Brings an exported graph into the few forms that the rules describe."""
+"""Rewrites an exported graph into the few forms that the sharding rules describe."""
 
 import operator
 from collections import defaultdict
@@ -14,7 +14,7 @@ _FILLS = {"new_zeros": 0, "new_ones": 1}
 
 
 def op_name(node: fx.Node) -> str:
-    """Such as "linear"; with its namespace if that is not aten."""
+    """The operation's name, such as "linear". A namespace other than aten is kept."""
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return str(getattr(node.target, "__name__", node.target))
@@ -22,7 +22,7 @@ def op_name(node: fx.Node) -> str:
 
 
 def static_shape(node: fx.Node) -> tuple[int, ...] | None:
-    """None for what is no tensor, or has a size that depends on the data."""
+    """The result's shape, or None if it is not a tensor or its size depends on the data."""
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor) and all(type(size) is int for size in value.shape):
         return tuple(value.shape)
@@ -34,20 +34,24 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
     returns = getattr(getattr(node.target, "_schema", None), "returns", ())
-    return any(one.alias_info is not None for one in returns)
+    return any(result.alias_info is not None for result in returns)
 
 
 def simplify(graph: fx.Graph, sources: dict[str, tuple[str, Any]]) -> set[fx.Node]:
-    """Returns the nodes whose memory matters, which must therefore stay whole on every device."""
-    first: dict[tuple[str, Any], fx.Node] = {}
+    """Rewrite `graph` in place, and merge the placeholders of tied weights.
+
+    Return the nodes that must stay replicated, because their memory is written in place or is
+    addressed by `as_strided`.
+    """
+    first_placeholders: dict[tuple[str, Any], fx.Node] = {}
     for node in list(graph.nodes):
         if node.op == "placeholder" and sources[node.name][0] in ("parameter", "buffer"):
-            node.replace_all_uses_with(first.setdefault(sources[node.name], node))
-            if first[sources[node.name]] is not node:
+            node.replace_all_uses_with(first_placeholders.setdefault(sources[node.name], node))
+            if first_placeholders[sources[node.name]] is not node:
                 graph.erase_node(node)
         elif node.op == "call_function":
             _rewrite(graph, node)
-    return _settle_writes(graph)
+    return _functionalize_writes(graph)
 
 
 def _rewrite(graph: fx.Graph, node: fx.Node) -> None:
@@ -58,23 +62,24 @@ def _rewrite(graph: fx.Graph, node: fx.Node) -> None:
         _split_into_slices(graph, node)
     elif shape is None:
         return
-    # These only look at the shape or dtype of an argument, so it need not be gathered for them.
+    # These use only an argument's shape or dtype. Without that argument, it need not be gathered.
     elif name in ("view_as", "reshape_as", "expand_as"):
         target = aten.expand.default if name == "expand_as" else aten.reshape.default
-        _become(node, target, node.args[0], list(shape))
+        _retarget(node, target, node.args[0], list(shape))
     elif name == "type_as":
-        _become(node, aten.to.dtype, node.args[0], node.meta["val"].dtype)
+        _retarget(node, aten.to.dtype, node.args[0], node.meta["val"].dtype)
     elif name in _FILLS:
         like = node.meta["val"]
-        _become(node, aten.full.default, list(shape), _FILLS[name])
+        _retarget(node, aten.full.default, list(shape), _FILLS[name])
         node.kwargs = {"dtype": like.dtype, "device": like.device}
 
 
-def _become(node: fx.Node, target: Any, *args: Any) -> None:
+def _retarget(node: fx.Node, target: Any, *args: Any) -> None:
     node.target, node.args, node.kwargs = target, args, {}
 
 
 def _split_into_slices(graph: fx.Graph, node: fx.Node) -> None:
+    """Replace an operation that has several results by one slice or select for each."""
     arguments = named_arguments(node.target, node.args, node.kwargs)
     source, dim = arguments["self"], arguments["dim"]
     sizes = [size for part in node.meta["val"] for size in part.shape]
@@ -83,53 +88,62 @@ def _split_into_slices(graph: fx.Graph, node: fx.Node) -> None:
     for user in list(node.users):
         index: Any = user.args[1]
         if op_name(node) == "unbind":
-            _become(user, aten.select.int, source, dim, index)
+            _retarget(user, aten.select.int, source, dim, index)
         else:
             lengths = [part.shape[dim] for part in node.meta["val"]]
             start = sum(lengths[:index])
-            _become(user, aten.slice.Tensor, source, dim, start, start + lengths[index])
+            _retarget(user, aten.slice.Tensor, source, dim, start, start + lengths[index])
     graph.erase_node(node)
 
 
-def _settle_writes(graph: fx.Graph) -> set[fx.Node]:
-    """Makes an in-place operation an ordinary one, where nothing else could see the write."""
+def _functionalize_writes(graph: fx.Graph) -> set[fx.Node]:
+    """Make each in-place operation out-of-place, if no other node could see its write.
+
+    Return all aliases of the tensors that are still written, or that `as_strided` addresses.
+    """
     order = {node: number for number, node in enumerate(graph.nodes)}
     base: dict[fx.Node, fx.Node] = {}
     aliases: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
-    fixed = set()
+    pinned_roots = set()
     for node in graph.nodes:
         written = _written_by(node)
-        if len(written) == 1 and (pure := _out_of_place(node)) is not None:
+        if len(written) == 1 and (functional := _out_of_place(node)) is not None:
             root = base[written[0]]
-            read_later = any(order[u] > order[node] for one in aliases[root] for u in one.users)
+            users = (user for alias in aliases[root] for user in alias.users)
+            read_later = any(order[user] > order[node] for user in users)
             if root.op != "placeholder" and not read_later:
-                node.target, written = pure, []
+                node.target = functional
+                written = []
         base[node] = base[node.all_input_nodes[0]] if is_view(node) else node
         aliases[base[node]].append(node)
         if written or op_name(node) == "as_strided":
-            fixed |= {base[node], *(base[one] for one in written)}
-    return {node for root in fixed for node in aliases[root]}
+            pinned_roots |= {base[node], *(base[target] for target in written)}
+    return {node for root in pinned_roots for node in aliases[root]}
 
 
 def _written_by(node: fx.Node) -> list[fx.Node]:
     schema = getattr(node.target, "_schema", None)
     if schema is None or not schema.is_mutable:
         return []
-    found: list[fx.Node] = []
-    fx.map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
-    return found
+    written: list[fx.Node] = []
+    fx.map_arg(written_arguments(node.target, node.args, node.kwargs), written.append)
+    return written
 
 
 def _out_of_place(node: fx.Node) -> Any:
+    """The out-of-place version of an in-place pointwise operation, if it is equivalent."""
     name, target = op_name(node), node.target
     if not name.endswith("_") or name.endswith("__") or static_shape(node) is None:
         return None
-    pure = getattr(getattr(aten, name[:-1], None), getattr(target, "_overloadname", ""), None)
-    if pure is None or not (torch.Tag.pointwise in pure.tags or name in _UNTAGGED):
+    functional = getattr(getattr(aten, name[:-1], None), getattr(target, "_overloadname", ""), None)
+    if functional is None or not (
+        torch.Tag.pointwise in functional.tags or name in _UNTAGGED_POINTWISE
+    ):
         return None
     # In place, the first argument decides the dtype; out of place, the widest does.
-    dtypes = {getattr(one.meta.get("val"), "dtype", None) for one in node.all_input_nodes}
-    return pure if dtypes - {torch.bool} == {node.meta["val"].dtype} else None
+    dtypes = {getattr(operand.meta.get("val"), "dtype", None) for operand in node.all_input_nodes}
+    return functional if dtypes - {torch.bool} == {node.meta["val"].dtype} else None
 
 
-_UNTAGGED = "dropout_", "hardswish_", "hardtanh_", "relu6_", "leaky_relu_", "masked_fill_"
+# These are pointwise too, but may lack torch's tag for that.
+_UNTAGGED_POINTWISE = "dropout_", "hardswish_", "hardtanh_", "relu6_", "leaky_relu_", "masked_fill_"

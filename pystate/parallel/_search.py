@@ -1,11 +1,11 @@
-"""Finds the cheapest choices under the settings and a memory limit."""
+"""Finds the fastest choices that the settings and the memory limit allow."""
 
 import math
 from collections.abc import Hashable, Mapping
 from functools import partial
 
 from pystate.parallel._cluster import Cluster
-from pystate.parallel._costs import own_seconds
+from pystate.parallel._costs import op_seconds
 from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import Layout, Mesh
 from pystate.parallel._problem import Domains, Problem, Solution, kind_of, must_follow
@@ -13,9 +13,9 @@ from pystate.parallel._settings import SearchSettings
 from pystate.parallel._strategies import Choice, candidates, data_parallel_choices, even_sample
 
 _BISECTIONS = 12
-# Prices of a byte, as powers of two of the fastest plan's seconds per byte. At the dearest, time
-# only breaks ties.
-_CHEAPEST, _DEAREST = -14.0, 30.0
+# A byte of memory is priced at 2**exponent times the fastest plan's seconds per byte. At the
+# highest price, time only breaks ties.
+_MIN_PRICE_EXPONENT, _MAX_PRICE_EXPONENT = -14.0, 30.0
 
 
 def all_candidates(
@@ -29,19 +29,20 @@ def all_candidates(
 
 
 def sampled(domains: Domains, mesh: Mesh, cluster: Cluster, epsilon: float) -> Domains:
+    """Keep only a sample of each operation's candidates, for `enable_algo_approxi`."""
     result = dict(domains)
     for op, choices in domains.items():
         if op.role == "call":
-            ranked = sorted(choices, key=partial(own_seconds, op, mesh=mesh, cluster=cluster))
+            ranked = sorted(choices, key=partial(op_seconds, op, mesh=mesh, cluster=cluster))
             result[op] = even_sample(ranked, epsilon)
     return result
 
 
 def data_parallel(graph: OpGraph, mesh: Mesh, cluster: Cluster) -> Solution:
+    """The solution that shards only the batch."""
     fixed = {op: (choice,) for op, choice in data_parallel_choices(graph, mesh).items()}
-    return Problem(
-        graph, all_candidates(graph, mesh, SearchSettings()) | fixed, mesh, cluster
-    ).solve()
+    domains = all_candidates(graph, mesh, SearchSettings()) | fixed
+    return Problem(graph, domains, mesh, cluster).solve()
 
 
 def search(
@@ -52,39 +53,42 @@ def search(
     baseline: Solution,
     memory_limit: float | None,
 ) -> Solution:
+    """The fastest solution that fits. `baseline` is the fallback where the search is inexact."""
     follow = settings.elementwise_op_strategy_follow
-    domains: Domains
-    domains = full = all_candidates(graph, mesh, settings)
+    unsampled = all_candidates(graph, mesh, settings)
+    domains: Domains = unsampled
     if settings.enable_algo_approxi:
-        domains = sampled(full, mesh, cluster, settings.algo_approxi_epsilon)
+        domains = sampled(unsampled, mesh, cluster, settings.algo_approxi_epsilon)
     problem = Problem(graph, domains, mesh, cluster, follow)
     best = problem.solve(fallback=baseline.choices)
     if math.isinf(best.seconds):
-        # The samples at the two ends of a bound edge have no layout in common.
-        bound = [(x, op) for op in graph.ops for x in op.inputs if must_follow(x, op)]
-        domains = {**domains, **{op: full[op] for edge in bound for op in edge}}
+        # Some edge allows no conversion, but the samples at its two ends share no layout.
+        edges = [
+            (source, op) for op in graph.ops for source in op.inputs if must_follow(source, op)
+        ]
+        domains = {**domains, **{op: unsampled[op] for edge in edges for op in edge}}
         problem = Problem(graph, domains, mesh, cluster, follow)
         best = problem.solve()
-    if any(len(domains[op]) < len(full[op]) for op in graph.ops):
+    if any(len(domains[op]) < len(unsampled[op]) for op in graph.ops):
         best = best._replace(exact=False)
     if memory_limit is None or best.bytes <= memory_limit:
         return best
-    return _fit(problem, best, memory_limit)._replace(exact=False)
+    return _fit_in_memory(problem, best, memory_limit)._replace(exact=False)
 
 
-def search_around(
+def search_with_fixed_parameters(
     graph: OpGraph, mesh: Mesh, cluster: Cluster, layouts: Mapping[str, Layout], price: float
 ) -> dict[Op, Choice]:
-    """For a call that was not planned, with the parameters staying where they are.
+    """Find choices for a call that the plan was not made for, keeping the parameters' layouts.
 
-    The settings do not apply: a short batch may be impossible to spread over all devices.
+    The settings do not apply, because a short batch may be impossible to shard over all devices.
     """
     domains = all_candidates(graph, mesh, SearchSettings(fully_use_devices=False))
     for op in graph.ops:
         if op.role == "parameter":
             if op.written and layouts[op.source] not in domains[op]:
                 raise ValueError(
-                    f"This call writes to {op.source} in place, but the plan has cut it. "
+                    f"This call writes to {op.source} in place, but the plan shards it. "
                     "Make the plan with a call like this one."
                 )
             domains[op] = (layouts[op.source],)
@@ -92,24 +96,27 @@ def search_around(
     return Problem(graph, domains, mesh, cluster).solve(price, fallback).choices
 
 
-def _fit(problem: Problem, fastest: Solution, limit: float) -> Solution:
-    """Raises the price of memory until the plan fits. A faster one that fits may be missed."""
+def _fit_in_memory(problem: Problem, fastest: Solution, limit: float) -> Solution:
+    """Bisect the price of memory until the plan fits. This may miss a faster plan that fits."""
 
-    def at(exponent: float) -> Solution:
+    def solve_at(exponent: float) -> Solution:
         return problem.solve(2**exponent * (fastest.seconds or 1) / fastest.bytes, fastest.choices)
 
-    best = at(_DEAREST)
+    best = solve_at(_MAX_PRICE_EXPONENT)
     if best.bytes > limit:
         raise ValueError(
             f"plan: nothing fits in memory_limit={limit:.0f} bytes a device. The smallest plan "
             f"needs {math.ceil(best.bytes)}. Raise the limit to that, add devices, or use a "
             "smaller batch."
         )
-    low, high = _CHEAPEST, _DEAREST
+    low, high = _MIN_PRICE_EXPONENT, _MAX_PRICE_EXPONENT
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        if (found := at(middle)).bytes > limit:
+        solution = solve_at(middle)
+        if solution.bytes > limit:
             low = middle
         else:
-            high, best = middle, min(best, found, key=lambda one: one.seconds)
+            high = middle
+            if solution.seconds < best.seconds:
+                best = solution
     return best

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class SearchSettings:
+    """The settings that `set_algo_parameters` describes, with their defaults."""
+
     fully_use_devices: bool = True
     elementwise_op_strategy_follow: bool = False
     enable_algo_approxi: bool = False
@@ -23,15 +25,35 @@ def current_settings() -> SearchSettings:
 
 
 def set_algo_parameters(**kwargs: bool | int | float) -> None:
-    """Changes settings for every later `plan`. A call that is refused changes none.
+    """Change the planner's search settings, for every later `plan` in this process.
+
+    The names and defaults are MindSpore's. A call that raises changes nothing.
 
     Args:
-        fully_use_devices: cut an operation over all devices or over none. True.
-        elementwise_op_strategy_follow: use an elementwise result as it is cut. False.
-        enable_algo_approxi: search only a sample of each operation's candidates. False.
-        algo_approxi_epsilon: in (0, 1]; the sample has ceil(1 / epsilon) candidates. 0.1.
-        tensor_slice_align_enable: cut a matrix product only into aligned slices. False.
-        tensor_slice_align_size: in [1, 1024]; divides an aligned slice's last dimension. 16.
+        **kwargs: Any of the following settings.
+        fully_use_devices: Shard each operation over all devices or over none. This does not
+            restrict how parameters are stored. Default: True.
+        elementwise_op_strategy_follow: Forbid resharding the result of a function of one tensor,
+            such as an activation, a cast, softmax or dropout. Default: False.
+        enable_algo_approxi: Search only a sample of each operation's candidates. The plan may be
+            much worse. Default: False.
+        algo_approxi_epsilon: A float in (0, 1]. The sample has `ceil(1 / epsilon)` candidates.
+            Default: 0.1.
+        tensor_slice_align_enable: Shard a matrix product only if its shards are aligned.
+            Default: False.
+        tensor_slice_align_size: An int from 1 to 1024. A shard is aligned if its last dimension
+            is a multiple of this. Default: 16.
+
+    Raises:
+        TypeError: A value does not have the type of its default.
+        ValueError: A name is not a setting, or a value is out of range.
+
+    Example:
+        >>> from pystate import parallel
+        >>> parallel.set_algo_parameters(fully_use_devices=False)
+        >>> parallel.get_algo_parameters("fully_use_devices")
+        False
+        >>> parallel.reset_algo_parameters()
     """
     global _current
     for key, value in kwargs.items():
@@ -58,13 +80,20 @@ def set_algo_parameters(**kwargs: bool | int | float) -> None:
 
 
 def get_algo_parameters(attr_key: str) -> Any:
-    """The present value of one setting."""
+    """Return the current value of one search setting.
+
+    Args:
+        attr_key: The setting's name, as listed in `set_algo_parameters`.
+
+    Raises:
+        ValueError: `attr_key` is not a setting.
+    """
     _check_key("get_algo_parameters", attr_key)
     return getattr(_current, attr_key)
 
 
 def reset_algo_parameters() -> None:
-    """Puts all six settings back to their defaults."""
+    """Reset all settings of `set_algo_parameters` to their defaults."""
     global _current
     _current = SearchSettings()
 

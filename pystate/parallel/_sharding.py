@@ -1,4 +1,4 @@
-"""Makes the sharded copy of a model."""
+"""Builds the sharded copy of a model, for `Plan.apply`."""
 
 import copy
 import hashlib
@@ -21,30 +21,36 @@ from pystate.parallel._refusals import add_refusals
 from pystate.state import PartialState
 
 
-def shard(model: nn.Module, record: PlanData) -> nn.Module:
-    _check_model(model, record)
-    grid = _join(model, record)
-    layouts = {id(one): record.parameters[name].layout for name, one in model.named_parameters()}
+def shard(model: nn.Module, plan: PlanData) -> nn.Module:
+    _check_model(model, plan)
+    grid = _set_up_grid(model, plan)
+    layouts = {
+        id(parameter): plan.parameters[name].layout for name, parameter in model.named_parameters()
+    }
 
     def place(name: str, tensor: Tensor) -> Tensor:
         if id(tensor) in layouts:
-            return _cut(tensor, layouts[id(tensor)], grid)
-        return _buffer(model, name, tensor, grid) if tensor.is_meta else _of_rank_zero(tensor, grid)
+            return _shard_parameter(tensor, layouts[id(tensor)], grid)
+        if tensor.is_meta:
+            return _materialize_buffer(model, name, tensor, grid)
+        return _broadcast_copy(tensor, grid)
 
     sharded = copy_with(model, place)
-    sharded.forward = ShardedForward(sharded, record, grid)
-    add_refusals(sharded, math.prod(record.mesh))
+    sharded.forward = ShardedForward(sharded, plan, grid)
+    add_refusals(sharded, math.prod(plan.mesh))
     if asks_for_checkpointing(model):
         warn_of_lost_checkpointing(model)
     return sharded
 
 
-def _check_model(model: nn.Module, record: PlanData) -> None:
+def _check_model(model: nn.Module, plan: PlanData) -> None:
     check_model(model, "apply")
     if has_dtensors(model):
-        raise ValueError("apply: the model is sharded already. Pass the one that is not cut.")
-    given = {name: f"of shape {tuple(one.shape)}" for name, one in model.named_parameters()}
-    planned = {name: f"of shape {one.shape}" for name, one in record.parameters.items()}
+        raise ValueError("apply: the model is sharded already. Pass the unsharded model.")
+    given = {
+        name: f"of shape {tuple(parameter.shape)}" for name, parameter in model.named_parameters()
+    }
+    planned = {name: f"of shape {parameter.shape}" for name, parameter in plan.parameters.items()}
     for name in planned | given:
         if given.get(name) != planned.get(name):
             raise ValueError(
@@ -53,75 +59,88 @@ def _check_model(model: nn.Module, record: PlanData) -> None:
             )
 
 
-def _join(model: nn.Module, record: PlanData) -> Grid:
-    devices = math.prod(record.mesh)
+def _set_up_grid(model: nn.Module, plan: PlanData) -> Grid:
+    """Check that the process group fits the plan and that all ranks agree, and pick a device."""
+    devices = math.prod(plan.mesh)
     if not has_group():
-        PartialState()  # starts the group under a launcher
+        PartialState()  # Under a launcher, this starts the process group.
     if not has_group() or dist.get_world_size() != devices:
-        found = f"{dist.get_world_size()} ranks" if has_group() else "no process group"
+        actual = f"{dist.get_world_size()} ranks" if has_group() else "no process group"
         raise RuntimeError(
-            f"apply: the plan is for {devices} devices, but this run has {found}. "
+            f"apply: the plan is for {devices} devices, but this run has {actual}. "
             f"Start it with torchrun --nproc-per-node {devices}, or plan again."
         )
-    decisions = record.mesh, record.cluster, record.parameters, record.choices
-    on_meta = [one.is_meta for one in (*model.parameters(), *model.buffers())]
-    if others := ranks_that_differ(hashlib.sha256(repr((decisions, on_meta)).encode()).digest()):
+    decisions = plan.mesh, plan.cluster, plan.parameters, plan.choices
+    on_meta = [tensor.is_meta for tensor in (*model.parameters(), *model.buffers())]
+    digest = hashlib.sha256(repr((decisions, on_meta)).encode()).digest()
+    if others := ranks_that_differ(digest):
         raise ValueError(
             f"apply: the ranks {others} have another plan than rank 0, or other tensors on the "
             "meta device. Build the model alike on all, and plan alike or load one saved plan."
         )
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    held = {one.device.type for one in model.parameters()}
-    if kind is not None and kind.type in (*held, collective_device(accelerated=True).type):
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device_types = {parameter.device.type for parameter in model.parameters()}
+    if accelerator is not None and accelerator.type in device_types | {
+        collective_device(accelerated=True).type
+    }:
         index = torch.accelerator.current_device_index()
-        return grid_for(record.mesh, torch.device(kind.type, index))
-    return grid_for(record.mesh, torch.device("cpu"))
+        return grid_for(plan.mesh, torch.device(accelerator.type, index))
+    return grid_for(plan.mesh, torch.device("cpu"))
 
 
-def _cut(parameter: Tensor, layout: Layout, grid: Grid) -> nn.Parameter:
+def _shard_parameter(parameter: Tensor, layout: Layout, grid: Grid) -> nn.Parameter:
     if parameter.is_meta:
         shape = local_shape(tuple(parameter.shape), layout, grid.mesh)
-        part = _unfilled(shape, parameter.dtype, grid.device)
+        local = _unfilled(shape, parameter.dtype, grid.device)
     else:
-        part = grid.own_part(_of_rank_zero(parameter, grid), layout)
+        local = grid.local_shard(_broadcast_copy(parameter, grid), layout)
     placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in layout]
-    spread = DTensor.from_local(part, grid.device_mesh, placements, run_check=False)
-    return nn.Parameter(spread, parameter.requires_grad)
+    dtensor = DTensor.from_local(local, grid.device_mesh, placements, run_check=False)
+    return nn.Parameter(dtensor, parameter.requires_grad)
 
 
-def _of_rank_zero(tensor: Tensor, grid: Grid) -> Tensor:
-    own = tensor.detach().to(grid.device, copy=True, memory_format=torch.contiguous_format)
-    dist.broadcast(own, 0)
-    return own
+def _broadcast_copy(tensor: Tensor, grid: Grid) -> Tensor:
+    """A copy of `tensor` on this rank's device, with rank 0's values."""
+    result = tensor.detach().to(grid.device, copy=True, memory_format=torch.contiguous_format)
+    dist.broadcast(result, 0)
+    return result
 
 
 def _unfilled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """NaN, so that a checkpoint that was never loaded shows at once."""
+    """A tensor of NaN (or of zeros, if it is not floating point) for a checkpoint to fill.
+
+    The NaN makes it obvious at once if no checkpoint was loaded.
+    """
     return torch.full(shape, math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
 
 
-def _buffer(model: nn.Module, name: str, tensor: Tensor, grid: Grid) -> Tensor:
-    """For one on the meta device. It stays there if nothing will or can fill it."""
+def _materialize_buffer(model: nn.Module, name: str, tensor: Tensor, grid: Grid) -> Tensor:
+    """Give a meta buffer memory, if a checkpoint or transformers can fill it.
+
+    Otherwise it stays on the meta device, and the first call that needs it raises.
+    """
     owner, key = owner_and_key(model, name)
     if key in owner._buffers and key not in owner._non_persistent_buffers_set:
         return _unfilled(tuple(tensor.shape), tensor.dtype, grid.device)
-    # transformers keeps rotary frequencies and the like out of checkpoints, and makes them again
-    # in the `_init_weights` of the nearest model around them.
+    # transformers keeps rotary frequencies and the like out of checkpoints, and recomputes them
+    # in the `_init_weights` of the nearest enclosing model.
     path = name.split(".")[:-1]
-    around = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
-    initialise = next(filter(None, (getattr(one, "_init_weights", None) for one in around)), None)
+    ancestors = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
+    initialisers = (getattr(module, "_init_weights", None) for module in ancestors)
+    initialise = next(filter(None, initialisers), None)
     if initialise is None or key not in owner._buffers:
         return tensor
-    if not hasattr(model, "config") or not all(one.is_meta for one in owner.parameters()):
+    if not hasattr(model, "config") or not all(weight.is_meta for weight in owner.parameters()):
         return tensor
     stand_in = copy.copy(owner)
     stand_in._buffers = {
-        one: None if old is None else _unfilled(tuple(old.shape), old.dtype, grid.device)
-        for one, old in owner._buffers.items()
+        buffer_name: None if old is None else _unfilled(tuple(old.shape), old.dtype, grid.device)
+        for buffer_name, old in owner._buffers.items()
     }
     blank = getattr(stand_in, key)
     version = blank._version
     with torch.no_grad():
         initialise(stand_in)
-    made: Tensor = getattr(stand_in, key)
-    return tensor if made is blank and made._version == version else made
+    filled: Tensor = getattr(stand_in, key)
+    is_untouched = filled is blank and filled._version == version
+    return tensor if is_untouched else filled

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from pystate._common import torch_internals
 from pystate._common.nested import Path, describe_path, flatten, rebuilder
 from pystate.monitor._underflow.hooks import ModuleHooks
-from pystate.parallel._checkpointing import noticing_checkpoints, warn_of_lost_checkpointing
+from pystate.parallel._checkpointing import recording_checkpoints, warn_of_lost_checkpointing
 from pystate.parallel._copies import copy_with, named_tensors, owner_and_key
 
 _PLAIN = (type(None), int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
@@ -22,11 +22,14 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         tree = args, dict(kwargs)
-        self._flat, self._rebuild = flatten(tree), rebuilder(tree)
-        # Sorted, so that the order of keywords does not make another graph.
+        self._flat = flatten(tree)
+        self._rebuild = rebuilder(tree)
+        # The paths are sorted, so that another order of keywords gives the same graph.
         paths = sorted(self._flat.leaves, key=repr)
         self._leaves = {path: self._flat.leaves[path] for path in paths}
-        self.tensors = {path: x for path, x in self._leaves.items() if isinstance(x, Tensor)}
+        self.tensors = {
+            path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Tensor)
+        }
         for path, leaf in self._leaves.items():
             if not isinstance(leaf, (Tensor, *_PLAIN)):
                 raise TypeError(
@@ -36,124 +39,148 @@ class Call:
                 )
 
     def signature(self) -> tuple[Any, ...]:
-        """Calls with equal signatures have the same graph."""
+        """A hashable key. Calls with equal keys have the same graph."""
         return frozenset(self._flat.containers.items()), tuple(
-            (path, x.shape, x.dtype, x.requires_grad)
-            if isinstance(x, Tensor)
-            else (path, type(x), x)
-            for path, x in self._leaves.items()
+            (path, leaf.shape, leaf.dtype, leaf.requires_grad)
+            if isinstance(leaf, Tensor)
+            else (path, type(leaf), leaf)
+            for path, leaf in self._leaves.items()
         )
 
     def binder(self) -> Callable[[tuple[Tensor, ...]], Any]:
-        """A function from other tensors to `(args, kwargs)`."""
-        rebuild, paths = self._rebuild, list(self.tensors)
-        plain = {path: x for path, x in self._leaves.items() if path not in self.tensors}
+        """Return a function that rebuilds `(args, kwargs)` around other tensors."""
+        rebuild = self._rebuild
+        paths = list(self.tensors)
+        plain = {path: leaf for path, leaf in self._leaves.items() if path not in self.tensors}
         return lambda tensors: rebuild(plain | dict(zip(paths, tensors, strict=True)))
 
 
 @dataclass(frozen=True)
 class Trace:
+    """An exported call, and how its placeholders and outputs map to the model's."""
+
     module: fx.GraphModule
     sources: dict[str, tuple[str, Any]]
-    """For a placeholder: "parameter" or "buffer" and a name, "input" and a position, or
-    "constant" and a value."""
+    """By placeholder name: ("parameter", name), ("buffer", name), ("input", position) or
+    ("constant", value)."""
     build_output: Callable[[list[Any]], Any]
-    replaced: list[str]
-    """The buffers that the call assigns anew. Their values are the graph's last outputs."""
+    """Rebuilds the model's return value from the graph's output tensors."""
+    reassigned_buffers: list[str]
+    """The buffers to which the call assigns new tensors. These are the graph's last outputs."""
 
 
 def trace(model: nn.Module, call: Call, device: torch.device, forward: Any = None) -> Trace:
-    """`forward` is given for a model whose own has been replaced: it gets the copy to call."""
-    # Not meta tensors: `torch.tensor(0.5, device=x.device)` would lose its value.
+    """Export `call` on a copy of `model` that holds fake tensors.
+
+    For a model whose `forward` has been replaced, pass `forward`: a function that takes the copy
+    and returns the method to trace.
+    """
+    # With meta tensors instead, `torch.tensor(0.5, device=x.device)` would lose its value.
     mode = torch_internals.FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor: Tensor) -> Tensor:
         with mode:
-            made = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(made, tensor.requires_grad)
-        return made.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+            return nn.Parameter(result, tensor.requires_grad)
+        return result.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
     try:
-        with torch.inference_mode(False), torch.enable_grad(), noticing_checkpoints() as lost:
-            twin = copy_with(model, lambda _, tensor: fake(tensor))
-            names = _prepare(twin)
-            flat = _FlatCall(twin, forward(twin) if forward else twin.forward, call.binder())
-            inputs = [fake(x).requires_grad_(x.requires_grad) for x in call.tensors.values()]
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            recording_checkpoints() as checkpoints,
+        ):
+            clone = copy_with(model, lambda _, tensor: fake(tensor))
+            names = _prepare(clone)
+            flat = _FlatCall(clone, forward(clone) if forward else clone.forward, call.binder())
+            inputs = [
+                fake(tensor).requires_grad_(tensor.requires_grad)
+                for tensor in call.tensors.values()
+            ]
             program = torch.export.export(flat, tuple(inputs), strict=False)
-        traced = Trace(program.graph_module, _sources(program, names), *flat.found[0])
+        build_output, reassigned = flat.results[0]
+        traced = Trace(program.graph_module, _sources(program, names), build_output, reassigned)
     except Exception as error:
         raise ValueError(
             f"{type(model).__name__} cannot be traced with these inputs. {_explain(error)}"
         ) from error
-    if lost and torch.is_grad_enabled():
+    if checkpoints and torch.is_grad_enabled():
         warn_of_lost_checkpointing(model)
     return traced
 
 
 class _Untraceable(Exception):
-    pass
+    """The model cannot be traced, for the reason that the message gives to the user."""
 
 
 class _FlatCall(nn.Module):
-    """Only tensors go in and out, so torch.export need not know the model's containers."""
+    """Wraps a call so that only tensors go in and out.
+
+    That way torch.export need not know the model's container types.
+    """
 
     def __init__(self, model: nn.Module, run: Any, bind: Any) -> None:
         super().__init__()
         self.model = model
-        found: list[Any] = []
+        results: list[Any] = []
 
         def call(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             args, kwargs = bind(tensors)
             before = dict(model.named_buffers())
             outputs, build = _split_output(run(*args, **kwargs))
             _refuse_lost_gradients(outputs)
-            # torch.export would drop `self.total = self.total + x` without a word.
-            replaced = {
+            # torch.export would silently drop `self.total = self.total + x`.
+            reassigned = {
                 name: new.detach()
                 for name, new in model.named_buffers()
                 if before.get(name, new) is not new
             }
-            found.append((build, list(replaced)))
-            return *outputs, *replaced.values()
+            results.append((build, list(reassigned)))
+            return *outputs, *reassigned.values()
 
-        # In closures, because torch.export undoes changes to a module's attributes.
-        self._call, self._found = call, lambda: found
+        # The results live in a closure, because torch.export undoes changes to module attributes.
+        self._call = call
+        self._results = lambda: results
 
     @property
-    def found(self) -> list[Any]:
-        return self._found()
+    def results(self) -> list[Any]:
+        """For each call so far: its `Trace.build_output` and its `Trace.reassigned_buffers`."""
+        return self._results()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return self._call(tensors)
 
 
-def _prepare(twin: nn.Module) -> dict[str, str]:
-    """Readies the copy for export. Returns, for each name of a tensor, the first that it has."""
-    first: dict[int, str] = {}
+def _prepare(clone: nn.Module) -> dict[str, str]:
+    """Prepare the copy for export. Return a map from each tensor's names to its first name."""
+    first_names: dict[int, str] = {}
     names = {}
-    for name, tensor in list(named_tensors(twin)):
-        names[name] = first.setdefault(id(tensor), name)
-        owner, key = owner_and_key(twin, name)
-        if key in vars(owner):  # as a buffer, it is looked up at each call and not frozen
+    for name, tensor in list(named_tensors(clone)):
+        names[name] = first_names.setdefault(id(tensor), name)
+        owner, key = owner_and_key(clone, name)
+        if key in vars(owner):  # Export would freeze a plain attribute, but not a buffer.
             owner._buffers[key] = vars(owner).pop(key)
-    for tied in (twin.named_parameters, twin.named_buffers):
-        names |= {name: first[id(tensor)] for name, tensor in tied(remove_duplicate=False)}
-    for module in twin.modules():
-        # transformers returns a cache by default, which is no tensor and no use in training.
+    for named in (clone.named_parameters, clone.named_buffers):
+        names |= {name: first_names[id(tensor)] for name, tensor in named(remove_duplicate=False)}
+    for module in clone.modules():
+        # transformers returns a cache by default, which is not a tensor and training does not need.
         if getattr(config := getattr(module, "config", None), "use_cache", None) is True:
             config.use_cache = False  # type: ignore[union-attr]
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for number, hook in list(hooks.items()):
+            for hook_id, hook in list(hooks.items()):
                 if isinstance(getattr(hook, "__self__", None), ModuleHooks):
-                    del hooks[number]
+                    del hooks[hook_id]
     return names
 
 
 def _split_output(output: Any) -> tuple[tuple[Tensor, ...], Callable[[list[Any]], Any]]:
+    """The tensors in `output`, and a function that rebuilds `output` around other tensors."""
     leaves, rebuild = flatten(output).leaves, rebuilder(output)
     paths = [path for path, leaf in leaves.items() if isinstance(leaf, Tensor)]
-    plain: dict[Path, Any] = {path: x for path, x in leaves.items() if not isinstance(x, Tensor)}
+    plain: dict[Path, Any] = {
+        path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Tensor)
+    }
     for path, leaf in plain.items():
         if not isinstance(leaf, _PLAIN):
             raise _Untraceable(
@@ -167,11 +194,14 @@ def _split_output(output: Any) -> tuple[tuple[Tensor, ...], Callable[[list[Any]]
 
 
 def _refuse_lost_gradients(outputs: tuple[Tensor, ...]) -> None:
-    """torch.export drops a custom backward, and freezes a weight that it cannot name."""
+    """Raise if the trace would compute other gradients than the model.
+
+    torch.export drops a custom backward, and freezes a weight that no module of the model holds.
+    """
     seen: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
         if node is None or node in seen:
             continue
         if isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -180,12 +210,13 @@ def _refuse_lost_gradients(outputs: tuple[Tensor, ...]) -> None:
                 "whose backward a trace would lose. Write it with torch's own operations."
             )
         if hasattr(node, "variable") and not isinstance(node.variable, torch_internals.FakeTensor):
-            raise _stray(node.variable)
+            raise _unregistered_tensor_error(node.variable)
         seen.add(node)
-        waiting += [parent for parent, _ in node.next_functions]
+        pending += [parent for parent, _ in node.next_functions]
 
 
 def _sources(program: Any, names: dict[str, str]) -> dict[str, tuple[str, Any]]:
+    """Build `Trace.sources` from the exported program's signature."""
     sources: dict[str, tuple[str, Any]] = {}
     position = 0
     for spec in program.graph_signature.input_specs:
@@ -198,12 +229,12 @@ def _sources(program: Any, names: dict[str, str]) -> dict[str, tuple[str, Any]]:
         else:
             value = program.constants[spec.target]
             if getattr(value, "is_meta", False):
-                raise _stray(value)
+                raise _unregistered_tensor_error(value)
             sources[spec.arg.name] = "constant", value
     return sources
 
 
-def _stray(tensor: Tensor) -> _Untraceable:
+def _unregistered_tensor_error(tensor: Tensor) -> _Untraceable:
     return _Untraceable(
         f"It uses a tensor of shape {tuple(tensor.shape)} that none of its modules holds. "
         "Register it as a parameter or a buffer."
@@ -213,7 +244,8 @@ def _stray(tensor: Tensor) -> _Untraceable:
 def _explain(error: Exception) -> str:
     if isinstance(error, _Untraceable):
         return str(error)
-    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    first_line = str(error).strip().partition("\n")[0]
+    reason = f"{type(error).__name__}: {first_line}"
     if "DataDependent" in type(error).__name__:
         return (
             "Its control flow depends on the values in a tensor. Use torch.where or torch.cond "

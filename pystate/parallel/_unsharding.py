@@ -1,4 +1,4 @@
-"""The way back from a sharded model to a plain one."""
+"""`unshard`: gathers a sharded model back into a plain one."""
 
 from typing import Any, TypeVar, cast
 
@@ -15,12 +15,22 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def unshard(sharded: M, device: torch.device | str | None = None) -> M:
-    """A plain copy, with the present weights, of a model that `Plan.apply` has returned.
+    """Return a plain copy of a sharded model, with its current weights gathered in full.
 
-    Every rank calls this and gets the whole model. The sharded one can go on training.
+    Use the copy for `generate`, `save_pretrained` and other code that needs ordinary tensors.
+    Every rank must call this, and each gets the full model. The sharded model can go on training.
 
     Args:
-        device: where to put it. With "cpu", a GPU holds only one whole weight at a time.
+        sharded: A model that `Plan.apply` has returned.
+        device: Where to put the copy. None leaves each tensor on its device. With "cpu", a GPU
+            holds only one full weight at a time.
+
+    Returns:
+        A model of the same class, with ordinary parameters and its original `forward`.
+
+    Raises:
+        TypeError: `sharded` is not a module.
+        ValueError: `sharded` did not come from `Plan.apply`.
     """
     check_model(sharded, "unshard")
     model = unwrapped(sharded)
@@ -31,10 +41,10 @@ def unshard(sharded: M, device: torch.device | str | None = None) -> M:
         )
 
     def gathered(_: str, tensor: Any) -> Tensor:
-        whole: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
-        whole = whole.to(whole.device if device is None or whole.is_meta else device, copy=True)
+        full: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+        full = full.to(full.device if device is None or full.is_meta else device, copy=True)
         is_weight = isinstance(tensor, nn.Parameter)
-        return nn.Parameter(whole, tensor.requires_grad) if is_weight else whole
+        return nn.Parameter(full, tensor.requires_grad) if is_weight else full
 
     with torch.inference_mode(False):
         plain = copy_with(model, gathered)
