@@ -1,4 +1,7 @@
-"""Record a run, and check watchpoints over it afterwards. The names are mindinsight's."""
+"""Record the tensors of a run, then read them or check watchpoints over them offline.
+
+`record` writes a dump, and `DumpAnalyzer` reads it. The API follows `mindinsight.debugger`.
+"""
 
 from pystate.debugger._analyzer import DumpAnalyzer
 from pystate.debugger._conditions import (

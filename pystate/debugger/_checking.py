@@ -1,4 +1,4 @@
-"""Checks watchpoints. A tensor is read once, however many of them name it."""
+"""Checks watchpoints. Each tensor is read once, however many watchpoints include it."""
 
 import math
 from collections import defaultdict
@@ -24,62 +24,77 @@ from pystate.kernels import Stats
 from pystate.kernels._moments import Query, merged
 from pystate.kernels._stats import moments_of, summarise
 
-PIECE_ELEMENTS = 1 << 24  # two of these and their float64 copies fit the smallest mem_limit
+PIECE_ELEMENTS = 1 << 24  # Two pieces and their float64 copies fit in the smallest mem_limit.
 
-Outcome = tuple[int, Condition | None]  # an error code, or the detail of a hit
+Outcome = tuple[int, Condition | None]
+"""An error code or 0, and the detail of a hit or None."""
 
 
 def measure(
     now: StoredTensor, before: StoredTensor | None, queries: Sequence[Query]
 ) -> list[Stats]:
-    parts: list[list[Sequence[float]]] = [[] for _ in queries]
+    """The statistics of `now` for each query, and of its change since `before` if given."""
+    moments_by_query: list[list[Sequence[float]]] = [[] for _ in queries]
     for start in range(0, now.numel, PIECE_ELEMENTS):
-        piece, previous = _real(now, start), before and _real(before, start)
-        for own, query in zip(parts, queries, strict=True):
-            own.append(moments_of(piece, previous, query))
-    return [summarise(merged(own), now.numel, before is not None) for own in parts]
+        piece = _real_piece(now, start)
+        previous = None if before is None else _real_piece(before, start)
+        for moments, query in zip(moments_by_query, queries, strict=True):
+            moments.append(moments_of(piece, previous, query))
+    return [
+        summarise(merged(moments), now.numel, before is not None) for moments in moments_by_query
+    ]
 
 
 def locate(tensor: DebuggerTensor, iteration: int | None = None) -> tuple[StoredTensor, int] | None:
-    node, when = tensor.node, tensor.iteration if iteration is None else iteration
-    if node._vertex.kind == "constant":  # as in MindInsight, no watchpoint looks at these
+    """The stored tensor and its time of computation, or None if there is nothing to check.
+
+    With `iteration`, look up the same output in that iteration instead.
+    """
+    node = tensor.node
+    if iteration is None:
+        iteration = tensor.iteration
+    if node._vertex.kind == "constant":  # As in MindInsight, watchpoints skip constants.
         return None
     if isinstance(node._source, RecordedRank) and not node._source.keeps_values:
         raise DumpError('This dump holds only summaries. To check it, record with values="full".')
-    found = node._source.find(node._graph, node._vertex, tensor.slot, when)
-    return found if found and found[0].numel else None
+    located = node._source.find(node._graph, node._vertex, tensor.slot, iteration)
+    return located if located and located[0].numel else None
 
 
 def with_progress(tensors: Sequence[DebuggerTensor]) -> Iterable[DebuggerTensor]:
-    """A bar, if the work is long and there is a terminal."""
+    """Iterate with a progress bar, which appears only on a terminal and only for long work."""
     return tqdm(tensors, "checking", unit="tensor", delay=2, leave=False, disable=None)
 
 
 def check(watchpoints: list[Watchpoint], error_on_no_value: bool) -> list[WatchpointHit]:
-    wanted: dict[DebuggerTensor, dict[int, Condition]] = defaultdict(dict)
+    conditions_by_tensor: dict[DebuggerTensor, dict[int, Condition]] = defaultdict(dict)
     for index, watchpoint in enumerate(watchpoints):
         condition = of_type("A watchpoint's condition", watchpoint.condition, Condition)
         for tensor in watchpoint.tensors:
-            wanted[tensor][index] = condition
-    tensors = sorted(wanted, key=lambda one: (one.iteration, one.rank))
+            conditions_by_tensor[tensor][index] = condition
+    tensors = sorted(conditions_by_tensor, key=lambda tensor: (tensor.iteration, tensor.rank))
     checker = _Checker()
     hits: list[tuple[tuple[float, ...], WatchpointHit]] = []
     for tensor in with_progress(tensors):
-        found = locate(tensor)
-        conditions = wanted[tensor]
-        if found is None:
-            absent = codes.NO_VALUE * (error_on_no_value and tensor.value() is None)
-            outcomes: list[Outcome] = [(absent, None)] * len(conditions)
+        located = locate(tensor)
+        conditions = conditions_by_tensor[tensor]
+        if located is None:
+            code = codes.NO_VALUE if error_on_no_value and tensor.value() is None else 0
+            outcomes: list[Outcome] = [(code, None)] * len(conditions)
+            time = math.inf
         else:
-            outcomes = checker.judge(tensor, found[0], list(conditions.values()))
+            stored, time = located
+            outcomes = checker.judge(tensor, stored, list(conditions.values()))
         for (index, condition), (code, detail) in zip(conditions.items(), outcomes, strict=True):
             if code or detail:
-                order = tensor.iteration, found[1] if found else math.inf, index, len(hits)
+                order = tensor.iteration, time, index, len(hits)
                 hits.append((order, WatchpointHit(tensor, code, condition, detail)))
     return [hit for _, hit in sorted(hits, key=lambda pair: pair[0])]
 
 
 class _Checker:
+    """Judges tensors, and caches which are finite and which iteration precedes which."""
+
     def __init__(self) -> None:
         self._finite: dict[DebuggerTensor, bool] = {}
         self._previous: dict[tuple[object, int], tuple[int | None, int]] = {}
@@ -87,68 +102,89 @@ class _Checker:
     def judge(
         self, tensor: DebuggerTensor, stored: StoredTensor, conditions: list[Condition]
     ) -> list[Outcome]:
-        before, trouble = None, 0
-        if any(condition._compares for condition in conditions):
-            before, trouble = self._find_previous(tensor)
+        before, previous_error = None, 0
+        if any(condition._needs_previous for condition in conditions):
+            before, previous_error = self._find_previous(tensor)
         comparable = before if before and before.numel == stored.numel else None
-        queries, places = _share_queries(conditions)
+        queries, query_indices = _merge_queries(conditions)
         results = measure(stored, comparable, queries)
-        first = results[0]
-        code = codes.HAS_NAN * bool(first.nan_count)
-        code |= codes.HAS_INF * bool(first.posinf_count or first.neginf_count)
-        self._finite[tensor] = not code
+        nonfinite_error = 0
+        if results[0].nan_count:
+            nonfinite_error |= codes.HAS_NAN
+        if results[0].posinf_count or results[0].neginf_count:
+            nonfinite_error |= codes.HAS_INF
+        self._finite[tensor] = not nonfinite_error
 
-        def outcome(condition: Condition, found: Stats) -> Outcome:
+        def outcome(condition: Condition, stats: Stats) -> Outcome:
             if isinstance(condition, (TensorOverflowCondition, OperatorOverflowCondition)):
-                hit = code and (
-                    isinstance(condition, TensorOverflowCondition) or self._is_first(tensor)
+                is_hit = nonfinite_error and (
+                    isinstance(condition, TensorOverflowCondition)
+                    or self._has_finite_inputs(tensor)
                 )
-                return 0, condition._detail({}) if hit else None
-            own = trouble * condition._compares
-            if code or own:
-                return own if own == codes.NO_HISTORY else code | own, None
-            return 0, None if condition._compares and not comparable else condition._judge(found)
+                return 0, condition._detail({}) if is_hit else None
+            comparison_error = previous_error if condition._needs_previous else 0
+            if comparison_error == codes.NO_HISTORY:
+                return comparison_error, None
+            if nonfinite_error or comparison_error:
+                return nonfinite_error | comparison_error, None
+            if condition._needs_previous and not comparable:
+                return 0, None  # The tensor's size has changed.
+            return 0, condition._judge(stats)
 
-        return [outcome(one, results[place]) for one, place in zip(conditions, places, strict=True)]
+        return [
+            outcome(condition, results[index])
+            for condition, index in zip(conditions, query_indices, strict=True)
+        ]
 
     def _find_previous(self, tensor: DebuggerTensor) -> tuple[StoredTensor | None, int]:
+        """The tensor's value in the previous iteration and 0, or None and an error code."""
         node = tensor.node
         key = node._graph, tensor.iteration
         if key not in self._previous:
             self._previous[key] = None, codes.NO_HISTORY
             with suppress(LookupError):
                 self._previous[key] = node._source.previous(*key), codes.NO_PREVIOUS
-        iteration, trouble = self._previous[key]
-        found = None if iteration is None else locate(tensor, iteration)
-        return (found[0], 0) if found else (None, trouble)
+        iteration, error_code = self._previous[key]
+        located = None if iteration is None else locate(tensor, iteration)
+        return (located[0], 0) if located else (None, error_code)
 
-    def _is_first(self, tensor: DebuggerTensor) -> bool:
-        """Whether it is an operation's result, and its inputs are known to be finite."""
+    def _has_finite_inputs(self, tensor: DebuggerTensor) -> bool:
+        """Whether `tensor` is the result of an operation whose inputs are known to be finite."""
         node = tensor.node
-        for vertex, slot in node._vertex.read:
-            one = DebuggerTensor(Node(node._source, node._graph, vertex), slot, tensor.iteration)
-            if one not in self._finite and (found := locate(one)):
-                (result,) = measure(found[0], None, [Query()])
-                self._finite[one] = not (
-                    result.nan_count + result.posinf_count + result.neginf_count
-                )
-            if not self._finite.get(one, False):
+        for vertex, slot in node._vertex.operands:
+            operand = DebuggerTensor(
+                Node(node._source, node._graph, vertex), slot, tensor.iteration
+            )
+            if operand not in self._finite and (located := locate(operand)):
+                (stats,) = measure(located[0], None, [Query()])
+                nonfinite_count = stats.nan_count + stats.posinf_count + stats.neginf_count
+                self._finite[operand] = nonfinite_count == 0
+            if not self._finite.get(operand, False):
                 return False
-        return bool(node._vertex.read)
+        return bool(node._vertex.operands)
 
 
-def _share_queries(conditions: list[Condition]) -> tuple[list[Query], list[int]]:
-    """As few passes as will do: one can serve a range and a tolerance together."""
-    passes: list[dict[str, float]] = []
-    places = []
-    for needed in (condition._query() for condition in conditions):
-        fits = (all(one.get(key, x) == x for key, x in needed.items()) for one in passes)
-        place = next((index for index, fit in enumerate(fits) if fit), len(passes))
-        passes[place : place + 1] = [{**(passes[place] if place < len(passes) else {}), **needed}]
-        places.append(place)
-    return [Query(**one) for one in passes], places
+def _merge_queries(conditions: list[Condition]) -> tuple[list[Query], list[int]]:
+    """Return the queries that the conditions need, and the index of each condition's query.
+
+    Each query costs a pass over the tensor, and one can serve a range and a tolerance together.
+    """
+    queries: list[dict[str, float]] = []
+    indices = []
+    for condition in conditions:
+        needed = condition._query()
+        for index, fields in enumerate(queries):
+            if all(fields.get(key, value) == value for key, value in needed.items()):
+                fields.update(needed)
+                indices.append(index)
+                break
+        else:
+            indices.append(len(queries))
+            queries.append(dict(needed))
+    return [Query(**fields) for fields in queries], indices
 
 
-def _real(stored: StoredTensor, start: int) -> Tensor:
+def _real_piece(stored: StoredTensor, start: int) -> Tensor:
+    """The piece that begins at element `start`. Complex values become their magnitudes."""
     piece = stored.piece(start, PIECE_ELEMENTS)
     return torch.abs(piece) if piece.is_complex() else piece

@@ -22,36 +22,47 @@ class _ShardIndex(TypedDict):
 
 
 def files_in(path: Path) -> list[Path]:
+    """The tensor files of a checkpoint, given a file, a shard index or a folder."""
     if path.name.endswith(".index.json"):
         with parsing(path):
             shards = read_fields(_ShardIndex, json.loads(path.read_bytes()))["weight_map"]
         return [path.parent / name for name in shards.values()]
     if not path.is_dir():
         return [path]
-    found = _direct_files(path)
-    if not found:  # a folder of checkpoints
-        found = [file for one in sorted(path.glob("[!.]*/")) for file in _direct_files(one)]
-    if not found:
+    files = _direct_files(path)
+    if not files:  # The folder may hold one checkpoint in each subfolder.
+        files = [file for folder in sorted(path.glob("[!.]*/")) for file in _direct_files(folder)]
+    if not files:
         raise ValueError(f"it holds no file that ends in {', '.join(_SUFFIXES)}")
-    return found
+    return files
 
 
 def _direct_files(folder: Path) -> list[Path]:
-    # transformers keeps a pickled object, and no tensor, under this name.
-    found = [f for f in folder.glob("*") if f.suffix in _SUFFIXES and f.name != "training_args.bin"]
-    found += folder.glob("*-shards/*.safetensors")  # A Checkpoint keeps a sharded model there.
-    return sorted(found) + [one for index in folder.glob("*.index.json") for one in files_in(index)]
+    # transformers' training_args.bin holds a pickled object, and no tensors.
+    files = [
+        file
+        for file in folder.glob("*")
+        if file.suffix in _SUFFIXES and file.name != "training_args.bin"
+    ]
+    files += folder.glob("*-shards/*.safetensors")  # A Checkpoint saves a sharded model there.
+    indexed = [file for index in folder.glob("*.index.json") for file in files_in(index)]
+    return sorted(files) + indexed
 
 
 def load_pickled(file: Path) -> Any:
-    """NumPy's arrays and numbers are admitted too: a metric or a random state is often one."""
-    numbers = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    """`torch.load` with `weights_only`, which here also allows NumPy arrays and scalars.
+
+    Checkpoints often hold a metric or a random state in those types.
+    """
+    dtypes = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
     builders: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
-    homes = "numpy.core.multiarray", "numpy._core.multiarray"  # in NumPy 1 and in NumPy 2
-    named = [(one, f"{home}.{one.__name__}") for one in builders for home in homes]
-    admitted: list[Any] = [np.ndarray, np.dtype, *named, *map(type, numbers)]
+    modules = "numpy.core.multiarray", "numpy._core.multiarray"  # in NumPy 1 and in NumPy 2
+    named = [
+        (builder, f"{module}.{builder.__name__}") for builder in builders for module in modules
+    ]
+    allowed: list[Any] = [np.ndarray, np.dtype, *named, *map(type, dtypes)]
     try:
-        with torch.serialization.safe_globals(admitted):
+        with torch.serialization.safe_globals(allowed):
             return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
         if name := re.search(r"GLOBAL ([\w.]+)", str(error)):
@@ -59,13 +70,16 @@ def load_pickled(file: Path) -> Any:
                 f"it holds a pickled {name[1]}, and loading that could run code. "
                 "Save the state_dict by itself."
             ) from None
-        raise ValueError("it is no checkpoint that can be loaded without running code.") from None
+        raise ValueError(
+            "it is not a checkpoint that can be loaded without running code."
+        ) from None
     except (struct.error, EOFError, OSError) as error:
-        if getattr(error, "filename", None):  # It could not be opened.
+        if getattr(error, "filename", None):  # The file could not be opened.
             raise
-        raise ValueError(f"it has been cut short, or is no checkpoint ({error}).") from None
+        raise ValueError(f"it has been cut short, or is not a checkpoint ({error}).") from None
 
 
 def is_safetensors(file: Path) -> bool:
+    """Whether the file has the safetensors suffix, or JSON after its first 8 bytes."""
     with file.open("rb") as stream:
         return file.suffix == ".safetensors" or stream.read(9)[8:] == b"{"

@@ -1,4 +1,4 @@
-"""What both kinds of dump are read into."""
+"""The graph and the reader interface that recorded dumps and MindSpore dumps share."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,10 @@ from pystate.debugger._stored import StoredTensor
 
 @dataclass(frozen=True, eq=False)
 class StackFrame(Mapping[str, Any]):
-    """A line of source. It reads as `frame.line_no` and as `frame["line_no"]`."""
+    """One frame of a node's call stack.
+
+    Its fields can be read as attributes or as keys: `frame.line_no` or `frame["line_no"]`.
+    """
 
     file_path: str
     line_no: int
@@ -36,13 +39,15 @@ class StackFrame(Mapping[str, Any]):
 
 
 MODULE_OUTPUT = "Output"
-"""The type of a node that only gives another name to what a module has returned."""
+"""The `op_type` of a node that computes nothing, and only names what a module has returned."""
 
-Output = tuple[str | None, tuple[int, ...] | None]  # its dtype and shape
+Output = tuple[str | None, tuple[int, ...] | None]  # the dtype and the shape of one output
 
 
 @dataclass(eq=False)
 class Vertex:
+    """A node of a dump's graph. The public `Node` wraps it."""
+
     name: str
     kind: str  # "constant", "parameter" or "operator"
     outputs: list[Output]
@@ -52,15 +57,18 @@ class Vertex:
     scope: str = ""
     stack: tuple[StackFrame, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
-    value: Any = None  # of a constant that is a scalar
-    file_name: str = ""  # what MindSpore's files call it, if not by its name
+    value: Any = None  # the value, if the node is a scalar constant
+    file_name: str = ""  # the node's name in MindSpore's file names, if it differs
     inputs: list["Vertex"] = field(default_factory=list)
     consumers: list["Vertex"] = field(default_factory=list)
-    read: list[tuple["Vertex", int]] = field(default_factory=list)  # the very outputs, if known
+    operands: list[tuple["Vertex", int]] = field(default_factory=list)
+    """The producer and the slot of each input. Only recorded dumps know the slots."""
 
 
 @dataclass(eq=False)
 class DumpGraph:
+    """One graph of a rank. Creating it sorts the vertices by kind, and sets their `consumers`."""
+
     name: str
     root_id: int
     vertices: list[Vertex]
@@ -69,12 +77,13 @@ class DumpGraph:
         order = {"constant": 0, "parameter": 1, "operator": 2}
         self.vertices.sort(key=lambda vertex: order[vertex.kind])
         for vertex in self.vertices:
-            for producer in vertex.inputs if vertex.op_type != MODULE_OUTPUT else ():
-                producer.consumers.append(vertex)
+            if vertex.op_type != MODULE_OUTPUT:
+                for producer in vertex.inputs:
+                    producer.consumers.append(vertex)
 
 
 class Source(Protocol):
-    """One rank's dump."""
+    """The reader of one rank's dump."""
 
     rank: int
     graphs: list[DumpGraph]
@@ -84,7 +93,10 @@ class Source(Protocol):
     def find(
         self, graph: DumpGraph, vertex: Vertex, slot: int, iteration: int
     ) -> tuple[StoredTensor, int] | None:
-        """Where the tensor is stored, and a number that rises with the time of that."""
+        """Where the tensor is stored, and a number that orders it in time. None if it is not."""
 
     def previous(self, graph: DumpGraph, iteration: int) -> int | None:
-        """The iteration to compare with. Raises LookupError if no run history says."""
+        """The iteration to compare with, or None for the first.
+
+        Raises LookupError if the dump lacks the execution history that would tell.
+        """

@@ -1,4 +1,4 @@
-"""Reads one of MindSpore's graph files."""
+"""Parses one of MindSpore's graph files. The bare numbers are protobuf field numbers."""
 
 import re
 import struct
@@ -19,9 +19,11 @@ def parse_graph(data: bytes) -> DumpGraph:
         raise ValueError("it holds no graph")
     by_key = {}
     for constant in graph.children(5):
-        value, key = constant.child(2), constant.text(1)
+        value = constant.child(2)
+        key = constant.text(1)
         vertex = by_key[key] = Vertex(key, "constant", [(None, None)], label=key)
-        vertex.value, vertex.file_name = _value(value), constant.text(3).rpartition("--")[2]
+        vertex.value = _value(value)
+        vertex.file_name = constant.text(3).rpartition("--")[2]
         vertex.op_type = "TENSOR" if value.get(1, _TENSOR) == _TENSOR else "NONE"
     for parameter in graph.children(3):
         name = parameter.text(1)
@@ -30,39 +32,46 @@ def parse_graph(data: bytes) -> DumpGraph:
     nodes = [node for node in graph.children(1) if node.text(2)]
     by_key |= {node.text(2): _operator(node) for node in nodes}
     for node in nodes:
-        vertex, keys = by_key[node.text(2)], [one.text(1) for one in node.children(1)]
-        keys = keys[1:] if vertex.op_type == "Assign" and len(keys) == 3 else keys
+        vertex = by_key[node.text(2)]
+        keys = [operand.text(1) for operand in node.children(1)]
+        if vertex.op_type == "Assign" and len(keys) == 3:
+            keys = keys[1:]
         vertex.inputs = [by_key[key] for key in keys if key in by_key]
-        passes_on = vertex.op_type == "Depend" and node.child(6).get(1) != _TUPLE
-        if passes_on and vertex.inputs and vertex.inputs[0].kind == "operator":
+        forwards_input = vertex.op_type == "Depend" and node.child(6).get(1) != _TUPLE
+        if forwards_input and vertex.inputs and vertex.inputs[0].kind == "operator":
             vertex.outputs = vertex.inputs[0].outputs
     root = graph.text(6)
     return DumpGraph(graph.text(2), int(root) if root.isdecimal() else 0, list(by_key.values()))
 
 
 def _operator(node: ProtobufMessage) -> Vertex:
-    local_id, op_type, name, kind = node.text(2), node.text(3), node.text(8), node.child(6)
+    local_id = node.text(2)
+    op_type = node.text(3)
+    name = node.text(8)
+    output_type = node.child(6)
     scope = node.text(4) or name.rpartition("/")[0]
     if op_type == "Load" or "Summary" in op_type:
         name = f"{scope}/{op_type}-op{local_id}"
-    parts = [one for one in kind.child(3).children(1) if one.get(1)]
+    element_types = [element for element in output_type.child(3).children(1) if element.get(1)]
     return Vertex(
         name,
         "operator",
-        list(map(_output, parts if kind.get(1) == _TUPLE else [kind])),
+        list(map(_output, element_types if output_type.get(1) == _TUPLE else [output_type])),
         op_type,
         label=f"{op_type}_{name.rpartition('-op')[2]}",
         local_id=local_id,
         scope=scope,
         stack=tuple(_frame(line) for line in node.text(9).splitlines() if line.strip()),
-        attributes={one.text(1): _value(one.child(2)) for one in node.children(5)},
+        attributes={
+            attribute.text(1): _value(attribute.child(2)) for attribute in node.children(5)
+        },
     )
 
 
-def _output(kind: ProtobufMessage) -> Output:
-    if kind.get(1) != _TENSOR:
-        return _DTYPES.get(kind.get(1)), None
-    tensor = kind.child(2)
+def _output(output_type: ProtobufMessage) -> Output:
+    if output_type.get(1) != _TENSOR:
+        return _DTYPES.get(output_type.get(1)), None
+    tensor = output_type.child(2)
     return _DTYPES.get(tensor.get(1)), tuple(dim.integer(1) for dim in tensor.child(2).children(1))
 
 
@@ -77,12 +86,16 @@ def _value(value: ProtobufMessage) -> Any:
         6: lambda data: struct.unpack("<d", data)[0],
         7: lambda _: value.text(7),
     }
-    return next(
-        (read(value.get(n)) for n, read in readers.items() if value.get(n) is not None), None
-    )
+    for number, read in readers.items():
+        if value.get(number) is not None:
+            return read(value.get(number))
+    return None
 
 
 def _frame(line: str) -> StackFrame:
-    if found := _FRAME.fullmatch(line.strip()):
-        return StackFrame(found[2], int(found[3] or found[4]), found[5].strip(), bool(found[1]))
-    return StackFrame("", 0, line)
+    match = _FRAME.fullmatch(line.strip())
+    if match is None:
+        return StackFrame("", 0, line)
+    substack_mark, file, line_in_parentheses, line_after_colon, code = match.groups()
+    line_no = int(line_in_parentheses or line_after_colon)
+    return StackFrame(file, line_no, code.strip(), bool(substack_mark))

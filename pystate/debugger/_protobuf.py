@@ -1,26 +1,33 @@
-"""Enough of the protobuf wire format to read MindSpore's graphs."""
+"""Parses enough of the protobuf wire format to read MindSpore's graphs."""
 
 from collections import defaultdict
 from typing import Any
 
+_VARINT, _LENGTH_DELIMITED = 0, 2  # wire types
+_FIXED_SIZES = {1: 8, 5: 4}  # in bytes, for the other wire types
+
 
 class ProtobufMessage:
-    """Fields by number. A varint is an int, and everything else bytes."""
+    """A message's fields by number. A varint is parsed as an int, and all else stays bytes."""
 
     def __init__(self, data: bytes = b"") -> None:
         self._fields: dict[int, list[Any]] = defaultdict(list)
-        at = 0
-        while at < len(data):
-            key, at = _varint(data, at)
-            if key & 7 == 0:
-                value, at = _varint(data, at)
-                self._fields[key >> 3].append(value)
+        offset = 0
+        while offset < len(data):
+            key, offset = _varint(data, offset)
+            number, wire_type = key >> 3, key & 7
+            if wire_type == _VARINT:
+                value, offset = _varint(data, offset)
+                self._fields[number].append(value)
                 continue
-            size, at = _varint(data, at) if key & 7 == 2 else ({1: 8, 5: 4}[key & 7], at)
-            if at + size > len(data):
+            if wire_type == _LENGTH_DELIMITED:
+                size, offset = _varint(data, offset)
+            else:
+                size = _FIXED_SIZES[wire_type]
+            if offset + size > len(data):
                 raise ValueError("it has been cut short")
-            self._fields[key >> 3].append(data[at : at + size])
-            at += size
+            self._fields[number].append(data[offset : offset + size])
+            offset += size
 
     def get(self, number: int, default: Any = None) -> Any:
         return self._fields[number][-1] if number in self._fields else default
@@ -29,6 +36,7 @@ class ProtobufMessage:
         return str(self.get(number, b""), "utf-8", "replace")
 
     def integer(self, number: int) -> int:
+        """The field as a signed 64-bit integer."""
         value: int = self.get(number, 0)
         return value - (value >> 63 << 64)
 
@@ -39,10 +47,11 @@ class ProtobufMessage:
         return [ProtobufMessage(data) for data in self._fields.get(number, ())]
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, offset: int) -> tuple[int, int]:
+    """The varint at `offset`, and the offset after it."""
     value = 0
     for index in range(10):
-        value |= (data[at + index] & 0x7F) << (7 * index)
-        if data[at + index] < 0x80:
-            return value, at + index + 1
+        value |= (data[offset + index] & 0x7F) << (7 * index)
+        if data[offset + index] < 0x80:
+            return value, offset + index + 1
     raise ValueError("a number never ends")

@@ -1,3 +1,5 @@
+"""`record`: hooks a model, and decides when a recorded iteration begins and ends."""
+
 import os
 import re
 import warnings
@@ -38,14 +40,47 @@ def record(
     max_bytes: float = 32e9,
     values: Literal["full", "summary"] = "full",
 ) -> "Recorder":
-    """Record the operations of a model, forward and backward, for as long as a `with` block runs.
+    """Record a model's operations and tensors, forward and backward, for `DumpAnalyzer`.
+
+    Use the result in a `with` block, or call its `close()`. An iteration starts at each call of
+    the model and lasts until the next one, so it includes the loss and the backward pass. Pass the
+    model uncompiled.
 
     Args:
-        iterations: Which to record. One starts at each call of the model, from 0.
-        select: A regular expression. Only the nodes whose names it finds keep their values.
-        max_bytes: At this size for one rank, or on a full disk, recording stops with a warning.
-        values: With "summary", each tensor leaves only a checksum, statistics and a sketch of 32
-            numbers. That is enough for `pystate diff`, but not for watchpoints.
+        model: The module to record.
+        dump_dir: The folder to write to. Each rank writes its own `rank_N` subfolder.
+        iterations: One iteration or several, counted from 0. None records all.
+        select: A regular expression that is searched in node names. Nodes that do not match stay
+            in the graph, but without values. None keeps the values of all nodes.
+        max_bytes: The most tensor data to write on one rank. At this size, or on a full disk,
+            recording stops with a warning and the run goes on.
+        values: "full" stores the values of each tensor. "summary" stores only a checksum,
+            statistics and a sketch of 32 numbers. That is enough for `pystate diff`, but not for
+            watchpoints or `pystate check`.
+
+    Returns:
+        A context manager, which is already recording. On exit it finishes the last iteration and
+        removes its hooks, and it warns if no tensor was saved.
+
+    Raises:
+        FileExistsError: This rank's subfolder is not empty. A dump is never overwritten.
+        DebuggerParamTypeError: `model` is not a module, or `iterations` does not hold integers.
+        ValueError: `values` is neither "full" nor "summary".
+
+    Example:
+        >>> import torch
+        >>> from pystate.debugger import DumpAnalyzer, record
+        >>> model = torch.nn.Linear(2, 1)
+        >>> with record(model, "dump", iterations=[0, 2]):
+        ...     for _ in range(3):
+        ...         model.zero_grad()
+        ...         model(torch.ones(4, 2)).sum().backward()
+        >>> dump = DumpAnalyzer("dump")
+        >>> dump.get_iterations()
+        [0, 2]
+        >>> (gradient,) = dump.select_tensors("Gradients/weight", iterations=2)
+        >>> gradient.value().tolist()
+        [[4.0, 4.0]]
     """
     torch_internals.require(torch_internals.RECORD)
     one_of(values, "record: values", ("full", "summary"))
@@ -53,12 +88,16 @@ def record(
     chosen = iterations if isinstance(iterations, range) else integers("iterations", iterations)
     rank = torch.distributed.get_rank() if has_group() else read_launch(os.environ).rank
     pattern = re.compile("" if select is None else select)
-    kind = Writer if values == "full" else SummaryWriter
-    writer = kind(Path(dump_dir).absolute() / f"rank_{rank}", type(model).__name__, max_bytes)
+    writer_class = Writer if values == "full" else SummaryWriter
+    writer = writer_class(
+        Path(dump_dir).absolute() / f"rank_{rank}", type(model).__name__, max_bytes
+    )
     return Recorder(ModelIndex(model), writer, chosen, pattern)
 
 
 class Recorder:
+    """The running recording that `record` returns. It traces each chosen iteration."""
+
     def __init__(
         self,
         model_index: ModelIndex,
@@ -66,23 +105,30 @@ class Recorder:
         iterations: Container[int] | None,
         select: re.Pattern[str],
     ) -> None:
-        self._model_index, self._writer = model_index, writer
-        self._iterations, self._select = iterations, select
-        self._iteration, self._depth = -1, 0
-        self._steps = self._random = 0
-        self._facts: dict[str, Any] = {}
-        self._has_had_a_rate: dict[int, bool] = {}  # This has the id of each parameter stepped.
-        self._numbers: dict[tuple[str, str], dict[Any, int]] = {}
+        self._model_index = model_index
+        self._writer = writer
+        self._iterations = iterations
+        self._select = select
+        self._iteration = -1
+        self._depth = 0  # how many calls of the model are running
+        self._steps = 0
+        self._initial_random = 0  # the checksum of the random state at the iteration's start
+        self._facts: dict[str, Any] = {}  # for the iteration's iteration.json
+        # By id, for each parameter that an optimizer has stepped: whether its lr was ever non-zero.
+        self._had_nonzero_lr: dict[int, bool] = {}
+        self._op_numbers: dict[tuple[str, str], dict[Any, int]] = {}
         self._tracer: NodeTracer | None = None
-        self._stopped = self._selected = False
-        self._iteration_hooks, self._hooks = ExitStack(), ExitStack()
+        self._stopped = False
+        self._saved_any = False
+        self._iteration_hooks = ExitStack()
+        self._hooks = ExitStack()
         for handle in (
             model_index.model.register_forward_pre_hook(
                 UncopiedHook(self._enter), with_kwargs=True, prepend=True
             ),
             model_index.model.register_forward_hook(UncopiedHook(self._leave), always_call=True),
-            optimizers.register_optimizer_step_pre_hook(partial(self._at_step, True)),
-            optimizers.register_optimizer_step_post_hook(partial(self._at_step, False)),
+            optimizers.register_optimizer_step_pre_hook(self._before_step),
+            optimizers.register_optimizer_step_post_hook(self._after_step),
         ):
             self._hooks.enter_context(handle)
 
@@ -96,7 +142,7 @@ class Recorder:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.close()
-        if kind is None and not (self._selected or self._stopped):
+        if kind is None and not (self._saved_any or self._stopped):
             warnings.warn(
                 f"record saved no tensor in {self._iteration + 1} calls of the model. Check "
                 "iterations= and select=.",
@@ -106,17 +152,21 @@ class Recorder:
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
         if self._depth > 1 or torch_internals.current_autograd_node() is not None or is_replaying():
-            return  # It calls itself, is being recomputed, or is being replayed by watch.
+            return  # The model is calling itself, being recomputed, or being replayed by watch.
         self._finish_iteration()
         self._iteration += 1
         if self._stopped or not (self._iterations is None or self._iteration in self._iterations):
             return
         self._model_index.refresh()
         self._facts = self._facts_so_far()
-        self._random = self._random_checksum()
+        self._initial_random = self._random_checksum()
         self._writer.begin(self._iteration)
-        names, saves_views = self._model_index.names, self._writer.keeps_values
-        tracer = self._tracer = NodeTracer(names, self._numbers, self._save, saves_views)
+        tracer = self._tracer = NodeTracer(
+            self._model_index.names,
+            self._op_numbers,
+            self._save,
+            saves_views=self._writer.keeps_values,
+        )
         for name, parameter in self._model_index.parameters().items():
             trained = parameter.requires_grad
             tracer.add_value(name, "Parameter", parameter, from_weight=True, trained=trained)
@@ -131,14 +181,15 @@ class Recorder:
         for name, tensor in batch_tensors(args, kwargs):
             tracer.add_value(f"Inputs/{name}", "Input", tensor, from_input=True)
         tracer.start(below_others=True)
-        tracer._enter_module(model, args)  # its own hooks have come too late for this call
+        tracer._enter_module(model, args)  # The tracer's hooks were added too late for this call.
 
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
         self._depth = max(0, self._depth - 1)
         if self._depth == 0 and self._tracer is not None:
             self._tracer._modules.clear()
-            if self._random_checksum() != self._random:  # It matters only if the model draws.
-                self._facts["random"] = self._random
+            # The random state matters only if the model has drawn from it.
+            if self._random_checksum() != self._initial_random:
+                self._facts["random"] = self._initial_random
 
     def _random_checksum(self) -> int:
         with plain_torch():
@@ -146,24 +197,35 @@ class Recorder:
             return zlib.crc32(torch.cat([state["torch"], *state["devices"]]).numpy().tobytes())
 
     def _facts_so_far(self) -> dict[str, Any]:
+        """The optimizer steps so far, and the trained parameters that they cannot have moved."""
         parameters = self._model_index.parameters().items()
-        rates = {n: self._has_had_a_rate.get(id(x)) for n, x in parameters if x.requires_grad}
+        had_nonzero_lr = {
+            name: self._had_nonzero_lr.get(id(parameter))
+            for name, parameter in parameters
+            if parameter.requires_grad
+        }
         return {
             "steps_before": self._steps,
-            "not_held": [name for name, has_had in rates.items() if has_had is None],
-            "at_rate_zero": [name for name, has_had in rates.items() if has_had is False],
+            "not_held": [name for name, had in had_nonzero_lr.items() if had is None],
+            "at_rate_zero": [name for name, had in had_nonzero_lr.items() if had is False],
         }
 
-    def _at_step(self, begins: bool, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
         if is_replaying():
             return
-        for group in optimizer.param_groups if begins else ():
-            has_rate = rate_in(group) != 0
+        for group in optimizer.param_groups:
+            has_nonzero_lr = rate_in(group) != 0
             for key in map(id, group["params"]):
-                self._has_had_a_rate[key] = has_rate or self._has_had_a_rate.get(key, False)
-        self._steps += not begins
+                self._had_nonzero_lr[key] = has_nonzero_lr or self._had_nonzero_lr.get(key, False)
         if self._tracer is not None:
-            self._tracer.paused = begins or self._stopped
+            self._tracer.paused = True  # The optimizer's own operations are not recorded.
+
+    def _after_step(self, *_: Any) -> None:
+        if is_replaying():
+            return
+        self._steps += 1
+        if self._tracer is not None:
+            self._tracer.paused = self._stopped
 
     def _add_gradient(self, name: str, parameter: Tensor) -> None:
         if self._tracer is not None and parameter.grad is not None and not is_replaying():
@@ -175,9 +237,9 @@ class Recorder:
         try:
             with plain_torch():
                 self._writer.add(f"{name}:{slot}", dense_values(tensor))
-            self._selected = True
+            self._saved_any = True
         except NoValues:
-            pass  # the node stays, without a value
+            pass  # The node stays in the graph, without a value.
         except OSError as error:
             self._stop(error)
 

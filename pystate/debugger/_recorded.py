@@ -1,4 +1,8 @@
-"""One rank of a dump that `record` has made. docs/debugger.md describes the format."""
+"""Reads one rank of a dump that `record` has written. docs/debugger.md describes the format.
+
+Expressions such as `value + ""` and `value + 0` check the types of JSON values: a wrong type
+raises, and `reading` turns that into a DumpError.
+"""
 
 import json
 import re
@@ -20,7 +24,7 @@ FORMAT_VERSION = 2
 HEADER = "dump.json"
 FACTS = "iteration.json"
 SKETCHES = "sketches"
-_DTYPES = {dtype_name(one): one for one in vars(torch).values() if type(one) is torch.dtype}
+_DTYPES = {dtype_name(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
 
 def folder_name(iteration: int) -> str:
@@ -28,30 +32,40 @@ def folder_name(iteration: int) -> str:
 
 
 class RecordedRank:
-    """Its one graph is the union of those of the iterations that existed when it was opened."""
+    """The `Source` for a recorded dump.
+
+    It has one graph: the union of the graphs of the iterations that existed when it was opened.
+    """
 
     def __init__(self, root: Path, folder: Path, rank: int) -> None:
-        self.rank, self._root, self._folder = rank, root, folder
+        self.rank = rank
+        self._root = root
+        self._folder = folder
         with reading(folder / HEADER):
             header = read_versioned(inside(root, folder / HEADER), FORMAT_VERSION)
-            name, self.keeps_values = header["graph_name"] + "", header.get("values") != "summary"
-        self._known: list[int] = []
+            name = header["graph_name"] + ""
+            self.keeps_values = header.get("values") != "summary"
+        self._iterations: list[int] = []
+        # For each graph file: each node's position in the order of execution.
         self._times: dict[str, dict[str, int]] = {}
         self._facts: dict[int, dict[str, Any]] = {}
         self._index = lru_cache(4)(self._read_index)
         self._summaries = lru_cache(4)(self._read_summaries)
         vertices: dict[str, Vertex] = {}
-        for file in dict.fromkeys(self.facts(one)["graph"] for one in self.iterations()):
+        for file in dict.fromkeys(
+            self.facts(iteration)["graph"] for iteration in self.iterations()
+        ):
             with reading(folder / file):
-                self._merge(file, vertices)
+                self._merge_graph(file, vertices)
         self.graphs = [DumpGraph(name, 0, list(vertices.values()))]
 
     def iterations(self, root_id: int | None = None) -> list[int]:
-        names = (re.fullmatch(r"iteration-(\d+)", one.name) for one in self._folder.iterdir())
-        self._known = sorted(int(found[1]) for found in names if found)
-        return list(self._known)
+        matches = (re.fullmatch(r"iteration-(\d+)", path.name) for path in self._folder.iterdir())
+        self._iterations = sorted(int(match[1]) for match in matches if match)
+        return list(self._iterations)
 
     def facts(self, iteration: int) -> dict[str, Any]:
+        """The checked content of the iteration's iteration.json, with defaults filled in."""
         if iteration not in self._facts:
             file = self._folder_of(iteration) / FACTS
             with reading(file):
@@ -80,14 +94,14 @@ class RecordedRank:
         return self._summaries(iteration).get(f"{vertex.name}:{slot}")
 
     def vertices_in(self, iteration: int) -> list[Vertex]:
-        """In the order in which they ran."""
+        """The vertices of one iteration, in the order in which they ran."""
         times = self._times.get(self.facts(iteration)["graph"], {})
-        own = (one for one in self.graphs[0].vertices if one.name in times)
-        return sorted(own, key=lambda one: times[one.name])
+        vertices = (vertex for vertex in self.graphs[0].vertices if vertex.name in times)
+        return sorted(vertices, key=lambda vertex: times[vertex.name])
 
     def previous(self, graph: DumpGraph, iteration: int) -> int | None:
-        place = bisect_left(self._known, iteration)
-        return self._known[place - 1] if place else None
+        position = bisect_left(self._iterations, iteration)
+        return self._iterations[position - 1] if position else None
 
     def _folder_of(self, iteration: int) -> Path:
         return self._folder / folder_name(iteration)
@@ -96,30 +110,34 @@ class RecordedRank:
         return json.loads(inside(self._root, file).read_bytes())
 
     def _read_index(self, iteration: int) -> dict[str, StoredTensor]:
-        folder, found = self._folder_of(iteration), {}
+        """Where each tensor of the iteration is stored, by its "node:slot" key."""
+        folder = self._folder_of(iteration)
+        index = {}
         if not folder.exists():
             return {}
         read = cache(lambda file: index_safetensors(inside(self._root, file)))
         for name in self.facts(iteration)["files"]:
-            found.update(read(folder / name))
+            index.update(read(folder / name))
         with reading(folder / FACTS):
             for key, (file, name, *view) in self.facts(iteration)["views"].items():
-                found[key] = read(self._folder / file)[name].view(*view)
-        return found
+                index[key] = read(self._folder / file)[name].view(*view)
+        return index
 
     def _read_summaries(self, iteration: int) -> dict[str, Summary]:
-        if not (kinds := self.facts(iteration)["summaries"]):
+        entries = self.facts(iteration)["summaries"]
+        if not entries:
             return {}
         with reading(self._folder_of(iteration) / FACTS):
             rows = self._index(iteration)[SKETCHES].whole().clone()
-            if (rows.dtype, rows.shape) != (torch.float64, (len(kinds), WIDTH)):
-                raise ValueError("its sketches do not fit it")
+            if (rows.dtype, rows.shape) != (torch.float64, (len(entries), WIDTH)):
+                raise ValueError("its summaries do not match the stored sketches")
             return {
                 key: Summary(_DTYPES[dtype], tuple(shape), row)
-                for (key, (dtype, shape)), row in zip(kinds.items(), rows, strict=True)
+                for (key, (dtype, shape)), row in zip(entries.items(), rows, strict=True)
             }
 
-    def _merge(self, file: str, vertices: dict[str, Vertex]) -> None:
+    def _merge_graph(self, file: str, vertices: dict[str, Vertex]) -> None:
+        """Add the nodes and edges of one graph file to `vertices`."""
         graph = self._json(self._folder / file)
         frames = [
             StackFrame(path + "", line + 0, code + "") for path, line, code in graph["frames"]
@@ -127,15 +145,18 @@ class RecordedRank:
         stacks = [tuple(frames[index] for index in stack) for stack in graph["stacks"]]
         self._times[file] = {node["name"]: time for time, node in enumerate(graph["nodes"])}
         for node in graph["nodes"]:
-            name, kind = node["name"] + "", {"parameter": "parameter"}.get(node["kind"], "operator")
+            name = node["name"] + ""
+            kind = {"parameter": "parameter"}.get(node["kind"], "operator")
             outputs = [(dtype, shape and tuple(shape)) for dtype, shape in node["outputs"]]
             if name not in vertices:
                 scope, _, label = name.rpartition("/")
                 vertex = vertices[name] = Vertex(name, kind, outputs, str(node["op"]), label)
-                vertex.local_id, vertex.scope = str(len(vertices)), scope
-                vertex.stack, vertex.attributes = stacks[node["stack"]], dict(node["attributes"])
+                vertex.local_id = str(len(vertices))
+                vertex.scope = scope
+                vertex.stack = stacks[node["stack"]]
+                vertex.attributes = dict(node["attributes"])
             vertex = vertices[name]
             vertex.outputs = max(vertex.outputs, outputs, key=len)
-            read = [(vertices[producer], slot + 0) for producer, slot in node["inputs"]]
-            vertex.read += [one for one in read if one not in vertex.read] if vertex.read else read
-            vertex.inputs = [producer for producer, _ in vertex.read]
+            operands = [(vertices[producer], slot + 0) for producer, slot in node["inputs"]]
+            vertex.operands += [operand for operand in operands if operand not in vertex.operands]
+            vertex.inputs = [producer for producer, _ in vertex.operands]

@@ -1,4 +1,4 @@
-"""What `record(values="summary")` keeps of a tensor."""
+"""`Summary`: the statistics that `record(values="summary")` keeps of a tensor."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,7 +12,12 @@ from pystate.kernels._backend import sketch_of
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """A few numbers in the place of a tensor's values."""
+    """A few statistics of a recorded tensor, as `DebuggerTensor.summary` returns them.
+
+    Attributes:
+        dtype: The tensor's dtype.
+        shape: The tensor's shape.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -24,19 +29,20 @@ class Summary:
 
     @property
     def norm(self) -> float:
-        """The L2 norm. Like `largest`, it leaves out NaN, inf, and masks at the dtype's limit."""
+        """The L2 norm, leaving out NaN, inf, and mask values at the limit of the dtype's range."""
         return math.sqrt(self._row[_sketch.SQUARES])
 
     @property
     def largest(self) -> float:
-        """The largest magnitude."""
+        """The largest magnitude, without the elements that `norm` leaves out."""
         return float(self._row[_sketch.LARGEST])
 
     @property
     def nonfinite_count(self) -> int:
+        """The number of elements that are NaN or inf."""
         return int(self._row[_sketch.NONFINITE])
 
     @property
     def checksum(self) -> int:
-        """Of the elements' bits and places. It is the same on every device."""
+        """A hash of the elements' bits and positions. It is the same on every device."""
         return int(self._row.view(torch.int64)[_sketch.CHECKSUM])

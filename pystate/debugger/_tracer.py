@@ -1,4 +1,4 @@
-"""Turns the operations of one iteration into nodes."""
+"""Turns the operations of one iteration into the nodes of a graph."""
 
 import linecache
 import sys
@@ -22,11 +22,13 @@ from pystate.debugger._graph import MODULE_OUTPUT
 from pystate.kernels._unwrap import has_memory
 
 Stack = tuple[tuple[str, int], ...]
-_DEEPEST_STACK = 32
+_MAX_STACK_DEPTH = 32
 
 
 @dataclass(eq=False)
 class RecordedOp:
+    """One node of the graph. The field names are the keys of a node in the graph file."""
+
     name: str
     kind: str
     op: str
@@ -37,20 +39,24 @@ class RecordedOp:
 
 
 @dataclass
-class _Memory:
-    """What is known of a storage: who made each view of it, and who wrote to it last."""
+class _StorageProducers:
+    """The node and slot that last wrote to a storage, and those that made each view of it."""
 
     writer: tuple[RecordedOp, int]
     views: dict[Any, tuple[RecordedOp, int]] = field(default_factory=dict)
 
 
 class NodeTracer(Tracer):
-    """`numbers` lasts from iteration to iteration. `save` gets each output, under its node."""
+    """A dispatch mode that makes a node for each operation, and calls `save` on its outputs.
+
+    `save` takes the node's name, the slot and the tensor. `op_numbers` is shared by the tracers of
+    all iterations, so that an operation keeps its name from one to the next.
+    """
 
     def __init__(
         self,
         names: Mapping[nn.Module, str],
-        numbers: dict[tuple[str, str], dict[Any, int]],
+        op_numbers: dict[tuple[str, str], dict[Any, int]],
         save: Callable[[str, int, Tensor], None],
         saves_views: bool,
     ) -> None:
@@ -58,23 +64,30 @@ class NodeTracer(Tracer):
         self.entries: dict[str, RecordedOp] = {}
         self.paused = False
         self.loss_scale = 1.0
-        self._numbers, self._save, self._saves_views = numbers, save, saves_views
+        self._op_numbers = op_numbers
+        self._save = save
+        self._saves_views = saves_views
         self._calls: Counter[Any] = Counter()
-        self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+        self._storages: weakref.WeakKeyDictionary[Any, _StorageProducers] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def add_value(self, name: str, op: str, tensor: Tensor, **attributes: Any) -> None:
-        """A tensor that no operation of this iteration has made, or a gradient."""
-        paused, self.paused = self.paused, True
+        """Add a node for a parameter, a buffer, an input or a gradient."""
+        was_paused = self.paused
+        self.paused = True
         try:
             values = local(tensor)
             kind = "parameter" if op in ("Parameter", "Buffer") else "operator"
-            inputs = [found] if op == "Gradient" and (found := self._producer(values)) else []
+            producer = self._producer(values) if op == "Gradient" else None
+            inputs = [producer] if producer else []
             stack = inputs[0][0].stack if inputs else ()
             self._add(RecordedOp(name, kind, op, [], inputs, stack, attributes), [values], [])
         finally:
-            self.paused = paused
+            self.paused = was_paused
 
     def graph(self) -> dict[str, Any]:
+        """The content of the graph file. Each stack and each frame is stored only once."""
         frames: dict[tuple[str, int], int] = {}
         stacks: dict[Stack, int] = {}
         nodes = [
@@ -87,7 +100,9 @@ class NodeTracer(Tracer):
         ]
         return {
             "nodes": nodes,
-            "stacks": [[frames.setdefault(one, len(frames)) for one in stack] for stack in stacks],
+            "stacks": [
+                [frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks
+            ],
             "frames": [[*frame, linecache.getline(*frame).strip()] for frame in frames],
         }
 
@@ -97,45 +112,46 @@ class NodeTracer(Tracer):
         if self.paused or func is torch.ops.aten.detach.default:
             return func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
-        inputs = [found for one in operands if (found := self._producer(one))]
+        inputs = [origin for operand in operands if (origin := self._producer(operand))]
         result = func(*args, **kwargs)
         in_backward = torch_internals.current_autograd_node() is not None
-        # Outside the model only what comes of it counts: the loss, but not the loading of data.
-        is_ours = site.module is not None or in_backward or any(map(_is_computed, inputs))
+        # Outside the model, only what derives from it is recorded: the loss, but not data loading.
+        is_relevant = site.module is not None or in_backward or any(map(_is_computed, inputs))
         written = [operands[0]] if func._schema.is_mutable and operands else []
         outputs = tensors_in(result)
-        if not (is_ours and outputs) or func.namespace in ("c10d", "profiler"):
+        if not (is_relevant and outputs) or func.namespace in ("c10d", "profiler"):
             return result
 
         op = func.overloadpacket.__name__
         if op == "mul" and site.module is None and len(operands) == 2 and _in_grad_scaler():
             self.loss_scale = float(operands[1])
-        place = {None: "(outside)", "": "(model)"}.get(site.module, site.module)
+        module_name = {None: "(outside)", "": "(model)"}.get(site.module, site.module)
         forward: RecordedOp | None = site.tag if site.backward else None
-        scope = f"Backward/{forward.name if forward else place}" if site.backward else str(place)
-        scope = f"Recomputed/{scope}" if in_backward and not site.backward else scope
+        scope = (
+            f"Backward/{forward.name if forward else module_name}"
+            if site.backward
+            else str(module_name)
+        )
+        if in_backward and not site.backward:
+            scope = f"Recomputed/{scope}"
         stack = forward.stack if forward else _current_stack()
-        is_new = not inputs or op.endswith("_like") or op.startswith("new_")
+        # A factory such as zeros_like does not depend on the values of its input.
+        is_factory = not inputs or op.endswith("_like") or op.startswith("new_")
         attributes = {
             key: True
             for key in ("from_input", "from_weight")
-            if not is_new and any(producer.attributes.get(key) for producer, _ in inputs)
+            if not is_factory and any(producer.attributes.get(key) for producer, _ in inputs)
         }
         name = self._name(scope, op, stack[:1])
         self.tag = entry = RecordedOp(name, "operator", str(func), [], inputs, stack, attributes)
-        self._add(
-            entry,
-            outputs,
-            written,
-            keep="empty" not in op and (self._saves_views or not func.is_view),
-        )
+        # torch.empty and its relatives return uninitialized memory, which is not worth saving.
+        keep = "empty" not in op and (self._saves_views or not func.is_view)
+        self._add(entry, outputs, written, keep)
         return result
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        name, is_forward = (
-            self._names.get(id(module)),
-            torch_internals.current_autograd_node() is None,
-        )
+        name = self._names.get(id(module))
+        is_forward = torch_internals.current_autograd_node() is None
         if name is not None and is_forward and not self.paused and self.is_active_here():
             self.paused = True
             try:
@@ -146,42 +162,47 @@ class NodeTracer(Tracer):
 
     def _add_outputs(self, module: str, output: Any) -> None:
         self._calls[module] += 1
-        again = f"#{self._calls[module]}" if self._calls[module] > 1 else ""
-        if tensors := [local(one) for _, one in tensors_with_fields(output)]:
-            inputs = [found for one in tensors if (found := self._producer(one))]
-            name = f"Outputs/{module or '(model)'}{again}"
+        call_suffix = f"#{self._calls[module]}" if self._calls[module] > 1 else ""
+        if tensors := [local(tensor) for _, tensor in tensors_with_fields(output)]:
+            inputs = [origin for tensor in tensors if (origin := self._producer(tensor))]
+            name = f"Outputs/{module or '(model)'}{call_suffix}"
             self._add(RecordedOp(name, "operator", MODULE_OUTPUT, [], inputs), tensors, [])
 
     def _name(self, scope: str, op: str, line: Stack) -> str:
-        """Numbered by the line that calls it, so that a branch not taken renames no other node."""
+        """Name an operation. Its number belongs to the line that calls it.
+
+        That way, a branch that is not taken does not rename the other nodes.
+        """
         self._calls[scope, op, line] += 1
-        numbers = self._numbers.setdefault((scope, op), {})
-        return (
-            f"{scope}/{op}-{numbers.setdefault((line, self._calls[scope, op, line]), len(numbers))}"
-        )
+        numbers = self._op_numbers.setdefault((scope, op), {})
+        number = numbers.setdefault((line, self._calls[scope, op, line]), len(numbers))
+        return f"{scope}/{op}-{number}"
 
     def _add(
         self, entry: RecordedOp, outputs: list[Tensor], written: list[Tensor], keep: bool = True
     ) -> None:
-        self.entries.pop(entry.name, None)  # a gradient that has been added to
+        self.entries.pop(entry.name, None)  # An accumulated gradient moves to the end.
         self.entries[entry.name] = entry
         for slot, output in enumerate(outputs):
             shape = [] if output.is_nested else list(output.shape)
             entry.outputs.append((dtype_name(output.dtype), shape))
-            if _is_plain(output) and entry.op not in ("Gradient", MODULE_OUTPUT):
+            if _has_storage(output) and entry.op not in ("Gradient", MODULE_OUTPUT):
                 storage = output.untyped_storage()
-                if storage not in self._memory or any(output is one for one in written):
-                    self._memory[storage] = _Memory((entry, slot))
-                self._memory[storage].views[_geometry(output)] = entry, slot
+                if storage not in self._storages or any(output is target for target in written):
+                    self._storages[storage] = _StorageProducers((entry, slot))
+                self._storages[storage].views[_geometry(output)] = entry, slot
             if keep:
                 self._save(entry.name, slot, output)
 
     def _producer(self, tensor: Tensor) -> tuple[RecordedOp, int] | None:
-        memory = self._memory.get(tensor.untyped_storage()) if _is_plain(tensor) else None
-        return None if memory is None else memory.views.get(_geometry(tensor), memory.writer)
+        """The node and slot that produced `tensor`, or None if this iteration has not seen it."""
+        producers = self._storages.get(tensor.untyped_storage()) if _has_storage(tensor) else None
+        return (
+            None if producers is None else producers.views.get(_geometry(tensor), producers.writer)
+        )
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _has_storage(tensor: Tensor) -> bool:
     strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     return has_memory(tensor) or (strided and not tensor.is_cpu and not tensor.is_cuda)
 
@@ -200,5 +221,6 @@ def _in_grad_scaler() -> bool:
 
 
 def _current_stack() -> Stack:
-    frames = zip(user_frames(sys._getframe()), range(_DEEPEST_STACK), strict=False)
+    """The file and line of each frame of the user's code, innermost first."""
+    frames = zip(user_frames(sys._getframe()), range(_MAX_STACK_DEPTH), strict=False)
     return tuple((frame.f_code.co_filename, frame.f_lineno) for frame, _ in frames)

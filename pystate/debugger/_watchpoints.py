@@ -1,3 +1,5 @@
+"""Watchpoints, their hits, and the error codes of a check that fails."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,7 +18,16 @@ _MESSAGES = {
 
 
 class Watchpoint:
-    """A condition, and the tensors to check it on."""
+    """A condition and the tensors to check it on, for `DumpAnalyzer.check_watchpoints`.
+
+    Args:
+        tensors: The tensors to check, such as those that `DumpAnalyzer.select_tensors` returns.
+        condition: What to look for, such as `TensorOverflowCondition()`.
+
+    Raises:
+        DebuggerParamTypeError: `tensors` is not an iterable of DebuggerTensors, or `condition` is
+            not a condition.
+    """
 
     def __init__(self, tensors: Iterable[DebuggerTensor], condition: ConditionBase) -> None:
         checked = list_of("tensors", tensors, DebuggerTensor)
@@ -25,16 +36,27 @@ class Watchpoint:
 
     @property
     def tensors(self) -> Iterable[DebuggerTensor]:
+        """The tensors to check."""
         return self._tensors
 
     @property
     def condition(self) -> ConditionBase:
+        """The condition to check them for."""
         return self._condition
 
 
 @dataclass(frozen=True)
 class WatchpointHit:
-    """A condition that is met; or, if `error_code` is not 0, that could not be checked."""
+    """A tensor that meets a watchpoint's condition, or that could not be checked against it.
+
+    `DumpAnalyzer.check_watchpoints` returns these. Print one for a full description.
+
+    Attributes:
+        tensor: The tensor that was checked.
+        error_code: 0 if the condition is met. Otherwise the check failed, and this is a sum of
+            flags: 1 (the tensor has a NaN), 2 (it has an inf), 4 (it has no previous value),
+            16 (a MindSpore dump has no execution history) and 32 (it has no stored value).
+    """
 
     tensor: DebuggerTensor
     error_code: int
@@ -43,18 +65,24 @@ class WatchpointHit:
 
     @property
     def error_msg(self) -> list[str]:
+        """A message for each flag in `error_code`. It is empty if the condition is met."""
         return [message for bit, message in _MESSAGES.items() if self.error_code & bit]
 
     def get_threshold(self) -> ConditionBase:
+        """Return the watchpoint's condition, with the thresholds that were set."""
         return self._condition
 
     def get_hit_detail(self) -> ConditionBase | None:
-        """A condition of the same class, whose `param_dict` holds the tensor's actual values."""
+        """Return the values that met the condition, or None if the check failed.
+
+        The result is a condition of the same class, whose `param_dict` holds the tensor's actual
+        value for each threshold that was crossed.
+        """
         return self._detail
 
     def __str__(self) -> str:
-        event, last = "triggered", f"Hit detail: {self._detail}"
+        event, detail = "triggered", f"Hit detail: {self._detail}"
         if self.error_code:
-            event, last = "check failed", f"Error detail: {self.error_msg}"
+            event, detail = "check failed", f"Error detail: {self.error_msg}"
         head = f"Watchpoint {self._condition.name} {event} on tensor:"
-        return f"{head}\n{self.tensor}\nThreshold: {self._condition}\n{last}"
+        return f"{head}\n{self.tensor}\nThreshold: {self._condition}\n{detail}"
