@@ -32,7 +32,7 @@ def uses_nccl() -> bool:
     return "nccl" in backends_of().values()
 
 
-def is_first_to_say(key: str) -> bool:
+def is_first_rank_to_ask(key: str) -> bool:
     """Return True on only the first rank that asks with this key, without waiting for others."""
     if not has_group() or dist.get_world_size() == 1:
         return True

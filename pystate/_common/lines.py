@@ -22,27 +22,31 @@ Line = tuple[str, int] | tuple[None, None]
 NO_LINE = None, None
 
 
-def is_pystates(file: str) -> bool:
+def is_pystate_file(file: str) -> bool:
     return file.startswith(_PACKAGE) and file != _DEMO
 
 
 @cache
-def is_users(file: str) -> bool:
+def is_outside_torch_and_pystate(file: str) -> bool:
     """Return whether a file lies outside torch and pystate. It may belong to another library."""
-    return not (file.startswith(_TORCH) or is_pystates(file))
+    return not (file.startswith(_TORCH) or is_pystate_file(file))
 
 
 @cache
-def is_users_own(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     """Return whether a file lies outside torch, pystate, Python and all installed packages."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return is_users(file) and not is_installed and not file.startswith(_STDLIB_PREFIXES)
+    return (
+        is_outside_torch_and_pystate(file)
+        and not is_installed
+        and not file.startswith(_STDLIB_PREFIXES)
+    )
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield the frames outside torch and pystate, from the innermost outwards."""
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
+        if is_outside_torch_and_pystate(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 
@@ -56,7 +60,7 @@ def calling_line() -> Line:
 def own_calling_line() -> Line:
     """Return the innermost line outside all libraries."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users_own(frame.f_code.co_filename):
+    while frame is not None and not is_user_code(frame.f_code.co_filename):
         frame = frame.f_back
     return NO_LINE if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
@@ -64,6 +68,6 @@ def own_calling_line() -> Line:
 def warn_user(message: str) -> None:
     """Issue a RuntimeWarning that points at the user's line, even from inside torch's hooks."""
     level, frame = 2, sys._getframe(1)
-    while not is_users(frame.f_code.co_filename) and frame.f_back is not None:
+    while not is_outside_torch_and_pystate(frame.f_code.co_filename) and frame.f_back is not None:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.wrappers import spreads_over_devices, wrapped_by
+from pystate._common.wrappers import is_parallel_wrapper, wrapped_by
 
 _CHILDREN = attrgetter("_modules")
 
@@ -34,9 +34,9 @@ class ModelIndex:
         if list(map(_CHILDREN, self.names)) == self._children:
             return False
         self.names = {module: name for name, module in self.model.named_modules()}
-        if self._hides_parallel and any(map(spreads_over_devices, self.names)):
+        if self._hides_parallel and any(map(is_parallel_wrapper, self.names)):
             self.names = {
-                module: self._without(spreads_over_devices, name)
+                module: self._without(is_parallel_wrapper, name)
                 for module, name in self.names.items()
             }
         # A TorchScript module's `_modules` is not a dict, and never changes.
@@ -72,7 +72,7 @@ class ModelIndex:
         """Drop the parts of a name that the wrappers chosen by `is_hidden` add, if it has them."""
         module, kept = self.model, []
         for part in name.split(".") if name else ():
-            while part not in module._modules and spreads_over_devices(module):
+            while part not in module._modules and is_parallel_wrapper(module):
                 module = wrapped_by(module) or module
             # A TorchScript module's `_modules` has no `get`.
             child = module._modules[part] if part in module._modules else None  # noqa: SIM401

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.lines import is_pystates, is_users_own
+from pystate._common.lines import is_pystate_file, is_user_code
 
 _CONTAINERS = list, dict, set, deque, OrderedDict, defaultdict
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys() | {"_compiled_call_impl"}
@@ -107,12 +107,12 @@ class PythonState:
         self._record_class(type(module))
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._to_visit.append(hook)
-            if type(hook) is FunctionType and not is_pystates(hook.__code__.co_filename):
+            if type(hook) is FunctionType and not is_pystate_file(hook.__code__.co_filename):
                 self._record_function(hook, is_hook=True)
 
     def _record_function(self, function: FunctionType, is_hook: bool) -> None:
         """Record a hook's closure, and for the user's function its closure and globals."""
-        is_own = is_users_own(function.__code__.co_filename)
+        is_own = is_user_code(function.__code__.co_filename)
         for cell in function.__closure__ or () if is_own or is_hook else ():
             with suppress(ValueError):  # The cell is still empty.
                 self._restore_steps.append(partial(self._restore_cell, cell, cell.cell_contents))
@@ -167,7 +167,7 @@ def _own_methods(kind: type) -> list[FunctionType]:
     """Return the methods that the user has written, in the class or its bases."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     functions = (member for member in members if type(member) is FunctionType)
-    return [function for function in functions if is_users_own(function.__code__.co_filename)]
+    return [function for function in functions if is_user_code(function.__code__.co_filename)]
 
 
 def _holds_tensors(value: Any) -> bool:

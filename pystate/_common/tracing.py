@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from pystate._common import torch_internals
-from pystate._common.lines import NO_LINE, Line, is_users, is_users_own
+from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.nested import tensors_in
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
@@ -205,7 +205,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         while frame is not None and (code := frame.f_code) is not Tracer.call.__code__:
             if in_backward and code.co_name == "_engine_run_backward":
                 break
-            if line is None and is_users(code.co_filename):
+            if line is None and is_outside_torch_and_pystate(code.co_filename):
                 line = code.co_filename, frame.f_lineno
                 if not in_backward:
                     break
@@ -216,7 +216,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _find_own_line(self) -> Line:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and (code := frame.f_code) is not Tracer.call.__code__:
-            if is_users_own(code.co_filename):
+            if is_user_code(code.co_filename):
                 return code.co_filename, frame.f_lineno
             frame = frame.f_back
         return self.own_caller

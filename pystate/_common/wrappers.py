@@ -43,7 +43,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def spreads_over_devices(module: nn.Module) -> bool:
+def is_parallel_wrapper(module: nn.Module) -> bool:
     """Return whether a module is a parallel wrapper: any wrapper except torch.compile's."""
     return COMPILED_KEY not in module._modules and wrapped_by(module) is not None
 

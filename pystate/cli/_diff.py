@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
         print(f"pystate diff: {error}", file=sys.stderr)
         return 2
     print(json.dumps(diff.as_data(), indent=1) if arguments.json else f"{headline}\n{text}".strip())
-    return 1 if diff.partings else 0
+    return 1 if diff.differences else 0
 
 
 def _diff(arguments: Namespace) -> Diff:
@@ -51,14 +51,14 @@ def _is_dump(path: Path) -> bool:
 
 
 def _headline(diff: Diff, is_exact: bool) -> str:
-    if diff.partings:
-        count = len(diff.partings)
+    if diff.differences:
+        count = len(diff.differences)
         return f"They differ in {count} entries." if count > 1 else "They differ."
     how = "in every bit" if is_exact else "within rounding"
     return f"They agree {how}, in {diff.compared} tensors."
 
 
 def _text(diff: Diff) -> str:
-    more = len(diff.partings) - _MAX_SHOWN
+    more = len(diff.differences) - _MAX_SHOWN
     rest = [f"And {more} more, which --json lists."] if more > 0 else []
-    return "\n".join([*map(str, diff.partings[:_MAX_SHOWN]), *rest, *diff.notes])
+    return "\n".join([*map(str, diff.differences[:_MAX_SHOWN]), *rest, *diff.notes])

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from pystate._common import torch_internals
 from pystate._common.model_index import owner_of, qualified
 from pystate._common.text import listing
+from pystate.comparison._live.compared_model import Batch, ComparedModel
 from pystate.comparison._live.compiled import as_compiled, compiled_regions, with_parts_compiled
-from pystate.comparison._live.following import Measurement
 from pystate.comparison._live.masks import padding_in
 from pystate.comparison._live.operations import Culprit
+from pystate.comparison._live.patched_run import Measurement
 from pystate.comparison._live.runs import RunSettings
 from pystate.comparison._live.search import DivergenceSearch
-from pystate.comparison._live.sides import Batch, ComparedModel
 from pystate.comparison._live.weights import compare_weights, weights_of
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point

@@ -1,4 +1,4 @@
-"""Reads one rank of a dump that `record` has written. docs/debugger.md describes the format.
+"""Reads one rank of a dump that `record` has written. docs/formats.md describes the format.
 
 Expressions such as `value + ""` and `value + 0` check the types of JSON values: a wrong type
 raises, and `reading` turns that into a DumpError.

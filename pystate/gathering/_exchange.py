@@ -20,7 +20,7 @@ from torch import Tensor
 from pystate._common.distributed import collective_device, has_group, share_objects
 from pystate._common.text import listing
 from pystate.state import PartialState
-from pystate.state._turns import open_block
+from pystate.state._barriers import open_block
 
 _ALIGNMENT = 16  # This is the size in bytes of the widest element.
 

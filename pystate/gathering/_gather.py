@@ -17,6 +17,7 @@ from pystate._common.nested import (
     map_leaves,
     rebuilder,
 )
+from pystate.gathering._contents import ROOT, Contents, split_contents
 from pystate.gathering._exchange import (
     DistributedOperationException,
     Message,
@@ -37,7 +38,6 @@ from pystate.gathering._samples import (
     may_be_samples,
     outline_of_records,
 )
-from pystate.gathering._terms import ROOT, Contents, split_contents
 from pystate.kernels._copy import RowOrder, Side, concat, empty_like, pads_left, reorder
 from pystate.kernels._padding import padding_element
 from pystate.state import GradientState

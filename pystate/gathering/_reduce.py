@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pystate._common.checks import one_of, whole_number
 from pystate._common.nested import Path, describe_path, flatten, map_leaves
+from pystate.gathering._contents import ROOT, split_contents
 from pystate.gathering._exchange import Message, agree, has_ranks
 from pystate.gathering._leaves import ARRAYS, require_arrays
-from pystate.gathering._terms import ROOT, split_contents
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:

@@ -114,7 +114,7 @@ def reorder(
     belong past the end of `out` are the sampler's duplicates, and are dropped. The chunks must be
     detached from autograd.
     """
-    if _suit_the_kernels((out, *chunks)):
+    if _kernels_can_take((out, *chunks)):
         row_shape = out.shape[1:]
         ragged = any(needs_padding(chunk.shape, row_shape) for chunk in chunks)
         pattern = padding_bytes(padding, out.dtype) if ragged else b""
@@ -131,12 +131,12 @@ def _concat_natively(parts: tuple[Any, ...], padding: Any, left: bool) -> Any:
         pattern = padding_bytes(padding, first.dtype) if ragged else b""
         return empty_like(first, shape), pattern
 
-    if not _suit_the_kernels(parts):
+    if not _kernels_can_take(parts):
         return None
     return native.pad_concat(parts, torch.is_grad_enabled(), left, allocate_result)
 
 
-def _suit_the_kernels(parts: tuple[Any, ...]) -> bool:
+def _kernels_can_take(parts: tuple[Any, ...]) -> bool:
     """Check the conditions that the extension cannot check for itself."""
     if not parts or not isinstance(first := parts[0], Tensor):
         return bool(parts)

@@ -20,10 +20,10 @@ from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.raised import (
     chain_of,
     frames_of,
-    is_a_slip,
-    is_worth_a_look,
+    is_programming_error,
+    is_worth_examining,
+    mentions_nan_or_inf,
     nonfinite_variables,
-    speaks_of_nonfinite,
     text_of,
 )
 from pystate.monitor._tape.live import LiveTape
@@ -64,7 +64,7 @@ class ExceptionExaminer:
             return
         # After a CUDA error every operation fails, and the user's exception must still propagate.
         with suppress(Exception), torch.inference_mode(False):
-            if is_worth_a_look(error) and not _is_explained(error) and not is_replaying():
+            if is_worth_examining(error) and not _is_explained(error) and not is_replaying():
                 fault = self._find_fault(error, frames, step, tape)
                 if fault is not None and (incident := self._faults.in_step(fault, None)):
                     vars(error)[_EXPLAINED_MARK] = True
@@ -98,10 +98,10 @@ class ExceptionExaminer:
         if not (can_replay or (variables and observer.evaluations)):
             return None
 
-        is_about_values = bool(variables) or any(speaks_of_nonfinite(cause) for cause, _ in causes)
+        is_about_values = bool(variables) or any(mentions_nan_or_inf(cause) for cause, _ in causes)
         buffers = observer.calls.first_buffers
         damage = checks.look(observer.step_scope(), buffers) if has_step else []
-        if is_a_slip(error) and damage == [Damage("loss", "")]:
+        if is_programming_error(error) and damage == [Damage("loss", "")]:
             damage = []  # Before backward, a returned scalar may be a metric that is never used.
         if checks.scaler is not None and not is_about_values:
             # The scaler would have skipped this step, so only a buffer counts. An exit may be the

@@ -100,7 +100,7 @@ class Faults:
         calls = self.observer.calls
         readings = fault.readings
         model_index.refresh()
-        fill_in_magnitudes(readings.of("seed"))
+        fill_in_magnitudes(readings.of("output grad"))
         recordings, omissions = calls.recordings(model_index)
         recordings = [*(recordings if fault.has_step else ()), *fault.evaluations]
         sampled = bool(readings.ranges.outputs) or self.options.ranges_every == 1
@@ -244,7 +244,9 @@ class Faults:
         if signs:
             trend = {"divergence": signs, "progress": progress.table()}
             if progress.have_weights_moved(weights):
-                trend["run_advice"] = self.checks.absurd_state or for_divergence(progress.rate)
+                trend["run_advice"] = self.checks.huge_moment_advice or for_divergence(
+                    progress.rate
+                )
         incident = replace(incident, details=incident.details | trend)
         self.investigator.compiled_note = self.compiled_note()
         incident_data.history = self.history.samples

@@ -124,7 +124,7 @@ class Reviewer:
     def after_load(self, loaded: object) -> None:
         """Forget what `load_state_dict` has made stale. `loaded` is the model or an optimizer."""
         self._sampler.request(self.step)
-        self._checks.absurd_state = None
+        self._checks.huge_moment_advice = None
         self._progress.restart(self._checks.baseline.latest_weights)
         for watched in self._optimizers:
             watched.proof.forget()
@@ -136,7 +136,7 @@ class Reviewer:
         if reloaded:
             self.update_meter.was_reloaded = True
         else:
-            self.update_meter.curves.note_load(self.step)
+            self.update_meter.curves.record_weights_load(self.step)
         self.alerter.after_load(self.step, reloaded, model=not reloaded)
 
     def finish(self) -> None:
@@ -171,7 +171,7 @@ class Reviewer:
             if is_over and not self.layouts.find().is_called_by_all(module):
                 return
         if has_updated:
-            checks.note_scaler_round()
+            checks.record_scaler_round()
             self._has_stepped = False
         if is_over:
             self.review(skipped=checks.scaler is not None)
@@ -264,10 +264,10 @@ class Reviewer:
 
     def _report_blind_spots(self, watched: WatchedOptimizer, layout: StackLayout) -> None:
         if layout.lacks_ranks:
-            self.notices.admit(UNKNOWN_RANKS)
+            self.notices.report_blind_spot(UNKNOWN_RANKS)
         if torch_internals.current_graph_task_id() != -1 and watched.can_stop_update:
             watched.can_stop_update = False
-            self.notices.admit(_STEPS_IN_BACKWARD)
+            self.notices.report_blind_spot(_STEPS_IN_BACKWARD)
 
     def _conclude(
         self,

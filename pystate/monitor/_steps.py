@@ -117,7 +117,7 @@ class StepMonitor:
     def use_scaler(self, scaler: Any) -> None:
         if self._checks.scaler is not scaler:
             self._checks.scaler = scaler
-            self._checks.note_scaler_round()
+            self._checks.record_scaler_round()
 
     def run(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         """Call a step function, keep the call for a replay, and scan the loss that it returns."""
@@ -214,7 +214,7 @@ class StepMonitor:
             self._observer.scans.add_each("loss", [("", loss)])
             self._observer.losses.add(LossSource.ENGINE, loss)
             if self.reviewer.tape is not None:
-                self.reviewer.tape.note_backward(loss)
+                self.reviewer.tape.record_backward(loss)
 
     def after_load(self, loaded: Any, *_: object) -> None:
         self.reviewer.after_load(loaded)
@@ -227,7 +227,7 @@ class StepMonitor:
         """
         if is_capturing():
             self.was_captured = True
-            self.reviewer.notices.admit(_CAPTURED)
+            self.reviewer.notices.report_blind_spot(_CAPTURED)
         is_first = not self._has_updated
         self._has_updated = True
         if self._is_idle() or (is_first and self._follow_takeover()):
@@ -275,7 +275,7 @@ class StepMonitor:
             if watched.wrapper is not None:
                 self._observer.index.add_wrapper(watched.wrapper)
             for blind_spot in watched.blind_spots():
-                self.reviewer.notices.admit(blind_spot)
+                self.reviewer.notices.report_blind_spot(blind_spot)
 
     def _follow_takeover(self) -> bool:
         """Move the hooks if a library has wrapped our optimizer since the watch began.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import init_device_mesh
 
-from pystate.parallel._layouts import WHOLE, Layout, Mesh, Port, Step, devices_along, route
+from pystate.parallel._layouts import REPLICATED, Layout, Mesh, Port, Step, devices_along, route
 
 # Process groups are expensive to create, so plans on the same mesh share them.
 _grids: "weakref.WeakKeyDictionary[Any, dict[Any, Grid]]" = weakref.WeakKeyDictionary()
@@ -52,7 +52,7 @@ class Grid:
 
     def local_shard(self, full: Tensor, layout: Layout) -> Tensor:
         """This rank's shard of a replicated tensor. No communication is needed."""
-        return self.run_route(route((WHOLE,) * len(layout), layout, self.mesh), full)
+        return self.run_route(route((REPLICATED,) * len(layout), layout, self.mesh), full)
 
     def convert(self, tensor: Any, source: Port, target: Port) -> Any:
         """Redistribute `tensor` from `source` to `target`, and its gradient the other way."""

@@ -13,9 +13,9 @@ from pystate._common.distributed import share_objects
 from pystate.parallel._collectives import Grid
 from pystate.parallel._copies import named_tensors
 from pystate.parallel._graph import Op, OpGraph, build_graph
-from pystate.parallel._layouts import WHOLE
+from pystate.parallel._layouts import REPLICATED
+from pystate.parallel._plan_data import PlanData
 from pystate.parallel._program import Program
-from pystate.parallel._record import PlanData
 from pystate.parallel._refusals import remove_refusals
 from pystate.parallel._search import all_candidates, search_with_fixed_parameters
 from pystate.parallel._settings import SearchSettings
@@ -29,7 +29,7 @@ class ShardedForward:
     """Replaces a model's `forward`. It traces each new kind of call, and caches the program."""
 
     # This flag tells pystate's trainer to give every rank the same batches.
-    takes_whole_batch = True
+    takes_full_batch = True
 
     def __init__(self, model: nn.Module, plan: PlanData, grid: Grid) -> None:
         self._model = model
@@ -74,7 +74,7 @@ class ShardedForward:
         plan = self._plan
         layouts = {name: stored.layout for name, stored in plan.parameters.items()}
         if graph.fingerprint() == plan.fingerprint:
-            replicated = (WHOLE,) * len(plan.mesh)
+            replicated = (REPLICATED,) * len(plan.mesh)
             choices = {op: plan.choices.get(op.name, replicated) for op in graph.ops}
             legal = all_candidates(graph, plan.mesh, SearchSettings(fully_use_devices=False))
             legal |= {op: (layouts[op.source],) for op in graph.ops if op.role == "parameter"}

@@ -13,7 +13,7 @@ Layout = tuple[int, ...]
 Where several axes shard one dimension, the first is the outermost, as in DTensor.
 """
 
-WHOLE = -1
+REPLICATED = -1
 PARTIAL = -2  # The tensor is the sum of what the devices along the axis hold.
 
 COLLECTIVES = "all_gather", "all_reduce", "reduce_scatter"
@@ -87,7 +87,9 @@ def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
             runs.append((kind, (*earlier_axes, axis), dim))
         scatters += runs
     moves = gathers + scatters
-    if reduced_axes := tuple(axis for axis in axes_of(source, PARTIAL) if target[axis] == WHOLE):
+    if reduced_axes := tuple(
+        axis for axis in axes_of(source, PARTIAL) if target[axis] == REPLICATED
+    ):
         # All-reduce first or last, whenever the local tensor is smaller.
         early = total_shards(source, mesh) > total_shards(target, mesh)
         moves.insert(0 if early else len(moves), ("all_reduce", reduced_axes, 0))

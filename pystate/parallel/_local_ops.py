@@ -18,7 +18,7 @@ from pystate.parallel._collectives import Grid
 from pystate.parallel._graph import Op, is_random
 from pystate.parallel._layouts import (
     PARTIAL,
-    WHOLE,
+    REPLICATED,
     Layout,
     Port,
     axes_of,
@@ -59,7 +59,7 @@ class LocalOp:
         if not self.sharded_axes:
             return target(*args, **kwargs)
         if family in ("dropout", "attention") and is_random(self.node):
-            if not _randomness.draws_whole_masks(self.grid.device):
+            if not _randomness.draws_full_masks(self.grid.device):
                 with _randomness.drawing_for_shard(self.grid.device, self._mask_index()):
                     return target(*args, **kwargs)
             with_full_mask = _dropout if family == "dropout" else _attention_with_dropout
@@ -135,7 +135,7 @@ def _cross_entropy(local_op: LocalOp, arguments: dict[str, Any]) -> Any:
     """Cross-entropy sharded by rows (label 0), by classes (label 1), or by both."""
     targets = arguments["target"]
     is_mean = arguments["reduction"] == _MEAN
-    row_layout = tuple(0 if label == 0 else WHOLE for label in local_op.choice)
+    row_layout = tuple(0 if label == 0 else REPLICATED for label in local_op.choice)
     local_arguments = arguments | {"target": local_op.grid.local_shard(targets, row_layout)}
     if is_mean:
         local_arguments["reduction"] = _SUM
@@ -191,9 +191,9 @@ def _find_rows(
 
 def _gather_statistics(local_op: LocalOp, statistics: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Stack the statistics of the ranks along `axes`, with a differentiable all-gather."""
-    sharded = tuple(0 if axis in axes else WHOLE for axis in range(len(local_op.choice)))
+    sharded = tuple(0 if axis in axes else REPLICATED for axis in range(len(local_op.choice)))
     gradient_layout = tuple(PARTIAL if dim == 0 else dim for dim in sharded)
-    replicated = Port((WHOLE,) * len(sharded), gradient_layout)
+    replicated = Port((REPLICATED,) * len(sharded), gradient_layout)
     stacked: Tensor = local_op.grid.convert(statistics[None], Port(sharded, sharded), replicated)
     return stacked
 

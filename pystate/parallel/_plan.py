@@ -10,7 +10,7 @@ from torch import nn
 from pystate.parallel._baselines import BaselineCost
 from pystate.parallel._costs import Collective
 from pystate.parallel._layouts import shard_counts
-from pystate.parallel._record import PlanData, read_plan, write_plan
+from pystate.parallel._plan_data import PlanData, read_plan, write_plan
 from pystate.parallel._report import describe, parameter_bytes
 
 M = TypeVar("M", bound=nn.Module)

@@ -15,9 +15,9 @@ from pystate.parallel._baselines import baselines_of
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import list_collectives
 from pystate.parallel._graph import build_graph
-from pystate.parallel._layouts import WHOLE, Mesh
+from pystate.parallel._layouts import REPLICATED, Mesh
 from pystate.parallel._plan import Plan
-from pystate.parallel._record import ParameterLayout, PlanData
+from pystate.parallel._plan_data import ParameterLayout, PlanData
 from pystate.parallel._search import data_parallel, search
 from pystate.parallel._settings import current_settings
 from pystate.parallel._tracing import Call, trace
@@ -83,7 +83,7 @@ def plan(
     baseline = data_parallel(graph, mesh, cluster)
     best = search(graph, mesh, cluster, settings, baseline, memory_limit)
     layouts = {op.source: best.choices[op] for op in graph.ops if op.role == "parameter"}
-    replicated = (WHOLE,) * len(mesh)
+    replicated = (REPLICATED,) * len(mesh)
     return Plan(
         PlanData(
             model=type(model).__name__,

@@ -9,7 +9,7 @@ from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Table, conversion_tables, op_bytes, op_seconds
 from pystate.parallel._elimination import Factor, minimise
 from pystate.parallel._graph import Op, OpGraph
-from pystate.parallel._layouts import WHOLE, Mesh
+from pystate.parallel._layouts import REPLICATED, Mesh
 from pystate.parallel._strategies import Choice, is_elementwise, strategy_of
 
 Domains = Mapping[Op, tuple[Choice, ...]]
@@ -56,7 +56,7 @@ class Problem:
         self.domains = domains
         self.terms: list[tuple[tuple[int, ...], Hashable]] = []
         self.tables: dict[Hashable, tuple[Table, Table]] = {}  # seconds and bytes
-        self._replicated = (WHOLE,) * len(mesh)
+        self._replicated = (REPLICATED,) * len(mesh)
         index = {op: i for i, op in enumerate(self.ops)}
         kind_ids: dict[Hashable, int] = {}
         kinds = {

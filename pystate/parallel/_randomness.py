@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 
-def draws_whole_masks(device: torch.device) -> bool:
+def draws_full_masks(device: torch.device) -> bool:
     """Whether each rank draws the full dropout mask, and then takes its shard.
 
     On a CPU this reproduces the masks of a single process. On a GPU it would rule out the fused

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from pystate._common.text import table
 from pystate.parallel._layouts import shard_counts, total_shards
-from pystate.parallel._record import PlanData
+from pystate.parallel._plan_data import PlanData
 from pystate.parallel._settings import SearchSettings
 
 

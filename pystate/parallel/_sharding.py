@@ -15,8 +15,8 @@ from pystate.parallel._checkpointing import asks_for_checkpointing, warn_of_lost
 from pystate.parallel._collectives import Grid, grid_for
 from pystate.parallel._copies import copy_with, owner_and_key
 from pystate.parallel._forward import ShardedForward, ranks_that_differ
-from pystate.parallel._layouts import WHOLE, Layout, local_shape
-from pystate.parallel._record import PlanData
+from pystate.parallel._layouts import REPLICATED, Layout, local_shape
+from pystate.parallel._plan_data import PlanData
 from pystate.parallel._refusals import add_refusals
 from pystate.state import PartialState
 
@@ -94,7 +94,7 @@ def _shard_parameter(parameter: Tensor, layout: Layout, grid: Grid) -> nn.Parame
         local = _unfilled(shape, parameter.dtype, grid.device)
     else:
         local = grid.local_shard(_broadcast_copy(parameter, grid), layout)
-    placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in layout]
+    placements = [Replicate() if dim == REPLICATED else Shard(dim) for dim in layout]
     dtensor = DTensor.from_local(local, grid.device_mesh, placements, run_check=False)
     return nn.Parameter(dtensor, parameter.requires_grad)
 

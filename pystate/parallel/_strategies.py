@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pystate.parallel._graph import Op, OpGraph
 from pystate.parallel._layouts import (
     PARTIAL,
-    WHOLE,
+    REPLICATED,
     Layout,
     Mesh,
     Port,
@@ -64,17 +64,17 @@ def candidates(op: Op, mesh: Mesh, settings: SearchSettings) -> tuple[Choice, ..
 
     The first is full replication, which is always allowed so that every model has a plan.
     """
-    replicated = (WHOLE,) * len(mesh)
+    replicated = (REPLICATED,) * len(mesh)
     if op.always_replicated or math.prod(mesh) == 1:
         return (replicated,)
     sizes = label_sizes(op)
-    entries = [WHOLE, *sorted(sizes)]
+    entries = [REPLICATED, *sorted(sizes)]
     if op.role == "fork" and op.has_gradient:
         entries.append(PARTIAL)
     combinations = itertools.product(entries, repeat=len(mesh))
     choices = [choice for choice in combinations if is_even(choice, sizes, mesh)]
     if op.role == "call" and settings.fully_use_devices:
-        choices = [choice for choice in choices if choice == replicated or WHOLE not in choice]
+        choices = [choice for choice in choices if choice == replicated or REPLICATED not in choice]
     if settings.tensor_slice_align_enable and op.rule and op.rule.family == "matmul":
         size = settings.tensor_slice_align_size
         choices = [
@@ -110,17 +110,17 @@ def data_parallel_choices(graph: OpGraph, mesh: Mesh) -> dict[Op, Choice]:
     batch = next((op.shape[0] for op in batch_dims if op.shape), 1)
     even_layouts = [
         layout
-        for layout in itertools.product((0, WHOLE), repeat=len(mesh))
+        for layout in itertools.product((0, REPLICATED), repeat=len(mesh))
         if batch % total_shards(layout, mesh) == 0
     ]
     batch_layout = max(even_layouts, key=lambda layout: total_shards(layout, mesh))
-    replicated = (WHOLE,) * len(mesh)
+    replicated = (REPLICATED,) * len(mesh)
     choices = {}
     for op in graph.ops:
         label = _follow_batch(op, batch_dims)
         choice = replicated
         if label is not None and not op.always_replicated and math.prod(mesh) > 1:
-            choice = tuple(WHOLE if entry == WHOLE else label for entry in batch_layout)
+            choice = tuple(REPLICATED if entry == REPLICATED else label for entry in batch_layout)
         if op.role != "fork":
             choices[op] = choice if is_even(choice, label_sizes(op), mesh) else replicated
     return choices
@@ -163,15 +163,15 @@ def _strategy(rule: Rule, choice: Choice) -> Strategy:
         return tuple(layout)
 
     if rule.family == "fork":
-        port = Port(tuple(max(entry, WHOLE) for entry in choice), choice)
+        port = Port(tuple(max(entry, REPLICATED) for entry in choice), choice)
         return Strategy((port,), port)
-    output = Port(place(rule.output, PARTIAL), place(rule.output, WHOLE))
+    output = Port(place(rule.output, PARTIAL), place(rule.output, REPLICATED))
     # Where the work is sharded but an input is replicated, that input's gradient is a partial sum.
-    inputs = [Port(place(labels, WHOLE), place(labels, PARTIAL)) for labels in rule.inputs]
+    inputs = [Port(place(labels, REPLICATED), place(labels, PARTIAL)) for labels in rule.inputs]
     if rule.addend is not None and rule.addend < len(inputs):
         value, gradient = map(list, inputs[rule.addend])
         for axis in axes_of(output.value, PARTIAL):
-            value[axis], gradient[axis] = PARTIAL, WHOLE
+            value[axis], gradient[axis] = PARTIAL, REPLICATED
         inputs[rule.addend] = Port(tuple(value), tuple(gradient))
     return Strategy(tuple(inputs), output)
 

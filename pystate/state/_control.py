@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from pystate._common.distributed import has_group
+from pystate.state._barriers import Timeout, as_timedelta, ordered_block, wait_for_everyone
 from pystate.state._group import destroy_group
 from pystate.state._setup import default_device, select_device
 from pystate.state._splitting import share
-from pystate.state._turns import Timeout, as_timedelta, ordered_block, wait_for_everyone
 from pystate.state._types import DistributedType
 
 Function = Callable[..., Any]

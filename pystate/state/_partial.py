@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch.distributed as dist
 
 from pystate._common.distributed import has_group
+from pystate.state._barriers import as_timedelta
 from pystate.state._control import ProcessControl, missing_attribute
 from pystate.state._environment import read_precision
 from pystate.state._peer import accelerate_state
 from pystate.state._setup import set_up
-from pystate.state._turns import as_timedelta
 
 first_use = threading.RLock()  # This guards the setup and the reset of every shared state.
 

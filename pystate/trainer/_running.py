@@ -49,7 +49,7 @@ Addition = tuple[Any, int, Handler]
 
 def new_run_state(model: Any, split_data: bool | str, max_steps: int | None = None) -> RunState:
     one_of(split_data, "split_data", (True, False, "already"))
-    if getattr(model.forward, "takes_whole_batch", False):  # The model splits the batch itself.
+    if getattr(model.forward, "takes_full_batch", False):  # The model splits the batch itself.
         split_data = False
     state = PartialState()
     sharing_a_batch = ranks_on_one_batch(model, state.num_processes)

@@ -51,7 +51,7 @@ def test_an_error_between_two_children_is_their_parents_at_its_line():
 
 def test_unequal_sequences_are_shown_where_they_part():
     models = net(lambda self, x: self.a(x).sigmoid()), net(lambda self, x: self.a(x).exp().log1p())
-    assert "it runs exp, log1p, the reference sigmoid" in str(compare(*models, (X,)))
+    assert "it runs exp, log1p, where the reference runs sigmoid" in str(compare(*models, (X,)))
 
 
 def test_a_small_error_is_named_and_not_the_module_that_magnifies_it():
@@ -161,7 +161,10 @@ def test_a_module_that_is_called_twice_is_judged_in_each_call():
     halves = net(lambda self, x: torch.cat([self.a(one) for one in x.chunk(2)]))
     result = compare(net(lambda self, x: self.a(x)), halves, (X,))
     assert result.close
-    assert "Called unequally often, and so judged with their callers: 1.a (1 and 2)" in str(result)
+    assert (
+        "Called a different number of times, so compared as part of their callers: 1.a (1 and 2)"
+        in str(result)
+    )
 
 
 def test_a_detach_is_a_fault_of_backward_alone():

@@ -148,7 +148,7 @@ def test_each_rank_is_held_against_its_own(diff, tmp_path):
     a, b = (Run(tmp_path / one, "summary").folder for one in "ab")
     other = Run(tmp_path / "c", "summary", lambda run: run.batches[1].neg_()).folder
     shutil.copytree(a / "rank_0", a / "rank_1")
-    assert "They have the ranks 0, 1 and 0" in diff(a, b)["notes"][0]
+    assert "The first dump has the ranks 0, 1, and the second has 0" in diff(a, b)["notes"][0]
     shutil.copytree(other / "rank_0", b / "rank_1")
     first = diff(a, b)["first"]
     assert (first["iteration"], first["rank"], first["kind"]) == (1, 1, "inputs")

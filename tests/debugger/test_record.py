@@ -120,8 +120,8 @@ def test_a_tensor_is_read_once_in_pieces_for_all_watchpoints(dump, monkeypatch):
     watchpoints = [
         Watchpoint(tensors * 2, c) for c in (*conditions, debugger.TensorTooLargeCondition(0))
     ]
-    real = _stored.Stored.piece
-    monkeypatch.setattr(_stored.Stored, "piece", lambda *a: reads.append(a[1]) or real(*a))
+    real = _stored.StoredTensor.piece
+    monkeypatch.setattr(_stored.StoredTensor, "piece", lambda *a: reads.append(a[1]) or real(*a))
     monkeypatch.setattr(_checking, "PIECE_ELEMENTS", 6)
     details = [hit.get_hit_detail() for hit in dump.check_watchpoints(watchpoints)]
     gradient = dump.gradients[2].double()

@@ -170,7 +170,9 @@ def test_a_collective_where_the_ranks_take_turns_is_an_error_not_a_hang(group):
         with PartialState().main_process_first():
             gather(X)
 
-    assert all("they take turns" in str(error) for error in group(2).attempt(inside, seconds=20))
+    assert all(
+        "some run before others" in str(error) for error in group(2).attempt(inside, seconds=20)
+    )
 
 
 def test_reductions_lose_nothing(group):

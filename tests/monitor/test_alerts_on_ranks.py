@@ -127,7 +127,7 @@ def drift(cause):
             "3.weight",
             "on rank 1 from that of the other 2. They last agreed in step 8.",
         ),
-        ("another rate", 16, "0.weight", "The ranks' rates differ too."),
+        ("another rate", 16, "0.weight", "The ranks' learning rates differ too."),
         ("bypassed", 1, "0.weight", "Call the wrapper and not its .module"),
     ],
 )

@@ -65,7 +65,7 @@ def same(ours, theirs):
 @pytest.mark.parametrize("clip", [None, 0.1])
 @pytest.mark.parametrize("rows", [[5], [0, 3, 15]])
 def test_a_bad_label_is_traced_to_its_rows_and_the_run_stays_bit_identical(how, clip, rows):
-    with pytest.warns(RuntimeWarning, match="Step 50, spike: The loss has leapt") as caught:
+    with pytest.warns(RuntimeWarning, match="Step 50, spike: The loss jumped") as caught:
         watching, state = train(how, {50: rows}, clip=clip)
     (alert,) = watching.alerts
     assert (alert.kind, alert.step, alert.rows, alert.path) == ("spike", 50, rows, None)
@@ -99,7 +99,7 @@ def test_after_a_change_of_rate_the_batch_is_innocent(how):
     alert = train(how, between=raise_the_rate)[0].alerts[0]
     assert (alert.kind, alert.step, alert.rows) == ("spike", 51, None)
     assert "The batch is innocent" in alert.message
-    assert "The rate went from 0.01 to 2 in step 50." in alert.message
+    assert "The learning rate went from 0.01 to 2 in step 50." in alert.message
 
 
 def test_weights_that_were_written_to_are_blamed():
@@ -179,7 +179,7 @@ def test_a_spike_is_saved_like_an_incident(how, tmp_path):
     again = saved.replay(regressor())
     assert (again.verdict, again.rows) == ("found", [5])
     page = (alert.path / "report.html").read_text()
-    assert "Row 5 of the batch carries it" in page
+    assert "Row 5 of the batch caused it" in page
     assert (main(["report", str(alert.path)]), (alert.path / "report.html").read_text()) == (
         0,
         page,
@@ -361,7 +361,11 @@ def test_a_penalty_outside_the_model_casts_no_doubt_on_the_device():
             optimizer.step()
             optimizer.zero_grad()
     (alert,) = watching.alerts
-    assert (alert.kind, alert.rows, "Look at penalties" in alert.message) == ("spike", None, True)
+    assert (alert.kind, alert.rows, "Look at penalty terms" in alert.message) == (
+        "spike",
+        None,
+        True,
+    )
 
 
 def test_the_rows_of_a_batch_that_has_time_first():

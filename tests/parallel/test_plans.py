@@ -90,7 +90,7 @@ def test_a_saved_plan_loads_equal(tmp_path):
     [
         ({"format_version": 3}, "format version 3, but this pystate reads up to 2"),
         ({"mesh": [2]}, "damaged.*on the mesh"),
-        ({"mesh": [7, 7]}, "damaged.*not cut evenly"),
+        ({"mesh": [7, 7]}, "damaged.*not sharded evenly"),
         ({"choices": None}, "damaged"),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pystate.parallel import Cluster, _elimination, plan
-from pystate.parallel._layouts import WHOLE
+from pystate.parallel._layouts import REPLICATED
 from pystate.parallel._problem import Problem
 from pystate.parallel._search import all_candidates
 from pystate.parallel._settings import SearchSettings
@@ -96,7 +96,7 @@ def test_llama_costs_no_more_than_data_parallelism_or_the_plan_of_transformers(r
             label, dim = (3, 1) if style == "rowwise" else (2, 0)
             domains[op], domains[weight], pinned = ((label, label),), ((dim, dim),), pinned + 1
         elif op.role == "parameter":
-            domains[op] = ((WHOLE, WHOLE),)
+            domains[op] = ((REPLICATED, REPLICATED),)
     theirs = Problem(graph, domains, mesh, cluster).solve().seconds
     assert pinned == 15
     assert made.exact

@@ -72,7 +72,7 @@ def test_dropout_as_on_a_gpu_draws_another_mask_for_each_part_and_step(group):
         model, ones = nn.Dropout(), torch.ones(2, 4095)
         model = plan(model, (ones,), 2, SLOW).apply(model)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_randomness, "draws_whole_masks", lambda _: False)
+            patch.setattr(_randomness, "draws_full_masks", lambda _: False)
             return torch.cat([model(ones), model(ones)])
 
     first, second = group(2).run(run)

@@ -90,7 +90,7 @@ def test_a_model_that_is_partly_tensor_parallel_trains_as_one_process_would(grou
             mesh = init_device_mesh("cpu", (PartialState().num_processes,))
             cuts = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
             parallel.parallelize_module(model[0], mesh, cuts)
-            with pytest.raises(ValueError, match="LBFGS needs all weights whole"):
+            with pytest.raises(ValueError, match="LBFGS needs the full weights"):
                 proxy_for(model, optimizer="lbfgs").train(loader())
         history = proxy_for(model, max_grad_norm=0.1).train(loader(), 1, loader())
         return history, weights(model)

@@ -119,7 +119,7 @@ def test_what_cannot_be_shared_out_anew_is_refused(group, tmp_path):
     with pytest.raises(ValueError, match=r"ranks=2.*each rank has data of its own"):
         proxy_for().train(list(loader()), resume_from=tmp_path / "own")
     leg(tmp_path / "stream", "stream", 2, 1)
-    with pytest.raises(ValueError, match=r"batch_size=2.*cannot be cut anew"):
+    with pytest.raises(ValueError, match=r"batch_size=2.*cannot be regrouped"):
         leg(tmp_path / "stream", "stream", 3, None)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pystate._common.model_index import qualified
 from pystate._common.wrappers import unwrapped
+from pystate.comparison._live.compared_model import ComparedModel
 from pystate.comparison._live.runs import CallKey, Edge
-from pystate.comparison._live.sides import ComparedModel
 from pystate.kernels._unwrap import unobserved
 
 GradientListener = Callable[[Edge, Tensor, dict[CallKey, Tensor]], Tensor | None]

@@ -9,13 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pystate.comparison._live.backward import PatchedBackward
-from pystate.comparison._live.following import Measurement, PatchedRun
+from pystate.comparison._live.compared_model import ComparedModel
+from pystate.comparison._live.float64 import Float64Tracer
 from pystate.comparison._live.operations import Culprit, Operation, OperationLog, find_culprit
-from pystate.comparison._live.recording import ReferenceRun
+from pystate.comparison._live.patched_backward import PatchedBackward
+from pystate.comparison._live.patched_run import Measurement, PatchedRun
+from pystate.comparison._live.reference_run import ReferenceRun
 from pystate.comparison._live.runs import ROOT, CallKey, CallTracer, RunSettings
-from pystate.comparison._live.sides import ComparedModel
-from pystate.comparison._live.widening import Float64Tracer
 from pystate.comparison._rounding import FINEST_EPS, TOLERANCE
 
 T = TypeVar("T", bound=CallTracer)

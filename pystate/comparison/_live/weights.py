@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pystate._common.model_index import owner_of, qualified
 from pystate._common.wrappers import unwrapped
-from pystate.comparison._live.sides import ComparedModel
+from pystate.comparison._live.compared_model import ComparedModel
 from pystate.comparison._plot import Point
 from pystate.comparison._result import Divergence
 from pystate.comparison._rounding import coarsest_eps, describe_error, is_beyond_a_cast

@@ -11,7 +11,7 @@ from torch import Tensor
 from pystate._common.nested import leaves
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point
-from pystate.comparison._recorded.gaps import distance_between, have_same_bits
+from pystate.comparison._recorded.distance import distance_between, have_same_bits
 from pystate.comparison._recorded.result import Diff, DiffEntry
 from pystate.debugger._checkpoints import files_in, is_safetensors, load_pickled
 from pystate.debugger._stored import StoredTensor, index_safetensors
@@ -47,10 +47,10 @@ def _compare_entry(name: str, first: Any, second: Any, is_exact: bool, diff: Dif
         diff.compared += 1
         diff.points.append(Point(name, "weight", distance.relative() / distance.eps, differs))
         if differs:
-            diff.partings.append(DiffEntry.of("weight", name, name, distance))
+            diff.differences.append(DiffEntry.of("weight", name, name, distance))
     elif repr(first) != repr(second):
         message = f"{name} is {first!r:.60} in the first, and {second!r:.60} in the second."
-        diff.partings.append(DiffEntry("value", name, message))
+        diff.differences.append(DiffEntry("value", name, message))
 
 
 def _report_unpaired(
@@ -66,7 +66,7 @@ def _report_unpaired(
             if isinstance(other, Tensor) and value.is_set_to(other) and is_in_both(other_name):
                 diff.notes.append(f"{name} is only in {path}, where it is tied to {other_name}.")
                 return
-    diff.partings.append(DiffEntry("weight", name, f"{name} is only in {path}."))
+    diff.differences.append(DiffEntry("weight", name, f"{name} is only in {path}."))
 
 
 def _entries_of(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Recorded runs cannot be patched with each other's values, so their rounding erro
 import math
 from statistics import median
 
-from pystate.comparison._recorded.gaps import TensorDistance
+from pystate.comparison._recorded.distance import TensorDistance
 from pystate.comparison._rounding import FINEST_EPS, TOLERANCE
 
 _JUMP_FACTOR = 8  # An error originates where it is this many times the largest one before it.

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from pystate._common.text import listing
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point
-from pystate.comparison._recorded.drift import DriftTracker
-from pystate.comparison._recorded.gaps import (
+from pystate.comparison._recorded.distance import (
     Saved,
     TensorDistance,
     distance_between,
     have_same_bits,
 )
+from pystate.comparison._recorded.drift import DriftTracker
 from pystate.comparison._recorded.result import Diff, DiffEntry
 from pystate.debugger import DumpAnalyzer
 from pystate.debugger._graph import MODULE_OUTPUT, Vertex
@@ -74,7 +74,7 @@ def diff_dumps(first_path: Path, second_path: Path, names: Names, is_exact: bool
             if (entry := comparison.compare(iterations)) is not None:
                 entry.iteration = iterations[0]
                 entry.rank = comparison.first.rank
-                diff.partings.append(entry)
+                diff.differences.append(entry)
                 return diff
     if not diff.compared:
         raise ValueError(

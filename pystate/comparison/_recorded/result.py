@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pystate.comparison._plot import Point
-from pystate.comparison._recorded.gaps import TensorDistance
+from pystate.comparison._recorded.distance import TensorDistance
 from pystate.comparison._rounding import describe_error
 
 
@@ -55,7 +55,7 @@ class DiffEntry:
 class Diff:
     """All that `pystate diff` has found."""
 
-    partings: list[DiffEntry] = field(default_factory=list)
+    differences: list[DiffEntry] = field(default_factory=list)
     """For dumps this holds only the first difference, which may have caused all later ones."""
     compared: int = 0
     """The number of pairs of tensors that were compared."""
@@ -66,7 +66,7 @@ class Diff:
         """The output of `--json`. JSON has no infinity, so None stands for it."""
         entries = [
             {key: None if value == math.inf else value for key, value in asdict(entry).items()}
-            for entry in self.partings
+            for entry in self.differences
         ]
         return {
             "close": not entries,

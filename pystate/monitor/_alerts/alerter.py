@@ -166,7 +166,9 @@ class Alerter:
         try:
             alerts = list(check) if self._is_enabled else []
         except Exception as error:
-            self.notices.admit(f"A check for alerts has failed: {describe_failure(error)}")
+            self.notices.report_blind_spot(
+                f"A check for alerts has failed: {describe_failure(error)}"
+            )
             return
         for alert in alerts:
             self.log.add(alert)

@@ -1,7 +1,7 @@
 """Decides whether the loss or the gradient norm has spiked above its recent range.
 
 The range is measured within short blocks, so that a trend does not widen it. It is measured as a
-ratio, so that a heavy tail does widen it. docs/alerts.md states the rule, and the benchmarks count
+ratio, so that a heavy tail does widen it. docs/internals.md states the rule, and the benchmarks count
 its false alarms.
 """
 
@@ -143,7 +143,7 @@ class SpikeDetector:
 
     def judge(self, levels: StepLevels) -> list[Outlier]:
         """Return the step's outliers, the loss first. If there are none, record its values."""
-        norm = self._clipped_norm if levels.is_as_clipped else self._norm
+        norm = self._clipped_norm if levels.is_after_clipping else self._norm
         pairs = (self._loss, levels.loss), (norm, levels.gradient_norm)
         known = [
             (series, value) for series, value in pairs if value is not None and math.isfinite(value)

@@ -175,7 +175,7 @@ class Stalls:
         end = rerun.flow_ends.get(name)
         if end is not None and end.ending not in (Ending.RETURNED, Ending.DROPPED):
             # Under no_grad each layer's graph ends at its own line. The first represents them all.
-            if end.ending is not Ending.CUT:
+            if end.ending is not Ending.DETACHED:
                 end = next(
                     other for other in rerun.flow_ends.values() if other.ending is end.ending
                 )
@@ -236,7 +236,7 @@ def _describe_unknown_cause(rerun: Rerun) -> str:
 def _describe_end(end: FlowEnd) -> str:
     """Describe where the autograd graph from a parameter ends without reaching the loss."""
     line = "" if end.line[0] is None else f" at {end.line[0]}:{end.line[1]}"
-    if end.ending is Ending.CUT:
+    if end.ending is Ending.DETACHED:
         return words.cut_off(f"by {end.function}{line}")
     if end.ending is Ending.NO_GRAD:
         return words.cut_off(f"by no_grad{line}, or by a reentrant checkpoint around that")

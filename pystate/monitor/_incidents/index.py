@@ -1,4 +1,4 @@
-"""Reads and validates an incident's index file, incident.json. docs/watch.md has the format."""
+"""Reads and validates an incident's index file, incident.json. docs/formats.md has the format."""
 
 from pathlib import Path
 from typing import Any, TypedDict

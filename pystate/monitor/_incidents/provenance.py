@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pystate._common.lines import is_users_own
+from pystate._common.lines import is_user_code
 from pystate._common.version import __version__
 from pystate._common.wrappers import unwrapped
 
@@ -22,7 +22,7 @@ def provenance_of(model: nn.Module) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "pystate": __version__}
     for name in (*_LIBRARIES, *sorted(packages)):
         attributes = getattr(sys.modules.get(name), "__dict__", {})
-        is_library = not is_users_own(attributes.get("__file__") or "")
+        is_library = not is_user_code(attributes.get("__file__") or "")
         if isinstance(version := attributes.get("__version__"), str) and is_library:
             versions[name] = str(version)
     return {

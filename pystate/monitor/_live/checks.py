@@ -87,7 +87,7 @@ class Checks:
         self._optimizers = optimizers
         self.scaler = scaler
         self._own_scans = StepScans()  # Reading this log does not empty the step's log.
-        self.absurd_state: str | None = None
+        self.huge_moment_advice: str | None = None
         """Advice for the user, once a scan finds a moment too large for any gradient so far."""
         self._largest_gradient = 0.0
         self._scaler_round = self._current_scaler_round()
@@ -108,10 +108,10 @@ class Checks:
         return [parameter for watched in self._optimizers for parameter in watched.parameters()]
 
     def scaler_has_updated(self) -> bool:
-        """Whether the GradScaler's `update()` has run since `note_scaler_round`."""
+        """Whether the GradScaler's `update()` has run since `record_scaler_round`."""
         return self._current_scaler_round() is not self._scaler_round
 
-    def note_scaler_round(self) -> None:
+    def record_scaler_round(self) -> None:
         """Record the GradScaler's current round, which lasts until its next `update()`."""
         self._scaler_round = self._current_scaler_round()
 
@@ -125,7 +125,7 @@ class Checks:
                 optimizer.wants_scan = True
         with unobserved():
             gradients = [] if watched is None else watched.gradients()
-            bad_gradients = [] if watched is None else watched.spent_gradients()
+            bad_gradients = [] if watched is None else watched.applied_nonfinite_gradients()
             weights = watched.trained() if watched is not None and watched.wants_scan else []
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
@@ -210,9 +210,11 @@ class Checks:
                 watched.proof.restart(
                     bounds, trained, moments, watched.updated(watched.gradients())
                 )
-            if state.largest > advice.ABSURD and self.absurd_state is None:
+            if state.largest > advice.ABSURD and self.huge_moment_advice is None:
                 name = "{1} of {0}".format(*state.names()[state.place_of_largest])
-                self.absurd_state = advice.for_moment(name, state.largest, self._largest_gradient)
+                self.huge_moment_advice = advice.for_moment(
+                    name, state.largest, self._largest_gradient
+                )
             damage = self.baseline.judge_weights(weights, only_new=True)
             entries = self.baseline.judge_state(state)
         names = [name for _, name in damage] + [name for name, _ in entries]

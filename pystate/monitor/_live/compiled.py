@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from pystate._common.lines import warn_user
 from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import keeping_random_state
-from pystate._common.wrappers import spreads_over_devices, wrapped_by
+from pystate._common.wrappers import is_parallel_wrapper, wrapped_by
 from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.outputs import float_outputs
 from pystate.monitor._live.recording import RecordedCall, RecordedModel
@@ -61,7 +61,7 @@ def scanning_outputs(model_index: ModelIndex, scans: StepScans) -> RemovableHand
 def probe(model_index: ModelIndex, call: RecordedCall, scans: StepScans) -> None:
     """Run a recorded call of a module again, and scan each module's output."""
     function = call.function
-    function = wrapped_by(function) if spreads_over_devices(function) else function
+    function = wrapped_by(function) if is_parallel_wrapper(function) else function
     assert function is not None
     recorded = RecordedModel(model_index)
     with (

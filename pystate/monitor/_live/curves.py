@@ -84,7 +84,7 @@ class Curves:
         self._last = self._tracks[watched]
         self._last.add(levels, squares)
 
-    def note_load(self, step: int) -> None:
+    def record_weights_load(self, step: int) -> None:
         """Record that the model's weights were loaded before `step`."""
         for track in self._tracks.values():
             track.loaded_at = step

@@ -26,7 +26,7 @@ from pystate.monitor._live.scope import Scope
 # Calls that no backward can follow may belong to an evaluation loop of any length.
 _MAX_CALLS_WITHOUT_BACKWARD = 32
 # An output's gradient is kept for the replay only up to this size.
-LARGEST_SEED_BYTES = 16 << 20
+MAX_OUTPUT_GRAD_BYTES = 16 << 20
 _BYTES_PER_CALL = 36 << 10  # Most of this is the state of the random generators.
 
 
@@ -182,7 +182,7 @@ class KeptCalls:
         with self._lock:
             call.output_grads.pop(index, None)
             self._spared = call
-            if nbytes > LARGEST_SEED_BYTES or not self.budget.make_room(nbytes):
+            if nbytes > MAX_OUTPUT_GRAD_BYTES or not self.budget.make_room(nbytes):
                 return False
             if call in self._calls:
                 call.output_grads[index] = holder = _OutputGrad(_without_graph(gradient))

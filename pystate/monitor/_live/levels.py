@@ -19,8 +19,8 @@ class StepLevels(NamedTuple):
     loss: float | None
     """None if no loss was seen, as can happen when it is computed outside the model."""
     gradient_norm: float | None
-    """The norm without the loss scale, and before clipping unless `is_as_clipped` is true."""
-    is_as_clipped: bool = False
+    """The norm without the loss scale, and before clipping unless `is_after_clipping` is true."""
+    is_after_clipping: bool = False
     """Whether the clipping factor is unknown, so that the norm is the one after any clipping."""
     rows: float = 0
     """The sum over the ranks of each rank's smallest batch size, or 0 if it is unknown."""

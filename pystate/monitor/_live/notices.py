@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from pystate._common.distributed import is_first_to_say
+from pystate._common.distributed import is_first_rank_to_ask
 from pystate._common.lines import warn_user
 
 _watch_numbers = count()
@@ -17,10 +17,10 @@ class Notices:
 
     def warn(self, topic: str, text: str) -> None:
         """Warn, unless another rank has already warned about this topic."""
-        if is_first_to_say(f"{self._number}/{topic}"):
+        if is_first_rank_to_ask(f"{self._number}/{topic}"):
             warn_user(text)
 
-    def admit(self, blind_spot: str) -> None:
+    def report_blind_spot(self, blind_spot: str) -> None:
         """Record something that the watch cannot see or stop, and warn of it the first time."""
         if blind_spot not in self.blind_spots:
             self.blind_spots.append(blind_spot)

@@ -128,7 +128,7 @@ class WatchedOptimizer:
         parameters = self.parameters()
         return self.names_of(parameters[index] for index in places)
 
-    def spent_gradients(self) -> list[str]:
+    def applied_nonfinite_gradients(self) -> list[str]:
         """The names of the non-finite gradients that have already been applied."""
         return []
 

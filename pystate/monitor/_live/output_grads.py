@@ -94,7 +94,7 @@ class OutputGrads:
             can_sample = has_memory(gradient) and gradient.is_contiguous()
             if call.loss_got_gradient and can_sample and not sampled:
                 gradient = gradient.detach().view(-1)[:: gradient.numel() // _SAMPLE_SIZE | 1]
-            self._scans.add("seed", (call, index), gradient)
+            self._scans.add("output grad", (call, index), gradient)
 
 
 def fill_in_magnitudes(scans: Mapping[Any, Scan]) -> None:

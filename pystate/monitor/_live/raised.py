@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pystate._common.lines import is_pystates, is_users_own
+from pystate._common.lines import is_pystate_file, is_user_code
 from pystate._common.nested import describe_path, walk
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.outputs import is_inexact
@@ -28,19 +28,19 @@ _MAX_FRAMES = 6
 _MAX_VALUES_PER_VARIABLE = 16
 
 
-def is_worth_a_look(error: BaseException) -> bool:
+def is_worth_examining(error: BaseException) -> bool:
     """Whether to examine an exception. Ctrl-C is left alone, and a replay would worsen an OOM."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError, StopIteration)):
         return False
     return isinstance(error, (Exception, SystemExit)) and not _OUT_OF_MEMORY.search(text_of(error))
 
 
-def speaks_of_nonfinite(error: BaseException) -> bool:
+def mentions_nan_or_inf(error: BaseException) -> bool:
     """Whether the exception's message suggests a NaN or an inf."""
-    return not is_a_slip(error) and bool(_NONFINITE_WORDS.search(text_of(error)))
+    return not is_programming_error(error) and bool(_NONFINITE_WORDS.search(text_of(error)))
 
 
-def is_a_slip(error: BaseException) -> bool:
+def is_programming_error(error: BaseException) -> bool:
     """Whether the exception is a programming error, which no tensor's values explain."""
     return isinstance(error, _PROGRAMMING_ERRORS)
 
@@ -66,7 +66,7 @@ def frames_of(error: BaseException) -> list[FrameType]:
 
 def variables_in(frames: list[FrameType]) -> Iterator[tuple[FrameType, dict[str, Tensor]]]:
     """Yield the innermost frames, each with its floating-point tensors by names like "x in f()"."""
-    outside = (frame for frame in frames if not is_pystates(frame.f_code.co_filename))
+    outside = (frame for frame in frames if not is_pystate_file(frame.f_code.co_filename))
     for frame in islice(outside, _MAX_FRAMES):
         function = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
         place = "" if function == "<module>" else f" in {function}()"
@@ -89,16 +89,18 @@ def nonfinite_variables(
     values, the exception must be an exit or come from a `raise` or an `assert`. Then only a loss
     counts, or a NaN in the frame that raised.
     """
-    mentions_nonfinite = speaks_of_nonfinite(error)
+    mentions_nonfinite = mentions_nan_or_inf(error)
     is_exit = isinstance(error, SystemExit)
-    if is_a_slip(error) or not (mentions_nonfinite or is_exit or _is_from_a_check(error)):
+    if is_programming_error(error) or not (
+        mentions_nonfinite or is_exit or _is_from_a_check(error)
+    ):
         return {}
     for frame, variables in variables_in(frames):
         is_innermost = frame is frames[0]
         scans = StepScans()
         # If a library rejects a value, the value counts even if the step did not compute it.
         is_rejected = (
-            mentions_nonfinite and is_innermost and not is_users_own(frame.f_code.co_filename)
+            mentions_nonfinite and is_innermost and not is_user_code(frame.f_code.co_filename)
         )
         with unobserved():
             candidates = {

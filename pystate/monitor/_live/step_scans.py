@@ -18,7 +18,7 @@ from pystate.monitor._live.outputs import ReturnedLoss, is_inexact
 
 OUTPUT, OUTPUT_GRADIENT = "module output", "module gradient"
 # Past this many scans the log is read early, so that a loop that never steps stays bounded.
-MOST_UNREAD = 1 << 17
+MAX_UNREAD_SCANS = 1 << 17
 _MAX_LOSS_COPIES = 256
 
 
@@ -110,7 +110,7 @@ class StepScans:
             if kind == "loss" and has_group() and len(self._losses) <= _MAX_LOSS_COPIES:
                 with unobserved():
                     self._losses.append(tensor.detach().clone())
-            if self._unread > MOST_UNREAD:
+            if self._unread > MAX_UNREAD_SCANS:
                 self.peek()
 
     def add_each(self, kind: str, tensors: Iterable[tuple[Any, Any]]) -> None:

@@ -59,7 +59,7 @@ class UpdateMeter:
         if watched.has_gradient_norm or levels.loss is not None:
             self.curves.add(watched, levels, verdict.gradients.sum_squares)
         # The clipping factor may be unknown because the probes had no gradient, so try others.
-        if levels.is_as_clipped:
+        if levels.is_after_clipping:
             misses = self._misses[watched] = self._misses[watched] + 1
             if misses.bit_count() == 1 or misses % _STEPS_BETWEEN_CHOICES == 0:
                 self._probes.choose(watched, verdict.gradients.largest)

@@ -24,7 +24,7 @@ _TO_PYTHON = "item", "tolist", "numpy", "__float__"
 class Ending(Enum):
     """Why no gradient flows back to a parameter from the values that were computed from it."""
 
-    CUT = auto()
+    DETACHED = auto()
     """A function such as `detach`, `item` or `argmax` took a value out of the graph."""
     NO_GRAD = auto()
     """A value was used under no_grad."""
@@ -103,7 +103,7 @@ class FlowTracer(TorchFunctionMode):
 
 def _reason_for_leaving_the_graph() -> Ending:
     if torch.is_grad_enabled():
-        return Ending.CUT
+        return Ending.DETACHED
     callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     is_reentrant = any(
         code.co_name == "forward" and code.co_filename.endswith(_CHECKPOINT) for code in callers

@@ -24,7 +24,7 @@ from pystate.monitor._replay.isolation import isolated
 from pystate.monitor._replay.playback import TapePlayer
 from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._replay.rows import BatchRows, RowMeter
-from pystate.monitor._replay.traceless import UndoTracer, with_stand_in_weights
+from pystate.monitor._replay.undo import UndoTracer, with_stand_in_weights
 from pystate.monitor._stacks.adapters import stacks_of
 from pystate.monitor._tape.entries import Tape
 

@@ -51,7 +51,7 @@ class WatchedLayers(WatchedOptimizer):
     def groups(self) -> Groups:
         return ()
 
-    def spent_gradients(self) -> list[str]:
+    def applied_nonfinite_gradients(self) -> list[str]:
         scans = self._scans.take()[0].of("gradient")
         indices = [index for index, scan in scans.items() if not scan.finite]
         return self.gradient_names(sorted(indices)) if indices else []

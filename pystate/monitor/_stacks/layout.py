@@ -11,7 +11,7 @@ from torch import nn
 
 from pystate._common.distributed import collective_device, has_group
 from pystate._common.model_index import ModelIndex
-from pystate._common.wrappers import running_wrapper_of, spreads_over_devices
+from pystate._common.wrappers import is_parallel_wrapper, running_wrapper_of
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import RankGroup
 from pystate.monitor._live.totals import Shares
@@ -60,7 +60,7 @@ class StackLayout:
         if module is None or self.shards_weights or not self.stacks:
             return True
         return any(
-            map(spreads_over_devices, [running_wrapper_of(module) or module, *module.modules()])
+            map(is_parallel_wrapper, [running_wrapper_of(module) or module, *module.modules()])
         )
 
     @cached_property

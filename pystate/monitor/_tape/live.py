@@ -95,7 +95,7 @@ class LiveTape(TapeRecorder):
             if (result := self.registry.result_for(loss)) is not None:
                 self.losses = [*self.losses[-_MAX_LOSSES:], result]
 
-    def note_backward(self, loss: Tensor) -> None:
+    def record_backward(self, loss: Tensor) -> None:
         """Records a backward that a library runs in its own way, while the tape is off."""
         self._safely(self._before_function, Tensor.backward, (loss,), {})
 

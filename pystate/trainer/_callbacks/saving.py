@@ -1,4 +1,4 @@
-"""Writes a run's full state as a checkpoint. docs/trainer.md describes the format."""
+"""Writes a run's full state as a checkpoint. docs/formats.md describes the format."""
 
 from contextlib import ExitStack, suppress
 from functools import partial

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate._common.nested import Path, describe_path
+from pystate.comparison._live.compared_model import ComparedModel
 from pystate.comparison._live.leaves import pair_up, results_of
 from pystate.comparison._live.masks import relative_error
-from pystate.comparison._live.recording import ReferenceRun
+from pystate.comparison._live.reference_run import ReferenceRun
 from pystate.comparison._live.runs import (
     BoundaryValue,
     CallKey,
@@ -29,7 +30,6 @@ from pystate.comparison._live.runs import (
     edges_of,
     version_of,
 )
-from pystate.comparison._live.sides import ComparedModel
 from pystate.monitor._live.outputs import is_inexact
 
 _get_tensor = attrgetter("tensor")

@@ -14,14 +14,14 @@ from pystate._common.model_index import ModelIndex
 from pystate._common.nested import walk
 from pystate._common.python_state import PythonState
 from pystate._common.randomness import keeping_random_state
-from pystate._common.wrappers import spreads_over_devices, wrapped_by
+from pystate._common.wrappers import is_parallel_wrapper, wrapped_by
 from pystate.comparison._live.leaves import items_or_attributes_of, leaves_of
 from pystate.kernels._unwrap import has_memory
 from pystate.monitor._live.calls import Interception, Listener, uncompile
 from pystate.monitor._live.compiled import eagerly
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import copy_batch
-from pystate.monitor._replay.traceless import with_stand_in_weights
+from pystate.monitor._replay.undo import with_stand_in_weights
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -44,7 +44,7 @@ class ComparedModel:
 
     @classmethod
     def of(cls, root: nn.Module) -> "ComparedModel":
-        while spreads_over_devices(root):  # DDP would wait for the other ranks.
+        while is_parallel_wrapper(root):  # DDP would wait for the other ranks.
             root = wrapped_by(root) or root
         model_index = ModelIndex(root)
         # A wrapper and its module have the same plain name. In reverse order, the wrapper wins.

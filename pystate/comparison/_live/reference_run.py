@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.nested import Path
+from pystate.comparison._live.compared_model import ComparedModel
 from pystate.comparison._live.graph import GradientHooks, gradients_of
 from pystate.comparison._live.leaves import results_of
 from pystate.comparison._live.masks import without_padding
@@ -17,7 +18,6 @@ from pystate.comparison._live.runs import (
     RunSettings,
     ValueCopies,
 )
-from pystate.comparison._live.sides import ComparedModel
 from pystate.kernels._unwrap import unobserved
 
 

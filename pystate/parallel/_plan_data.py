@@ -12,7 +12,7 @@ from pystate._common.formats import parsing, read_versioned
 from pystate.parallel._baselines import BaselineCost
 from pystate.parallel._cluster import Cluster
 from pystate.parallel._costs import Collective
-from pystate.parallel._layouts import WHOLE, Layout, Mesh, Shape, shard_counts
+from pystate.parallel._layouts import REPLICATED, Layout, Mesh, Shape, shard_counts
 from pystate.parallel._settings import SearchSettings
 from pystate.parallel._strategies import Choice
 
@@ -64,7 +64,7 @@ def _checked(plan: PlanData) -> PlanData:
     if min(mesh, default=0) < 1:
         raise WrongField(f"mesh is {list(mesh)}, but must hold sizes of 1 or more")
     for name, (shape, _, layout) in plan.parameters.items():
-        if len(layout) != len(mesh) or not all(WHOLE <= dim < len(shape) for dim in layout):
+        if len(layout) != len(mesh) or not all(REPLICATED <= dim < len(shape) for dim in layout):
             raise WrongField(f"{name} has the layout {layout} on the mesh {mesh}")
         counts = shard_counts(layout, len(shape), mesh)
         if any(size < 0 or size % count for size, count in zip(shape, counts, strict=True)):

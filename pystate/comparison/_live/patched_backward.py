@@ -14,9 +14,14 @@ from torch import Tensor
 
 from pystate._common.model_index import owner_of
 from pystate._common.nested import Path
-from pystate.comparison._live.following import Measurement, PairedTensor, PatchedRun, TensorLocation
 from pystate.comparison._live.graph import GradientHooks, gradients_of, parameter_names
 from pystate.comparison._live.leaves import pair_up
+from pystate.comparison._live.patched_run import (
+    Measurement,
+    PairedTensor,
+    PatchedRun,
+    TensorLocation,
+)
 from pystate.comparison._live.runs import ROOT, CallKey, Edge
 from pystate.kernels._backend import difference_of
 from pystate.kernels._unwrap import unobserved
