@@ -20,7 +20,7 @@ DTYPES = [
 def route(request, monkeypatch):
     """Forces one of the two implementations."""
     if request.param == "plain":
-        monkeypatch.setattr(_copy, "_suit_the_kernels", lambda parts: False)
+        monkeypatch.setattr(_copy, "_kernels_can_take", lambda parts: False)
     else:
         monkeypatch.delattr(_copy, "reference_concat")
         monkeypatch.delattr(_copy, "reference_reorder")

@@ -1,8 +1,8 @@
 """Decides whether the loss or the gradient norm has spiked above its recent range.
 
 The range is measured within short blocks, so that a trend does not widen it. It is measured as a
-ratio, so that a heavy tail does widen it. docs/internals.md states the rule, and the benchmarks count
-its false alarms.
+ratio, so that a heavy tail does widen it. docs/internals.md states the rule, and the benchmarks
+count its false alarms.
 """
 
 import math
