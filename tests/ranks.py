@@ -11,6 +11,7 @@ import warnings
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from tests.helpers import ROOT
 
@@ -150,6 +151,8 @@ def _serve(pipe, env):
     os.environ.update(env)
     sys.path.insert(0, str(ROOT))
     warnings.simplefilter("error", UserWarning)
+    multiprocessing.set_start_method("fork", force=True)  # A rank under torchrun forks its workers.
+    torch.set_num_threads(int(env["OMP_NUM_THREADS"]))  # The server has imported torch already.
     gc.freeze()  # Neither the collector nor watch need search the preloaded modules.
     while True:
         try:

@@ -223,6 +223,7 @@ DDP = """
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     code = textwrap.dedent(DDP) + "import os; on_a_rank(int(os.environ['RANK']))"
     (tmp_path / "script.py").write_text(TRAINING + code)
@@ -235,6 +236,7 @@ def test_under_torchrun(tmp_path):
     assert ("gradient", "0.weight") in incident.damage
 
 
+@pytest.mark.slow
 def test_a_script_that_starts_its_own_ranks_is_left_alone_and_told(tmp_path):
     code = f"""{DDP}
     import subprocess

@@ -117,6 +117,7 @@ def train(model, kind, folder, values):
     return folder
 
 
+@pytest.mark.slow
 @EACH_KIND_OF_DUMP
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder", "convolutional"])

@@ -495,6 +495,7 @@ def memory(methods, length="256", options=""):
     return list(map(float, run_python(code).stdout.split()))
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("methods", METHODS)
 def test_peak_memory(methods, tmp_path):

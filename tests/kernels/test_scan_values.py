@@ -164,6 +164,7 @@ def test_a_list_of_large_and_small_tensors_is_cut_without_loss(device, threads, 
     assert [result.nan_count for result in scan_many(tensors)] == [t.numel() for t in tensors]
 
 
+@pytest.mark.slow
 def test_counts_are_exact_past_two_to_the_31(device):
     count = 2**31 + 77
     tensor = torch.full((count,), 0x7F, dtype=torch.uint8, device=device)

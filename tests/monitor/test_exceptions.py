@@ -307,6 +307,7 @@ def test_inference_and_a_compiled_model():
     assert_blamed(watching)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "last_line"),
     [

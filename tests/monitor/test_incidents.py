@@ -40,6 +40,7 @@ def saved(tmp_path):
     return save(tmp_path, case.build(), case.batch)
 
 
+@pytest.mark.slow
 def test_every_kind_replays_in_a_new_process_from_other_weights(tmp_path):
     incidents = {
         (name, run): save(tmp_path, case.build(), case.batch, run=run)

@@ -143,6 +143,7 @@ def deep_page(tmp_path):
     return tmp_path / "run.html"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser_400_layers_begin_with_curves_and_a_map_that_fit_a_screen(deep_page, tmp_path):
     probe = """<iframe src="run.html" width="1200" height="1000"></iframe><script>

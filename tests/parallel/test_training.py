@@ -84,7 +84,7 @@ def planned(name, size):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_training_equals_one_process_and_runs_the_predicted_collectives(group, size, name):
     made = planned(name, size)
     assert made.collectives
@@ -108,6 +108,7 @@ def drawn_at_random(name, size, seed):
     return Plan(replace(record, parameters=stored, choices=by_name, collectives=collectives))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "seed"),
     [("llama", 0), ("cnn", 0), ("cnn", 1), ("oddities", 0), ("oddities", 1)],
@@ -119,7 +120,6 @@ def test_any_legal_choice_of_cuts_gives_the_same_results(group, name, seed):
 @pytest.mark.slow
 def test_a_mesh_of_three_axes():
     with started(8) as ranks:
-        ranks.run(lambda: torch.set_num_threads(1))
         for made in (planned("mlp", 8), drawn_at_random("mlp", 8, 0)):
             check(ranks, "mlp", made, steps=2)
 
