@@ -48,7 +48,8 @@ def test_the_error_pass(race, request, device, dtype):
     peers = {"fp32 torch.sum": lambda: same_bytes.sum().item()}
     result = race(lambda: difference_of(x, y), peers)
     work = f"error pass, 32M fp32 against {request.node.callspec.id[-4:]} on {device}"
-    result.faster(work, "fp32 torch.sum", at_least=0.8, reads=same_bytes.nbytes * (device == "cpu"))
+    reads = same_bytes.nbytes if device == "cpu" else 0
+    result.faster(work, "fp32 torch.sum", at_least=0.8, reads=reads)
 
 
 def test_a_summary_of_a_training_step(race, report_memory, benchmark, tmp_path):

@@ -49,8 +49,10 @@ def test_four_watchpoints(race, benchmark, tmp_path):
                 weight.data *= 1.001 if number else 1.5
     dump = DumpAnalyzer(tmp_path)
     conditions = (
-        *(debugger.TensorOverflowCondition(), debugger.TensorTooLargeCondition(abs_mean_gt=5)),
-        *(debugger.TensorAllZeroCondition(50), debugger.TensorChangeAboveThresholdCondition(0.1)),
+        debugger.TensorOverflowCondition(),
+        debugger.TensorTooLargeCondition(abs_mean_gt=5),
+        debugger.TensorAllZeroCondition(50),
+        debugger.TensorChangeAboveThresholdCondition(0.1),
     )
     watchpoints = [Watchpoint(dump.select_tensors("weights"), one) for one in conditions]
     changed, too_large = 7, 3

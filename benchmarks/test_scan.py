@@ -27,7 +27,8 @@ def theirs(x):
 def test_against_transformers(race, size, dtype):
     x = checked_sample(SIZES[size], dtype)
     result = race(lambda: scan(x), {"transformers": lambda: theirs(x)}, seconds=4)
-    target, reads = 15 if size == "256" else 40, x.nbytes * (size == "64M")  # the rest fit a cache
+    target = 15 if size == "256" else 40
+    reads = x.nbytes if size == "64M" else 0  # The smaller sizes fit into a cache.
     result.faster(f"scan, {size} {dtype}", "transformers", at_least=target, reads=reads)
 
 

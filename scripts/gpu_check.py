@@ -77,11 +77,9 @@ def check() -> list[Outcome]:
             outcomes.append(Outcome(tool, "not run", output="compute-sanitizer is not on PATH"))
             continue
         # torch's caching allocator would hide an overrun inside its own large blocks.
-        command = (
-            *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={tool}"),
-            *("--error-exitcode=1", "--kernel-name", "kns=pystate"),
-            *(sys.executable, "-c", SELF_CHECK),
-        )
+        environment = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"
+        flags = f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=pystate"
+        command = (*environment, sanitizer, *flags, sys.executable, "-c", SELF_CHECK)
         outcomes.append(run(tool, command, deadline, 90))
     return outcomes
 
