@@ -7,15 +7,15 @@
 
 namespace pystate {
 
-// The sum of a hash of each element's bits, modulo 2^64. It does not depend on the elements' order,
-// so neither on the layout, nor on how threads share the work.
+// The sum of a hash of each element's bits, modulo 2^64. A sum ignores the order of the elements,
+// so it depends neither on the layout nor on how threads share the work.
 struct Checksum {
   uint64_t sum;
 };
 
 PYSTATE_INLINE void merge(Checksum& into, const Checksum& from) { into.sum += from.sum; }
 
-// Each step can be undone, so a change of one element always changes the sum.
+// Mixes the bits. Each step is invertible, so changing one element always changes the checksum.
 PYSTATE_INLINE uint32_t scramble(uint32_t bits) {
   bits *= 0x2c1b3c6du;
   bits ^= bits >> 15;

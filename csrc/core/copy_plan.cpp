@@ -6,7 +6,8 @@
 namespace pystate {
 namespace {
 
-// Two dimensions are one if the inner has no padding and both arrays run on without a gap.
+// Merges `outer` into `inner` if `inner` has no padding and both the source and the destination are
+// contiguous across the two dimensions. Returns whether it merged them.
 bool absorb(CopyDim& inner, const CopyDim& outer) {
   const bool whole = inner.begin == 0 && inner.end == inner.size;
   const bool from_runs_on =
@@ -18,6 +19,8 @@ bool absorb(CopyDim& inner, const CopyDim& outer) {
   return true;
 }
 
+// Adds the plan that copies `rows` rows of `chunk`, starting at `from_row`, into every
+// `row_step`-th row of `out`, starting at `to_row`.
 void add_block(CopyJob& job, const RawView& out, const RawView& chunk, int64_t from_row,
                int64_t to_row, int64_t row_step, int64_t rows) {
   const bool all_padding = std::count(chunk.shape, chunk.shape + chunk.ndim, 0) > 0;
@@ -35,7 +38,8 @@ void add_block(CopyJob& job, const RawView& out, const RawView& chunk, int64_t f
 
   CopyDim& row = job.dims[first];
   if (all_padding) row.end = 0;
-  // The stride of so short a source means nothing, and this one gets the fast loops.
+  // The stride of a source row with at most one element is never used, so choose the value that
+  // selects the contiguous loops.
   if (row.end - row.begin <= 1) row.from_stride = job.itemsize;
 
   CopyPlan plan{all_padding ? nullptr : chunk.data + from_row * chunk.stride(0),

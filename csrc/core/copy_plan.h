@@ -8,34 +8,38 @@
 
 namespace pystate {
 
-// An array of any element type. Owns nothing.
+// A non-owning view of an array of any element type.
 struct RawView {
   std::byte* data;
   int ndim;
   const int64_t* shape;
   const int64_t* strides;
-  int64_t stride_unit;  // in bytes: torch counts strides in elements, NumPy in bytes
+  // The bytes in one unit of `strides`: torch counts strides in elements, NumPy in bytes.
+  int64_t stride_unit;
 
   int64_t stride(int d) const { return strides[d] * stride_unit; }
 };
 
-// One dimension of a destination. The source covers [begin, end) of it; the rest is padding.
+// One dimension of a destination. The source covers [begin, end), and the rest is padding.
 struct CopyDim {
   int64_t size, begin, end;
   int64_t from_stride, to_stride;  // in bytes
 };
 
-// One block of the destination, every element of which is written once.
+// A copy plan describes one block of the destination as rows along its innermost dimension. Each
+// element of the block is written once, either from the source or with padding.
 struct CopyPlan {
   const std::byte* from;
   std::byte* to;
   int64_t rows;
-  size_t first_dim;  // in the job's dims: the row, then the others from the inside out
+  // The index in CopyJob::dims of this plan's dimensions, which are stored innermost first.
+  size_t first_dim;
   int ndim;
 };
 
-// Where the rows of a gathered chunk go. It holds equally many from each rank, in rank order, and
-// a rank's i-th row of all lands at rank * rank_step + i * row_step, or nowhere if past the end.
+// Says where the rows (indices of dimension 0) of a gathered chunk go. A chunk holds the same
+// number of rows from each rank, in rank order. A rank's i-th row, counted over all chunks, goes to
+// row rank * rank_step + i * row_step, or is dropped if that is past the end.
 struct RowOrder {
   int64_t ranks = 1;
   int64_t rank_step = 0;
@@ -44,11 +48,12 @@ struct RowOrder {
 
 constexpr int kWidestItem = 16;
 
+// All the plans of one copy, and the settings that they share.
 struct CopyJob {
   int itemsize = 1;                     // a power of two, up to kWidestItem
   std::byte padding[kWidestItem] = {};  // one element, repeated
   bool pad_left = false;
-  bool bypass_cache = false;  // On a CPU, long rows are then written with non-temporal stores.
+  bool bypass_cache = false;  // If true, the CPU writes long rows with non-temporal stores.
   std::vector<CopyPlan> plans;
   std::vector<CopyDim> dims;
 
@@ -58,16 +63,17 @@ struct CopyJob {
 
   void set_padding(const std::byte* element);
 
-  // Plans the copy of a chunk into `out`, after the `done` rows that each rank has there already.
-  // Throws std::invalid_argument if it does not fit.
+  // Plans the copy of `chunk` into `out`, after the `done` rows that each rank already has there.
+  // Throws std::invalid_argument if the chunk does not fit.
   void add(const RawView& out, const RawView& chunk, RowOrder order, int64_t done);
 };
 
 struct RowPlace {
   int64_t from, to;  // byte offsets
-  bool covered;      // if not, the whole row is padding
+  bool covered;      // If false, the whole row is padding.
 };
 
+// Returns the offsets of a plan's `row`-th row in the source and in the destination.
 PYSTATE_INLINE RowPlace locate_row(const CopyDim* dims, int ndim, uint64_t row) {
   RowPlace place{0, 0, true};
   for (int d = 1; d < ndim; ++d) {

@@ -7,17 +7,18 @@
 
 namespace pystate {
 
-// All doubles, so that it is one row of a float64 tensor. `V` may be a SIMD vector.
+// The error of a candidate tensor against a reference. Every field of Difference is a double, so
+// the struct can be one row of a float64 tensor. `V` is a scalar or a SIMD vector.
 template <class V>
 struct DifferenceOf {
   V squares{}, reference_squares{};
   V largest{}, reference_largest{};
-  V mismatches{};  // the places where only one of the two is NaN, or that infinity
+  V mismatches{};  // Counts the pairs that disagree and include an inf or a NaN.
 };
 using Difference = DifferenceOf<double>;
 constexpr int kDifferenceCount = sizeof(Difference) / sizeof(double);
 
-// As many adjacent elements on each side, of fp16, bf16, fp32 or fp64.
+// Two contiguous arrays of `count` elements. Each may be fp16, bf16, fp32 or fp64.
 struct DifferenceJob {
   const std::byte *reference, *candidate;
   DType reference_dtype, candidate_dtype;
@@ -33,7 +34,9 @@ PYSTATE_INLINE void add_ordinary_pair(DifferenceOf<V>& into, V reference, V cand
   into.reference_largest = higher(into.reference_largest, magnitude(reference));
 }
 
-// Two masks of one sign agree, although each dtype has another lowest value. So do two NaNs.
+// Adds a pair that may hold a mask value (see extreme_of), an inf or a NaN. Two mask values of the
+// same sign count as equal, because each dtype has a different lowest value. Two NaNs also count as
+// equal.
 PYSTATE_INLINE void add_any_pair(Difference& into, double reference, double candidate,
                                  const DifferenceJob& job) {
   const bool both_extreme = magnitude(reference) >= extreme_of(job.reference_dtype) &&

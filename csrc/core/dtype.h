@@ -27,9 +27,9 @@ enum class DType : uint8_t {
   Float64,
 };
 
-// A format maps an element's bits to a *key*: an unsigned integer that orders as the element's
-// magnitude does, with inf and NaN above kMaxFinite. `V` is Bits, a wider unsigned integer that
-// holds Bits, or a SIMD vector of Bits.
+// A format describes the bits of one dtype, and maps them to a *key*: an unsigned integer that
+// sorts in the same order as the element's magnitude. The keys of inf and NaN are above kMaxFinite.
+// `V` is Bits, a wider unsigned integer that holds Bits, or a SIMD vector of Bits.
 namespace format {
 
 template <class B>
@@ -57,7 +57,7 @@ template <class B>
 struct Signed : Unsigned<B> {
   template <class V>
   static PYSTATE_INLINE V key(V bits) {
-    // Of x and -x, read as unsigned, the smaller is the magnitude; the lowest value included.
+    // Read as unsigned, the smaller of x and -x is the magnitude, even for the lowest value.
     const V negated = V((V{} - bits) & Unsigned<B>::kMaxFinite);
     return negated < bits ? negated : bits;
   }
@@ -80,7 +80,7 @@ struct Float : Unsigned<B> {
   }
 };
 
-// The "fnuz" formats spend the pattern of negative zero on their only NaN.
+// The "fnuz" formats use the bit pattern of negative zero for their only NaN.
 template <int MantissaBits, int Bias>
 struct Fnuz : Float<uint8_t, MantissaBits, Bias, 0x7f, false> {
   template <class V>
@@ -89,7 +89,7 @@ struct Fnuz : Float<uint8_t, MantissaBits, Bias, 0x7f, false> {
   }
 };
 
-// A bare exponent: no sign, and key 0 means 2^-127.
+// This format is only an exponent. It has no sign and no zero: key 0 means 2^-127.
 struct E8M0 : Float<uint8_t, 0, 127, 0xfe, false> {
   static constexpr bool kHasZero = false;
 
@@ -101,7 +101,7 @@ struct E8M0 : Float<uint8_t, 0, 127, 0xfe, false> {
 
 }  // namespace format
 
-// Calls `visitor` with a value of the format of `dtype`.
+// Calls `visitor` with an instance of the format type that describes `dtype`.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif

@@ -9,10 +9,12 @@ namespace pystate {
 
 constexpr double kInfinity = __builtin_huge_val();
 
-// All doubles, counts too, so that it is one row of a float64 tensor. `V` may be a SIMD vector.
+// The result of the stats kernel. Every field of Moments is a double, even the counts, so the
+// struct can be one row of a float64 tensor. `V` is a scalar or a SIMD vector.
 template <class V>
 struct MomentsOf {
-  V min = V{} + kInfinity, max = V{} - kInfinity;  // these four of the finite elements
+  // min, max, sum and abs_sum cover only the finite elements.
+  V min = V{} + kInfinity, max = V{} - kInfinity;
   V sum{}, abs_sum{};
   V zeros{}, in_range{}, nans{}, posinfs{}, neginfs{};
   V abs_change{}, previous_abs_sum{}, close{};
@@ -20,7 +22,8 @@ struct MomentsOf {
 using Moments = MomentsOf<double>;
 constexpr int kMomentCount = sizeof(Moments) / sizeof(double);
 
-// Adjacent elements of fp16, bf16, fp32 or fp64. `previous` is null, or as many of the same type.
+// `data` holds `count` contiguous elements of fp16, bf16, fp32 or fp64. `previous` is null, or
+// holds the same number of elements of the same dtype.
 struct StatsJob {
   const std::byte *data, *previous;
   int64_t count;
@@ -48,8 +51,8 @@ PYSTATE_INLINE void add_any(Moments& into, double x, const StatsJob& job) {
   }
 }
 
-// The least value of this type that is not below `bound`. Comparing an element with it gives the
-// same answer as comparing with the bound itself, so only the sums need float64.
+// Returns the smallest Real that is not below `bound`. Testing `x >=` against that value gives the
+// same answer as testing against `bound`, so only the sums need float64.
 template <class Real>
 PYSTATE_INLINE Real at_least(double bound) {
   const Real nearest = Real(bound);
@@ -65,7 +68,8 @@ PYSTATE_INLINE Real at_most(double bound) {
   return -at_least<Real>(-bound);
 }
 
-// Anything is within an infinite tolerance of an inf, but is not close to it.
+// Returns whether `change` is within the tolerance. An infinite `before` makes the tolerance
+// infinite, so the second test is needed to reject an infinite change.
 template <class V>
 PYSTATE_INLINE auto is_close(V change, V before, const StatsJob& job) {
   return (change <= job.atol + job.rtol * before) & (change < kInfinity);

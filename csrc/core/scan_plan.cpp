@@ -11,7 +11,7 @@ ScanPlan plan_scan(const TensorView& view, DType dtype) {
   plan.itemsize = view.itemsize;
   if (view.numel() == 0) return plan;
 
-  // The number of elements fits 63 bits, so fewer than 64 dimensions are larger than 1.
+  // The element count fits in 63 bits, so fewer than 64 dimensions have a size above 1.
   Dim dims[64];
   int ndim = 0;
   plan.count = 1;

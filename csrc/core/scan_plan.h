@@ -12,16 +12,17 @@ struct Dim {
   int64_t stride;  // in elements
 };
 
-// The cheapest walk over a tensor's elements. A scan ignores their order, so a transposed or
-// channels-last tensor is one contiguous row, and an expanded dimension is read once.
+// A scan plan describes the cheapest way to read all of a tensor's elements, as rows. A scan
+// ignores their order, so a transposed or channels-last tensor becomes one contiguous row, and an
+// expanded (stride 0) dimension is read only once.
 struct ScanPlan {
   const std::byte* data = nullptr;
   DType dtype = DType::Bool;
   int itemsize = 1;
-  int64_t count = 0;   // elements to read
-  int64_t repeat = 1;  // how often each stands in the tensor
+  int64_t count = 0;   // the number of elements to read
+  int64_t repeat = 1;  // how many times each of those elements appears in the tensor
   Dim row{1, 1};
-  std::vector<Dim> outer;  // innermost first
+  std::vector<Dim> outer;  // the dimensions other than `row`, innermost first
 
   bool contiguous() const { return outer.empty() && row.stride == 1; }
   int64_t bytes() const { return count * itemsize; }

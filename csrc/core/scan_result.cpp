@@ -13,7 +13,8 @@ constexpr Magnitude real(double value) { return {false, 0, value}; }
 constexpr Magnitude kInf = real(std::numeric_limits<double>::infinity());
 constexpr Magnitude kNaN = real(std::numeric_limits<double>::quiet_NaN());
 
-// Goes by the bits, so that torch.set_flush_denormal cannot change a result.
+// Converts a key to the magnitude that it represents. It decodes the bits with integer operations,
+// so that torch.set_flush_denormal cannot change the result.
 template <class F>
 Magnitude magnitude_of(uint64_t key) {
   if constexpr (!F::kFloat) {

@@ -5,10 +5,10 @@
 
 namespace pystate {
 
-// What must be remembered of a tensor to make sense of its tally later.
+// The facts about a scanned tensor that are needed to interpret its tally later.
 struct ScanSubject {
   DType dtype = DType::Bool;
-  bool negated = false;  // torch's lazy negation: memory holds the opposite sign
+  bool negated = false;  // torch's lazy negation: the values in memory have the opposite sign.
   int64_t count = 0;
   int64_t repeat = 1;
 
@@ -17,7 +17,7 @@ struct ScanSubject {
       : dtype(plan.dtype), negated(negated), count(plan.count), repeat(plan.repeat) {}
 };
 
-// Integers stay integers, since a double cannot hold every int64.
+// An absolute value. Integers are kept as integers, because a double cannot hold every int64.
 struct Magnitude {
   bool is_integer;
   uint64_t integer;

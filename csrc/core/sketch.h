@@ -6,32 +6,35 @@
 #include "core/checksum.h"
 #include "core/moments.h"
 
-// Dumps store sketches, so the signs and the checksum must never change.
+// Dump files store sketches, so the formulas for the signs and the checksum must never change.
 namespace pystate {
 
 constexpr int kBuckets = 32;
 
-// Element i is added to bucket i % kBuckets with a pseudo-random sign. That is linear, so the
-// distance between two tensors' buckets estimates the distance between the tensors.
+// A sketch is a fixed-size summary of a tensor. Element i is added to bucket i % kBuckets with a
+// pseudo-random sign. This map is linear, so the distance between two tensors' buckets estimates
+// the distance between the tensors.
 struct Sketch {
   double buckets[kBuckets] = {};
-  double squares = 0, largest = 0;     // Like the buckets, these leave out the extreme elements.
-  double extremes = 0, nonfinite = 0;  // The first count includes the second.
+  // The buckets, `squares` and `largest` leave out the extreme elements (see extreme_of).
+  double squares = 0, largest = 0;
+  double extremes = 0, nonfinite = 0;  // `extremes` includes the non-finite elements.
   uint64_t checksum = 0;
 };
 constexpr int kSketchCount = sizeof(Sketch) / sizeof(double);
 
-// Adjacent elements of fp16, bf16, fp32 or fp64.
+// `data` holds `count` contiguous elements of fp16, bf16, fp32 or fp64.
 struct SketchJob {
   const std::byte* data;
   DType dtype;
   int64_t count;
 };
 
-// One bit for each element of a row of kBuckets. A set bit negates it.
+// Returns one sign bit for each element in a row of kBuckets elements. A set bit negates its
+// element.
 PYSTATE_INLINE uint32_t signs_of_row(int64_t row) { return scramble(uint32_t(row) + 1); }
 
-// With the place in it, the checksum also sees elements that have changed places.
+// Hashes an element together with its index, so that the checksum also detects reordered elements.
 template <class Element>
 PYSTATE_INLINE uint64_t hash_at(Element element, uint32_t place) {
   const uint32_t salt = place * 0x9e3779b9u;
@@ -44,7 +47,8 @@ PYSTATE_INLINE uint64_t hash_at(Element element, uint32_t place) {
   }
 }
 
-// Adds all but the bucket and the checksum. Returns what belongs into the bucket, without its sign.
+// Adds `x` to every field except the buckets and the checksum. Returns the value to add to its
+// bucket, before the pseudo-random sign is applied: `x`, or 0 if `x` is extreme.
 template <class Totals>
 PYSTATE_INLINE double add_to_totals(Totals& into, double x, double extreme) {
   if (magnitude(x) < extreme) {

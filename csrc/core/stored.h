@@ -5,7 +5,7 @@
 
 #include "core/tally.h"
 
-// The values of fp16, bf16, fp32 and fp64 elements, for the kernels that do arithmetic on them.
+// Decodes fp16, bf16, fp32 and fp64 elements, for the kernels that do arithmetic on their values.
 namespace pystate {
 
 template <class To, class From>
@@ -15,13 +15,15 @@ PYSTATE_INLINE To reinterpret(From from) {
   return to;
 }
 
-// `Word` holds 16 bits in 32, and `Float` has as many lanes.
+// `Word` is a uint32_t, or a vector of them, with the element in the low 16 bits. `Float` is a
+// float, or a vector with the same number of lanes.
 template <class Float, class Word>
 PYSTATE_INLINE Float from_bfloat16(Word bits) {
   return reinterpret<Float>(Word(bits << 16));
 }
 
-// No step has a subnormal operand, which would be slow, or flushed to zero.
+// Converts fp16 to float without using a subnormal operand, which would be slow or be flushed to
+// zero.
 template <class Float, class Word>
 PYSTATE_INLINE Float from_float16(Word bits) {
   constexpr uint32_t kRebias = (127 - 15) << 23;
@@ -55,10 +57,11 @@ struct Stored<DType::Float32> : StoredAsIs<float> {};
 template <>
 struct Stored<DType::Float64> : StoredAsIs<double> {};
 
-// A magnitude from here on is a mask or an overflow. It would drown all others in a norm.
+// Returns the magnitude at which an element counts as *extreme*. Such an element is taken to be a
+// mask value (like an attention mask's finfo.min) or an overflow, and would dominate a norm.
 PYSTATE_INLINE double extreme_of(DType dtype) {
   if (dtype == DType::Float16) return 0x1p15;
-  return dtype == DType::Float64 ? 0x1p511 : 0x1p127;  // The square of either fits a double.
+  return dtype == DType::Float64 ? 0x1p511 : 0x1p127;  // Both squares fit in a double.
 }
 
 #ifdef __CUDACC__

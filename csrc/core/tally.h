@@ -6,11 +6,12 @@
 
 namespace pystate {
 
-// What a scan has seen so far, in keys (see dtype.h). All zeros is the empty tally and each field
-// merges by max or by sum, so threads and blocks may finish in any order, into zeroed memory.
+// A tally is the running result of a scan: the extreme magnitudes, as keys (see dtype.h), and the
+// counts of non-finite elements. All zeros is the empty tally, and each field merges by max or by
+// sum, so threads and blocks may merge into zeroed memory in any order.
 struct Tally {
   uint64_t max_finite;
-  // Negating keeps 0 for "none yet" and puts the smallest non-zero key on top.
+  // The smallest non-zero key is stored negated, so that it merges by max and 0 means "none yet".
   uint64_t negated_min_nonzero;
   uint64_t has_zero;
   uint64_t nonfinite;
@@ -28,7 +29,7 @@ PYSTATE_INLINE V higher(V a, V b) {
   return a < b ? b : a;
 }
 
-// A key of 0 changes nothing.
+// Records `key` as a candidate for the smallest non-zero key. A key of 0 changes nothing.
 PYSTATE_INLINE void add_nonzero(Tally& tally, uint64_t key) {
   tally.negated_min_nonzero = higher(tally.negated_min_nonzero, uint64_t{0} - key);
 }
@@ -42,7 +43,9 @@ PYSTATE_INLINE void merge(Tally& into, const Tally& from) {
   into.neginf += from.neginf;
 }
 
-// The second look, for data that holds an inf or a NaN. `V` is a scalar or a SIMD vector.
+// A census counts the non-finite elements and finds the largest finite key. The vector loops take
+// one only as a second pass, over data that holds an inf or a NaN. `V` is a scalar or a SIMD
+// vector.
 template <class F, class V, class Count = V>
 struct Census {
   V max_finite{};

@@ -14,7 +14,7 @@ struct Device {
   bool operator==(const Device& other) const { return kind == other.kind && index == other.index; }
 };
 
-// Owns nothing: `shape` and `strides` belong to the tensor.
+// A non-owning view of a tensor. `shape` and `strides` point into the tensor itself.
 struct TensorView {
   std::byte* data = nullptr;
   int itemsize = 0;
@@ -23,7 +23,7 @@ struct TensorView {
   const int64_t* strides = nullptr;  // in elements
 
   int64_t numel() const {
-    // Unsigned, because the sizes beside a 0 may multiply to anything.
+    // The product is unsigned because the other sizes of an empty tensor may overflow it.
     uint64_t product = 1;
     for (int d = 0; d < ndim; ++d) product *= uint64_t(shape[d]);
     return int64_t(product);

@@ -11,7 +11,8 @@ namespace pystate::cpu {
 // Summing in blocks keeps the rounding error from growing with the length.
 constexpr int64_t kBlockElements = 16 * 1024;
 
-// Merges `run(job, begin, end)` of each block in order, so the threads do not change the result.
+// Calls `run(job, begin, end)` on each block, then merges the results in block order, so the total
+// does not depend on the number of threads.
 template <class Result, class Job>
 Result reduce_in_blocks(Result (*run)(const Job&, int64_t, int64_t), const Job& job, int threads) {
   std::vector<Result> blocks((job.count + kBlockElements - 1) / kBlockElements);

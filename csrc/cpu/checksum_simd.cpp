@@ -1,4 +1,4 @@
-// Compiled once per instruction set; see scan_simd.cpp.
+// This file is compiled once for each instruction set; see scan_simd.cpp.
 #include "cpu/checksum.h"
 #include "cpu/lanes.h"
 

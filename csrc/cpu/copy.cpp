@@ -19,7 +19,8 @@ namespace {
 
 template <int Itemsize>
 void fill(std::byte* to, int64_t stride, int64_t count, const std::byte* padding) {
-  std::byte pattern[kWidestItem];  // in a register: `to` could alias the original
+  // A local copy can stay in a register, whereas `to` might alias `padding`.
+  std::byte pattern[kWidestItem];
   std::memcpy(pattern, padding, kWidestItem);
   int64_t i = 0;
   if (stride == Itemsize) {
@@ -41,9 +42,9 @@ void transfer(std::byte* to, const std::byte* from, CopyDim row, int64_t count) 
   }
 }
 
-// An ordinary store first reads its cache line from memory, which a non-temporal one does not.
-// `from_step` is 16 to copy, or 0 to repeat one vector. Returns false, having written nothing, for
-// a short or unaligned run.
+// Writes with non-temporal stores, which unlike ordinary stores do not first read the cache line
+// from memory. `from_step` is 16 to copy, or 0 to repeat one vector. Returns false, and writes
+// nothing, if the destination is short or unaligned.
 #ifdef __SSE2__
 bool stream(std::byte* to, const std::byte* from, int64_t from_step, int64_t bytes) {
   if (bytes < 4096 || bytes % 16 || reinterpret_cast<uintptr_t>(to) % 16) return false;
@@ -59,7 +60,7 @@ bool stream(std::byte* to, const std::byte* from, int64_t from_step, int64_t byt
 bool stream(std::byte*, const std::byte*, int64_t, int64_t) { return false; }
 #endif
 
-// Writes the elements [first, last) of a block.
+// Writes the elements [first, last) of the block that `plan` describes.
 template <int Itemsize>
 void copy_range(const CopyJob& job, const CopyPlan& plan, int64_t first, int64_t last) {
   const CopyDim* dims = job.dims_of(plan);
@@ -103,7 +104,7 @@ auto copy_range_for(int itemsize) {
 
 void copy(const CopyJob& job, int threads) {
   const auto copy_range = copy_range_for(job.itemsize);
-  // The blocks lie end to end, and each thread writes an even share of their elements.
+  // Number the elements of all plans consecutively, and give each thread an equal share.
   parallel_shares(job.elements(), threads, [&](int64_t from, int64_t to) {
     int64_t start = 0;
     for (const CopyPlan& plan : job.plans) {
@@ -117,7 +118,8 @@ void copy(const CopyJob& job, int threads) {
 }
 
 void touch_pages(std::byte* data, int64_t bytes, int threads) {
-  // Two threads that met on one huge page would each clear one, so they share them out whole.
+  // Each huge page goes to a single thread. If two threads faulted on the same huge page, the
+  // system would clear a page for each of them.
   constexpr int64_t kPage = 4 << 10, kHugePage = 2 << 20;
   const int64_t lead = reinterpret_cast<uintptr_t>(data) % kHugePage;
   const int64_t count = (lead + bytes + kHugePage - 1) / kHugePage;
@@ -132,7 +134,7 @@ void prefer_huge_pages([[maybe_unused]] std::byte* data, [[maybe_unused]] int64_
 #ifdef MADV_HUGEPAGE
   if (bytes < 4 << 20) return;
   const int64_t to_page = -reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
-  madvise(data + to_page, bytes - to_page, MADV_HUGEPAGE);  // a refusal costs only time
+  madvise(data + to_page, bytes - to_page, MADV_HUGEPAGE);  // A failure only costs time.
 #endif
 }
 

@@ -7,7 +7,7 @@ namespace pystate::cpu {
 // The result does not depend on the number of threads.
 Difference difference(const DifferenceJob& job, int threads);
 
-// Of the elements [begin, end), with each instruction set.
+// Returns the difference over the elements [begin, end). Each instruction set has its own version.
 using DifferenceRun = Difference(const DifferenceJob& job, int64_t begin, int64_t end);
 namespace baseline {
 DifferenceRun difference_run;

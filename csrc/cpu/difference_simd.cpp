@@ -1,14 +1,15 @@
-// Compiled once per instruction set; see scan_simd.cpp.
+// This file is compiled once for each instruction set; see scan_simd.cpp.
 #include "cpu/difference.h"
 #include "cpu/lanes.h"
 
 namespace pystate::cpu::PYSTATE_ISA {
 namespace {
 
-// Reading several places at once keeps the prefetcher busy, and hides the adder's latency.
+// Reading several streams at once keeps the prefetcher busy and hides the latency of additions.
 constexpr int kStreams = 2;
 
-// The range is a whole number of vectors for each stream. Masks and NaNs get no care here.
+// Returns the difference over [begin, end), which must hold a whole number of vectors for each
+// stream. It treats mask values, infs and NaNs as ordinary numbers, so the caller checks for them.
 template <class Real, class R, class C>
 Difference in_vectors(const DifferenceJob job, int64_t begin, int64_t end) {
   constexpr int kCount = PYSTATE_VECTOR_BYTES / sizeof(Real);
@@ -30,7 +31,8 @@ Difference in_vectors(const DifferenceJob job, int64_t begin, int64_t end) {
   return total;
 }
 
-// Whether float32 holds a block's sum of squares, if this is its largest magnitude.
+// Returns whether float32 can sum a block's squares without overflow or underflow, given the
+// block's largest magnitude.
 bool fits_float32(double largest) { return largest == 0 || (largest > 1e-12 && largest < 1e12); }
 
 template <class R, class C>
@@ -44,7 +46,7 @@ Difference run(const DifferenceJob job, int64_t begin, int64_t end) {
     is_summed = fits_float32(total.largest) && fits_float32(total.reference_largest);
   }
   if (!is_summed) total = in_vectors<double, R, C>(job, begin, whole);
-  // A block with a mask, an inf or a NaN is done again, while it is in cache.
+  // A block with a mask value, an inf or a NaN is redone element by element, while it is in cache.
   const bool is_ordinary =
       total.squares < kInfinity && total.reference_largest < extreme_of(job.reference_dtype);
   if (!is_ordinary) total = none;

@@ -5,7 +5,7 @@
 
 #include "core/stored.h"
 
-// Loads floats of any width as a whole vector. Only for the `*_simd.cpp` files.
+// Loads floats of any width into SIMD vectors. Only `*_simd.cpp` files may include this header.
 namespace pystate::cpu::PYSTATE_ISA {
 
 constexpr int kLanes = PYSTATE_VECTOR_BYTES / sizeof(double);
@@ -28,7 +28,8 @@ PYSTATE_INLINE double value_at(const std::byte* data, int64_t index) {
   return S::value(load<typename S::Element>(data + index * sizeof(typename S::Element)));
 }
 
-// Lane by lane, as GCC makes one instruction of this but several of __builtin_convertvector.
+// Converts lane by lane, because GCC compiles this loop to one instruction but
+// __builtin_convertvector to several.
 template <class To, class From>
 PYSTATE_INLINE To widen(From narrow) {
   To wide;

@@ -8,7 +8,7 @@ namespace pystate::cpu {
 // Merges the elements of plans[i], which are floats of 16 to 64 bits, into records[i].
 void norms(const ScanPlan* plans, Norm* records, size_t count, int threads);
 
-// Adds `count` adjacent elements, with each instruction set.
+// Adds `count` contiguous elements to `norm`. Each instruction set has its own version.
 using NormRun = void(DType dtype, const std::byte* data, int64_t count, Norm& norm);
 namespace baseline {
 NormRun norm_run;

@@ -1,11 +1,12 @@
-// Compiled once per instruction set; see scan_simd.cpp.
+// This file is compiled once for each instruction set; see scan_simd.cpp.
 #include "cpu/lanes.h"
 #include "cpu/norms.h"
 
 namespace pystate::cpu::PYSTATE_ISA {
 namespace {
 
-// Reading four places at once keeps the prefetcher busy, and four sums hide the adder's latency.
+// Reading four streams at once keeps the prefetcher busy, and four separate sums hide the latency
+// of additions.
 constexpr int kStreams = 4;
 
 template <class S>
@@ -24,7 +25,8 @@ void run(const std::byte* data, int64_t count, Norm& norm) {
   const Doubles all_largest =
       higher(higher(largest[0], largest[1]), higher(largest[2], largest[3]));
   const Doubles all_sum = (sum[0] + sum[1]) + (sum[2] + sum[3]);
-  Norm total = norm;  // in registers: a byte pointer could alias the original
+  // A local copy can stay in registers, whereas a byte pointer might alias `norm`.
+  Norm total = norm;
   for (int lane = 0; lane < kLanes; ++lane) merge(total, {all_largest[lane], all_sum[lane]});
   for (int64_t i = kStreams * gap; i < count; ++i) {
     const double x = S::value(load<Element>(data + i * sizeof(Element)));

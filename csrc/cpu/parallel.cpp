@@ -13,7 +13,8 @@ namespace pystate::cpu {
 
 namespace {
 
-// A forked child inherits libgomp's pool without its threads, and would wait for them forever.
+// A forked child inherits libgomp's pool but not its threads, and would wait for them forever. So
+// the child runs all work on the calling thread.
 bool forked = false;
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 

@@ -5,7 +5,7 @@
 
 namespace pystate::cpu {
 
-// Whether these scans are long enough to repay waking other threads.
+// Returns whether these scans are long enough to justify waking other threads.
 bool worth_threads(const ScanPlan* plans, size_t count);
 
 // Merges the elements of plans[i] into tallies[i].

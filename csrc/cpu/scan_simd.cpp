@@ -1,5 +1,6 @@
-// Compiled once per instruction set, with PYSTATE_ISA and PYSTATE_VECTOR_BYTES set. It uses no
-// template of the standard library: the linker could pick this file's copy for every caller.
+// This file is compiled once for each instruction set, with PYSTATE_ISA and PYSTATE_VECTOR_BYTES
+// set. It must not use standard library templates: the linker could pick this file's instantiation
+// for every caller, even on a CPU that lacks the instruction set.
 #include "cpu/scan_simd.h"
 
 #include <cstring>
@@ -9,13 +10,15 @@ namespace {
 
 constexpr int64_t kVectorBytes = PYSTATE_VECTOR_BYTES;
 constexpr int64_t kCacheLine = 64;
-// A block stays in L1 for its second look.
+// A block is small enough to stay in the L1 cache, in case it needs a second pass.
 constexpr int64_t kBlockBytes = 16 * 1024;
-// The hardware prefetches only so far ahead of each stream of reads, and stops at each page. So a
-// long run is read in four places at once, which beats any software prefetch of one.
+// The hardware prefetches only a limited distance ahead of each stream of reads, and stops at page
+// boundaries. So a long array is read as four streams at once, which is faster than one stream with
+// software prefetching.
 constexpr int kStreams = 4;
 
-// One stretch of bytes, or kStreams of equal length that lie `gap` apart.
+// A block is `count` byte ranges of equal length, which start `gap` bytes apart. The first range is
+// [at, end), and `count` is 1 or kStreams.
 struct Block {
   const std::byte *at, *end;
   int count;
@@ -34,13 +37,14 @@ PYSTATE_INLINE V load(const std::byte* at) {
   return value;
 }
 
-// The bytes of the whole elements before the next multiple of `alignment`.
+// Returns the distance in bytes to the next multiple of `alignment`, rounded down to whole
+// elements.
 template <class Bits>
 PYSTATE_INLINE int64_t to_boundary(const std::byte* at, uint64_t alignment) {
   return -reinterpret_cast<uintptr_t>(at) % alignment / sizeof(Bits) * sizeof(Bits);
 }
 
-// Folds the lanes of a vector in halves.
+// Reduces a vector to one value by repeatedly combining its two halves.
 template <class T, int Bytes = kVectorBytes, class Combine>
 PYSTATE_INLINE T fold(typename Simd<T, Bytes>::Vector lanes, Combine combine) {
   if constexpr (Bytes == 2 * sizeof(T)) {
@@ -60,19 +64,20 @@ struct Extremes {
   Bits low, high;
 };
 
-// The smallest and largest key of at least one vector's worth of bytes. With SkipZeros, `low` is
-// the smallest non-zero key, or 0 if there is none.
+// Returns the smallest and largest key in a block, which must be at least one vector long. With
+// SkipZeros, `low` is the smallest non-zero key, or 0 if there is none.
 template <class F, bool SkipZeros>
 Extremes<typename F::Bits> extremes(const Block& block) {
   using Bits = typename F::Bits;
   using V = typename Simd<Bits>::Vector;
-  // One less than zero wraps to the top, where no minimum finds it.
+  // Subtracting 1 wraps zero to the top, so the same min finds the smallest non-zero key.
   constexpr Bits kShift = SkipZeros;
   const auto key_at = [](const std::byte* p) { return F::key(load<V>(p)); };
   const std::byte *at = block.at, *const end = block.end;
 
-  // Reading an element twice changes no extreme, so two overlapping loads cover the ragged ends
-  // of a single stretch and the loop gets aligned addresses. Several are whole vectors long.
+  // Reading an element twice does not change the extremes. So two overlapping loads cover the
+  // unaligned ends of a single range, and the loop gets aligned addresses. In a block of several
+  // ranges, each range is a whole number of vectors.
   const V first = key_at(at), last = key_at(end - kVectorBytes);
   V low = lower(first - kShift, last - kShift), high = higher(first, last);
   const bool single = block.count == 1;
@@ -97,7 +102,8 @@ Extremes<typename F::Bits> extremes(const Block& block) {
 template <class F>
 void add_elements(const std::byte* at, const std::byte* end, Tally& tally) {
   using Bits = typename F::Bits;
-  Tally local = tally;  // in registers: a byte pointer could alias the original
+  // A local copy can stay in registers, whereas a byte pointer might alias `tally`.
+  Tally local = tally;
   for (; at < end; at += sizeof(Bits)) add_element<F>(local, load<Bits>(at));
   tally = local;
 }
@@ -113,7 +119,8 @@ template <class F>
 void take_census(const std::byte* at, const std::byte* end, Tally& tally) {
   using Bits = typename F::Bits;
   using V = typename Simd<Bits>::Vector;
-  constexpr int64_t kMostVectors = sizeof(Bits) == 1 ? 255 : kBlockBytes;  // that a lane can count
+  // A census takes at most this many vectors, so that the counter in each lane cannot overflow.
+  constexpr int64_t kMostVectors = sizeof(Bits) == 1 ? 255 : kBlockBytes;
   while (end - at >= kVectorBytes) {
     Census<F, V> census;
     for (int64_t n = lower(kMostVectors, (end - at) / kVectorBytes); n > 0; --n) {
@@ -126,12 +133,14 @@ void take_census(const std::byte* at, const std::byte* end, Tally& tally) {
   add_elements<F>(at, end, tally);
 }
 
-// The census of a block that holds no inf, in half the operations. False if it does hold one.
+// Takes the census of a block that holds no inf, with half the operations of take_census. Returns
+// false, and leaves `tally` unchanged, if the block does hold an inf.
 template <class F>
 bool count_nans(const Block& block, Tally& tally) {
   using Bits = typename F::Bits;
   using V = typename Simd<Bits>::Vector;
-  // Less the key of inf, inf is 0, and the finite keys wrap to the top half in their own order.
+  // Subtracting the key of inf maps inf to 0, and wraps the finite keys into the top half of the
+  // range, in their original order.
   V low = ~V{}, high{}, finite{};
   for (int i = 0; i < block.count; ++i) {
 #pragma GCC unroll 2
@@ -164,8 +173,9 @@ void look_again(const Block& block, Tally& tally) {
 template <class F>
 void scan_block(const Block& block, Tally& tally) {
   if (block.end - block.at < kVectorBytes) return add_elements<F>(block.at, block.end, tally);
-  // Until the first zero, the minimum is the smallest non-zero key too; from then on only the
-  // latter is open. So one minimum is enough, at the price of reading one block twice.
+  // Until a zero is seen, the minimum is also the smallest non-zero key. After that, only the
+  // smallest non-zero key is still unknown. So each pass needs only one minimum, at the price of
+  // reading the block with the first zero twice.
   Extremes<typename F::Bits> found{};
   if (!tally.has_zero) {
     found = extremes<F, false>(block);
@@ -182,7 +192,7 @@ void scan_block(const Block& block, Tally& tally) {
 template <class F>
 void scan_bytes(const std::byte* at, const std::byte* end, Tally& tally) {
   if (end - at > kBlockBytes) {
-    // The first whole line goes with the head, which is then long enough for vectors.
+    // The head includes the first whole cache line, so that it is long enough for vector loads.
     const std::byte* body = at + to_boundary<typename F::Bits>(at, kCacheLine) + kCacheLine;
     scan_block<F>({at, body, 1, 0}, tally);
     const int64_t gap = (end - body - kCacheLine) / kStreams / kCacheLine * kCacheLine;

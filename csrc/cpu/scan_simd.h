@@ -6,7 +6,8 @@
 
 namespace pystate::cpu {
 
-// Adds `count` adjacent elements to `tally`. `data` may have any alignment.
+// Adds `count` contiguous elements to `tally`. `data` may have any alignment. Each instruction set
+// has its own version.
 using ScanRun = void(DType dtype, const std::byte* data, int64_t count, Tally& tally);
 
 namespace baseline {

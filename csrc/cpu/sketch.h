@@ -7,7 +7,7 @@ namespace pystate::cpu {
 // The result does not depend on the number of threads.
 Sketch sketch(const SketchJob& job, int threads);
 
-// Of the elements [begin, end), with each instruction set.
+// Returns the sketch of the elements [begin, end). Each instruction set has its own version.
 using SketchRun = Sketch(const SketchJob& job, int64_t begin, int64_t end);
 namespace baseline {
 SketchRun sketch_run;

@@ -1,4 +1,4 @@
-// Compiled once per instruction set; see scan_simd.cpp.
+// This file is compiled once for each instruction set; see scan_simd.cpp.
 #include "cpu/lanes.h"
 #include "cpu/sketch.h"
 
@@ -8,12 +8,12 @@ namespace {
 constexpr int kVectors = kBuckets / kLanes;
 using Words = Lanes<uint64_t>::Vector;
 
-// `begin` is a multiple of kBuckets.
+// Returns the sketch of the elements [begin, end). `begin` must be a multiple of kBuckets.
 template <class S>
 Sketch run(const SketchJob job, int64_t begin, int64_t end) {
   using Element = typename S::Element;
   const int64_t whole = end - (end - begin) % kBuckets;
-  Words to_the_sign;  // A shift by this much brings each lane's bit to the top.
+  Words to_the_sign;  // Shifting left by these amounts moves bit i of lane i into the sign bit.
   for (int lane = 0; lane < kLanes; ++lane) to_the_sign[lane] = 63 - lane;
   Doubles buckets[kVectors] = {}, squares[2] = {}, largest[2] = {};
   for (int64_t i = begin; i < whole; i += kBuckets) {
@@ -34,7 +34,7 @@ Sketch run(const SketchJob job, int64_t begin, int64_t end) {
     total.squares += squares[0][lane] + squares[1][lane];
     total.largest = higher(total.largest, higher(largest[0][lane], largest[1][lane]));
   }
-  // A block with a mask, an inf or a NaN is done again, while it is in cache.
+  // A block with a mask value, an inf or a NaN is redone element by element, while it is in cache.
   const double extreme = extreme_of(job.dtype);
   const bool is_ordinary = total.squares < kInfinity && total.largest < extreme;
   if (!is_ordinary) total = none;

@@ -7,7 +7,7 @@ namespace pystate::cpu {
 // The result does not depend on the number of threads.
 Moments stats(const StatsJob& job, int threads);
 
-// Of the elements [begin, end), with each instruction set.
+// Returns the moments of the elements [begin, end). Each instruction set has its own version.
 using StatsRun = Moments(const StatsJob& job, int64_t begin, int64_t end);
 namespace baseline {
 StatsRun stats_run;

@@ -1,4 +1,4 @@
-// Compiled once per instruction set; see scan_simd.cpp.
+// This file is compiled once for each instruction set; see scan_simd.cpp.
 #include "cpu/blocks.h"
 #include "cpu/lanes.h"
 #include "cpu/stats.h"
@@ -19,8 +19,8 @@ void add_one_by_one(Moments& into, const StatsJob& job, int64_t begin, int64_t e
 
 constexpr Moments kNone{kInfinity, -kInfinity, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
 
-// While one block is added up, the next is fetched. Memory is fastest when it is read in several
-// places at once, so the lines are taken from the block's quarters in turn.
+// Prefetches one cache line of the next block while the current block is summed. Memory is fastest
+// when read as several streams, so successive lines come from the block's four quarters in turn.
 template <class S>
 PYSTATE_INLINE void prefetch_next_block(const std::byte* data, int64_t begin, uint64_t done) {
   constexpr uint64_t kSize = sizeof(typename S::Element), kLine = 64, kStreams = 4;
@@ -35,8 +35,9 @@ PYSTATE_INLINE Doubles without_sign(Doubles x) {
   return reinterpret<Doubles>(Bits(reinterpret<Bits>(x) & INT64_MAX));
 }
 
-// AMD's cores convert, compare and add in the same two units, which would limit the speed. A
-// multiply-add by 1 gives the same sum in two others, if the compiler cannot see the 1.
+// Returns a 1 that the compiler cannot optimise away. AMD cores convert, compare and add in the
+// same two execution units, which would be the bottleneck. A multiply-add by 1 gives the same sum
+// but runs in two other units.
 PYSTATE_INLINE double hidden_one() {
   double one = 1;
 #if defined(__FMA__) || defined(__AVX512F__)
@@ -45,7 +46,8 @@ PYSTATE_INLINE double hidden_one() {
   return one;
 }
 
-// Of whole pairs of vectors. If an element is not finite, neither is abs_sum.
+// Returns the moments of [begin, end), which must be a whole number of vector pairs. The result is
+// valid only if every element is finite. Otherwise abs_sum is not finite, which tells the caller.
 template <class S, bool kHasRange>
 Moments of_finite(const StatsJob& job, int64_t begin, int64_t end) {
   using Real = decltype(S::value({}));
@@ -53,7 +55,7 @@ Moments of_finite(const StatsJob& job, int64_t begin, int64_t end) {
   using Reals = typename Lanes<Real, kCount>::Vector;
   const Real low = at_least<Real>(job.low), high = at_most<Real>(job.high);
   Reals min = Reals{} + Real(kInfinity), max = -min;
-  decltype(min == max) zeros{}, in_range{};  // A comparison that holds gives -1.
+  decltype(min == max) zeros{}, in_range{};  // A true vector comparison gives -1.
   const double one = hidden_one();
   Doubles sums[2 * kParts] = {}, abs_sums[2 * kParts] = {};
   for (int64_t i = begin; i < end; i += 2 * kCount) {
@@ -94,7 +96,8 @@ Moments of_finite(const StatsJob& job, int64_t begin, int64_t end) {
   return total;
 }
 
-// It is a second loop over a block that stays in cache. One for both would run out of registers.
+// Adds the changes from `job.previous` in a second pass, while the block is still in cache. One
+// loop for both the moments and the changes would run out of registers.
 template <class S>
 void add_changes(Moments& into, const StatsJob& job, int64_t begin, int64_t end) {
   MomentsOf<Doubles> lanes;

@@ -7,19 +7,21 @@
 #include "core/scan_plan.h"
 #include "cpu/parallel.h"
 
-// Walks tensors of any layout, on several threads, for a reduction that ignores their order.
+// Walks tensors of any layout on several threads, for reductions that ignore the order of the
+// elements. A record is one tensor's running result: a Tally, a Norm or a Checksum.
 namespace pystate::cpu::walk {
 
-// Adds `count` adjacent elements to a record. `data` may have any alignment.
+// Adds `count` contiguous elements to a record. `data` may have any alignment.
 template <class Record>
 using Run = void(DType dtype, const std::byte* data, int64_t count, Record& record);
 
-// Costs are in bytes of contiguous reading.
+// A cost is the number of contiguous bytes that could be read in the same time.
 constexpr int64_t kCostPerTensor = 2048;
 constexpr int64_t kCostPerPickedElement = 32;
 constexpr int64_t kCostOfWakingThreads = 96 * 1024;
 
-// Shorter rows are collected in a buffer, to share the fixed cost of a vector scan.
+// Strided rows, and rows shorter than kLongRowBytes, are gathered in a buffer so that they share
+// the fixed cost of one vectorised run.
 constexpr int64_t kLongRowBytes = 1024;
 constexpr int64_t kBufferBytes = 8192;
 
@@ -37,7 +39,7 @@ inline int64_t cost_of(const ScanPlan* plans, size_t count) {
   return total;
 }
 
-// Calls `visit(start, length)` for each row, or part of one, among the elements [begin, end).
+// Calls `visit(start, length)` for each whole or partial row among the elements [begin, end).
 template <class Visit>
 void for_each_row(const ScanPlan& plan, int64_t begin, int64_t end, Visit visit) {
   int64_t position[64];
@@ -113,8 +115,8 @@ void reduce(Run<Record>* run, const ScanPlan* plans, Record* records, size_t cou
     for (size_t i = 0; i < count; ++i) reduce_range(run, plans[i], 0, plans[i].count, records[i]);
     return;
   }
-  // The tensors lie end to end on an axis of cost, of which each thread takes an even share: many
-  // small tensors go to one thread whole, and a large one is cut.
+  // Lay the tensors' costs end to end, and give each thread an equal share of the total. One thread
+  // then handles many small tensors whole, while a large tensor is split among threads.
   std::mutex merging;
   parallel_shares(cost_of(plans, count), threads, [&](int64_t from, int64_t to) {
     int64_t start = 0;

@@ -6,8 +6,8 @@
 
 namespace pystate::cuda {
 
-// Queues work that adds the elements of plans[i] to records[i], which is device memory. It neither
-// waits nor allocates.
+// Queues kernels that add the elements of plans[i] to records[i], which is in device memory. The
+// call neither synchronises nor allocates.
 void checksums(const ScanPlan* plans, Checksum* records, size_t count, Stream stream);
 
 }  // namespace pystate::cuda

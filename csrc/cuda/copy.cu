@@ -15,18 +15,22 @@ constexpr int kLoadsInFlight = 4;
 constexpr int kUnitsPerThread = 4 * kLoadsInFlight;
 constexpr int64_t kMostBlocksPerMultiprocessor = 32;
 constexpr int kVectorBytes = sizeof(uint4);
-// Rows that are not aligned move as vectors too, if their ends are a small part of them.
+// A *shifted* row is not 16-byte aligned, but is still copied in vectors (see copy_shifted). It
+// must be at least this many bytes long, so that its bytewise ends are a small part of the work.
 constexpr int64_t kShortestShiftedRow = 16 * kVectorBytes;
-constexpr uint8_t kShifted = 0;  // as a task's unit_bytes; its row is then measured in bytes
+// This value of Task::unit_bytes marks shifted rows, whose CopyDim is measured in bytes.
+constexpr uint8_t kShifted = 0;
 
-// Rows are cut into segments, and a team of neighbouring threads takes one segment at a time. Short
-// rows get small teams, so that few threads idle.
+// A task is one copy plan, packed for the kernel. Each row is split into *segments*. A *team* is
+// 2^team_bits consecutive threads, which copy one segment at a time together. Short rows get small
+// teams, so that few threads are idle.
 struct Task {
   const std::byte* from;
   std::byte* to;
   int64_t segments;
   uint32_t first_block;
-  uint8_t unit_bytes;  // what a thread moves at once; the row is measured in these
+  // A *unit* is what a thread moves in one load and store. The row's CopyDim is measured in units.
+  uint8_t unit_bytes;
   uint8_t team_bits;
   uint8_t first_dim;
   uint8_t ndim;
@@ -34,7 +38,7 @@ struct Task {
 
 struct Batch {
   static constexpr int kMostTasks = 46;
-  static constexpr int kMostDims = 64;  // any one plan fits
+  static constexpr int kMostDims = 64;  // enough for any single plan
 
   uint4 padding;
   int task_count;
@@ -42,7 +46,8 @@ struct Batch {
   CopyDim dims[kMostDims];
 };
 
-// A shifted row may begin and end inside a vector of the destination.
+// Returns the number of units in a row. For a shifted row it returns the most destination vectors
+// that the row can touch, since the row may begin and end inside a vector.
 PYSTATE_INLINE int64_t units_in_row(const CopyDim& row, int unit_bytes) {
   return unit_bytes == kShifted ? (row.size + 2 * (kVectorBytes - 1)) / kVectorBytes : row.size;
 }
@@ -51,7 +56,8 @@ PYSTATE_INLINE int64_t segments_per_row(int64_t units, int team_bits) {
   return ((units - 1) >> team_bits) / kUnitsPerThread + 1;
 }
 
-// Calls `copy(place, start)` for this thread's segments. `start` counts units from the row's start.
+// Calls `copy(place, start)` for each segment of this thread's team. `place` locates the row, and
+// `start` is the segment's offset in that row, in units.
 template <class Copy>
 __device__ __forceinline__ void for_each_segment(const Task& task, const CopyDim* dims,
                                                  uint32_t blocks, Copy copy) {
@@ -72,7 +78,7 @@ __device__ __forceinline__ void copy_segments(const Task& task, const CopyDim* d
   const CopyDim& row = dims[0];
   const int team = 1 << task.team_bits;
   for_each_segment(task, dims, blocks, [&](const RowPlace& place, int64_t start) {
-    // From here on, columns count from the segment's start and fit 32 bits.
+    // Below, columns are relative to the start of the segment, so they fit in 32 bits.
     const auto within = [&](int64_t column) {
       const int64_t most = team * kUnitsPerThread;
       return int(column < start ? 0 : column - start < most ? column - start : most);
@@ -104,10 +110,10 @@ __device__ __forceinline__ void copy_segments(const Task& task, const CopyDim* d
   });
 }
 
-// The 16 bytes that begin `shift` bytes into two neighbouring vectors.
+// Returns the 16 bytes that start `shift` bytes into two consecutive vectors.
 __device__ __forceinline__ uint4 straddling(uint4 first, uint4 second, int shift) {
   uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-  // An index that is known only at run time would move the array out of the registers.
+  // Only constant indices are used, because a run-time index would force `words` out of registers.
 #pragma unroll
   for (int k = 0; k < 6; ++k) words[k] = shift & 8 ? words[k + 2] : words[k];
 #pragma unroll
@@ -118,15 +124,16 @@ __device__ __forceinline__ uint4 straddling(uint4 first, uint4 second, int shift
   return {word(0), word(1), word(2), word(3)};
 }
 
-// For rows whose source and destination are aligned differently, as with an odd width. Each aligned
-// vector of the destination is cut from two of the source. Only those at the ends of the row, or
-// of its data, go byte by byte, so nothing outside the source is read.
+// Copies rows whose source and destination are aligned differently, as happens with an odd width.
+// Each aligned destination vector is assembled from two aligned source vectors. Vectors at the ends
+// of the row, or of its source data, are copied byte by byte, so nothing outside the source is
+// read.
 __device__ __forceinline__ void copy_shifted(const Task& task, const CopyDim* dims, uint32_t blocks,
                                              const uint4& padding) {
   const CopyDim& row = dims[0];
   const int team = 1 << task.team_bits, most = team * kUnitsPerThread * kVectorBytes;
   for_each_segment(task, dims, blocks, [&](const RowPlace& place, int64_t start) {
-    // From here on, bytes count from the segment's first vector and fit 32 bits.
+    // Below, byte offsets are relative to the segment's first vector, so they fit in 32 bits.
     const int64_t origin =
         start * kVectorBytes - int64_t((uintptr_t(task.to) + place.to) % kVectorBytes);
     const auto within = [&](int64_t byte) {
@@ -174,7 +181,8 @@ __device__ __forceinline__ void copy_shifted(const Task& task, const CopyDim* di
   });
 }
 
-// Three blocks of these loads fill the memory pipeline. Aiming for four, the compiler would spill.
+// Three blocks on each multiprocessor issue enough loads to fill the memory pipeline. Asking for
+// four would make the compiler spill registers.
 __global__ void __launch_bounds__(kThreads, 3) copy_kernel(const __grid_constant__ Batch batch) {
   const int index = task_of_this_block(batch.tasks, batch.task_count);
   const Task& task = batch.tasks[index];
@@ -197,7 +205,8 @@ __global__ void __launch_bounds__(kThreads, 3) copy_kernel(const __grid_constant
   }
 }
 
-// The most bytes at which every row's source, destination and padding are aligned.
+// Returns the largest unit, up to 16 bytes, to which every row's source, destination and padding
+// are all aligned.
 int widest_unit(const CopyPlan& plan, const CopyDim* dims, int itemsize) {
   const CopyDim& row = dims[0];
   if (row.from_stride != itemsize || row.to_stride != itemsize) return itemsize;

@@ -5,7 +5,8 @@
 
 namespace pystate::cuda {
 
-// Queues the job, whose arrays are device memory. It neither waits nor allocates.
+// Queues the copy. The arrays must be in device memory. The call neither synchronises nor
+// allocates.
 void copy(const CopyJob& job, Stream stream);
 
 }  // namespace pystate::cuda

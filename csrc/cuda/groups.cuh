@@ -3,7 +3,8 @@
 #include "core/stored.h"
 #include "cuda/launch.cuh"
 
-// For kernels that care where an element stands: a thread takes eight neighbours at a time.
+// Loads for the kernels that need each element's index. A thread reads one *group* of eight
+// consecutive elements at a time.
 namespace pystate::cuda {
 
 constexpr int kGroupSize = 8;
@@ -17,7 +18,7 @@ __device__ __forceinline__ bool is_aligned(const std::byte* data) {
   return uintptr_t(data) % sizeof(uint4) == 0;
 }
 
-// The group must be whole, and `data` aligned.
+// Loads one group with vector loads. All eight elements must exist, and `data` must be aligned.
 template <class S>
 __device__ __forceinline__ Group<S> load_group(const std::byte* data, int64_t group) {
   constexpr int kLoads = sizeof(Group<S>) / sizeof(uint4);

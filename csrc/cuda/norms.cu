@@ -6,8 +6,8 @@ namespace {
 
 using namespace reduction;
 
-// What one thread has seen. Most GPUs are slow at float64, so a vector's squares are summed in
-// float32 wherever they can neither overflow nor underflow there.
+// Accumulates one thread's share of a norm. Most GPUs are slow at float64, so the squares of one
+// vector are summed in float32 whenever that sum can neither overflow nor underflow.
 template <class S>
 struct Accumulator {
   using Element = typename S::Element;
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads, reduction::kBlocksInFlight)
   });
   const Norm norm = merge_block(merge_warp(own));
   if (threadIdx.x == 0) {
-    // As unsigned integers, magnitudes keep their order, and any NaN lies above inf.
+    // An integer max works here: read as unsigned integers, magnitudes keep their order, and any
+    // NaN is above inf.
     Norm& record = batch.records[index];
     atomicMax(reinterpret_cast<Word*>(&record.largest), reinterpret<Word>(norm.largest));
     atomicAdd(&record.sum_squares, norm.sum_squares);

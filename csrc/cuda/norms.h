@@ -6,8 +6,8 @@
 
 namespace pystate::cuda {
 
-// Queues work that merges the elements of plans[i], which are floats of 16 to 64 bits, into
-// records[i], which is device memory. It neither waits nor allocates.
+// Queues kernels that merge the elements of plans[i] into records[i], which is in device memory.
+// The elements must be floats of 16 to 64 bits. The call neither synchronises nor allocates.
 void norms(const ScanPlan* plans, Norm* records, size_t count, Stream stream);
 
 }  // namespace pystate::cuda

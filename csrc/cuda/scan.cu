@@ -8,7 +8,7 @@ namespace {
 
 using namespace reduction;
 
-// What one thread has seen, in 32-bit registers where the keys fit.
+// Accumulates one thread's share of a scan. Keys use 32-bit registers unless the dtype has 64 bits.
 template <class F>
 struct Accumulator {
   using Bits = typename F::Bits;
@@ -16,7 +16,9 @@ struct Accumulator {
   static constexpr int kLanes = kVectorBytes / sizeof(Bits);
 
   Key min_key = ~Key{0};
-  Key min_below = ~Key{0};  // of key - 1, which takes zero out of the race
+  // The minimum of key - 1. Subtracting 1 wraps zero to the top, so this finds the smallest
+  // non-zero key.
+  Key min_below = ~Key{0};
   Census<F, Key, uint64_t> census;
 
   static __device__ __forceinline__ Key lane(const uint4& vector, int i) {
@@ -53,7 +55,8 @@ struct Accumulator {
     census.max_finite = higher(census.max_finite, high);
   }
 
-  // Rare, so it is a real loop: unrolled, it would hold every lane in a register, and spill.
+  // This path is rare, so its outer loop is not unrolled. Unrolling would keep every lane in a
+  // register, and cause spills.
   __device__ __forceinline__ void take_census(uint4 vector) {
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {

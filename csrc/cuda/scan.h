@@ -6,8 +6,8 @@
 
 namespace pystate::cuda {
 
-// Queues work that merges the elements of plans[i] into tallies[i], which is device memory.
-// It neither waits nor allocates.
+// Queues kernels that merge the elements of plans[i] into tallies[i], which is in device memory.
+// The call neither synchronises nor allocates.
 void scan(const ScanPlan* plans, Tally* tallies, size_t count, Stream stream);
 
 }  // namespace pystate::cuda

@@ -4,7 +4,8 @@
 namespace pystate::cuda {
 namespace {
 
-// A thread's groups lie a multiple of kBuckets apart, so they all go into the same eight buckets.
+// A thread's groups start a multiple of kBuckets elements apart, so they all go into the same eight
+// buckets.
 constexpr int kThreads = 128, kGroupsInARow = kBuckets / kGroupSize;
 
 struct Work {
@@ -68,7 +69,8 @@ __global__ void __launch_bounds__(kThreads, 2) sketch_kernel(const __grid_consta
   __shared__ double rows[kThreads * kGroupSize];
 #pragma unroll
   for (int k = 0; k < kGroupSize; ++k) rows[threadIdx.x * kGroupSize + k] = own.buckets[k];
-  const Totals totals = merge_in_block<kThreads>(own.totals);  // Its barriers cover `rows` too.
+  // The barriers in merge_in_block also make the writes to `rows` visible to the whole block.
+  const Totals totals = merge_in_block<kThreads>(own.totals);
   Sketch& result = work.partials[blockIdx.x];
   if (threadIdx.x < kBuckets) {
     double sum = 0;

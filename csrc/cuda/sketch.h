@@ -5,7 +5,7 @@
 
 namespace pystate::cuda {
 
-// Queues work that fills `count` partial results, in device memory, for the caller to merge.
+// Queues a kernel that writes `count` partial results to device memory. The caller merges them.
 void sketch(const SketchJob& job, Sketch* partials, unsigned count, Stream stream);
 
 }  // namespace pystate::cuda

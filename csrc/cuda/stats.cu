@@ -11,8 +11,9 @@ struct Work {
   Moments* partials;
 };
 
-// Most cards are slow in float64, so only the sums use it. Comparisons are made in the elements'
-// own precision, and counts are integers.
+// Accumulates one thread's share of the moments. Most GPUs are slow at float64, so only the sums
+// and the changes use it. The extremes and the range are compared as `Real`, and the counts are
+// integers.
 template <class Real>
 struct Seen {
   Real low, high;

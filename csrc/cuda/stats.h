@@ -5,8 +5,8 @@
 
 namespace pystate::cuda {
 
-// Queues work that fills `count` partial results, in device memory, for the caller to merge. Adding
-// them on the device would take atomics, whose order changes the sums from run to run.
+// Queues a kernel that writes `count` partial results to device memory. The caller merges them,
+// because merging in the kernel would need atomics, whose order changes the sums from run to run.
 void stats(const StatsJob& job, Moments* partials, unsigned count, Stream stream);
 
 }  // namespace pystate::cuda

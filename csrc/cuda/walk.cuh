@@ -6,33 +6,38 @@
 #include "core/tally.h"
 #include "cuda/launch.cuh"
 
-// Walks many tensors of any layout in one launch, for a reduction that ignores their order.
+// Walks many tensors of any layout in one launch, for reductions that ignore the order of the
+// elements. A record is one tensor's running result: a Tally, a Norm or a Checksum.
 namespace pystate::cuda::reduction {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kLoadsInFlight = 4;
-// Three blocks of these loads fill the memory pipeline. Aiming for four, the compiler would spill.
+// Three blocks on each multiprocessor issue enough loads to fill the memory pipeline. Asking for
+// four would make the compiler spill registers.
 constexpr int kBlocksInFlight = 3;
-// Enough loads a thread to dwarf the block's reduction.
+// Each thread gets enough loads to make the cost of the block's final reduction negligible.
 constexpr int64_t kLoadsPerBlock = 16 * kThreads;
-// Several waves of blocks, so that a partly filled last wave costs little.
+// This allows several waves of blocks, so that a partly filled last wave costs little.
 constexpr int64_t kMostBlocksPerMultiprocessor = 32;
 
-// A tensor that is not contiguous is walked row by row. Rows are cut into segments, and a team of
-// neighbouring threads takes one segment at a time. Short rows get small teams, so that few idle.
+// A non-contiguous tensor is walked row by row. Each row is split into *segments*. A *team* is
+// 2^team_bits consecutive threads, which read one segment at a time together. Short rows get small
+// teams, so that few threads are idle.
 constexpr int kLoadsPerSegment = 4 * kLoadsInFlight;  // for each thread of the team
 constexpr int kMostTeamBits = 8;
 
+// A task is one tensor's scan plan, packed for the kernel. Consecutive blocks work on it, starting
+// at `first_block`.
 struct Task {
   const std::byte* data;
-  int64_t count;  // of elements if it is contiguous, else of segments
+  int64_t count;  // the number of elements if the tensor is contiguous, otherwise of segments
   uint32_t first_block;
   DType dtype;
   uint8_t team_bits;
   uint8_t first_dim;
-  uint8_t ndim;  // 0 if it is contiguous
+  uint8_t ndim;  // 0 if the tensor is contiguous
 };
 
 PYSTATE_INLINE int elements_per_load(const Dim& row, int itemsize) {
@@ -46,7 +51,7 @@ PYSTATE_INLINE int64_t segment_length(const Dim& row, int itemsize, int team_bit
 template <class Record>
 struct Batch {
   static constexpr int kMostTasks = 126;
-  static constexpr int kMostDims = 64;  // any one plan fits
+  static constexpr int kMostDims = 64;  // enough for any single plan
 
   Record* records;
   int task_count;
@@ -54,7 +59,8 @@ struct Batch {
   Dim dims[kMostDims];
 };
 
-// This thread's place among all the threads that share a task.
+// `first` is this thread's index among the threads that share some work, and `step` is their
+// number.
 struct Stride {
   int64_t first, step;
 };
@@ -77,7 +83,7 @@ __device__ __forceinline__ void walk_items(const Item* items, int64_t count, int
   for (; i < count; i += stride.step) seen.add(__ldg(items + i * spacing));
 }
 
-// Single elements up to a 16-byte boundary, then vectors, then single elements.
+// Reads the aligned middle of the range as 16-byte vectors, and both ends as single elements.
 template <class Bits, class Accumulator>
 __device__ __forceinline__ void walk_contiguous(const Bits* elements, int64_t count, Stride stride,
                                                 Accumulator& seen) {
@@ -92,7 +98,8 @@ __device__ __forceinline__ void walk_contiguous(const Bits* elements, int64_t co
   walk_items(reinterpret_cast<const uint4*>(elements + head), vectors, 1, stride, seen);
 }
 
-// It divides once for each segment, and not at all for short rows of a matrix.
+// Reads this thread's share of a non-contiguous tensor. Locating the data takes divisions for each
+// segment, not for each element, and none for a matrix whose rows each fit in one segment.
 template <class Bits, class Accumulator>
 __device__ __forceinline__ void walk_rows(const Task& task, const Dim* dims, Stride threads,
                                           Accumulator& seen) {
@@ -122,8 +129,8 @@ __device__ __forceinline__ void walk_rows(const Task& task, const Dim* dims, Str
   }
 }
 
-// Gives `seen` this thread's share of a task, as single elements and as vectors. A block works on
-// one tensor, so its threads agree on the dtype and one launch can mix dtypes.
+// Passes this thread's share of a task to `seen.add`, as single elements and as vectors. A block
+// works on only one tensor, so its threads agree on the dtype, and one launch can mix dtypes.
 template <class Bits, class Record, class Accumulator>
 __device__ __forceinline__ void walk(const Batch<Record>& batch, int index, Accumulator& seen) {
   const Task& task = batch.tasks[index];
@@ -137,7 +144,7 @@ __device__ __forceinline__ void walk(const Batch<Record>& batch, int index, Accu
   }
 }
 
-// Merges the records of a block's warps. Only the first thread gets the whole.
+// Merges the records of a block's warps. Only thread 0 receives the total.
 template <class Record>
 __device__ __forceinline__ Record merge_block(Record record) {
   __shared__ Record of_warp[kWarps];
@@ -186,7 +193,7 @@ inline uint32_t blocks_for(const Task& task, int itemsize, int64_t most) {
   return uint32_t(std::clamp<int64_t>((loads + kLoadsPerBlock - 1) / kLoadsPerBlock, 1, most));
 }
 
-// Queues as few launches as it takes to merge the elements of plans[i] into records[i].
+// Merges the elements of plans[i] into records[i], in as few launches as possible.
 template <class Record>
 void reduce(void (*kernel)(Batch<Record>), const ScanPlan* plans, Record* records, size_t count,
             Stream stream) {

@@ -5,7 +5,7 @@
 namespace pystate::python {
 namespace {
 
-// The value under `key` in each dict, or None where there is none.
+// Returns the value under `key` in each dict, or None for a dict that lacks the key.
 py::list read_entries(const py::tuple& dicts, const py::str& key) {
   py::list values(dicts.size());
   for (size_t i = 0; i < dicts.size(); ++i) {
@@ -16,8 +16,8 @@ py::list read_entries(const py::tuple& dicts, const py::str& key) {
   return values;
 }
 
-// Stores values[i] under `key` in dicts[i], and returns the values that were there. Those are
-// freed only afterwards, so no other code runs in between.
+// Stores values[i] under `key` in dicts[i], and returns the old values. The returned list keeps the
+// old values alive, so no finaliser can run partway through the swap.
 py::list swap_entries(const py::tuple& dicts, const py::str& key, const py::list& values) {
   if (values.size() != dicts.size()) throw py::value_error("each dict needs one value");
   const py::list earlier = read_entries(dicts, key);

@@ -6,7 +6,7 @@ namespace pystate::python {
 
 namespace py = pybind11;
 
-// Taking the GIL back can cost a whole switch interval, so short work keeps it.
+// Reacquiring the GIL can take a whole switch interval, so work on fewer bytes than this keeps it.
 constexpr int64_t kBytesWorthReleasingGil = 1 << 20;
 
 void bind_attributes(py::module_& module);

@@ -1,4 +1,4 @@
-// The fast path of pystate.kernels' checksums, which documents the whole.
+// The fast path of checksums, which pystate.kernels documents.
 #include "cpu/checksum.h"
 
 #include <vector>
@@ -12,8 +12,8 @@
 namespace pystate::python {
 namespace {
 
-// Adds tensors[i] to out[i]. Returns the places of the tensors that it has left: those on another
-// device than `out`, and those that the kernel cannot read.
+// Adds the checksum of tensors[i] to out[i]. Returns the indices of the tensors that the caller
+// must handle: those on a different device from `out`, and those that the kernel cannot read.
 py::list checksums(const py::tuple& tensors, py::handle out) {
   const torch::Tensor table = torch::borrow(out).value();
   const TensorView& view = table.view;

@@ -1,4 +1,4 @@
-// The fast path of pystate.kernels' pad_concat, reorder and pack_small, which document the whole.
+// The fast paths of pad_concat, reorder and pack_small, which pystate.kernels documents.
 #include "cpu/copy.h"
 
 #include <pybind11/numpy.h>
@@ -18,7 +18,8 @@ namespace pystate::python {
 namespace {
 
 constexpr int64_t kBytesWorthThreads = 128 * 1024;
-// The pages of so large a result have left the cache since the system cleared them.
+// A result this large has left the cache since the system zeroed its pages, so `reorder` writes it
+// with non-temporal stores.
 constexpr int64_t kBytesBeyondCache = 64 << 20;
 
 struct Array {
@@ -38,16 +39,18 @@ struct Array {
   }
 };
 
-// Looked up once and never released, as the extension is never unloaded.
+// These types are looked up once and never released, because the extension is never unloaded.
 py::handle ndarray_type, memmap_type;
 
-// Another subclass, such as a masked array, may be more than its memory.
+// Accepts only ndarray and memmap. Other subclasses, such as masked arrays, may have state that a
+// copy of their memory would lose.
 bool is_plain_array(py::handle object) {
   const py::handle type = py::type::handle_of(object);
   return type.is(ndarray_type) || type.is(memmap_type);
 }
 
-// Empty unless its bytes are its values, and the kernels have a loop for their size.
+// Returns a view of a tensor or NumPy array. Returns nullopt unless copying its bytes copies its
+// values, it has at least one dimension, and the kernels support its element size.
 std::optional<Array> borrow_array(py::handle object) {
   Array array;
   if (torch::is_tensor(object)) {
@@ -78,8 +81,10 @@ std::optional<Array> borrow_array(py::handle object) {
   return array;
 }
 
-// Empty unless all can be borrowed, are of one kind and dtype, and with `in_graph` need no
-// gradient. It is one pass because among many small tensors, each pass costs a cache miss for each.
+// Borrows all the objects. Returns an empty vector unless every one can be borrowed and they agree
+// in library, dtype, device and number of dimensions. With `in_graph`, none may require a gradient.
+// All checks share one pass, because with many small tensors each pass costs a cache miss per
+// tensor.
 std::vector<Array> borrow_all(const py::tuple& objects, bool in_graph) {
   std::vector<Array> arrays;
   arrays.reserve(objects.size());
@@ -126,9 +131,9 @@ void run(const CopyJob& job, Device device) {
   cpu::copy(job, threads);
 }
 
-// `prepare(shape, ragged)` returns the result's memory, and the bytes of its padding. The parts
-// come as a tuple, so that none can go while the GIL is released. None if they are beyond the
-// kernels.
+// Pads and concatenates the parts, or returns None if the kernels cannot handle them.
+// `prepare(shape, ragged)` returns the array for the result and the bytes of one padding element.
+// The parts come as a tuple, so that none can be freed while the GIL is released.
 py::object pad_concat(const py::tuple& objects, bool in_graph, bool pad_left,
                       const py::function& prepare) {
   const std::vector<Array> parts = borrow_all(objects, in_graph);
@@ -161,7 +166,8 @@ py::object pad_concat(const py::tuple& objects, bool in_graph, bool pad_left,
   return result;
 }
 
-// False, with nothing written, if the arrays are beyond the kernels.
+// Copies gathered chunks into `result` (see RowOrder). Returns false, and writes nothing, if the
+// kernels cannot handle the arrays.
 bool reorder(py::handle result, const py::tuple& objects, int64_t ranks, int64_t rank_step,
              int64_t row_step, int64_t done, const py::bytes& padding, bool pad_left) {
   const auto out = borrow_array(result);
@@ -190,7 +196,8 @@ void touch_pages(py::array array) {
   if (bytes) cpu::touch_pages(data, bytes, threads);
 }
 
-// The place of a dtype in pystate.kernels' table of those that are packed.
+// Returns the index of `dtype` in _DTYPES of pystate/kernels/_pack.py, or nullopt if it is not
+// there.
 std::optional<int64_t> packed_dtype(std::optional<DType> dtype) {
   if (dtype >= DType::Float16) return int64_t(*dtype) - int64_t(DType::Float16);
   return dtype == DType::Int64 ? std::optional<int64_t>(4) : std::nullopt;
@@ -204,10 +211,11 @@ bool is_row_major(const TensorView& view) {
   return true;
 }
 
-// Packs those on the device of the first that qualifies. `allocate(like, bytes)` returns the block,
-// or None. Returns the block, its layout, and the places of the items that were left.
+// Copies small contiguous tensors into one block of memory. It packs only those on the same device
+// as the first tensor that qualifies. `allocate(like, bytes)` returns the block, or None. Returns
+// the block, its layout, and the indices of the unpacked items other than None and bool tensors.
 py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function& allocate) {
-  constexpr int64_t kUnit = 2, kOne = 1;  // Every packed dtype is a whole number of units.
+  constexpr int64_t kUnit = 2, kOne = 1;  // Every packed dtype's size is a multiple of kUnit bytes.
   struct Piece {
     std::byte* data;
     int64_t units, offset, place;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// The part of the DLPack 1.x ABI that pystate reads. A test holds it against torch's own header.
+// The part of the DLPack 1.x ABI that pystate reads. A test checks it against torch's own header.
 namespace pystate::dlpack {
 
 constexpr uint32_t kMajorVersion = 1;
@@ -39,7 +39,7 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
-// Its functions return 0, or set a Python exception.
+// Each function in this table returns 0 on success, and sets a Python exception on failure.
 struct ExchangeApi {
   uint32_t major_version;
   uint32_t minor_version;

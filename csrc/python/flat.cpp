@@ -1,4 +1,5 @@
-// The fast paths of the kernels that take flat tensors. pystate.kernels documents the whole.
+// The fast paths of stats, difference and sketch, which take flat tensors. pystate.kernels
+// documents them.
 #include "cpu/difference.h"
 #include "cpu/sketch.h"
 #include "cpu/stats.h"
@@ -34,7 +35,8 @@ torch::Tensor borrow_beside(py::handle object, const torch::Tensor& first) {
   return second;
 }
 
-// Fills `partials`, a flat float64 tensor with room for one result on the CPU, or for any number.
+// Runs a kernel and writes its results to `partials`, a flat float64 tensor. The CPU writes one
+// result. A GPU writes as many partial results as fit, and the caller merges them.
 template <class Result, class Job, class OnCuda>
 void reduce(Result (*on_cpu)(const Job&, int), [[maybe_unused]] OnCuda on_cuda, const Job& job,
             const torch::Tensor& input, py::handle partials) {

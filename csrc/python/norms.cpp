@@ -1,4 +1,4 @@
-// The fast path of pystate.kernels' norms, which documents the whole.
+// The fast path of norms, which pystate.kernels documents.
 #include "cpu/norms.h"
 
 #include <vector>
@@ -31,13 +31,13 @@ std::optional<ScanPlan> plan_norm(py::handle object, Device device) {
   return plan;
 }
 
-// Merges tensors[i] into row i of `out`, and passes over None and integers. Returns the places of
-// the tensors that it has left: those on another device than `out`, and those that the kernel
-// cannot read.
+// Merges tensors[i] into row i of `out`, ignoring None and integer or bool tensors. Returns the
+// indices of the tensors that the caller must handle: those on a different device from `out`, and
+// those that the kernel cannot read.
 py::list norms(const py::tuple& tensors, py::handle out) {
   const torch::Tensor table = torch::borrow(out).value();
   Norm* const rows = rows_of(table, tensors.size());
-  std::vector<ScanPlan> plans(tensors.size());  // an empty plan reads nothing
+  std::vector<ScanPlan> plans(tensors.size());  // An empty plan reads nothing.
   py::list left;
   for (size_t i = 0; i < plans.size(); ++i) {
     const py::handle item = PyTuple_GET_ITEM(tensors.ptr(), i);

@@ -7,7 +7,7 @@
 namespace pystate::python {
 namespace {
 
-// A repeat is sought among this many, so that a very long list takes linear time.
+// A duplicate is sought only among this many tensors, so that a very long list takes linear time.
 constexpr size_t kSearchedTensors = 256;
 constexpr int kDeepest = 200;
 
@@ -28,7 +28,7 @@ py::object place_of(py::handle tensor, std::vector<py::object>& tensors) {
 py::object walk(py::handle value, std::vector<py::object>& tensors, const Container* parent) {
   PyObject* const object = value.ptr();
   if (value.is_none()) return py::none();
-  // Python sets that flag on every collections.abc.Mapping.
+  // Python sets this flag on every collections.abc.Mapping.
   const bool keyed = PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_MAPPING);
   if (!keyed && !PyTuple_Check(object) && !PyList_Check(object)) {
     return torch::is_tensor(value) ? place_of(value, tensors) : py::ellipsis();
@@ -40,7 +40,8 @@ py::object walk(py::handle value, std::vector<py::object>& tensors, const Contai
   if (self.depth > kDeepest) throw py::value_error("the values are nested too deeply");
 
   if (keyed) {
-    // A copy, because a mapping of the user's further down may run any code.
+    // Iterate over a copy, because a user-defined mapping nested inside this one can run any code,
+    // and so could change this one.
     py::dict copy = PyDict_CheckExact(object) ? py::reinterpret_steal<py::dict>(PyDict_Copy(object))
                                               : py::dict(value.attr("items")());
     if (!copy) throw py::error_already_set();

@@ -6,9 +6,10 @@
 
 namespace pystate::python {
 
-// Copies a nesting of tuples, lists and mappings as plain ones, and moves its tensors out: each is
-// added to `tensors` once, and its place there stands in for it. None stays, and any other leaf
-// becomes Ellipsis, as does a container inside itself. So the copy keeps no value alive.
+// Returns the *outline* of `tree`: a copy of its nested tuples, lists and mappings, made of plain
+// tuples, lists and dicts. Each tensor is appended to `tensors` and replaced by its index there; a
+// repeated tensor usually shares one index (see kSearchedTensors). None is kept. Any other leaf,
+// and any container that contains itself, becomes Ellipsis. So the outline keeps no leaf alive.
 py::object outline(py::handle tree, std::vector<py::object>& tensors);
 
 }  // namespace pystate::python

@@ -23,7 +23,7 @@ py::object try_scan(py::handle object) {
 
 }  // namespace
 
-// Fills the named tuple directly: calling its class would cost more than a small scan.
+// Fills the named tuple directly, because calling its class would cost more than a small scan.
 py::object make_scan(const Tally& tally, const ScanSubject& subject) {
   constexpr int kFields = 9;
   auto scan = py::reinterpret_steal<py::object>(scan_type->tp_alloc(scan_type, kFields));

@@ -7,7 +7,7 @@
 
 namespace pystate::python {
 
-// With torch's threads, and without the GIL, where the work is long enough.
+// Runs a CPU reduction. If the work is long enough, it uses torch's threads and releases the GIL.
 template <class Kernel, class Record>
 void reduce_on_cpu(Kernel kernel, const ScanPlan* plans, Record* records, size_t count) {
   const int threads = cpu::worth_threads(plans, count) ? torch::thread_count() : 1;
@@ -18,7 +18,7 @@ void reduce_on_cpu(Kernel kernel, const ScanPlan* plans, Record* records, size_t
   kernel(plans, records, count, threads);
 }
 
-// A pystate.Scan.
+// Returns the pystate.Scan that reports a finished tally.
 py::object make_scan(const Tally& tally, const ScanSubject& subject);
 
 }  // namespace pystate::python

@@ -1,4 +1,5 @@
-// The fast path of pystate.kernels' ScanLog, which documents the whole.
+// The fast path of ScanLog, which pystate.kernels documents. The log queues scans and returns their
+// results later, so that only reading it synchronises with a GPU.
 #include <algorithm>
 #include <vector>
 
@@ -17,10 +18,11 @@ constexpr const char* kCaptureRefused =
     "pystate cannot scan while a CUDA graph is being captured, because the results have to reach "
     "the host. Scan outside the graph, and close() any monitor before capturing.";
 
-// Zeroed tallies in a device's memory, written in the order of one stream.
+// A *page* is an array of tallies, initially zero, in one device's memory. Each scan takes the next
+// row. Only one stream writes to a page, so its rows are written in order.
 struct Page {
-  py::object records;       // the tensor that owns them
-  py::object torch_stream;  // kept for the reader
+  py::object records;       // the tensor that owns `rows`
+  py::object torch_stream;  // the torch stream object, which `unread` returns to Python
   Device device;
   void* stream;
   Tally* rows;
@@ -29,17 +31,20 @@ struct Page {
   size_t used = 0;
 };
 
+// This page index means "no page". An entry that has it keeps its tally in `on_host_`.
 constexpr int kOnHost = -1;
-constexpr size_t kUsualCount = 8;  // of the tensors in one call of a module
+constexpr size_t kUsualCount = 8;  // the usual number of tensors in one call of a module
 
 struct Entry {
-  py::object passenger;  // anything but a tensor comes back as it went in
+  // A *passenger* is an appended item that is not a tensor. `read` returns it unchanged, in order
+  // with the scans. This field is null for a tensor.
+  py::object passenger;
   ScanSubject subject;
   int page = kOnHost;
   size_t row = 0;
 };
 
-// The tensors of one append that share a page, and so a launch.
+// The tensors of one append that share a page, and so are scanned by one call of the kernel.
 struct Group {
   int page;
   std::vector<ScanPlan> plans;
@@ -59,18 +64,21 @@ class ScanLog {
  public:
   explicit ScanLog(bool pages_on_cpu) : pages_on_cpu_(pages_on_cpu) {}
 
-  // None, with nothing appended, if a tensor is beyond the kernels or has no page with room.
-  // Otherwise whether a value is already known not to be finite.
+  // Scans the tensors of `sequence` into the log, and returns whether any is already known to hold
+  // a non-finite value. Returns None, and appends nothing, if the kernels cannot read a tensor or a
+  // tensor has no page with room.
   py::object append(const py::object& sequence) {
-    std::vector<py::object> items;  // our own references, as the GIL may be released
+    // This holds a reference to each item, because the GIL may be released.
+    std::vector<py::object> items;
     items.reserve(py::len(sequence));
     for (const py::handle item : sequence)
       items.push_back(py::reinterpret_borrow<py::object>(item));
     return append_all(items);
   }
 
-  // The tree's outline, the number of its tensors, and what `append` gives for those; where that
-  // is None, the tensors in its place.
+  // Appends the tensors of a nested structure. Returns its outline (see outline.h), the number of
+  // tensors, and what `append` would return for them. If that is None, the list of the tensors is
+  // returned in its place.
   py::tuple append_tree(py::handle tree) {
     std::vector<py::object> tensors;
     tensors.reserve(kUsualCount);
@@ -84,20 +92,21 @@ class ScanLog {
     return py::make_tuple(shape, tensors.size(), outcome);
   }
 
-  // Later scans on this tensor's device and its current stream go into it.
+  // Adds the zeroed tensor `records` as a page. Later scans on its device and the current stream
+  // write into that page.
   void add_page(const py::object& records, const py::object& torch_stream) {
     const torch::Tensor tensor = torch::borrow(records).value();
     pages_.push_back({records, torch_stream, tensor.device, torch::current_stream(tensor.device),
                       rows_of(tensor, 1), size_t(tensor.view.shape[0])});
   }
 
-  // The rows left for scans on this tensor's device and its current stream.
+  // Returns the number of free rows for scans on this tensor's device and the current stream.
   size_t room_for(py::handle tensor) const {
     const int page = open_page(torch::borrow(tensor).value().device);
     return page == kOnHost ? 0 : pages_[page].capacity - pages_[page].used;
   }
 
-  // (records, torch_stream, start, stop) of each page that has unread rows.
+  // Returns (records, torch_stream, start, stop) for each page that has unread rows.
   py::list unread() const {
     py::list spans;
     for (const Page& page : pages_) {
@@ -108,8 +117,8 @@ class ScanLog {
     return spans;
   }
 
-  // Empties the log. `copies` holds each span of unread(), brought to the host. If every entry is
-  // known to be finite, the first `dispensable` come as None.
+  // Returns each entry's result and empties the log. `copies` holds a host copy of each span that
+  // unread() returned. If every entry is a finite tensor, the first `dispensable` results are None.
   py::list read(const py::list& copies, size_t dispensable) {
     std::vector<const Tally*> fetched(pages_.size());
     for (size_t p = 0, next = 0; p < pages_.size(); ++p) {
@@ -206,7 +215,8 @@ class ScanLog {
     }
     Page& page = pages_[group.page];
     Tally* const tallies = page.rows + page.used;
-    page.used += count;  // first, since a failed launch may leave these rows written
+    // Claim the rows before launching, because a failed launch may still have written to them.
+    page.used += count;
     if (!page.device.is_cuda()) {
       reduce_on_cpu(cpu::scan, group.plans.data(), tallies, count);
       return false;

@@ -9,16 +9,17 @@
 namespace pystate::torch {
 namespace {
 
-// Looked up once and never released, as the extension is never unloaded.
+// These objects are looked up once and never released, because the extension is never unloaded.
 struct {
   const dlpack::ExchangeApi* api;
   py::handle module, tensor_type, parameter_type, strided, get_num_threads;
-  // These are unbound methods, which need no look-up.
+  // These are unbound methods, so calling them needs no attribute lookup.
   py::handle untyped_storage, storage_offset, data_ptr, nbytes, is_neg;
-  py::handle requires_grad, layout;  // the names
+  py::handle requires_grad, layout;  // interned attribute names
 } known;
 
-// Null if the method raised an ordinary exception.
+// Calls `method(object)`. Returns null if it raises an Exception, but propagates other errors, such
+// as KeyboardInterrupt.
 py::object try_method(py::handle object, py::handle method) {
   PyObject* result = PyObject_CallOneArg(method.ptr(), object.ptr());
   if (!result) {
@@ -43,7 +44,8 @@ std::optional<Span> storage_of(py::handle tensor) {
   return Span{begin, begin + bytes};
 }
 
-// DLPack hands out a pointer even when the storage was freed or shrunk under the tensor.
+// Returns whether the storage holds every element of the view. The check is needed because DLPack
+// returns a pointer even when the tensor's storage was freed or shrunk.
 bool lies_within(const TensorView& view, Span storage) {
   if (view.numel() == 0) return true;
   uintptr_t extent = 1;
@@ -104,7 +106,7 @@ const dlpack::ExchangeApi* find_exchange_api() {
   return api;
 }
 
-// A subclass's memory need not hold its values.
+// Accepts only Tensor and Parameter, because another subclass's memory need not hold its values.
 bool is_plain(py::handle object) {
   const py::handle type = py::type::handle_of(object);
   return type.is(known.tensor_type) || type.is(known.parameter_type);
@@ -154,7 +156,8 @@ bool is_tensor(py::handle object) {
 
 std::optional<Tensor> borrow(py::handle object) {
   if (!is_plain(object)) return {};
-  // The storage comes first, because DLPack's refusals are slow: each holds a C++ backtrace.
+  // Check the storage first, because DLPack is slow to reject a tensor: each error builds a C++
+  // backtrace.
   const std::optional<Span> storage = storage_of(object);
   const py::object negated = try_method(object, known.is_neg);
   if (!storage || !negated || (storage->begin == 0 && storage->end != 0)) return {};
@@ -165,12 +168,12 @@ std::optional<Tensor> borrow(py::handle object) {
 }
 
 std::optional<Tensor> borrow_in_use(py::handle object) {
-  // DLPack would take a millisecond to refuse a sparse gradient.
+  // Check the layout first, because DLPack would take a millisecond to reject a sparse gradient.
   if (!is_plain(object) || !py::getattr(object, known.layout).is(known.strided)) return {};
   const py::object offset = try_method(object, known.storage_offset);
   const std::optional<Tensor> tensor = offset ? view_through_dlpack(object) : std::nullopt;
   if (!tensor) return {};
-  // A freed storage begins at null, which leaves only the offset in the tensor's address.
+  // A freed storage has a null base pointer, so the tensor's address is null or just its offset.
   const TensorView& view = tensor->view;
   const auto address = reinterpret_cast<uintptr_t>(view.data);
   const bool freed = address == 0 || address == offset.cast<uintptr_t>() * view.itemsize;
@@ -189,7 +192,7 @@ void* current_stream(Device device) {
   return stream;
 }
 
-// Not omp_get_max_threads: in a new thread, that is wrong until torch has run something there.
+// Asks torch, because omp_get_max_threads is wrong in a new thread until torch has run there.
 int thread_count() { return known.get_num_threads().cast<int>(); }
 
 #ifdef PYSTATE_CUDA

@@ -7,41 +7,44 @@
 #include "core/dtype.h"
 #include "core/tensor_view.h"
 
-// All that the extension knows of torch. It goes through Python and DLPack, never libtorch, so one
-// binary serves every torch release. Everything here needs the GIL.
+// The extension's only interface to torch. It uses Python and DLPack, never libtorch, so one binary
+// serves every supported torch release. Every function here needs the GIL.
 namespace pystate::torch {
 
 namespace py = pybind11;
 
+// Imports torch and looks up what the other functions use. It must be called first.
 void connect();
 
 struct Tensor {
   TensorView view;
   Device device;
-  std::optional<DType> dtype;  // empty for those that no format describes, such as complex
+  // This is empty for a dtype that DType does not list, such as a complex one.
+  std::optional<DType> dtype;
   bool negated;
-  uint32_t type_code;  // equal for equal dtypes, of any kind
+  uint32_t type_code;  // Identifies the dtype, even when `dtype` is empty.
 };
 
 bool is_tensor(py::handle object);
 
-// Empty unless `object` is a plain, strided CPU or CUDA tensor whose memory is all there.
+// Returns a non-owning view of `object`. Returns nullopt unless it is a strided CPU or CUDA tensor,
+// of type Tensor or Parameter exactly, whose storage holds all of its elements.
 std::optional<Tensor> borrow(py::handle object);
 
-// The same in half the time, for tensors that training itself reads in every step. It leaves
-// `negated` false, and refuses a storage that was freed but not one that was only shrunk.
+// Works like `borrow` in half the time, for tensors that training itself reads in every step. It
+// always leaves `negated` false. It rejects a freed storage, but does not detect a shrunken one.
 std::optional<Tensor> borrow_in_use(py::handle object);
 
 bool requires_grad(py::handle tensor);
 
-// Null on the CPU.
+// Returns torch's current CUDA stream on `device`, or null for the CPU.
 void* current_stream(Device device);
 
 int thread_count();
 
 #ifdef PYSTATE_CUDA
-// Makes a CUDA device current. torch does the switching, since it knows how to switch back without
-// creating a context on a device that was never used.
+// Makes a CUDA device current for the guard's lifetime. It lets torch do the switching, because
+// torch can switch back without creating a context on a device that was never used.
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
