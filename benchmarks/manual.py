@@ -14,12 +14,16 @@ HEADLINES = [
     ("`watch` on a step that is all Python overhead", "watch, launch-bound Llama", "no monitor"),
     ("`pystate run` on that step", "watch with the tape, launch-bound Llama", "no monitor"),
     (
+        "`watch` at its worst, on a short step of a tiny ResNet",
+        "watch, ResNet-50 at 1/8 of its width, the same images",
+        "no monitor",
+    ),
+    (
         "`DebugUnderflowOverflow` on a t5-small forward",
         "DebugUnderflowOverflow, t5-small forward, 4x128",
         "transformers",
     ),
     ("`scan` of 1M fp32 values", "scan, 1M fp32", "transformers"),
-    ("`scan` of 256 MB", "scan, 256 MB fp32", "fp32 torch.sum"),
     (
         "`EvalLoopContainer` on 200 ragged batches",
         "EvalLoopContainer, 200 batches, 210 MB",
@@ -30,8 +34,12 @@ HEADLINES = [
         "patched Trainer.predict, BERT-tiny, 2,000 batches, 37 labels",
         "unpatched",
     ),
-    ("`compare` on distilgpt2", "compare, distilgpt2 4x128", "the two forwards"),
-    ("the trainer on a tiny model", "trainer, 1,000 steps of a small Linear", "bare loop"),
+    ("`compare` of two distilgpt2 models", "compare, distilgpt2 4x128", "the two forwards"),
+    (
+        "pystate's own trainer on a tiny model",
+        "trainer, 1,000 steps of a small Linear",
+        "bare loop",
+    ),
 ]
 
 

@@ -17,6 +17,13 @@ def listing(items: Sequence[object], most: int) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
+def module_label(name: str) -> str:
+    """Name a module in a sentence. A child of a Sequential would read as a bare number."""
+    if not name:
+        return "the model"
+    return f"module {name}" if name[0].isdigit() else name
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -59,7 +59,9 @@ def run(arguments: Namespace) -> int:
         for failure in errors:
             print(f"{failure['file']} cannot be read: {failure['error']}", file=sys.stderr)
         if checked or not errors:
-            print(f"{len(nonfinite)} of {checked} tensors are not finite.", file=sys.stderr)
+            summary = f"{len(nonfinite)} of {checked} tensors hold a NaN or inf"
+            noun = "file" if len(files) == 1 else "files"
+            print(f"{summary}, in {len(files)} {noun}.", file=sys.stderr)
     if errors:
         return 2
     return 1 if nonfinite else 0

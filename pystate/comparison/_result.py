@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from statistics import median
 
-from pystate._common.text import listing
+from pystate._common.text import listing, module_label
 from pystate.comparison._plot import Point, write_page
 
 _MAX_SHOWN = 12
@@ -42,7 +42,7 @@ class Divergence:
     details: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        lines = [_wrap(f"{self.module or 'the model'}, {self.phase}: {self.message}", "")]
+        lines = [_wrap(f"{module_label(self.module)}, {self.phase}: {self.message}", "")]
         if self.file and self.line:
             lines.append(f"  {self.op or 'its code'} at {self.file}:{self.line}")
             if source := linecache.getline(self.file, self.line).strip():
@@ -55,7 +55,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of `compare`. `str()` gives a report.
+    """The result of `compare`. `str()` gives a report. In a test, assert its `close`.
 
     Attributes:
         divergences: Each place where a difference beyond rounding originates. The weights come

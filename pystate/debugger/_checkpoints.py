@@ -14,7 +14,7 @@ import torch
 from pystate._common.fields import read_fields
 from pystate._common.formats import parsing
 
-_SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt"
+_SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"
 
 
 class _ShardIndex(TypedDict):
@@ -42,7 +42,7 @@ def _direct_files(folder: Path) -> list[Path]:
     files = [
         file
         for file in folder.glob("*")
-        if file.suffix in _SUFFIXES and file.name != "training_args.bin"
+        if file.name.endswith(_SUFFIXES) and file.name != "training_args.bin"
     ]
     files += folder.glob("*-shards/*.safetensors")  # A Checkpoint saves a sharded model there.
     indexed = [file for index in folder.glob("*.index.json") for file in files_in(index)]

@@ -76,7 +76,7 @@ def stats(
     Raises:
         TypeError: `tensor` or `previous` is complex, or is not a tensor.
         ValueError: The two differ in shape or device, one is nested or has no readable values (see
-            `scan`), or `range` is not a pair.
+            `scan`), or `range` does not have two items.
 
     Example:
         >>> import torch

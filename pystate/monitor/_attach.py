@@ -43,17 +43,18 @@ def watch(
 ) -> Watch:
     """Watch training for NaN and inf, and name the operation and source line behind them.
 
-    Every step checks the loss, the gradients and the buffers. A non-finite value that reaches one
-    of them, a weight or the optimizer's state is a *fault*. The step is then replayed operation by
-    operation to find the *culprit*, and the result is saved as an `Incident`. By default,
-    `optimizer.step()` raises `NonFiniteError` before it applies the bad gradients. Masks of -inf
-    and steps that a GradScaler skips are not faults.
+    Every step checks the gradients, the buffers, and the loss if the model returns it. A non-finite
+    value that reaches one of them, a weight or the optimizer's state is a *fault*. The step is then
+    replayed operation by operation to find the *culprit*, and the result is saved as an `Incident`.
+    By default, `optimizer.step()` raises `NonFiniteError` before it applies the bad gradients.
+    Masks of -inf and steps that a GradScaler skips are not faults.
 
     Problems that involve no NaN, such as a loss spike or a parameter that never gets a gradient,
     give a warning and an entry in `Watch.alerts`.
 
     The training loop needs no change, and a healthy run stays bit-identical. If the loss is
-    computed outside the model, use `Watch.run` or `tape=True` so that this code is replayed too.
+    computed outside the model, pass it to `Watch.check` to have it checked, or use `Watch.run` or
+    `tape=True` to have its code replayed too. `Watch.coverage` lists what is and is not seen.
     The watch stays attached until `close()` or the end of a `with` block, even if you keep no
     reference to it.
 
@@ -65,9 +66,11 @@ def watch(
         out: The folder to save incidents in. With None, nothing is written to disk.
         on_fault: What a fault does. "raise" raises `NonFiniteError`. "skip" drops the update,
             restores the buffers and warns, but still raises if the damage cannot be undone, as
-            with a non-finite weight. "warn" only warns, and the update is applied.
+            with a non-finite weight. "warn" only warns, and the update is applied. Any setting
+            raises if a replay breaks off inside a sharded model.
         max_incidents: How many faults are saved and listed in `Watch.incidents`. Later ones warn
-            ever more rarely, and their step is replayed only with `on_fault="raise"`.
+            ever more rarely, and their step is replayed only with `on_fault="raise"` or for a
+            fault in the optimizer's update.
         max_weight_bytes: The most bytes of weights that an incident saves. If the model is larger,
             only its trainable weights are saved, provided that they fit.
         history: How many steps `Watch.history` keeps. None means 64. Giving a positive number

@@ -62,8 +62,9 @@ class Builder(Context):
                 one, the trainer uses the loss that the model returns.
             metrics: A `Metric`, a function of an `EvalPrediction`, or a list of these.
             optimizer: An optimizer, its class, or the name of one in `torch.optim`, in any case.
-            lr: The learning rate. An optimizer that is given by name or class defaults to 1e-4, or
-                to 1 for LBFGS. A new rate also becomes the schedule's base rate.
+            lr: The learning rate. With None, an existing optimizer keeps its rate, and one that is
+                given by name or class takes the last `lr` that was passed, or else 1e-4 (1 for
+                LBFGS). A new rate also becomes the schedule's base rate.
             lr_decay: A schedule, its class, or the name of one in `torch.optim.lr_scheduler`.
             optimizer_options: Keyword arguments for the optimizer's constructor. For an existing
                 optimizer, they are set in every parameter group.
@@ -182,7 +183,7 @@ class Builder(Context):
         Args:
             optimizer: An optimizer, its class, or its name in `torch.optim`. None keeps the current
                 one.
-            lr: The learning rate. None keeps the current one.
+            lr: The learning rate, as in `build`.
             optimizer_options: Keyword arguments for the constructor, or values to set in every
                 parameter group of an existing optimizer.
 

@@ -31,6 +31,13 @@ def test_it_lists_the_bad_tensors_of_shards_and_pt_files(folder, capsys):
     ]
 
 
+def test_a_folder_includes_pth_tar_files_and_the_files_are_counted(tmp_path, capsys):
+    torch.save({"w": torch.ones(2)}, tmp_path / "last.pt")
+    torch.save({"w": torch.tensor(torch.nan)}, tmp_path / "model_best.pth.tar")
+    assert main(["scan", str(tmp_path)]) == 1
+    assert capsys.readouterr().err == "1 of 2 tensors hold a NaN or inf, in 2 files.\n"
+
+
 def test_an_unreadable_file_gives_2_and_the_others_are_still_scanned(folder, capsys):
     torch.save(print, folder / "code.pt")
     (folder / "a.safetensors").write_bytes((folder / "a.safetensors").read_bytes()[:-1])

@@ -51,7 +51,9 @@ def test_an_error_between_two_children_is_their_parents_at_its_line():
 
 def test_unequal_sequences_are_shown_where_they_part():
     models = net(lambda self, x: self.a(x).sigmoid()), net(lambda self, x: self.a(x).exp().log1p())
-    assert "it runs exp, log1p, where the reference runs sigmoid" in str(compare(*models, (X,)))
+    assert "the candidate runs exp, log1p, where the reference runs sigmoid" in str(
+        compare(*models, (X,))
+    )
 
 
 def test_a_small_error_is_named_and_not_the_module_that_magnifies_it():

@@ -134,6 +134,30 @@ def test_an_incident_of_format_version_2_still_replays():
     same(incident.batch, torch.arange(12.0).view(3, 4))
 
 
+@pytest.mark.parametrize("run", [False, True])
+def test_a_replay_on_a_fixed_model_is_clean_and_blames_nothing_else(tmp_path, run):
+    def normalising(eps):
+        return Net(Block(lambda self, x: self.fc(x) * x / (x.norm() + eps)))
+
+    def step_of(model):
+        return lambda x: model(x).square().sum().backward()
+
+    model, batch = normalising(0), torch.zeros(3, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, out=tmp_path, on_fault="skip") as watching:
+        watching.run(step_of(model), batch) if run else step_of(model)(batch)
+        with pytest.warns(RuntimeWarning):
+            optimizer.step()
+    (incident,) = watching.incidents
+    for eps, verdict in [(0, "found"), (1e-6, "clean")]:
+        model = normalising(eps)
+        again = incident.replay(model, step_of(model) if run else None)
+        assert again.verdict == verdict
+    assert again.headline == "Step 0: the 0/0 in aten.div.Tensor did not repeat with this model."
+    assert ("has fixed this step" if run else "backward pass were not checked") in words(again)
+    assert "damaged" not in str(again)
+
+
 def replay(folder, factory, capsys):
     status = main(["replay", str(folder), "--model", factory])
     return status, " ".join("".join(capsys.readouterr()).split())

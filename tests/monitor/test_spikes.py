@@ -98,7 +98,7 @@ def test_after_a_change_of_rate_the_batch_is_innocent(how):
 
     alert = train(how, between=raise_the_rate)[0].alerts[0]
     assert (alert.kind, alert.step, alert.rows) == ("spike", 51, None)
-    assert "The batch is innocent" in alert.message
+    assert "The batch is not the cause" in alert.message
     assert "The learning rate went from 0.01 to 2 in step 50." in alert.message
 
 

@@ -119,8 +119,8 @@ def _blame_unmatched(
     file, line = reference[0].site.line if reference else (None, None)
     where = f" ({file}:{line})" if file else ""
     detail = (
-        f"The operations differ from here: it runs {names_of(candidate)}, where the reference runs "
-        f"{names_of(reference)}{where}."
+        f"The operations differ from here: the candidate runs {names_of(candidate)}, where the "
+        f"reference runs {names_of(reference)}{where}."
     )
     blamed = candidate[0] if candidate else next_operation
     return Culprit(None if blamed is None else blamed.site, [detail])

@@ -142,11 +142,14 @@ class PatchedBackward:
             if owner in actual:
                 self._measure(owner, location, gradient, actual[owner].reshape(gradient.shape))
             elif (is_comparable or owner == location.call) and gradient.any():
-                description = "gets no gradient from it, but does in the reference."
+                description = (
+                    "gets no gradient through this module, but does in the reference. Look for "
+                    "a detach, a no_grad or a frozen weight, here or downstream of this module."
+                )
                 self._add_missing(owner, location, description)
         for owner in actual.keys() - expected.keys():
             if (is_comparable or owner == location.call) and actual[owner].any():
-                description = "gets a gradient from it, but none in the reference."
+                description = "gets a gradient through this module, but none in the reference."
                 self._add_missing(owner, location, description)
         return is_comparable or expected.keys() == actual.keys()
 

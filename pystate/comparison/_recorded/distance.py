@@ -14,7 +14,7 @@ from pystate.kernels._backend import difference_of
 from pystate.kernels._sketch import BUCKETS, EXTREMES
 
 Saved = StoredTensor | Summary | Tensor
-_NOT_FINITE = "has NaN, inf or a mask in other places"
+_NOT_FINITE = "has NaN, inf or a mask at different positions in the two"
 
 
 class TensorDistance(NamedTuple):

@@ -106,7 +106,7 @@ def describe_cause(finding: RankFinding, track: Track, has_ranks: bool) -> tuple
     if finding.bad_weights_evidence is not None:
         cause = jump or "The last update did it, or something else that wrote to the weights."
         advice = "Lower the learning rate, or clip the gradients."
-        return f"The batch is innocent: {finding.bad_weights_evidence} {cause} {advice}", False
+        return f"The batch is not the cause: {finding.bad_weights_evidence} {cause} {advice}", False
     if jump is not None and not finding.stand_out:
         return f"{jump} Raise it gradually, or less far.", False
     if finding.obstacle is not None:
@@ -182,7 +182,7 @@ def _evidence_of_bad_weights(
             change = float((now - then).norm() / then.norm())
             if not (is_repeatable and change > _LARGE_CHANGE):
                 return None
-            return f"the output for the previous one has changed by {change:.3g} times its size."
+            return f"the output for the previous batch has changed by {change:.3g} times its size."
         loss_then = mean(float(then) for then, _ in pairs)
         loss_now = mean(float(now) for _, now in pairs)
     outlier = outliers[0]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from pystate._common.text import module_label
 from pystate.monitor._alerts.alert import NOT_REPRODUCIBLE, SPIKE, Alert, AlertLog, SpikeError
 from pystate.monitor._alerts.reproducibility import describe_gradient_mismatch
 from pystate.monitor._alerts.reruns import Reruns
@@ -162,8 +163,8 @@ class Spikes:
         if mismatch_alert is not None:
             cause = "A replay does not give the same result."
             are_rows_to_blame = False
-        shares = ", ".join(f"{name} ({share:.0%})" for name, share in layers[:3])
-        rise = f" The gradient has risen most in {shares}." if shares else ""
+        shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
+        rise = f" The rise of the gradient is {shares}." if shares else ""
         rows = worst.rows if are_rows_to_blame else None
         message = f"{alert.message} {cause}{rise}"
         alert = Alert(SPIKE, alert.step, names, message, rows, rank=worst.rank)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common.model_index import owner_of
-from pystate._common.text import listing
+from pystate._common.text import listing, module_label
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.provenance import describe_differences, provenance_of
@@ -36,6 +36,10 @@ _VERDICTS = {
 # incident has that detail.
 _SPECIAL_VERDICTS = {
     ("clean", "other_weights"): "The replay was clean, which proves nothing on other weights.",
+    ("clean", "lacks_loss"): "The model's forward pass is finite now. The loss was computed "
+    "outside the model and is not in the incident, so it and the backward pass were not checked.",
+    ("clean", "former_fault"): "The replay was clean. If you changed the model, the change has "
+    "fixed this step. If not, suspect state that is not replayed, or another device or version.",
     ("clean", "dropped_calls"): "The calls that were kept replayed clean, so the fault may have "
     "arisen in one that was dropped. Raise max_replay_bytes.",
     ("clean", "was_alone"): "This rank's own calls replayed clean, so the fault may have come from "
@@ -180,7 +184,8 @@ class Incident:
                 the fault originated in the optimizer's update.
 
         Returns:
-            A new `Incident` with the result of this replay.
+            A new `Incident` with the result of this replay. Its `verdict` is "found" if the step
+            still fails, and "clean" if it no longer does, as after a fix to the model.
 
         Raises:
             ValueError: The incident was not saved, `step` or `optimizer` is needed but missing,
@@ -200,6 +205,14 @@ class Incident:
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
         notes += describe_differences(self.details, provenance_of(model))
         replayed = with_replay_result(reduce(with_note, notes, blank), result)
+        could_repeat = self.op is not None and not details["lacks_step"]
+        if could_repeat and replayed.verdict in ("clean", "outside"):
+            # "Outside" here is the original run's own NaN, in the saved gradient of the output.
+            details = replayed.details | {
+                "former_fault": f"{self.kind} in {self.op}",
+                "lacks_loss": replayed.verdict == "outside",
+            }
+            return replace(replayed, verdict="clean", details=details)
         # The file that holds the culprit may not be on this machine.
         if replayed.file and (replayed.file, replayed.line) == (self.file, self.line):
             source = {key: self.details[key] for key in _SOURCE_DETAILS if key in self.details}
@@ -210,6 +223,8 @@ class Incident:
         details = self.details
         place = self.file and f"{self.file}:{self.line}"
         rows = self.rows and listing(self.rows, 12)
+        is_current = "former_fault" not in details
+        shows_scans = is_current and self.verdict != "found"
         table = {
             "at": place and "\n".join(filter(None, [place, details.get("code", "")[:160]])),
             "called at": "\n".join(filter(None, details.get("own_line", ()))),
@@ -218,10 +233,10 @@ class Incident:
             "operands": "\n".join(details.get("operands", ())),
             "result" if self.op else "values": details.get("result"),
             "batch rows": rows,
-            "damaged": _wrap(describe_damage(self.damage)),
+            "damaged": is_current and _wrap(describe_damage(self.damage)),
             "raised": _wrap(details.get("exception", "")),
             "replay": _wrap(self.explanation),
-            "live scans": self.verdict != "found" and "\n".join(details.get("live", ())),
+            "live scans": shows_scans and "\n".join(details.get("live", ())),
             "last steps": details.get("divergence") and details.get("progress"),
             "note": "\n".join(
                 map(_wrap, (*details.get("divergence", ()), *details.get("notes", ())))
@@ -257,8 +272,9 @@ class Incident:
         when = f"Step {self.step}" + (f", rank {self.rank}" if self.details.get("ranks") else "")
         if self.is_finite:
             return f"{when}: {'a spike' if self.kind == SPIKE else 'captured on demand'}."
-        place = f"module {self.module}" if self.module and self.module[0].isdigit() else self.module
-        where = "outside the model" if place is None else f"in {place or 'the model'}"
+        if former_fault := self.details.get("former_fault"):
+            return f"{when}: the {former_fault} did not repeat with this model."
+        where = "outside the model" if self.module is None else f"in {module_label(self.module)}"
         if self.phase == "input":
             return f"{when}: {self.details.get('source', 'an input')} was not finite to begin with."
         if self.phase == "optimizer":
@@ -300,7 +316,7 @@ class NonFiniteError(RuntimeError):
 def advice_for(incident: Incident) -> str | None:
     """Choose the report's advice. Advice from measurements beats the usual fix for the kind."""
     details = incident.details
-    if incident.is_finite:
+    if incident.is_finite or "former_fault" in details:
         return None
     if details.get("advice"):
         return str(details["advice"])
