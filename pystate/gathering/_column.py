@@ -22,7 +22,7 @@ from pystate.gathering._leaves import NDArray, has_host_bytes, numpy_dtype, rows
 from pystate.gathering._memory import HUGE_BYTES, allocate, assign, commit, reserve_addresses
 from pystate.gathering._widening import Move, plan_moves
 from pystate.kernels._copy import RowOrder, copy_bytes, reorder
-from pystate.kernels._padding import padding_bytes, padding_element
+from pystate.kernels._padding import holds_exactly, padding_bytes, padding_element
 
 # Waiting copies move to the result in this many steps, and each step frees its copies.
 _DRAIN_STEPS = 8
@@ -175,7 +175,9 @@ class Column:
     def _allocate_with_room_to_widen(self) -> NDArray:
         shape, dtype = self._shape(), self._form.dtype
         size = math.prod(shape) * dtype.itemsize
-        if size > HUGE_BYTES and self._settings.folder is None and not dtype.hasobject:
+        is_large = size > HUGE_BYTES and self._settings.folder is None and not dtype.hasobject
+        # Such a result is padded as batches arrive, and a later batch may still promote its dtype.
+        if is_large and holds_exactly(self._settings.padding, dtype):
             memory = reserve_addresses()
             if memory is not None and size <= len(memory):
                 self._reservation = memory

@@ -27,7 +27,10 @@ class _Collector:
 
     @property
     def padding_index(self) -> Any:
-        """The value that pads each dimension after the first. It can be reassigned."""
+        """The value that pads each dimension after the first.
+
+        If you reassign it after the first batch, rows that are padded already keep the old value.
+        """
         return self._table.settings.padding
 
     @padding_index.setter
@@ -113,6 +116,9 @@ class EvalLoopContainer(_Collector):
 
     def get_arrays(self) -> Any:
         """Return everything that has been added, as NumPy arrays.
+
+        The arrays share memory with the container. If you will add more batches, copy them before
+        you change them.
 
         Returns:
             The structure of one batch, with each leaf concatenated over all batches, or without
@@ -259,7 +265,8 @@ class DistributedTensorGatherer(_Collector):
     def finalize(self) -> Any:
         """Return the `num_samples` rows in the dataset's order.
 
-        If some batches are missing, this logs a warning and fills their rows with padding.
+        If some batches are missing, this logs a warning and fills their rows with padding. The
+        arrays share memory with the gatherer, so copy them if you will add more batches.
 
         Returns:
             The structure of one batch with NumPy arrays as leaves, or None if nothing has been

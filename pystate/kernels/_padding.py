@@ -46,6 +46,15 @@ def _cached_bytes(value: Any, dtype: DType) -> bytes:
     return bytes(element.tobytes())
 
 
+def holds_exactly(value: Any, dtype: DType) -> bool:
+    """Whether padding in this dtype would still equal `value` after a cast to a wider one."""
+    try:
+        stored = padding_element(value, dtype).item()
+    except ValueError:
+        return False
+    return bool(stored == _scalar(value)) or (isinstance(stored, float) and cmath.isnan(stored))
+
+
 def _scalar(value: Any) -> Any:
     is_0d = isinstance(value, (Tensor, np.ndarray, np.generic)) and value.ndim == 0
     return value.item() if is_0d else value

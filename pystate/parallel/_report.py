@@ -35,7 +35,7 @@ def describe(plan: PlanData) -> str:
         ),
         ("search", "exact" if plan.exact else "not exact: a cheaper plan may exist"),
         ("settings", ", ".join(changed) or "defaults"),
-        ("run replicated", ", ".join(unknown) or "no unknown operations"),
+        ("without a rule", f"{', '.join(unknown)} (replicated)" if unknown else "no operation"),
     ]
     mesh = "x".join(map(str, plan.mesh))
     title = f"{plan.model} on {math.prod(plan.mesh)} devices (mesh {mesh})"

@@ -70,8 +70,9 @@ class Builder(Context):
                 optimizer, they are set in every parameter group.
             lr_decay_options: Keyword arguments for a schedule that is given by name or class. The
                 extra key "monitor" names the result that a ReduceLROnPlateau follows.
-            data_parser: A `DataParser`, which splits a batch into `(x, y_true, extra)`. The default
-                takes the first two items as the input and the target.
+            data_parser: A `DataParser`, or a function of `ctx`, which splits `ctx.step.batch` into
+                `(x, y_true, extra)`. The default takes the batch's first two items as the input
+                and the target.
             precision: "fp16" or "bf16" runs the forward and the loss under autocast, and "fp16"
                 also uses a GradScaler. "fp32" or "no" turns mixed precision off.
             max_grad_norm: Clip the gradients to this total norm before each optimizer step.

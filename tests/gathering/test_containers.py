@@ -421,6 +421,17 @@ def test_widening_spares_an_earlier_result_and_survives_pickling_and_a_wider_dty
     assert np.array_equal(collect(untouched, [x.astype("f8") for x in batches[10:]]), expected)
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "padding"),
+    [("?", "i1", -100), ("f2", "f4", -10000.3), ("f2", "f4", -np.inf)],
+)
+def test_padding_has_the_value_of_the_final_dtype_in_a_large_result(first, later, padding):
+    batches = [np.ones((500, width), dtype) for width, dtype in [(4001, first), (4000, first)]]
+    batches.append(np.ones((500, 4000), later))
+    result = collect(Gatherer(1, 1500, padding_index=padding), batches)
+    assert np.unique(result[500:, -1]).tolist() == [np.array(padding, later).item()]
+
+
 def test_an_interrupted_widening_loses_nothing():
     batches = gathered_batches([40] * 31 + [41])
     for line in count(step=3):
