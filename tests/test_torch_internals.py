@@ -3,13 +3,14 @@
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import pystate
 from pystate._common import torch_internals
-from tests.helpers import ROOT, run_python
+from tests.helpers import run_python
 
 ENTRY_POINTS = {
     torch_internals.WATCH: lambda model, x, out: pystate.watch(model),
@@ -37,7 +38,7 @@ def test_this_torch_has_each_attribute(owner, names):
 
 def test_no_other_module_names_a_private_part_of_torch():
     private = re.compile(r"(?<![\w\"])torch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_\w")
-    files = set((ROOT / "pystate").rglob("*.py")) - {ROOT / "pystate/_common/torch_internals.py"}
+    files = set(Path(pystate.__file__).parent.rglob("*.py")) - {Path(torch_internals.__file__)}
     assert len(files) > 100
     assert [file.name for file in files if private.search(file.read_text())] == []
 
@@ -51,6 +52,7 @@ def test_a_feature_that_lacks_a_name_says_so_before_it_starts(feature, monkeypat
 
 
 def test_without_any_of_them_the_other_features_work():
+    pytest.importorskip("transformers")
     code = """
         import numpy as np, torch, pystate
         from pystate._common import torch_internals
