@@ -198,8 +198,20 @@ class Root(torch.autograd.Function):
 bound_long_ago = Root.apply
 
 
-def test_a_custom_function_keeps_its_backward_and_the_incident_says_what_it_lacks(tmp_path):
-    incident = fault(lambda model, x: bound_long_ago(model(x)).sum().backward(), out=tmp_path)
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="older versions intercept it")
+def test_a_native_apply_that_was_bound_before_the_tape_gets_no_false_culprit():
+    incident = fault(lambda model, x: bound_long_ago(model(x)).sum().backward())
+    assert (incident.phase, incident.op) == ("backward", None)
+
+
+@pytest.mark.parametrize("is_bound", [False, True] if torch.__version__ < (2, 14) else [False])
+def test_a_custom_function_keeps_its_backward_and_the_incident_says_what_it_lacks(
+    tmp_path, is_bound
+):
+    def step(model, x):
+        (bound_long_ago if is_bound else Root.apply)(model(x)).sum().backward()
+
+    incident = fault(step, out=tmp_path)
     assert place(incident) == ("backward", "div", line_of(Root, "# culprit"))
     assert "because the step calls Root" in " ".join(str(incident).split())
     assert incident.replay(Policy()).verdict == "outside"

@@ -7,6 +7,7 @@ and gradient clipping are not recorded at all.
 """
 
 import gc
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -102,12 +103,6 @@ def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
 def _patch_eager_calls(undo: ExitStack) -> None:
     """Intercepts modules and custom Functions, and hides loading and clipping from the tape."""
 
-    # This patches a base class of Function, so it also catches an `apply` that was bound earlier.
-    @passes_to_the_compiler
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        native = super(torch_internals.SingleLevelFunction, cls).apply
-        return _as_one_entry(cls.apply, native, *args, **kwargs)
-
     swap = torch.utils.swap_tensors
 
     # `module.to()` may swap tensors, and torch refuses to swap one that has a weak reference.
@@ -118,7 +113,7 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         with without_tape():
             swap(t1, t2)
 
-    undo.enter_context(replaced(torch_internals.SingleLevelFunction, "apply", classmethod(apply)))
+    _patch_custom_functions(undo)
     undo.enter_context(replaced(torch.utils, "swap_tensors", forget_and_swap))
     # No loss depends on loading or clipping in a way that a replay could repeat.
     for owner, name in (
@@ -129,6 +124,22 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         undo.enter_context(replaced(owner, name, _untaped(getattr(owner, name))))
     intercept_all_modules(_as_one_entry)
     undo.callback(intercept_all_modules, None)
+
+
+def _patch_custom_functions(undo: ExitStack) -> None:
+    """Makes each call of a custom Function's `apply` one entry."""
+    # Up to torch 2.13, `Function.apply` is Python that calls its base class. Patching that class
+    # also catches an `apply` that was bound earlier. From 2.14 on it is native, and calls nothing.
+    owner: Any = torch.autograd.Function
+    if isinstance(vars(owner)["apply"], classmethod):
+        owner = torch_internals.SingleLevelFunction
+    native_apply = inspect.getattr_static(owner, "apply")
+
+    @passes_to_the_compiler
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _as_one_entry(cls.apply, native_apply.__get__(None, cls), *args, **kwargs)
+
+    undo.enter_context(replaced(owner, "apply", classmethod(apply)))
 
 
 def _patch_compiled_functions(undo: ExitStack) -> None:
