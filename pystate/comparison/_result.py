@@ -55,7 +55,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of `compare`. `str()` gives a report. In a test, assert its `close`.
+    """The result of `compare`. `str()` gives a report, and `bool()` gives `close`.
 
     Attributes:
         divergences: Each place where a difference beyond rounding originates. The weights come
@@ -95,6 +95,10 @@ class Comparison:
             path: The file to write or replace. Missing folders are created.
         """
         write_page(path, self._headline(), str(self).partition("\n")[2], self._points)
+
+    def __bool__(self) -> bool:
+        # Without this, a test's `assert compare(...)` could never fail.
+        return self.close
 
     def __str__(self) -> str:
         parts = [self._headline(), *map(str, self.divergences[:_MAX_SHOWN])]

@@ -138,6 +138,14 @@ def test_another_shape_is_named_although_the_candidate_then_fails():
     assert "float32 [6, 4], where the reference's is float32 [6, 8]" in result.first.message
 
 
+def test_a_result_is_true_only_if_the_models_are_close():
+    def build(scale):
+        return net(lambda self, x: self.a(x) * scale)
+
+    assert compare(build(1), build(1), (X,))
+    assert not compare(build(1), build(2), (X,))
+
+
 def test_dropout_draws_the_same_mask_and_another_rate_is_found():
     def build(p):
         return net(lambda self, x: self.b(F.dropout(self.a(x), p)))
