@@ -3,6 +3,8 @@
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from itertools import count
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate import PartialState, SpikeError, load_incident, watch
+from pystate.kernels import _backend
+from pystate.monitor._alerts import replicas
 from tests.monitor import stacks
 from tests.monitor.test_spikes import batch, regressor
 
@@ -139,3 +143,21 @@ def test_replicas_that_differ(group, cause, step, first, words):
 
 def test_replicas_that_agree(group):
     assert group(3).run(drift, None) == [[]] * 3
+
+
+def test_a_rank_that_cannot_take_checksums_neither_ends_the_run_nor_counts_as_agreeing(group):
+    def drift_while_out_of_memory():
+        calls = count()
+
+        def checksums_of(tensors):
+            # The replicas are compared in steps 0, 1, 2, 4, 8 and 16.
+            if (dist.get_rank(), next(calls)) == (2, 4):
+                raise torch.OutOfMemoryError("no room")
+            return _backend.checksums_of(tensors)
+
+        with mock.patch.object(replicas, "checksums_of", checksums_of):
+            return drift("a bit flips")
+
+    for (alert,) in group(3).run(drift_while_out_of_memory):
+        assert (alert.step, alert.rank) == (16, 1)
+        assert "They last agreed in step 4." in alert.message

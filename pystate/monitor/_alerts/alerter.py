@@ -1,7 +1,8 @@
 """Schedules the checks for alerts.
 
 An error inside a check becomes a warning, so that it does not end the user's run. The checks for
-replicas and spikes are the exception: they make collectives, which no rank may leave on its own.
+replicas and spikes make collectives, which no rank may leave on its own. So they are not guarded
+here as a whole, but guard their own work on tensors.
 """
 
 import math
@@ -60,7 +61,7 @@ class Alerter:
     def __post_init__(self) -> None:
         model_index = self.reruns.model_index
         self._state_check = StateCheck(model_index)
-        self._replicas = Replicas(model_index)
+        self._replicas = Replicas(model_index, self.notices)
         self._unoptimized = UnoptimizedParameters(model_index, self.optimizers)
         self._is_enabled = self.log.max_per_kind > 0
         model_calls = self.reruns.observer.model_calls

@@ -14,7 +14,9 @@ from pystate.kernels._backend import checksums_of
 from pystate.kernels._unwrap import has_memory, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import REPLICAS_DIFFER, Alert
+from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._stacks.base import Shard
 from pystate.monitor._stacks.layout import StackLayout
 
@@ -35,8 +37,9 @@ _UNEXPLAINED = (
 class Replicas:
     """Compares the ranks' copies of the weights, until it has reported a difference."""
 
-    def __init__(self, model_index: ModelIndex) -> None:
+    def __init__(self, model_index: ModelIndex, notices: Notices) -> None:
         self._model_index = model_index
+        self._notices = notices
         self._agreed_at: int | None = None
         self._is_first_comparison = True
         self._has_reported = False
@@ -52,18 +55,14 @@ class Replicas:
         if self._has_reported:
             return
         weights, shards = self._replicated_weights(layout, len(ranks.members))
-        checksums = _checksums(weights)
-        by_shard = defaultdict(list)
-        for name, checksum in checksums.items():
-            by_shard[shards[name] or Shard()].append(checksum)
-        digests = {
-            shard: (shard, zlib.crc32(repr(shard_checksums).encode()))
-            for shard, shard_checksums in by_shard.items()
-        }
+        checksums = self._checksums(weights)
+        digests = ranks.share(None if checksums is None else _digests(checksums, shards))
+        if checksums is None or None in digests:
+            return
         is_first_comparison = self._is_first_comparison
         self._is_first_comparison = False
         differing: dict[str, dict[int, Any]] = {}
-        if _differences(ranks.members, ranks.share(digests)):
+        if _differences(ranks.members, digests):
             entries = {name: (shards[name] or Shard(), checksums[name]) for name in checksums}
             outside_stacks = [name for name in entries if shards[name] is None]
             gathered = ranks.share((entries, outside_stacks))
@@ -81,8 +80,22 @@ class Replicas:
         first = next(iter(differing))
         with unobserved():
             gradient = getattr(weights.get(first), "grad", None)
-        rates_and_gradients = ranks.share((rate, _checksums({first: gradient}).get(first)))
+        gradient_checksums = self._checksums({first: gradient}) or {}
+        rates_and_gradients = ranks.share((rate, gradient_checksums.get(first)))
         yield self._describe(step, list(differing), differing[first], ranks, rates_and_gradients)
+
+    def _checksums(self, tensors: dict[str, Any]) -> dict[str, int] | None:
+        """Return the checksum of each tensor that has memory, or None if that fails."""
+        try:
+            with unobserved():
+                parts = {name: local(value) for name, value in tensors.items() if value is not None}
+                plain = {name: part for name, part in parts.items() if has_memory(part)}
+                return dict(zip(plain, checksums_of(list(plain.values())), strict=True))
+        except Exception as error:  # The other ranks are waiting, and the run may be healthy.
+            self._notices.report_blind_spot(
+                f"A comparison of the replicas has failed: {describe_failure(error)}"
+            )
+            return None
 
     def _replicated_weights(
         self, layout: StackLayout, rank_count: int
@@ -133,13 +146,15 @@ class Replicas:
         return Alert(REPLICAS_DIFFER, step, names, message, rank=odd_ranks[0])
 
 
-def _checksums(tensors: dict[str, Any]) -> dict[str, int]:
-    with unobserved():
-        local_tensors = {
-            name: local(tensor) for name, tensor in tensors.items() if tensor is not None
-        }
-        plain = {name: tensor for name, tensor in local_tensors.items() if has_memory(tensor)}
-        return dict(zip(plain, checksums_of(list(plain.values())), strict=True))
+def _digests(checksums: dict[str, int], shards: dict[str, Any]) -> dict[Shard, tuple[Shard, int]]:
+    """Condense the checksums to one number for each shard, in the form `_differences` takes."""
+    by_shard = defaultdict(list)
+    for name, checksum in checksums.items():
+        by_shard[shards[name] or Shard()].append(checksum)
+    return {
+        shard: (shard, zlib.crc32(repr(shard_checksums).encode()))
+        for shard, shard_checksums in by_shard.items()
+    }
 
 
 def _differences(members: tuple[int, ...], gathered: list[Any]) -> dict[Any, dict[int, Any]]:
