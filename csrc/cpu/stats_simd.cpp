@@ -19,15 +19,21 @@ void add_one_by_one(Moments& into, const StatsJob& job, int64_t begin, int64_t e
 
 constexpr Moments kNone{kInfinity, -kInfinity, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
 
-// Prefetches one cache line of the next block while the current block is summed. Memory is fastest
-// when read as several streams, so successive lines come from the block's four quarters in turn.
-template <class S>
+// The next block is prefetched as this many streams, whose cache lines alternate. Four were fastest
+// on an EPYC that has only AVX2, and one on an EPYC with AVX-512.
+constexpr uint64_t kStreams = PYSTATE_VECTOR_BYTES == 64 ? 1 : 4;
+
+// Prefetches kCount elements of the block after the one at `begin`. `done` is the number of
+// elements that earlier calls have prefetched.
+template <class S, uint64_t kCount>
 PYSTATE_INLINE void prefetch_next_block(const std::byte* data, int64_t begin, uint64_t done) {
-  constexpr uint64_t kSize = sizeof(typename S::Element), kLine = 64, kStreams = 4;
+  constexpr uint64_t kSize = sizeof(typename S::Element), kLine = 64;
   constexpr uint64_t kBlock = kBlockElements * kSize;
-  const uint64_t line = done * kSize / kLine;
-  const uint64_t offset = line % kStreams * (kBlock / kStreams) + line / kStreams * kLine;
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + begin * kSize + kBlock + offset));
+  for (uint64_t byte = 0; byte < kCount * kSize; byte += kLine) {
+    const uint64_t line = (done * kSize + byte) / kLine;
+    const uint64_t offset = line % kStreams * (kBlock / kStreams) + line / kStreams * kLine;
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + begin * kSize + kBlock + offset));
+  }
 }
 
 PYSTATE_INLINE Doubles without_sign(Doubles x) {
@@ -59,7 +65,7 @@ Moments of_finite(const StatsJob& job, int64_t begin, int64_t end) {
   const double one = hidden_one();
   Doubles sums[2 * kParts] = {}, abs_sums[2 * kParts] = {};
   for (int64_t i = begin; i < end; i += 2 * kCount) {
-    prefetch_next_block<S>(job.data, begin, i - begin);
+    prefetch_next_block<S, 2 * kCount>(job.data, begin, i - begin);
 #pragma GCC unroll 2
     for (int vector = 0; vector < 2; ++vector) {
       const Reals x = load_lanes<S, Real>(job.data, i + vector * kCount);
@@ -102,7 +108,7 @@ template <class S>
 void add_changes(Moments& into, const StatsJob& job, int64_t begin, int64_t end) {
   MomentsOf<Doubles> lanes;
   for (int64_t i = begin; i < end; i += kLanes) {
-    prefetch_next_block<S>(job.previous, begin, i - begin);
+    prefetch_next_block<S, kLanes>(job.previous, begin, i - begin);
     add_change(lanes, load_lanes<S>(job.data, i), load_lanes<S>(job.previous, i), job);
   }
   for (int lane = 0; lane < kLanes; ++lane) {
