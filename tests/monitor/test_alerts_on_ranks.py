@@ -145,13 +145,17 @@ def test_replicas_that_agree(group):
     assert group(3).run(drift, None) == [[]] * 3
 
 
-def test_a_rank_that_cannot_take_checksums_neither_ends_the_run_nor_counts_as_agreeing(group):
+@pytest.mark.parametrize(
+    ("failing_call", "words"),
+    [(4, "They last agreed in step 4."), (6, "Its gradients could not be compared")],
+)
+def test_a_failed_checksum_neither_ends_the_run_nor_counts_as_measured(group, failing_call, words):
     def drift_while_out_of_memory():
         calls = count()
 
         def checksums_of(tensors):
-            # The replicas are compared in steps 0, 1, 2, 4, 8 and 16.
-            if (dist.get_rank(), next(calls)) == (2, 4):
+            # The weights are read in steps 0, 1, 2, 4, 8 and 16, and then one gradient.
+            if (dist.get_rank(), next(calls)) == (2, failing_call):
                 raise torch.OutOfMemoryError("no room")
             return _backend.checksums_of(tensors)
 
@@ -160,4 +164,4 @@ def test_a_rank_that_cannot_take_checksums_neither_ends_the_run_nor_counts_as_ag
 
     for (alert,) in group(3).run(drift_while_out_of_memory):
         assert (alert.step, alert.rank) == (16, 1)
-        assert "They last agreed in step 4." in alert.message
+        assert words in alert.message

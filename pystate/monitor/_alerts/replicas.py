@@ -80,8 +80,7 @@ class Replicas:
         first = next(iter(differing))
         with unobserved():
             gradient = getattr(weights.get(first), "grad", None)
-        gradient_checksums = self._checksums({first: gradient}) or {}
-        rates_and_gradients = ranks.share((rate, gradient_checksums.get(first)))
+        rates_and_gradients = ranks.share((rate, self._checksums({first: gradient})))
         yield self._describe(step, list(differing), differing[first], ranks, rates_and_gradients)
 
     def _checksums(self, tensors: dict[str, Any]) -> dict[str, int] | None:
@@ -127,16 +126,18 @@ class Replicas:
         if count == runner_up:
             others = f"rank {min(checksums)}, with no majority"
         where = f"on rank {listing(odd_ranks, 8)} from that of {others}"
-        rates, gradients = set(), set()
+        rates, gradients = set(), []
         for rank, (rate, gradient_checksum) in zip(ranks.members, rates_and_gradients, strict=True):
             if rank in checksums:
                 rates.add(rate)
-                gradients.add(gradient_checksum)
+                gradients.append(gradient_checksum)
         when = f"They last agreed in step {self._agreed_at}."
         if self._agreed_at is None:
             when = "They have never been seen to agree."
             cause = _NEVER_AGREED
-        elif len(gradients) > 1:
+        elif None in gradients:
+            cause = "Its gradients could not be compared, so the cause is unknown."
+        elif any(gradient != gradients[0] for gradient in gradients):
             cause = _NOT_REDUCED
         elif len(rates) > 1:
             cause = _LEARNING_RATES_DIFFER
