@@ -3,9 +3,9 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS ?= -DPYSTATE_WERROR=ON
-NATIVE_SOURCES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: build demo test test-all lint format bench bench-once gpu-check clean
+.PHONY: build demo test test-all lint format bench bench-once gpu-check gpu-emulated clean
 
 $(VENV)/ready: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -60,5 +60,18 @@ gpu-check: PATH := $(subst $(BIN):,,$(PATH))
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py
 
+CUDA_VENV := .venv-cuda
+$(CUDA_VENV)/ready: requirements-dev.txt tests/emulator/requirements.txt
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	grep -v '^torch==' requirements-dev.txt | cat - tests/emulator/requirements.txt >$@.txt
+	$(CUDA_VENV)/bin/python -m pip install --quiet --requirement $@.txt
+	mv $@.txt $@
+
+# gpu-check on two emulated devices. With ARGS, only pytest on the GPU tests.
+gpu-emulated: PATH := $(CURDIR)/$(CUDA_VENV)/bin:$(subst $(BIN):,,$(PATH))
+gpu-emulated: $(CUDA_VENV)/ready
+	CUDASIM_DEVICES=2 CUDASIM_TRAP=1 PYTHONDONTWRITEBYTECODE= tests/emulator/cudasim . \
+		python $(if $(ARGS),-m pytest -m gpu $(ARGS),scripts/gpu_check.py)
+
 clean:
-	rm -rf build $(VENV) pystate.egg-info pystate/kernels/*.so
+	rm -rf build $(VENV) $(CUDA_VENV) pystate.egg-info pystate/kernels/*.so

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.helpers import EMULATED
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -12,12 +14,21 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m gpu` must see the markers that this adds.
 def pytest_collection_modifyitems(config, items):
+    gpus = torch.cuda.device_count()
+    needs = {"two_gpus": gpus > 1, "emulated": EMULATED, "real_gpu": not EMULATED}
+    unfit = set()
+    for item in items:
+        if item.get_closest_marker("two_gpus") or item.get_closest_marker("emulated"):
+            item.add_marker("gpu")
+        if item.get_closest_marker("gpu"):
+            unmet = [name for name, is_met in needs.items() if not is_met]
+            if not gpus or any(map(item.get_closest_marker, unmet)):
+                unfit.add(item)
     # Deselected, not skipped: hundreds of expected skips would hide one that is worth a look.
-    if not torch.cuda.is_available():
-        on_gpu = {item for item in items if item.get_closest_marker("gpu")}
-        config.hook.pytest_deselected(items=list(on_gpu))
-        items[:] = [item for item in items if item not in on_gpu]
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
 
 
 @pytest.hookimpl(wrapper=True)

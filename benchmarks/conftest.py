@@ -7,7 +7,7 @@ from benchmarks.manual import rewrite_manual
 from benchmarks.race import Race
 from benchmarks.results import Results, Row
 from pystate._common.text import table
-from tests.helpers import ROOT
+from tests.helpers import EMULATED, ROOT
 
 RESULTS = Results()
 
@@ -56,7 +56,11 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
     if not RESULTS.rows:
         return
     terminalreporter.section("pystate against its peers")
-    terminalreporter.write_line(f"{table(RESULTS.table())}\n{RESULTS.caption()}")
+    figures = f"{table(RESULTS.table())}\n{RESULTS.caption()}"
+    if EMULATED:  # The table is built all the same, so that a slip in it shows here.
+        terminalreporter.write_line(f"{len(RESULTS.rows)} rows. The emulator's times mean nothing.")
+        return
+    terminalreporter.write_line(figures)
     RESULTS.save(ROOT / "build" / "benchmarks.json")
     if config.getoption("--into-docs") and exitstatus == 0:
         rewrite_manual(RESULTS, ROOT)

@@ -8,10 +8,16 @@ import time
 import timeit
 
 from benchmarks.results import Row
+from tests.helpers import EMULATED
 
 SAMPLE_SECONDS = 0.01
 FEWEST_ROUNDS = 3
 OURS = "pystate"
+
+
+def on_a_gpu(real, toy):
+    """A size for a GPU's benchmark. The emulator takes the toy one."""
+    return toy if EMULATED else real
 
 
 class Race:
@@ -37,7 +43,7 @@ class Race:
 
         def take_turns():
             deadline = time.monotonic() + seconds
-            for number in range(rounds):
+            for number in range(on_a_gpu(rounds, FEWEST_ROUNDS)):
                 if number >= FEWEST_ROUNDS and time.monotonic() > deadline:
                     break
                 names = [name for name in timers if number < FEWEST_ROUNDS or name not in slow]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._debug_mode import DebugMode
 
+from benchmarks.race import on_a_gpu
 from pystate import compare
 from pystate.cli import main
 from pystate.debugger import record
@@ -42,7 +43,7 @@ def test_compare(race, benchmark):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_error_pass(race, request, device, dtype):
-    x = torch.randn(1 << 25, device=device)
+    x = torch.randn(on_a_gpu(1 << 25, 1 << 16), device=device)
     y, same_bytes = (x * 1.25).to(dtype), torch.ones(len(x) * (4 + dtype.itemsize) // 4).to(device)
     assert difference_of(x, y).relative == pytest.approx(0.25, rel=1e-3)
     peers = {"fp32 torch.sum": lambda: same_bytes.sum().item()}

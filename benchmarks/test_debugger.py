@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.race import on_a_gpu
 from pystate import debugger, scan, stats
 from pystate.debugger import DumpAnalyzer, Watchpoint, record
 
 
 @pytest.mark.parametrize(
-    ("device", "count"), [("cpu", 1 << 20), pytest.param("cuda", 1 << 26, marks=pytest.mark.gpu)]
+    ("device", "count"),
+    [("cpu", 1 << 20), pytest.param("cuda", on_a_gpu(1 << 26, 1 << 16), marks=pytest.mark.gpu)],
 )
 def test_stats(race, device, count):
     x = torch.randn(count, device=device)
@@ -28,7 +30,7 @@ def test_stats(race, device, count):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_stats_at_the_speed_of_memory(race, device):
-    x = torch.randn(64 << 20, device=device)
+    x = torch.randn(on_a_gpu(64 << 20, 1 << 16), device=device)
     assert stats(x).mean == pytest.approx(x.mean(dtype=torch.float64).item(), rel=1e-9)
     result = race(
         lambda: stats(x), {"scan": lambda: scan(x), "torch.sum": lambda: x.sum().item()}, 41

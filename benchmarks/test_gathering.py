@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import pystate
+from benchmarks.race import on_a_gpu
 from pystate import pad_concat
 from tests.helpers import ROOT, run_python
 
@@ -205,7 +206,7 @@ def test_spilling(report_memory, benchmark, tmp_path, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1024, 1021])
 def test_pad_concat_on_the_gpu(race, width):
-    lengths = [96 + step % 33 for step in range(256)]
+    lengths = [96 + step % 33 for step in range(on_a_gpu(256, 2))]
     parts = [torch.randn(8, length, width, device="cuda") for length in lengths]
     expected = pad_concat([part.cpu() for part in parts]).cuda()
     assert torch.equal(pad_concat(parts), expected)
@@ -217,7 +218,7 @@ def test_pad_concat_on_the_gpu(race, width):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_odd_vocabulary_on_the_gpu(race, dtype):
-    lengths = [96 + step % 33 for step in range(16)]
+    lengths = [on_a_gpu(96, 1) + step % 33 for step in range(on_a_gpu(16, 2))]
     parts = [torch.randn(2, length, 50_257, dtype=dtype, device="cuda") for length in lengths]
 
     def with_torch():
@@ -237,7 +238,7 @@ def test_an_odd_vocabulary_on_the_gpu(race, dtype):
 
 @pytest.mark.gpu
 def test_a_container_on_the_gpu(race):
-    parts = [torch.randn(8, 128, 4096, device="cuda") for _ in range(64)]
+    parts = [torch.randn(8, 128, 4096, device="cuda") for _ in range(on_a_gpu(64, 2))]
     whole = torch.cat(parts)
     pinned = torch.empty(whole.shape, pin_memory=True)
     assert np.array_equal(contain(pystate.EvalLoopContainer, parts), whole.cpu())

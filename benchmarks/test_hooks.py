@@ -5,6 +5,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 import pystate
+from benchmarks.race import on_a_gpu
 from pystate._common.nested import tensor_leaves
 
 transformers = pytest.importorskip("transformers")
@@ -56,7 +57,9 @@ def test_t5_small(race, shape, slowdown, share):
 
 @pytest.mark.gpu
 def test_t5_on_the_gpu(race):
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config()).cuda().eval()
-    result = race_hooks(race, model, torch.randint(2, 32000, (4, 128), device="cuda"), seconds=10)
+    config = transformers.T5Config(**on_a_gpu({}, {"num_layers": 1, "d_model": 16, "d_ff": 16}))
+    model = transformers.T5ForConditionalGeneration(config).cuda().eval()
+    ids = torch.randint(2, 32000, (4, on_a_gpu(128, 4)), device="cuda")
+    result = race_hooks(race, model, ids, seconds=10)
     result.takes("GPU T5 forward, 4x128", "no hooks")
     result.adds("GPU T5 forward, 4x128", "no hooks", "transformers", at_most=1 / 20)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.race import on_a_gpu
 from pystate import scan, scan_many
 from pystate.cli import main
 
@@ -76,7 +77,7 @@ def test_transposed(race, dtype):
 @pytest.mark.gpu
 @each_dtype
 def test_against_gpu_bandwidth(race, dtype):
-    x = checked_sample((1 << 30) // DTYPES[dtype].itemsize, dtype, "cuda")
+    x = checked_sample(on_a_gpu(1 << 30, 1 << 20) // DTYPES[dtype].itemsize, dtype, "cuda")
     result = race(lambda: scan(x), {"torch.sum": lambda: x.sum().item()})
     result.faster(f"GPU scan, 1 GB {dtype}", "torch.sum", at_least=0.9)
 
@@ -84,7 +85,7 @@ def test_against_gpu_bandwidth(race, dtype):
 @pytest.mark.gpu
 @each_dtype
 def test_shifted_logits_on_the_gpu(race, dtype):
-    logits = torch.randn(8, 512, 50_257, dtype=DTYPES[dtype], device="cuda")
+    logits = torch.randn(8, on_a_gpu(512, 3), 50_257, dtype=DTYPES[dtype], device="cuda")
     view = logits[:, :-1]
     assert scan(view).abs_max == view.abs().max().item()
     peers = {"amax": lambda: view.amax().item(), "a contiguous sum": lambda: logits.sum().item()}
@@ -95,7 +96,7 @@ def test_shifted_logits_on_the_gpu(race, dtype):
 
 @pytest.mark.gpu
 def test_many_parameters_on_the_gpu(race):
-    sizes = [1024, 1024 * 1024, 1024, 4096, 4096 * 1024] * 100
+    sizes = [1024, 1024 * 1024, 1024, 4096, 4096 * 1024] * on_a_gpu(100, 1)
     parameters = [torch.randn(size, device="cuda") for size in sizes]
 
     def norms():

@@ -20,6 +20,7 @@ from benchmarks.training import (
     twins,
     with_lora,
 )
+from tests.helpers import EMULATED
 
 original = pytest.importorskip("transformers.debug_utils")
 
@@ -192,14 +193,14 @@ GPU_STEPS = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", GPU_STEPS)
 def test_whole_gpu_steps(race_in_pairs, benchmark, name, device):
-    """On a CPU they run at toy size and untimed, so that a slip is found before a GPU is needed."""
-    (make, target), toy = GPU_STEPS[name], device == "cpu"
+    """Without a real GPU they run at toy size, so that a slip is found before one is needed."""
+    (make, target), toy = GPU_STEPS[name], device == "cpu" or EMULATED
     with torch.device(device):
         training = Training(*make(toy), autocast=torch.bfloat16, clips=True)
     # A GPU's kernels do not repeat their bits, and each update moves a weight by about the rate.
     options = {"steps_per_turn": 2 if toy else 5, "steady": True, "tolerance": 0 if toy else 2e-4}
     pairs = partial(timed_pairs, twins(training), 2 if toy else 5, **options)
-    if toy:
+    if device == "cpu":
         benchmark.pedantic(pairs)
     else:
         race_in_pairs(f"watch, {name}, bf16 autocast", "no monitor", pairs, at_most=target)

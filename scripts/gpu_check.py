@@ -2,6 +2,7 @@
 
 It downloads nothing. It needs a CUDA build of torch, nvcc, pybind11, cmake, ninja and
 pytest-benchmark. What needs transformers or accelerate is skipped without them, and counted.
+Under the emulator it runs the same steps at toy size, on the emulator's own build.
 """
 
 import os
@@ -12,12 +13,20 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+EMULATED = "CUDASIM_BUILD" in os.environ
 LOGS = Path(os.environ.get("OUT") or ROOT / "build" / "gpu-check")
 BUDGET_SECONDS = 570
-ENVIRONMENT = {"PYSTATE_CUDA": "1", "PYSTATE_REQUIRE_KERNELS": "1", "HF_HUB_OFFLINE": "1"}
+SLOWDOWN = 6 if EMULATED else 1  # It stretches every time limit.
+ENVIRONMENT = {
+    "PYSTATE_CUDA": "1",
+    "PYSTATE_REQUIRE_KERNELS": "1",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0" if EMULATED else "1"),
+}
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider")
 BENCHMARKS = (*PYTEST, "benchmarks", "--benchmark-quiet")
 SELF_CHECK = """
@@ -50,7 +59,9 @@ def run(step: str, command: tuple[str, ...], deadline: float, limit: float) -> O
             start_new_session=True,
         )
         try:
-            status = "FAILED" if process.wait(max(1, min(limit, deadline - start))) else "ok"
+            status = (
+                "FAILED" if process.wait(max(1, min(limit * SLOWDOWN, deadline - start))) else "ok"
+            )
         except subprocess.TimeoutExpired:
             status = "TIMED OUT"
         finally:
@@ -60,21 +71,28 @@ def run(step: str, command: tuple[str, ...], deadline: float, limit: float) -> O
 
 
 def check() -> list[Outcome]:
-    deadline = time.monotonic() + BUDGET_SECONDS
+    deadline = time.monotonic() + BUDGET_SECONDS * SLOWDOWN
     build = (sys.executable, "setup.py", "build_ext", "--inplace")
-    outcomes = [run("build", build, deadline, 150)]
-    if outcomes[0].status != "ok":
-        return outcomes
+    if EMULATED:
+        outcomes = [Outcome("build", "not run", output="the emulator has built its own extension")]
+    else:
+        outcomes = [run("build", build, deadline, 150)]
+        if outcomes[0].status != "ok":
+            return outcomes
+    # A file's tests share their ranks and models, so each file stays on one worker.
+    workers = "--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"
+    tests = (*PYTEST, *(workers if find_spec("xdist") else ()), "tests")
     outcomes += [
         run("self-check", (sys.executable, "-c", SELF_CHECK), deadline, 60),
-        run("tests", (*PYTEST, "tests"), deadline, 180),
+        run("tests", tests, deadline, 240),
         run("steps", (*BENCHMARKS, "-k", "whole_gpu_steps"), deadline, 150),
         run("benchmarks", (*BENCHMARKS, "-k", "not whole_gpu_steps"), deadline, 120),
     ]
     sanitizer = shutil.which("compute-sanitizer")
     for tool in ("memcheck", "racecheck"):
-        if sanitizer is None:
-            outcomes.append(Outcome(tool, "not run", output="compute-sanitizer is not on PATH"))
+        if sanitizer is None or EMULATED:
+            reason = "needs a real GPU" if EMULATED else "is not on PATH"
+            outcomes.append(Outcome(tool, "not run", output=f"compute-sanitizer {reason}"))
             continue
         # torch's caching allocator would hide an overrun inside its own large blocks.
         environment = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"
@@ -94,7 +112,7 @@ def main() -> int:
     outcomes = check()
     failed = [outcome for outcome in outcomes if outcome.status in ("FAILED", "TIMED OUT")]
     for outcome in failed:
-        print(f"\n--- {outcome.step} ---\n{outcome.output[-2500:]}")
+        print(f"\n--- {outcome.step} ---\n{outcome.output[-8000:]}")
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for outcome in outcomes:
         last_line = outcome.output.strip().rpartition("\n")[2][:100]

@@ -89,13 +89,19 @@ def group(_groups):
     """`group(3)` is three ranks that all tests share. Leave their process group in order."""
     from tests.ranks import Ranks, torchrun_variables  # gpu-check must work without cloudpickle
 
-    def get(size, per_node=None):
-        key = size, per_node
+    def get(size, per_node=None, gpus=False):
+        key = size, per_node, gpus
         if key not in _groups or not _groups[key].alive:
-            _groups[key] = Ranks(torchrun_variables(size, per_node))
+            _groups[key] = Ranks(torchrun_variables(size, per_node), gpus)
         return _groups[key]
 
     return get
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.two_gpus)])
+def two_ranks(request, group):
+    """Two shared ranks, over gloo or over NCCL. On them, `PartialState()` finds the device."""
+    return group(2, gpus=request.param == "cuda")
 
 
 @pytest.fixture

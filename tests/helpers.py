@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[1]
+EMULATED = "CUDASIM_BUILD" in os.environ
 
 
 def run(*command, env=None, cwd=ROOT, check=True, timeout=300):
@@ -39,3 +40,10 @@ def cuda_synchronisations():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     found += [w for w in caught if "called a synchronizing" in str(w.message)]
+
+
+def peak_gpu_bytes(work):
+    """The most memory that torch held on the current GPU while `work` ran."""
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated()

@@ -1,4 +1,4 @@
-"""Runs a function on several real processes, which talk over gloo on loopback."""
+"""Runs a function on several real processes, which talk over gloo on loopback, or over NCCL."""
 
 import gc
 import multiprocessing
@@ -56,15 +56,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def clean_environment():
+def clean_environment(gpus=False):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return kept | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",  # torchrun sets this too, and accelerate warns without it.
-        "PYTHONPATH": path,
-    }
+    return (
+        kept
+        | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        | {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",  # torchrun sets this too, and accelerate warns without it.
+            "PYTHONPATH": path,
+        }
+    )
 
 
 def torchrun_variables(size, per_node=None):
@@ -81,23 +85,26 @@ def torchrun_variables(size, per_node=None):
     ]
 
 
-def torchrun(size):
+def torchrun(size, gpus=False):
     """The options that make `run_example` start that many ranks."""
     launcher = f"-m torch.distributed.run --nproc-per-node {size} --master-port {free_port()}"
-    return {"launcher": launcher.split(), "env": clean_environment()}
+    return {"launcher": launcher.split(), "env": clean_environment(gpus)}
 
 
 class Ranks:
     """One process for each set of variables. They live on from call to call."""
 
-    def __init__(self, variables):
+    def __init__(self, variables, gpus=False):
         port = free_port()
+        # A fork cannot use CUDA once its parent has asked whether there is a GPU.
+        context = multiprocessing.get_context("spawn") if gpus else _context
         self.size = len(variables)
         self._pipes, self._processes = [], []
         for own in variables:
-            env = clean_environment() | {k: str(v) for k, v in {"MASTER_PORT": port, **own}.items()}
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs, env))
+            env = clean_environment(gpus)
+            env |= {k: str(v) for k, v in {"MASTER_PORT": port, **own}.items()}
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, env))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -137,9 +144,9 @@ class Ranks:
 
 
 @contextmanager
-def started(variables):
+def started(variables, gpus=False):
     """Fresh processes: a number of torchrun's ranks, or one for each set of variables."""
-    ranks = Ranks(torchrun_variables(variables) if isinstance(variables, int) else variables)
+    ranks = Ranks(torchrun_variables(variables) if isinstance(variables, int) else variables, gpus)
     try:
         yield ranks
     finally:

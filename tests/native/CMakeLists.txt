@@ -6,15 +6,10 @@ add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=a
 add_link_options(-fsanitize=address,undefined)
 set(PYSTATE_WERROR ON CACHE BOOL "")
 include(../../cmake/Kernels.cmake)
-
-function(build_for_host source)
-  set_source_files_properties("${source}" PROPERTIES LANGUAGE CXX
-    COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
-endfunction()
+include(shim/Shim.cmake)
 
 build_for_host("${PYSTATE_CSRC}/cuda/runtime.cu")
-add_library(shim STATIC shim/scheduler.cpp "${PYSTATE_CSRC}/cuda/runtime.cu")
-target_include_directories(shim PUBLIC shim)
+target_sources(shim PRIVATE lone_device.cpp "${PYSTATE_CSRC}/cuda/runtime.cu")
 target_link_libraries(shim PUBLIC pystate_cpu)
 
 function(add_test_program name kernel cuda_source)

@@ -4,6 +4,7 @@
 // thread is a fiber. A warp runs ahead of the others for as long as it can, so a missing barrier
 // gives a wrong result every time.
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 
@@ -13,7 +14,7 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __shared__ static
-#define CUDART_VERSION 0
+#define CUDART_VERSION 13000
 
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
@@ -28,7 +29,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
-enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 using cudaStream_t = struct CUstream_st*;
 
 namespace shim {
@@ -38,6 +39,12 @@ inline int multiprocessors = 1;
 inline cudaError_t launch_status = cudaSuccess;
 inline int launches = 0;
 inline cudaStream_t last_stream = nullptr;
+
+// The native tests define these three for a lone device, and the emulator for its own devices.
+int current_device();
+bool is_capturing(cudaStream_t stream);
+// Runs `grid` on the stream, or returns false. `argument` is the kernel's.
+bool submit(cudaStream_t stream, const void* argument, size_t bytes, std::function<void()> grid);
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 void wait_for_block();
@@ -87,11 +94,14 @@ cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** argum
   ++shim::launches;
   shim::last_stream = stream;
   const auto argument = *static_cast<decltype(argument_of(kernel))*>(arguments[0]);
-  shim::run_grid(grid.x, block.x, [&] { kernel(argument); });
-  return cudaSuccess;
+  const auto run = [=] { shim::run_grid(grid.x, block.x, [&] { kernel(argument); }); };
+  const bool was_accepted = shim::submit(stream, &argument, sizeof argument, run);
+  return was_accepted ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) {
+  return *device = shim::current_device(), cudaSuccess;
+}
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "refused by the shim"; }
 inline const char* cudaGetErrorName(cudaError_t) { return "cudaError"; }
@@ -100,6 +110,8 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
   return *value = shim::multiprocessors, cudaSuccess;
 }
 
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return *status = cudaStreamCaptureStatusNone, cudaSuccess;
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status =
+      shim::is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
 }

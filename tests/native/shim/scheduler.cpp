@@ -4,9 +4,15 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "cuda_runtime.h"
+
+#ifndef __SANITIZE_ADDRESS__
+#define __sanitizer_start_switch_fiber(fake_stack, ...) static_cast<void>(fake_stack)
+#define __sanitizer_finish_switch_fiber(...)
+#endif
 
 namespace shim {
 namespace {
@@ -16,17 +22,24 @@ constexpr size_t kStackBytes = 64 * 1024;
 
 enum class State { Ready, AtWarpExchange, AtBarrier, Done };
 
+// A place to resume at.
+struct Context {
+  void* registers[5];
+  ucontext_t* start = nullptr;  // Set until a fiber first runs.
+};
+
 struct Fiber {
-  ucontext_t context;
+  Context context;
+  ucontext_t start;
   std::vector<char> stack = std::vector<char>(kStackBytes);
   State state;
   uint64_t offered;
 };
 
 std::vector<Fiber> fibers;
-ucontext_t scheduler;
-const void* scheduler_stack;
-size_t scheduler_stack_bytes;
+Context scheduler;
+[[maybe_unused]] const void* scheduler_stack;
+[[maybe_unused]] size_t scheduler_stack_bytes;
 const std::function<void()>* running_kernel;
 uint64_t exchanged[kWarpSize];
 
@@ -35,13 +48,15 @@ uint64_t exchanged[kWarpSize];
   std::exit(1);
 }
 
-// Not swapcontext, whose ASan wrapper wipes the guards around the variables on the other stack.
-__attribute__((no_sanitize_address, noinline)) void jump(ucontext_t& from, const ucontext_t& to) {
-  volatile bool back = false;
-  getcontext(&from);
-  if (back) return;
-  back = true;
-  setcontext(&to);
+__attribute__((no_sanitize_address, noipa)) void enter(Context& to) {
+  if (to.start) setcontext(std::exchange(to.start, nullptr));
+  __builtin_longjmp(to.registers, 1);
+}
+
+// Not swapcontext, which makes a system call, and whose ASan wrapper wipes the guards around the
+// variables on the other stack.
+__attribute__((no_sanitize_address, noipa)) void jump(Context& from, Context& to) {
+  if (__builtin_setjmp(from.registers) == 0) enter(to);
 }
 
 void yield(State state) {
@@ -71,14 +86,17 @@ void resume(unsigned thread) {
   __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 
+void prepare(Fiber& fiber) {
+  getcontext(&fiber.start);
+  fiber.start.uc_stack.ss_sp = fiber.stack.data();
+  fiber.start.uc_stack.ss_size = kStackBytes;
+  makecontext(&fiber.start, fiber_main, 0);
+  fiber.context.start = &fiber.start;
+}
+
 void create_fibers() {
   fibers.resize(1024);
-  for (Fiber& fiber : fibers) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack.ss_sp = fiber.stack.data();
-    fiber.context.uc_stack.ss_size = kStackBytes;
-    makecontext(&fiber.context, fiber_main, 0);
-  }
+  for (Fiber& fiber : fibers) prepare(fiber);
 }
 
 unsigned count_in(State state, unsigned first, unsigned count) {
