@@ -7,7 +7,7 @@ namespace pystate::dlpack {
 
 constexpr uint32_t kMajorVersion = 1;
 
-enum DeviceType : int32_t { kCpu = 1, kCuda = 2 };
+enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kExtension = 12 };
 
 enum TypeCode : uint8_t {
   kInt = 0,

@@ -50,7 +50,7 @@ void bind_scan(py::module_& module) {
   scan_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 
   module.def("try_scan", &try_scan);
-  module.def("has_memory", [](py::handle object) { return torch::borrow(object).has_value(); });
+  module.def("has_storage", &torch::has_storage);
   module.def("can_scan", [](py::handle object) {
     const auto tensor = torch::borrow(object);
     return tensor && tensor->dtype;

@@ -112,13 +112,18 @@ bool is_plain(py::handle object) {
   return type.is(known.tensor_type) || type.is(known.parameter_type);
 }
 
-std::optional<Tensor> view_through_dlpack(py::handle object) {
+enum class Devices { Readable, Any };
+
+std::optional<Tensor> view_through_dlpack(py::handle object, Devices devices = Devices::Readable) {
   dlpack::Tensor raw;
   if (known.api->view_of(object.ptr(), &raw) != 0) {
     PyErr_Clear();
     return {};
   }
-  if (raw.device_type != dlpack::kCpu && raw.device_type != dlpack::kCuda) return {};
+  // ROCm's tensors are CUDA tensors to torch, but have a device type of their own here.
+  const bool is_readable = raw.device_type == dlpack::kCpu || raw.device_type == dlpack::kCuda;
+  const bool is_meta = raw.device_type == dlpack::kExtension && !raw.data;
+  if (is_meta || (!is_readable && devices == Devices::Readable)) return {};
   const TensorView view{static_cast<std::byte*>(raw.data) + raw.byte_offset,
                         (raw.dtype.bits * raw.dtype.lanes + 7) / 8, raw.ndim, raw.shape,
                         raw.strides};
@@ -126,6 +131,19 @@ std::optional<Tensor> view_through_dlpack(py::handle object) {
       raw.device_type == dlpack::kCuda ? Device{Device::Kind::Cuda, raw.device_id} : Device{};
   const uint32_t type_code = raw.dtype.code | raw.dtype.bits << 8 | raw.dtype.lanes << 16;
   return Tensor{view, device, dtype_of(raw.dtype), false, type_code};
+}
+
+std::optional<Tensor> checked_view(py::handle object, Devices devices) {
+  if (!is_plain(object)) return {};
+  // Check the storage first, because DLPack is slow to reject a tensor: each error builds a C++
+  // backtrace.
+  const std::optional<Span> storage = storage_of(object);
+  const py::object negated = try_method(object, known.is_neg);
+  if (!storage || !negated || (storage->begin == 0 && storage->end != 0)) return {};
+  std::optional<Tensor> tensor = view_through_dlpack(object, devices);
+  if (!tensor || !lies_within(tensor->view, *storage)) return {};
+  tensor->negated = negated.ptr() == Py_True;
+  return tensor;
 }
 
 }  // namespace
@@ -154,18 +172,9 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(known.tensor_type.ptr()));
 }
 
-std::optional<Tensor> borrow(py::handle object) {
-  if (!is_plain(object)) return {};
-  // Check the storage first, because DLPack is slow to reject a tensor: each error builds a C++
-  // backtrace.
-  const std::optional<Span> storage = storage_of(object);
-  const py::object negated = try_method(object, known.is_neg);
-  if (!storage || !negated || (storage->begin == 0 && storage->end != 0)) return {};
-  std::optional<Tensor> tensor = view_through_dlpack(object);
-  if (!tensor || !lies_within(tensor->view, *storage)) return {};
-  tensor->negated = negated.ptr() == Py_True;
-  return tensor;
-}
+std::optional<Tensor> borrow(py::handle object) { return checked_view(object, Devices::Readable); }
+
+bool has_storage(py::handle object) { return checked_view(object, Devices::Any).has_value(); }
 
 std::optional<Tensor> borrow_in_use(py::handle object) {
   // Check the layout first, because DLPack would take a millisecond to reject a sparse gradient.

@@ -31,6 +31,9 @@ bool is_tensor(py::handle object);
 // of type Tensor or Parameter exactly, whose storage holds all of its elements.
 std::optional<Tensor> borrow(py::handle object);
 
+// Returns whether `borrow` would succeed if the kernels could read every kind of device.
+bool has_storage(py::handle object);
+
 // Works like `borrow` in half the time, for tensors that training itself reads in every step. It
 // always leaves `negated` false. It rejects a freed storage, but does not detect a shrunken one.
 std::optional<Tensor> borrow_in_use(py::handle object);

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.nested import tensors_in
+from pystate._common.wrappers import identity_of
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
 _TAG = "pystate.site"
@@ -56,6 +58,17 @@ def written_arguments(target: Any, args: Any, kwargs: Any, also: Container[str] 
     ]
 
 
+@cache
+def log_sum_outputs(target: Any) -> list[int]:
+    """Return the positions of the logsumexp among the outputs of a fused attention kernel.
+
+    A kernel pads it with +inf, and marks a masked row so. Any real fault shows in the output too.
+    """
+    is_attention = target.namespace == "aten" and "attention" in target._schema.name
+    names = [result.name for result in target._schema.returns] if is_attention else []
+    return [slot for slot, name in enumerate(names) if name.endswith("sumexp")]
+
+
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
     """Calls `run`, which subclasses implement, for each operation, with the operation's location.
 
@@ -67,9 +80,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self.tag: Any = None
-        # The keys are ids, because the hooks see every module in the process, and some are
-        # unhashable.
-        self._names = {id(module): name for module, name in names.items()}
+        self._names = {identity_of(module): name for module, name in names.items()}
         self._owners = {
             id(parameter): name
             for module, name in reversed(list(names.items()))
@@ -135,6 +146,15 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._hooks.close()
         self._tag_outputs()
 
+    @contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        """Trace another thread too, while the one that has started this tracer waits for it."""
+        _set_modes([self])
+        try:
+            yield
+        finally:
+            _set_modes([])
+
     def __enter__(self) -> "Tracer":
         self.start()
         return self
@@ -154,11 +174,11 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._names and self.is_active_here():
-            self._modules.append(self._names[id(module)])
+        if identity_of(module) in self._names and self.is_active_here():
+            self._modules.append(self._names[identity_of(module)])
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if id(module) in self._names and self._modules and self.is_active_here():
+        if identity_of(module) in self._names and self._modules and self.is_active_here():
             self._modules.pop()
 
     def _tag_outputs(self) -> None:

@@ -57,3 +57,8 @@ def running_wrapper_of(module: nn.Module) -> nn.Module | None:
     """Return the DDP wrapper whose forward is currently calling this module, or None."""
     ddp = DistributedDataParallel._active_ddp_module
     return ddp if ddp is not None and ddp._modules.get("module") is module else None
+
+
+def identity_of(module: nn.Module) -> int:
+    """Return a key for a module, which may be unhashable. DataParallel's replicas share it."""
+    return id(module._forward_hooks)

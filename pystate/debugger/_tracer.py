@@ -18,8 +18,9 @@ from pystate._common.lines import user_frames
 from pystate._common.nested import tensors_in, tensors_with_fields
 from pystate._common.text import dtype_name
 from pystate._common.tracing import OpLocation, Tracer
+from pystate._common.wrappers import identity_of
 from pystate.debugger._graph import MODULE_OUTPUT
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 
 Stack = tuple[tuple[str, int], ...]
 _MAX_STACK_DEPTH = 32
@@ -150,7 +151,7 @@ class NodeTracer(Tracer):
         return result
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        name = self._names.get(id(module))
+        name = self._names.get(identity_of(module))
         is_forward = torch_internals.current_autograd_node() is None
         if name is not None and is_forward and not self.paused and self.is_active_here():
             self.paused = True
@@ -204,7 +205,7 @@ class NodeTracer(Tracer):
 
 def _has_storage(tensor: Tensor) -> bool:
     strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return has_memory(tensor) or (strided and not tensor.is_cpu and not tensor.is_cuda)
+    return has_storage(tensor) or (strided and not tensor.is_cpu and not tensor.is_cuda)
 
 
 def _is_computed(source: tuple[RecordedOp, int]) -> bool:

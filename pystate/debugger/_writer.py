@@ -16,7 +16,7 @@ from pystate._common.text import dtype_name
 from pystate.debugger._recorded import FACTS, FORMAT_VERSION, HEADER, SKETCHES, folder_name
 from pystate.kernels._backend import sketch_of
 from pystate.kernels._flat import as_real
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 
 FILE_BYTES = 256 << 20  # Tensors are buffered in memory up to this size, and then written.
 # A smaller tensor takes fewer bytes than a reference to another copy would.
@@ -177,7 +177,7 @@ class SummaryWriter(Writer):
 
 def _flat_storage(values: Tensor) -> Tensor | None:
     """The tensor's entire storage as a flat tensor, or None if it has none or it is too large."""
-    if not has_memory(values):
+    if not has_storage(values):
         return None
     count = values.untyped_storage().nbytes() // values.element_size()
     return (

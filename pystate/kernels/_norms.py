@@ -72,7 +72,7 @@ def start_norms(
         return _indices_of_tensors(items)
 
     # Usually all tensors are plain and on one device, and then no Python runs for each tensor.
-    first = next(filter(native.has_memory, tensors), None)
+    first = next(filter(native.has_storage, tensors), None)
     unhandled = (
         _indices_of_tensors(tensors) if first is None else run_kernels(first.device, tensors)
     )

@@ -11,7 +11,7 @@ from pystate._common import torch_internals
 from pystate._common.distributed import is_dtensor
 from pystate.kernels._extension import native
 
-has_memory = native.has_memory
+has_storage = native.has_storage
 
 
 class NoValues(ValueError):
@@ -59,7 +59,7 @@ def unwrap(tensor: Tensor, *, shards: bool = False) -> Tensor:
     With `shards`, a sharded DTensor gives this rank's shard, and a tensor under vmap gives the
     whole batch. Without it they raise NoValues, as does any tensor that holds no values.
     """
-    if native.has_memory(tensor):
+    if native.has_storage(tensor):
         return tensor
     if (inner := _remove_one_wrapper(tensor, shards)) is not None:
         return unwrap(inner, shards=shards)
@@ -80,7 +80,7 @@ def unwrap(tensor: Tensor, *, shards: bool = False) -> Tensor:
 
 def dense_values(tensor: Tensor) -> Tensor:
     """Return a detached, strided tensor with no lazy conjugation or negation, or raise NoValues."""
-    if not native.has_memory(tensor):
+    if not native.has_storage(tensor):
         if tensor.is_nested:
             raise NoValues("is a nested tensor. Pass its .to_padded_tensor(padding).")
         with plain_torch():

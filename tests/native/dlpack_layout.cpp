@@ -31,7 +31,7 @@ SAME_FIELD(ExchangeApi, current_stream, DLPackExchangeAPI, current_work_stream);
 constexpr bool same(int ours, int theirs) { return ours == theirs; }
 
 static_assert(same(kMajorVersion, DLPACK_MAJOR_VERSION));
-static_assert(same(kCpu, kDLCPU) && same(kCuda, kDLCUDA));
+static_assert(same(kCpu, kDLCPU) && same(kCuda, kDLCUDA) && same(kExtension, kDLExtDev));
 static_assert(same(kInt, kDLInt) && same(kUInt, kDLUInt) && same(kBool, kDLBool));
 static_assert(same(kFloat, kDLFloat) && same(kBFloat, kDLBfloat));
 static_assert(same(kFloat8E4M3FN, kDLFloat8_e4m3fn) && same(kFloat8E4M3FNUZ, kDLFloat8_e4m3fnuz));

@@ -16,7 +16,7 @@ from pystate._common.python_state import PythonState
 from pystate._common.randomness import keeping_random_state
 from pystate._common.wrappers import is_parallel_wrapper, wrapped_by
 from pystate.comparison._live.leaves import items_or_attributes_of, leaves_of
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 from pystate.monitor._live.calls import Interception, Listener, uncompile
 from pystate.monitor._live.compiled import eagerly
 from pystate.monitor._live.containers import Outline
@@ -163,6 +163,6 @@ def _with_stand_in_buffers(modules: list[nn.Module]) -> Iterator[None]:
                 stack.callback(table.clear)
             # An embedding with max_norm writes to its weight in forward.
             weight = dict(module._parameters.items()).get("weight")
-            if vars(module).get("max_norm") and weight is not None and has_memory(weight):
+            if vars(module).get("max_norm") and weight is not None and has_storage(weight):
                 stack.callback(weight.data.copy_, weight.data.clone())
         yield

@@ -17,7 +17,7 @@ from pystate._common.nested import (
     tensors_with_fields,
     walk,
 )
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 from pystate.monitor._live.outputs import is_inexact
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def _has_dense_values(tensor: Tensor) -> bool:
         return False
     if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
-    return has_memory(tensor) or (
+    return has_storage(tensor) or (
         type(tensor) is Tensor and tensor.device.type not in ("cpu", "cuda")
     )
 

@@ -11,7 +11,7 @@ from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
 from pystate._common.text import listing
 from pystate.kernels._backend import checksums_of
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import REPLICAS_DIFFER, Alert
 from pystate.monitor._live.notices import Notices
@@ -88,7 +88,7 @@ class Replicas:
         try:
             with unobserved():
                 parts = {name: local(value) for name, value in tensors.items() if value is not None}
-                plain = {name: part for name, part in parts.items() if has_memory(part)}
+                plain = {name: part for name, part in parts.items() if has_storage(part)}
                 return dict(zip(plain, checksums_of(list(plain.values())), strict=True))
         except Exception as error:  # The other ranks are waiting, and the run may be healthy.
             self._notices.report_blind_spot(

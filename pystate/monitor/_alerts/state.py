@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import BAD_STATE, Alert
 from pystate.monitor._live.optimizers import WatchedOptimizer
@@ -97,6 +97,6 @@ def _checkable_tensor(value: Any) -> Tensor | None:
     Quantised state gives None, because its codes mean nothing without their scales.
     """
     values = local(value) if isinstance(value, Tensor) else None
-    if values is None or not (has_memory(values) and values.is_floating_point()):
+    if values is None or not (has_storage(values) and values.is_floating_point()):
         return None
     return values if values.numel() and values.element_size() > 1 else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
 from pystate.kernels._backend import checksums_of
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import NOT_IN_OPTIMIZER, UPDATE_LOST, Alert
 from pystate.monitor._live.levels import rate_in
@@ -48,7 +48,7 @@ class UnoptimizedParameters:
                 and name not in self._settled
                 if (parameter.is_leaf and parameter.grad is not None)
                 or (is_last and name in self._checksums)
-                if has_memory(values := local(parameter)) and values.numel()
+                if has_storage(values := local(parameter)) and values.numel()
             }
             checksums = dict(zip(candidates, checksums_of(list(candidates.values())), strict=True))
         previous, self._checksums = self._checksums, checksums

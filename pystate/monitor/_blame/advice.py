@@ -29,6 +29,14 @@ BAD_PART_INPUT = (
     "has computed it, start the script with `pystate run` to have that code blamed."
 )
 BAD_WEIGHT = "Look at what last wrote to that weight: a load, its initialisation, or an update."
+OPAQUE = (
+    "Its inputs were finite, and it runs a kernel that pystate cannot look into. Run this step "
+    "with a plain torch version of it, to see which part fails."
+)
+RAW_WRITE = (
+    "Code that torch's dispatcher does not see, such as a Triton kernel, wrote the values into the "
+    "tensor that this line makes. Its inputs could not be seen either, so check those too."
+)
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 
 _BY_KIND = {

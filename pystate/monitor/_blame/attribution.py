@@ -1,297 +1,251 @@
 """Attributes each non-finite element of an operation's output to an input or to the operation.
 
-This needs no rule for each operation. The operation runs again with some non-finite inputs replaced
-by harmless values. Whatever stays non-finite is due to the remaining inputs, or to the operation
-itself.
+This needs no rule for each operation. In a trial, the operation runs again with some non-finite
+inputs replaced by harmless values. Whatever stays non-finite is due to the remaining inputs, or to
+the operation itself.
 """
 
 import math
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pystate._common.tracing import OpLocation, named_arguments
-from pystate.kernels import scan
-from pystate.kernels._unwrap import has_memory
-from pystate.monitor._blame import advice, diagnosis
-from pystate.monitor._blame.origins import OriginMasks, OriginTracker
-from pystate.monitor._blame.rerun import RepeatableOp
-from pystate.monitor._blame.shadow import (
-    Origin,
-    OriginKind,
-    by_priority,
-    nonfinite_values,
+from pystate._common.tracing import OpLocation
+from pystate.kernels import Scan, scan
+from pystate.kernels._unwrap import has_storage
+from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame.culprits import Culprits
+from pystate.monitor._blame.origins import OriginTracker
+from pystate.monitor._blame.rerun import HARMLESS, RepeatableOp, matching_output
+from pystate.monitor._blame.shadow import Origin, OriginKind, OriginMasks, by_priority
+from pystate.monitor._blame.values import (
+    Mask,
+    any_under,
+    nan_mask,
     not_finite,
+    split,
     values_of,
+    where,
     widened,
+    with_replaced,
 )
 
-# These values replace non-finite inputs. Every function's domain contains at least one of them.
-_HARMLESS = 0.5, 2.0
 _MAX_CANDIDATES = 6
-_MAX_TRAIL_LENGTH = 40
+# In a smaller tensor, equal shares of NaN could be a coincidence.
+_FEWEST_ELEMENTS_TO_COUNT = 4096
+
+
+class _Input(NamedTuple):
+    """A tensor argument that has non-finite elements."""
+
+    values: Tensor
+    counts: Scan
+    masks: OriginMasks
+
+
+class _Outcome(NamedTuple):
+    """What is kept of one output of a trial. The output itself would take too much memory."""
+
+    nonfinite: Mask
+    is_not_harmless: Tensor | None
+    """Where it differs from the harmless value. It is kept only to follow an intended inf."""
 
 
 class Attribution:
     """Finds the origins of the non-finite elements in the outputs of one call.
 
     In the methods below, `values` is an output and `index` is its position among the outputs.
+    The non-finite elements of the storages in `untracked` have no origin, and no trial keeps them.
     """
 
     def __init__(
-        self, origin_tracker: OriginTracker, site: OpLocation, repeatable_op: RepeatableOp
+        self,
+        tracker: OriginTracker,
+        site: OpLocation,
+        call: RepeatableOp,
+        outputs: dict[int, Tensor],
+        untracked: Container[Any],
     ) -> None:
-        self._origin_tracker, self._site, self._repeatable_op = origin_tracker, site, repeatable_op
-        self._op = str(repeatable_op.func)
-        self._input_masks: dict[int, OriginMasks] = {}
+        self._tracker, self._site, self._call, self._outputs = tracker, site, call, outputs
+        self._op = str(call.func)
+        self._culprits = Culprits(tracker, site, call)
+        self._inputs: dict[int, _Input] = {}
+        self._untracked: set[int] = set()
         self._scalar_origins: dict[int, Origin] = {}
-        self._culprits: dict[str, Origin] = {}
-        self._trials: dict[tuple[Origin | None, float], list[Tensor] | None] = {}
-        for index, value in enumerate(repeatable_op.before):
+        self._trials: dict[tuple[Origin | None, float], dict[int, _Outcome]] = {}
+        for index, value in enumerate(call.before):
             if isinstance(value, float) and math.isinf(value):
-                origin = origin_tracker.scalar_infs.get(value)
-                self._scalar_origins[index] = origin or origin_tracker.intended_inf(None)
-            elif (values := nonfinite_values(value)) is not None:
-                current = values_of(repeatable_op.arguments[index])
-                # A sparse tensor that is changed in place gets new memory.
-                if current is None or current.shape != values.shape:
-                    current = values
-                self._input_masks[index] = origin_tracker.origin_masks(current, values)
-        origins = {origin for masks in self._input_masks.values() for origin, _ in masks}
+                origin = tracker.scalar_infs.get(value)
+                self._scalar_origins[index] = origin or tracker.intended_inf(None)
+            elif (values := values_of(value)) is None or (counts := scan(values)).finite:
+                continue
+            elif values.untyped_storage() in untracked:
+                self._untracked.add(index)
+            else:
+                masks = tracker.origin_masks(call.arguments[index], values)
+                self._inputs[index] = _Input(values, counts, masks)
+        origins = {origin for one in self._inputs.values() for origin, _ in one.masks}
         self._origins = sorted({*origins, *self._scalar_origins.values()}, key=by_priority)
 
-    def explain(self, outputs: dict[int, Tensor]) -> None:
-        """Record in the shadow memory the origins of the non-finite elements of `outputs`."""
-        attributed = [(values, self._attribute(index, values)) for index, values in outputs.items()]
+    def explain(self) -> None:
+        """Record in the shadow memory the origins of the outputs' non-finite elements."""
+        outputs = self._outputs.items()
+        attributed = [(values, self._attribute(index, values)) for index, values in outputs]
+        self._trials.clear()
         for values, masks in attributed:
-            self._origin_tracker.shadow.write(values, masks)
-            for origin, mask in masks:
-                self._origin_tracker.record_rows(origin, mask)
-                self._extend_trail(origin)
-        if self._op.startswith(("aten.mul.", "aten.mul_.")):
+            self._tracker.assign(values, masks, self._site)
+        if is_product(self._call.func):
             self._mark_masked_origins()
 
     def _mark_masked_origins(self) -> None:
         """Flag each origin whose elements are all multiplied by a 0 in a mask or a gradient."""
-        for index, masks in self._input_masks.items():
-            other_factor = self._repeatable_op.before[1 - index] if index < 2 else None
-            if not (isinstance(other_factor, Tensor) and has_memory(other_factor)):
+        for index, (values, _, masks) in self._inputs.items():
+            factor = self._call.before[1 - index] if index < 2 else None
+            if not (has_storage(factor) and factor is not None):
                 continue
-            is_nonzero = widened(other_factor) != 0
-            is_mask = not self._site.backward and bool((widened(other_factor) == is_nonzero).all())
+            counts = scan(factor)
+            if counts.abs_min > 0 or counts.abs_max == 0:
+                continue
+            is_mask = not self._site.backward and counts.abs_max == counts.min_nonzero == 1
+            factor = factor.to(values.device)
             for origin, mask in masks:
-                if is_nonzero.any() and not (mask & is_nonzero).any():
-                    origin.is_masked |= is_mask
+                if not any_under(values, mask, lambda _, other: other != 0, factor):
+                    origin.is_masked |= is_mask and not _has_negative(factor)
                     origin.is_unused |= self._site.backward
 
     def _attribute(self, index: int, values: Tensor) -> OriginMasks:
         """Split the non-finite elements of one output by origin."""
-        nonfinite = not_finite(values)
+        if self._only_passes_on(values):
+            return [(self._origins[0], True)]
         # The operation itself is to blame for elements that stay non-finite on harmless inputs.
-        produced = nonfinite
-        if self._origins:
-            for harmless in _HARMLESS:
-                if produced.any():
-                    produced = produced & self._stays_nonfinite(
-                        index, values, None, harmless, default=False
-                    )
-        masks = [(self._culprit(index, values, None), produced)] if produced.any() else []
-        remaining = nonfinite & ~produced
+        stays: Mask = True
+        for harmless in HARMLESS if self._origins else ():
+            if stays is not False:
+                outcome = self._trial(index, None, harmless)
+                stays = split(values, stays, outcome is not None and outcome.nonfinite)[0]
+        produced, remaining = split(values, True, stays)
+        masks: OriginMasks = []
+        if produced is not False:
+            masks.append((self._culprits.of_own_fault(index, values), produced))
         candidates = self._origins[:_MAX_CANDIDATES]
         for origin in candidates:
-            if not remaining.any():
+            if remaining is False:
                 break
-            mask = remaining
-            if origin is not candidates[-1]:
-                mask = remaining & self._stays_nonfinite(
-                    index, values, origin, _HARMLESS[0], default=True
-                )
-            remaining = remaining & ~mask
-            if origin.origin_kind is OriginKind.INTENDED_INF:
+            outcome = None if origin is candidates[-1] else self._trial(index, origin, HARMLESS[0])
+            mask, remaining = split(values, remaining, outcome is None or outcome.nonfinite)
+            if mask is not False and origin.origin_kind is OriginKind.INTENDED_INF:
                 masks += self._follow_intended_inf(index, values, origin, mask)
-            elif mask.any():
+            elif mask is not False:
                 masks.append((origin, mask))
         return masks
 
+    def _only_passes_on(self, values: Tensor) -> bool:
+        """Whether the output has just the NaNs of its inputs, so that no trial is needed.
+
+        Arithmetic keeps a NaN. So a fault of the operation's own would raise their share, or add an
+        inf. This spares most operations that come after a culprit. It would hide a zero divisor
+        under a NaN, though.
+        """
+        if len(self._origins) != 1 or self._scalar_origins or diagnosis.divides(self._op):
+            return False
+        counts = scan(values)
+        inputs = [one.counts for one in self._inputs.values()]
+        if any(one.posinf_count or one.neginf_count for one in (counts, *inputs)):
+            return False
+        fullest = max(inputs, key=lambda one: one.nan_count / one.numel)
+        is_large = max(counts.numel, fullest.numel) >= _FEWEST_ELEMENTS_TO_COUNT
+        return is_large and counts.nan_count * fullest.numel == fullest.nan_count * counts.numel
+
     def _follow_intended_inf(
-        self, index: int, values: Tensor, origin: Origin, mask: Tensor
+        self, index: int, values: Tensor, origin: Origin, mask: Mask
     ) -> OriginMasks:
         """Decide whether the elements that come from an intended inf are still harmless.
 
         An inf remains a mask while it is only moved, or combined elementwise. Any other use is a
         fault.
         """
-        origin_tracker = self._origin_tracker
-        masks = []
-        nan = mask & widened(values).isnan()
-        inf = mask & ~nan
-        if inf.any():
-            trial = self._trial(index, values, None, _HARMLESS[0])
-            if trial is None or (widened(trial)[inf] == _HARMLESS[0]).all():
-                masks.append((origin, inf))
+        masks: OriginMasks = []
+        nan, inf = split(values, mask, nan_mask(values))
+        if inf is not False:
+            outcome = self._trial(index, None, HARMLESS[0])
+            differs = None if outcome is None else outcome.is_not_harmless
+            if differs is None or not any_under(values, inf, lambda _, flag: flag != 0, differs):
+                inf_origin = origin
             elif self._keeps_positions(values, origin, inf):
-                masks.append((origin_tracker.intended_inf(origin.source), inf))
+                inf_origin = self._tracker.intended_inf(origin.source)
             elif origin.is_unchanged_input:
                 operand, operand_mask = next(self._inputs_holding(origin))
-                return [(origin_tracker.bad_input(origin.source, operand, operand_mask), mask)]
+                return [(self._tracker.bad_input(origin.source, operand, operand_mask), mask)]
             else:
-                masks.append(
-                    (self._misused_inf(index, values, origin, diagnosis.INF_AS_VALUE), inf)
-                )
-            inf_origin, _ = masks[0]
+                inf_origin = self._culprits.of_misused_inf(values, origin, diagnosis.INF_AS_VALUE)
             if inf_origin.origin_kind is OriginKind.INTENDED_INF:
                 inf_origin.site = self._site
-        if nan.any():
+            masks.append((inf_origin, inf))
+        if nan is not False:
             kind = diagnosis.kind_of_unmasked(self._op)
-            masks.append((self._misused_inf(index, values, origin, kind), nan))
+            masks.append((self._culprits.of_misused_inf(values, origin, kind), nan))
         return masks
 
-    def _misused_inf(self, index: int, values: Tensor, inf_origin: Origin, kind: str) -> Origin:
-        """Return the fault for misusing an existing inf. In a buffer, only -inf can be a mask."""
-        buffer_scan = self._origin_tracker.suspect_buffers.get(inf_origin.source or "")
-        if buffer_scan is None:
-            return self._culprit(index, values, kind)
-        if buffer_scan.posinf_count:
-            is_used_as_value = kind == diagnosis.INF_AS_VALUE
-            culprit = self._culprit(
-                index, values, diagnosis.BUFFER_INF if is_used_as_value else kind
-            )
-            culprit.advice = advice.for_buffer(str(inf_origin.source), buffer_scan)
-        else:
-            culprit = self._culprit(index, values, kind)
-            usual_fix = advice.usual_fix(kind, "forward", self._op, "")
-            culprit.advice = f"The -inf is from the buffer {inf_origin.source}. {usual_fix}"
-        return culprit
-
-    def _keeps_positions(self, values: Tensor, origin: Origin, inf: Tensor) -> bool:
+    def _keeps_positions(self, values: Tensor, origin: Origin, inf: Mask) -> bool:
         """Whether the output's infs are where an input had them, allowing for broadcasting."""
-        if torch.Tag.pointwise in self._repeatable_op.func.tags:
+        if torch.Tag.pointwise in self._call.func.tags:
             return True
-        for operand, operand_mask in self._inputs_holding(origin):
-            sizes = zip(reversed(operand_mask.shape), reversed(inf.shape), strict=False)
-            broadcasts = operand_mask.ndim <= inf.ndim and all(
+        for operand, _ in self._inputs_holding(origin):
+            sizes = zip(reversed(operand.shape), reversed(values.shape), strict=False)
+            broadcasts = operand.ndim <= values.ndim and all(
                 size in (1, full) for size, full in sizes
             )
-            if broadcasts and (widened(operand) == widened(values))[inf].all():
+            if broadcasts and not any_under(values, inf, torch.ne, operand.to(values.device)):
                 return True
         return False
 
-    def _inputs_holding(self, wanted: Origin) -> Any:
+    def _inputs_holding(self, wanted: Origin) -> Iterator[tuple[Tensor, Mask]]:
         """Yield each input that has elements from `wanted`, with the mask of those elements."""
-        for index, masks in self._input_masks.items():
+        for values, _, masks in self._inputs.values():
             for origin, mask in masks:
                 if origin is wanted:
-                    yield values_of(self._repeatable_op.before[index]), mask
+                    yield values, mask
 
-    def _stays_nonfinite(
-        self, index: int, values: Tensor, kept: Origin | None, harmless: float, default: bool
-    ) -> Tensor | bool:
-        """Return the non-finite mask of a trial's output, or `default` if the trial cannot run."""
-        trial = self._trial(index, values, kept, harmless)
-        return default if trial is None else not_finite(trial)
+    def _trial(self, index: int, kept: Origin | None, harmless: float) -> _Outcome | None:
+        """Recompute the output with non-finite inputs set to `harmless`, except those of `kept`.
 
-    def _trial(
-        self, index: int, values: Tensor, kept: Origin | None, harmless: float
-    ) -> Tensor | None:
-        """Recompute the output with non-finite inputs set to `harmless`, except those of `kept`."""
+        Return None if the trial cannot run.
+        """
 
         def replace(position: int, value: Any) -> Any:
             if self._scalar_origins.get(position, kept) is not kept:
                 return harmless
-            for origin, mask in self._input_masks.get(position, ()):
-                if origin is not kept:
-                    value = widened(value).clone().masked_fill_(mask, harmless).to(value.dtype)
+            if position in self._untracked:
+                return with_replaced(value, True, harmless)
+            masks = self._inputs[position].masks if position in self._inputs else []
+            replaced = [mask for origin, mask in masks if origin is not kept]
+            for mask in [True] if masks and len(replaced) == len(masks) else replaced:
+                value = with_replaced(value, mask, harmless)
             return value
 
         if (kept, harmless) not in self._trials:
-            self._trials[kept, harmless] = self._repeatable_op.repeat(replace)
-        return _matching_output(self._trials[kept, harmless], index, values)
-
-    def _culprit(self, index: int, values: Tensor, kind: str | None) -> Origin:
-        """Return the origin that blames this operation. If `kind` is None, diagnose the fault."""
-        operands = [
-            operand
-            for operand in self._repeatable_op.before
-            if isinstance(operand, (Tensor, float))
-        ]
-        if kind is None and any(
-            isinstance(operand, float) and math.isnan(operand) for operand in operands
-        ):
-            kind = diagnosis.WRITTEN_NAN
-        elif kind is None:
-            float64_output = _matching_output(
-                self._repeatable_op.repeat(_in_float64), index, values
+            outputs = self._call.repeat(replace)
+            follows_inf = (kept, harmless) == (None, HARMLESS[0]) and any(
+                origin.origin_kind is OriginKind.INTENDED_INF for origin in self._origins
             )
-            fits_in_float64 = float64_output is not None and bool(
-                float64_output.isfinite()[not_finite(values)].any()
-            )
-            kind = diagnosis.kind_of_computed(self._op, operands, scan(values), fits_in_float64)
-        if kind not in self._culprits:
-            self._culprits[kind] = self._origin_tracker.shadow.new_origin(
-                OriginKind.FAULT,
-                site=self._site,
-                kind=kind,
-                inner_op=self._op if self._op != self._site.op else None,
-                operands=[
-                    diagnosis.describe_tensor(operand)
-                    if isinstance(operand, Tensor)
-                    else f"{operand:.3g}"
-                    for operand in operands[:5]
-                ],
-                result=diagnosis.describe_tensor(values),
-                advice=self._measured_advice(kind, operands, values),
-            )
-        return self._culprits[kind]
-
-    def _measured_advice(self, kind: str, operands: list[Any], values: Tensor) -> str | None:
-        """Return advice for the causes that can be confirmed from the operands, or None."""
-        origin_tracker, repeatable_op = self._origin_tracker, self._repeatable_op
-        if "batch_norm" in self._op and not self._site.backward:
-            given = named_arguments(repeatable_op.func, repeatable_op.args, repeatable_op.kwargs)
-            if (variance := given.get("running_var")) is not None and (variance < 0).any():
-                name = origin_tracker.source_of(variance)[1]
-                return f"The buffer {name} is negative. {advice.BAD_BUFFER}"
-        if "ctc_loss." in self._op:
-            arguments = named_arguments(
-                repeatable_op.func, repeatable_op.args, repeatable_op.kwargs
-            )
-            return advice.for_ctc(arguments, values)
-        if kind == diagnosis.ZERO_BY_ZERO and origin_tracker.has_no_targets and values.numel() == 1:
-            return advice.NO_TARGETS
-        tensors = [tensor for tensor in map(values_of, operands) if tensor is not None]
-        largest = max((scan(tensor).max_finite for tensor in tensors), default=0)
-        absurd = {
-            name: buffer_scan
-            for name, buffer_scan in origin_tracker.suspect_buffers.items()
-            if buffer_scan.max_finite > advice.ABSURD
-        }
-        if kind == diagnosis.OVERFLOW and absurd and largest > advice.ABSURD:
-            # The buffer whose magnitude is closest to the largest operand's is the likely source.
-            name = min(absurd, key=lambda name: abs(math.log(absurd[name].max_finite / largest)))
-            return advice.for_buffer(name, absurd[name])
-        return None
-
-    def _extend_trail(self, origin: Origin) -> None:
-        module = self._site.module
-        location = "outside the model" if module is None else module or "the model"
-        if self._site.backward:
-            location += " (backward)"
-        if len(origin.trail) < _MAX_TRAIL_LENGTH and location not in origin.trail:
-            origin.trail.append(location)
+            self._trials[kept, harmless] = {
+                place: _Outcome(
+                    not scan(again).finite and not_finite(again),
+                    where(lambda piece: piece != harmless, again)
+                    if follows_inf and nan_mask(values) is not True
+                    else None,
+                )
+                for place, values in self._outputs.items()
+                if (again := matching_output(outputs, place, values)) is not None
+            }
+        return self._trials[kept, harmless].get(index)
 
 
-def _in_float64(_: int, value: Any) -> Any:
-    if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
-        return value
-    # Non-finite inputs are replaced, because only this operation's own fault is being diagnosed.
-    harmless = _HARMLESS[0]
-    return value.double().nan_to_num(nan=harmless, posinf=harmless, neginf=harmless)
+def is_product(func: Any) -> bool:
+    return func._schema.name in ("aten::mul", "aten::mul_")
 
 
-def _matching_output(outputs: list[Tensor] | None, index: int, values: Tensor) -> Tensor | None:
-    """Return a trial's output at `index`, or None if it is missing or shaped unlike `values`."""
-    other = values_of(outputs[index]) if outputs and index < len(outputs) else None
-    return other if other is not None and other.shape == values.shape else None
+def _has_negative(factor: Tensor) -> bool:
+    return factor.dtype.is_signed and not factor.is_complex() and bool((widened(factor) < 0).any())

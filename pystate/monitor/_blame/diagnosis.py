@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pystate._common.text import describe_counts, dtype_name
 from pystate.kernels import Scan, scan
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 
 OVERFLOW = "overflow"
 ZERO_BY_ZERO = "0/0"
@@ -20,24 +20,35 @@ BUFFER_INF = "a buffer's inf used as a value"
 WRITTEN_NAN = "a NaN given as an argument"
 UNINITIALISED = "uninitialised memory"
 BAD_INPUT = "bad input"
+UNKNOWN = "unknown"
 
 # These fragments of operation names only choose the label. The culprit is found without them.
 _DIVIDING = ("div", "reciprocal", "rsqrt", "remainder", "fmod")
 _AVERAGING = ("mean", "loss", "var", "std", "norm")
 _WITH_POLES = ("log", "atanh", "gamma", "erfinv", "ctc")
 _MULTIPLYING = ("mul", "mm", "linear", "conv", "dot")
+# From finite operands, these can only overflow.
+_PRODUCTS_AND_CASTS = {
+    *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_to_copy", "copy_"),
+    *("convolution", "convolution_backward"),
+}
 
 
-def kind_of_computed(op: str, operands: list[Any], result: Scan, fits_in_float64: bool) -> str:
-    """Classify a non-finite result that an operation computed from finite operands."""
+def divides(op: str) -> bool:
+    return any(word in op.split(".")[1] for word in _DIVIDING)
+
+
+def can_only_overflow(op: str) -> bool:
+    namespace, name, *_ = op.split(".")
+    return namespace == "aten" and name in _PRODUCTS_AND_CASTS
+
+
+def kind_of_computed(op: str, operands: list[Any], result: Scan) -> str:
+    """Classify a non-finite result from finite operands, which a wider dtype does not cure."""
     name = op.split(".")[1]
     scans = [scan(operand) for operand in operands if isinstance(operand, Tensor)]
     has_zero = any(operand_scan.abs_min == 0 for operand_scan in scans)
-    if "empty" in name:
-        return UNINITIALISED
-    if fits_in_float64:
-        return OVERFLOW
-    if any(word in name for word in _DIVIDING) and (has_zero or "rsqrt" not in name):
+    if divides(op) and (has_zero or "rsqrt" not in name):
         return ZERO_BY_ZERO if result.nan_count and "rsqrt" not in name else BY_ZERO
     if result.nan_count:
         return ZERO_BY_ZERO if any(word in name for word in _AVERAGING) else DOMAIN
@@ -60,7 +71,7 @@ def describe_tensor(tensor: Tensor) -> str:
     """Describe a tensor's dtype, shape and range of values."""
     dtype = dtype_name(tensor.dtype)
     content = describe_scan(scan(tensor))
-    if tensor.dtype in (torch.int32, torch.int64) and has_memory(tensor) and tensor.numel():
+    if tensor.dtype in (torch.int32, torch.int64) and has_storage(tensor) and tensor.numel():
         content = "values {} to {}".format(*map(int, tensor.aminmax()))  # Shows labels of -100.
     return f"{dtype} {list(tensor.shape)}, {content}"
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.distributed import local
 from pystate._common.tracing import OpLocation
 from pystate.kernels import scan
-from pystate.kernels._unwrap import has_memory
+from pystate.monitor._blame.values import Mask, distinct, not_finite, split
+
+_DTYPES = torch.int8, torch.int16, torch.int32
 
 
 class OriginKind(IntEnum):
@@ -41,6 +42,11 @@ class Origin:
     is_masked: bool = False  # The elements were later multiplied by a mask's 0.
     is_unused: bool = False  # In backward, the elements were multiplied by a gradient of 0.
     trail: list[str] = field(default_factory=list)  # the modules that the elements passed through
+    has_reached_loss: bool = False
+    has_reached_gradient: bool = False
+
+
+OriginMasks = list[tuple[Origin, Mask]]  # each origin, with its elements
 
 
 def by_priority(origin: Origin) -> tuple[int, int]:
@@ -48,74 +54,103 @@ def by_priority(origin: Origin) -> tuple[int, int]:
     return origin.origin_kind, origin.number
 
 
+@dataclass
+class _Mixture:
+    """The entry of a storage whose elements have different origins."""
+
+    numbers: Tensor  # one for each element, in the narrowest dtype that holds them; -1 is unknown
+    origins: set[Origin]
+
+
 class ShadowMemory:
-    """Maps each non-finite element to the number of its origin.
+    """Maps each non-finite element to its origin.
 
     It is keyed by storage, so that views, in-place writes and saved tensors all agree. An entry is
-    read only where the element is non-finite, so a finite write need not clear it.
+    read only where the element is non-finite, so a finite write need not clear it. A storage has a
+    single origin, which takes no memory, unless its elements need several.
     """
 
     def __init__(self) -> None:
         self.origins: list[Origin] = []
-        # A storage has one origin number, or one for each element. -1 means unknown.
-        self._numbers: weakref.WeakKeyDictionary[Any, int | Tensor] = weakref.WeakKeyDictionary()
+        self._entries: weakref.WeakKeyDictionary[Any, Origin | _Mixture]
+        self._entries = weakref.WeakKeyDictionary()
 
     def new_origin(self, origin_kind: OriginKind, **fields: Any) -> Origin:
         self.origins.append(Origin(len(self.origins), origin_kind, **fields))
         return self.origins[-1]
 
-    def read(self, values: Tensor) -> Tensor:
-        """Return the origin number of each element of `values`, in a tensor of the same shape."""
-        entry = self._numbers.get(values.untyped_storage(), -1)
-        if isinstance(entry, Tensor) and len(entry) == _capacity(values):
-            return entry.as_strided(values.shape, values.stride(), values.storage_offset())
-        number = entry if isinstance(entry, int) else int(entry.max())
-        return torch.tensor(number, dtype=torch.int32, device=values.device).expand(values.shape)
+    def possible_origins(self, tensor: Tensor) -> set[Origin]:
+        """Return the origins that the tensor's storage has been given, without reading it."""
+        entry = self._entries.get(tensor.untyped_storage())
+        return entry.origins if isinstance(entry, _Mixture) else {entry} if entry else set()
 
-    def write(self, values: Tensor, parts: list[tuple[Origin, Tensor]]) -> None:
-        """Assign to each origin in `parts` the elements of `values` under its mask."""
-        storage = values.untyped_storage()
-        fills_storage = values.numel() == _capacity(values) and 0 not in values.stride()
-        if len(parts) == 1 and fills_storage and (parts[0][1] | ~not_finite(values)).all():
-            self._numbers[storage] = parts[0][0].number
-            return
-        entry = self._numbers.get(storage, -1)
-        if not isinstance(entry, Tensor) or len(entry) != _capacity(values):
-            number = entry if isinstance(entry, int) else -1
-            entry = torch.full([_capacity(values)], number, dtype=torch.int32, device=values.device)
-            self._numbers[storage] = entry
-        # This writes through flat indices, because an expanded view cannot be written to.
-        for origin, mask in parts:
-            strides = torch.tensor(values.stride(), dtype=torch.int64, device=values.device)
-            entry[(mask.nonzero() * strides).sum(1) + values.storage_offset()] = origin.number
+    def read(self, tensor: Tensor, values: Tensor) -> tuple[OriginMasks, Mask]:
+        """Split the non-finite elements of `values` by origin, and return those without one too.
+
+        `values` is the content of `tensor`, either now or before an in-place write.
+        """
+        entry = self._entries.get(tensor.untyped_storage())
+        if entry is None:
+            return [], True
+        if isinstance(entry, Origin):
+            return [(entry, True)], False
+        if len(entry.numbers) != _capacity(tensor):  # The storage is viewed as another dtype.
+            return [(max(entry.origins, key=lambda origin: origin.number), True)], False
+        numbers = _over(entry.numbers, tensor)
+        masks: OriginMasks = []
+        unknown: Mask = not_finite(values)
+        for origin in sorted(entry.origins, key=lambda origin: origin.number):
+            mask, unknown = split(values, unknown, (numbers == origin.number).expand(values.shape))
+            if mask is not False:
+                masks.append((origin, mask))
+            if unknown is False:
+                return ([(origin, True)] if len(masks) == 1 else masks), False
+        return masks, unknown if masks else True
+
+    def write(self, tensor: Tensor, masks: OriginMasks, is_pending: bool = False) -> None:
+        """Assign to each origin the elements of `tensor` under its mask.
+
+        With `is_pending`, the tensor is still being written to, so its storage cannot be read.
+        """
+        storage = tensor.untyped_storage()
+        entry = self._entries.get(storage)
+        if len(masks) == 1 and masks[0][1] is True:
+            origin = masks[0][0]
+            if entry is origin or _holds_all_nonfinite(distinct(tensor), is_pending):
+                self._entries[storage] = origin
+                return
+        dtype = next(kind for kind in _DTYPES if torch.iinfo(kind).max >= len(self.origins))
+        if not isinstance(entry, _Mixture) or len(entry.numbers) != _capacity(tensor):
+            old = {entry} if isinstance(entry, Origin) else set()
+            number = entry.number if isinstance(entry, Origin) else -1
+            numbers = torch.full([_capacity(tensor)], number, dtype=dtype, device=tensor.device)
+            entry = self._entries[storage] = _Mixture(numbers, old)
+        entry.numbers = entry.numbers.to(dtype)
+        numbers = _over(entry.numbers, tensor)
+        for origin, mask in masks:
+            entry.origins.add(origin)
+            if isinstance(mask, Tensor):
+                numbers.masked_fill_(mask[tuple(map(slice, numbers.shape))], origin.number)
+            else:
+                numbers.fill_(origin.number)
 
 
-def values_of(value: Any) -> Tensor | None:
-    """Return the plain strided tensor that holds the floating-point elements of `value`, if any."""
-    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
-        return None
-    if value.is_nested or value.is_meta:
-        return None
-    value = local(value)
-    value = value._values() if value.is_sparse else value
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    uses_native_kernels = value.is_cpu or value.is_cuda
-    return value if is_plain and (not uses_native_kernels or has_memory(value)) else None
+def _over(numbers: Tensor, tensor: Tensor) -> Tensor:
+    """Return the numbers of the distinct elements of `tensor`."""
+    return distinct(numbers.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 
-def nonfinite_values(value: Any) -> Tensor | None:
-    """Return `values_of(value)` if it has a non-finite element, and otherwise None."""
-    values = values_of(value)
-    return None if values is None or scan(values).finite else values
+def _holds_all_nonfinite(view: Tensor, is_pending: bool) -> bool:
+    """Whether the storage has no non-finite element outside the view."""
+    capacity = _capacity(view)
+    if view.numel() == capacity:
+        return True
+    return not is_pending and _count(view) == _count(view.as_strided([capacity], [1], 0))
 
 
-def not_finite(values: Tensor) -> Tensor:
-    return ~widened(values).isfinite()
-
-
-def widened(values: Tensor) -> Tensor:
-    """Convert fp8 to fp32, because few operations support fp8. Other dtypes are unchanged."""
-    return values.float() if values.element_size() == 1 else values
+def _count(values: Tensor) -> int:
+    counts = scan(values)
+    return counts.nan_count + counts.posinf_count + counts.neginf_count
 
 
 def _capacity(values: Tensor) -> int:

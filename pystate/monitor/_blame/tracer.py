@@ -8,20 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pystate._common.distributed import backends_of
 from pystate._common.nested import tensors_in
-from pystate._common.tracing import OpLocation, Tracer, named_arguments
+from pystate._common.tracing import OpLocation, Tracer, log_sum_outputs, named_arguments
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame import diagnosis
-from pystate.monitor._blame.attribution import Attribution
+from pystate.monitor._blame.attribution import Attribution, is_product
 from pystate.monitor._blame.origins import WEIGHT_ROLES, OriginTracker
 from pystate.monitor._blame.rerun import RepeatableOp
-from pystate.monitor._blame.shadow import (
-    Origin,
-    OriginKind,
-    by_priority,
-    nonfinite_values,
-    values_of,
-)
+from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority
+from pystate.monitor._blame.values import nonfinite_values, values_of
+
+_ALLOCATING = "empty", "zeros", "ones", "full"
 
 
 class CollectiveReached(BaseException):
@@ -50,7 +48,10 @@ class BlameTracer(Tracer):
         """The modules outside the model that the replay has called."""
         self.last_number: Origin | None = None  # the origin of the last non-finite .item()
         self._reduce_scatter_outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
+        self._log_sums: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
         self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self.before_operation: Callable[[Any], None] | None = None
+        """If set, it gets each operation's arguments before the operation runs."""
 
     def restore_weights(self) -> None:
         """Undo the replay's in-place writes to weights."""
@@ -67,6 +68,8 @@ class BlameTracer(Tracer):
                 "constant", [(f"the tensor made at line {site.line[1]}", args[0])]
             )
         self.saw_backward |= site.backward
+        if self.before_operation is not None:
+            self.before_operation((args, kwargs))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
@@ -79,23 +82,59 @@ class BlameTracer(Tracer):
             given = named_arguments(func, args, kwargs)
             is_ignored = given["target"] == given["ignore_index"]
             self.origin_tracker.has_no_targets = bool(is_ignored.any() and is_ignored.all())
-        repeatable_op = RepeatableOp(func, args, kwargs, self.origin_tracker.buffers)
-        for index in repeatable_op.changed:
-            argument = repeatable_op.arguments[index]
-            role, _ = self.origin_tracker.source_of(argument)
-            if role in WEIGHT_ROLES:
-                self._overwritten.append((argument, repeatable_op.before[index]))
+        tracker = self.origin_tracker
+        call = RepeatableOp(func, args, kwargs, tracker.buffers)
+        for index in call.changed:
+            if tracker.source_of(weight := call.arguments[index])[0] in WEIGHT_ROLES:
+                before = call.before[index]
+                self._overwritten.append((weight, weight.clone() if before is None else before))
         result = func(*args, **kwargs)
 
         if isinstance(result, float) and not math.isfinite(result):
-            origin = min(self.origin_tracker.origins_of(args[0]), key=by_priority, default=None)
+            origin = min(tracker.origins_of(args[0]), key=by_priority, default=None)
             self.last_number = origin
             if math.isinf(result) and origin and origin.origin_kind is OriginKind.FAULT:
-                self.origin_tracker.scalar_infs[result] = origin
-        outputs = dict(enumerate(map(nonfinite_values, repeatable_op.outputs(result))))
-        if nonfinite := {index: values for index, values in outputs.items() if values is not None}:
-            Attribution(self.origin_tracker, site, repeatable_op).explain(nonfinite)
+                tracker.scalar_infs[result] = origin
+        if not self._record_new_storages(site, call, result):
+            self._attribute(site, call, result)
         return result
+
+    def _record_new_storages(self, site: OpLocation, call: RepeatableOp, result: Any) -> bool:
+        """Return whether the result is uninitialised memory, which has nothing to attribute."""
+        tracker, func = self.origin_tracker, call.func
+        name = func._schema.name.removeprefix("aten::").removeprefix("new_")
+        is_empty: bool = name.startswith("empty")
+        if func._schema.is_mutable:
+            return False
+        outputs = tensors_in(result)
+        for slot in log_sum_outputs(func):
+            self._log_sums.add(outputs[slot].untyped_storage())
+        for output in outputs:
+            if (values := values_of(output)) is None:
+                continue
+            if name.startswith(_ALLOCATING):
+                likely = [] if tracker.unseen.running else tracker.origins_of(call.args[0])
+                tracker.unseen.add_allocation(values, site, is_empty, likely)
+            else:
+                tracker.unseen.add_result(values)
+        return is_empty
+
+    def _attribute(self, site: OpLocation, call: RepeatableOp, result: Any) -> None:
+        tracker = self.origin_tracker
+        outputs = {
+            index: values
+            for index, values in enumerate(map(nonfinite_values, call.outputs(result)))
+            if values is not None and values.untyped_storage() not in self._log_sums
+        }
+        if not outputs:
+            return
+        decided = tracker.decided_among(call.arguments) if site.backward else None
+        # A product still shows whether a gradient's fault lies under a mask, which sets the advice.
+        if decided is not None and (decided.has_reached_loss or not is_product(call.func)):
+            for values in outputs.values():
+                tracker.assign(values, [(decided, True)], site)
+        else:
+            Attribution(tracker, site, call, outputs, self._log_sums).explain()
 
     def _run_collective(self, site: OpLocation, func: Any, args: Any, kwargs: Any) -> Any:
         """Run a collective, and assign a single origin to all of its output.
@@ -123,11 +162,10 @@ class BlameTracer(Tracer):
         result = func(*args, **kwargs)
         for output in tensors_in(result) or tensors_in(args[0]):
             if (values := values_of(output)) is not None:
-                if "reduce_scatter" in str(func):
+                is_gloo = backends_of().get(values.device.type) == "gloo"
+                if is_gloo and "reduce_scatter" in str(func):
                     self._reduce_scatter_outputs.add(values.untyped_storage())
-                self.origin_tracker.shadow.write(
-                    values, [(origin, torch.ones_like(values, dtype=torch.bool))]
-                )
+                self.origin_tracker.shadow.write(values, [(origin, True)], is_pending=True)
         return result
 
     def _is_reduce_scatter_output(self, tensor: Tensor) -> bool:

@@ -95,7 +95,8 @@ class Incident:
         verdict: The outcome of the replay. "found": the culprit is known. "outside": the value
             came from code that was not replayed. "clean": the fault did not repeat. "failed": the
             replay could not finish. "skipped": there was no replay.
-        kind: What went wrong, such as "overflow" or "0/0", or None if unknown. For an incident
+        kind: What went wrong, such as "overflow" or "0/0", or None if there is no culprit. It
+            is "unknown" if the culprit could not be run again to tell. For an incident
             that is not a fault, it is "spike" or "capture".
         rows: The indices of the batch's rows that were affected, or None if unknown.
         damage: What became non-finite, as `(target, name)` pairs such as
@@ -283,7 +284,8 @@ class Incident:
             subject = f"the backward of {self.op}" if self.phase == "backward" else self.op
             if self.details.get("is_custom"):
                 subject = f"{self.op}, during backward"
-            return f"{when}: {self.kind} in {subject}, {where}."
+            kind = "a fault of unknown kind" if self.kind == diagnosis.UNKNOWN else self.kind
+            return f"{when}: {kind} in {subject}, {where}."
         if self.kind == diagnosis.BAD_INPUT:
             return f"{when}: {self.details.get('source')} was not finite before the update."
         if self.verdict == "outside":
@@ -345,6 +347,7 @@ def as_batch(call: tuple[Any, Any] | None) -> Any:
 def with_replay_result(incident: Incident, result: ReplayResult) -> Incident:
     """Merge a replay's result into `incident`, overriding what the live scans suggested."""
     origin = result.origin
+    incident = incident if result.note is None else with_note(incident, result.note)
     details = dict(incident.details)
     if origin is None or origin.origin_kind is OriginKind.REMOTE:
         verdict = "clean" if result.failure is None else "failed"

@@ -14,7 +14,7 @@ from pystate._common.frozen import digest_of, fingerprint, link_files
 from pystate._common.model_index import ModelIndex
 from pystate._common.subclasses import plain_parts
 from pystate._common.text import listing
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 from pystate.monitor._incidents.index import read_index
 from pystate.monitor._stacks.base import FullWeight
 from pystate.monitor._stacks.layout import StackLayout
@@ -169,7 +169,7 @@ def _describe_mismatch(
 def _fingerprints(weights: Mapping[str, Any]) -> dict[str, str | None]:
     """Fingerprint each weight. One whose bytes cannot be read, such as a shard, gets None."""
     return {
-        name: fingerprint(weight) if has_memory(weight) else None
+        name: fingerprint(weight) if has_storage(weight) else None
         for name, weight in weights.items()
     }
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 
 _MAX_OBJECTS_VISITED = 10_000
 _PLAIN_TYPES = int, float, bool, str, type(None)
@@ -86,11 +86,11 @@ def exclusive_bytes(objects: list[Any]) -> int:
         if not pending:
             break
         value = pending.pop()
-        if has_memory(value) or type(value) is np.ndarray:
+        if has_storage(value) or type(value) is np.ndarray:
             total += value.nbytes
         elif issubclass(type(value), Tensor):
             # A subclass, such as a jagged tensor, wraps plain tensors.
-            total += sum(part.nbytes for part in vars(value).values() if has_memory(part))
+            total += sum(part.nbytes for part in vars(value).values() if has_storage(part))
         else:
             children = gc.get_referents(value)
             pending += _unshared(children)

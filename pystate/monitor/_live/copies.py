@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.distributed import is_dtensor
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.budget import Budget
 from pystate.monitor._live.containers import Outline
 
@@ -131,7 +131,7 @@ def _sharing_key(value: Any) -> Any:
     """A key that is equal for two views of the same memory, unless a write is known in between."""
     if isinstance(value, np.ndarray):
         return value.__array_interface__["data"], value.shape, value.strides, value.dtype
-    if not has_memory(value):
+    if not has_storage(value):
         return None
     # The key includes the storage, because a new storage may reuse the address of a freed one.
     return weakref.ref(value.untyped_storage()), write_stamp(value), value.requires_grad
@@ -145,13 +145,13 @@ def is_copied(value: Any) -> bool:
     kind = type(value)
     if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter):
         return kind is np.ndarray
-    if has_memory(value) or is_dtensor(value):
+    if has_storage(value) or is_dtensor(value):
         return True
     if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(value):
         return False
     if value.layout != torch.strided or value.is_nested:
         return True
-    return has_memory(value.detach()) if value.is_cpu or value.is_cuda else not value.is_meta
+    return has_storage(value.detach()) if value.is_cpu or value.is_cuda else not value.is_meta
 
 
 def bytes_to_copy(value: Any) -> int:
@@ -164,7 +164,7 @@ def bytes_to_copy(value: Any) -> int:
 
 def write_stamp(value: Any) -> Any:
     """A value that changes with most writes to a tensor, but not those through `.data` or NumPy."""
-    if not has_memory(value):
+    if not has_storage(value):
         return None if isinstance(value, np.ndarray) or value.is_inference() else value._version
     version = None if value.is_inference() else value._version
     return version, value.data_ptr(), value.shape, value.stride(), value.dtype

@@ -15,7 +15,7 @@ from torch import nn
 
 from pystate._common.lines import Line, calling_line, own_calling_line
 from pystate._common.model_index import ModelIndex
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.recording import RecordedCall, current_autocast, recording_of_now
 
@@ -53,7 +53,7 @@ class RecentEvaluations:
 
         def keep(leaf: Any) -> Any:
             nonlocal room
-            if has_memory(leaf) and not leaf.requires_grad:
+            if has_storage(leaf) and not leaf.requires_grad:
                 room -= leaf.untyped_storage().nbytes()
                 return leaf if room >= 0 else _Weak(leaf)
             return _Weak(leaf) if type(leaf).__weakrefoffset__ else leaf

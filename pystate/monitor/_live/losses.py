@@ -6,7 +6,7 @@ from enum import IntEnum
 from torch import Tensor
 
 from pystate._common.distributed import local
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.outputs import ReturnedLoss
 
 _MAX_VALUES_PER_SOURCE = 256
@@ -42,7 +42,7 @@ class LossValues:
             recorded = self._values[source]
             if (
                 len(recorded) < _MAX_VALUES_PER_SOURCE
-                and has_memory(values)
+                and has_storage(values)
                 and values.is_floating_point()
             ):
                 value = values if values.is_cpu and not values.ndim else values.float().mean()

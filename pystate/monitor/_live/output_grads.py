@@ -9,7 +9,7 @@ from torch import Tensor
 from pystate._common import torch_internals
 from pystate._common.tracing import is_replaying
 from pystate.kernels import Scan
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.kept_calls import KeptCall, KeptCalls
 from pystate.monitor._live.outputs import (
     GradientHook,
@@ -91,7 +91,7 @@ class OutputGrads:
             # The replay recomputes this gradient from the model's own loss, so a sample is enough.
             # Reading all of the logits' gradient could cost as much as reading all the parameters'
             # gradients.
-            can_sample = has_memory(gradient) and gradient.is_contiguous()
+            can_sample = has_storage(gradient) and gradient.is_contiguous()
             if call.loss_got_gradient and can_sample and not sampled:
                 gradient = gradient.detach().view(-1)[:: gradient.numel() // _SAMPLE_SIZE | 1]
             self._scans.add("output grad", (call, index), gradient)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pystate._common.nested import Children, walk
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 from pystate.monitor._live.containers import stored_children
 
 _EXCERPT_LENGTH = 1024
@@ -57,7 +57,7 @@ def excerpt_of(tensor: Tensor) -> Tensor | None:
 
     Call this under `unobserved`.
     """
-    if not (has_memory(tensor) and tensor.is_contiguous()):
+    if not (has_storage(tensor) and tensor.is_contiguous()):
         return None
     if not tensor.ndim:
         return tensor.detach().clone()

@@ -30,9 +30,13 @@ _MAX_VALUES_PER_VARIABLE = 16
 
 def is_worth_examining(error: BaseException) -> bool:
     """Whether to examine an exception. Ctrl-C is left alone, and a replay would worsen an OOM."""
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError, StopIteration)):
-        return False
-    return isinstance(error, (Exception, SystemExit)) and not _OUT_OF_MEMORY.search(text_of(error))
+    is_failure = isinstance(error, (Exception, SystemExit)) and not isinstance(error, StopIteration)
+    return is_failure and not is_out_of_memory(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_known_class = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    return is_known_class or bool(_OUT_OF_MEMORY.search(text_of(error)))
 
 
 def mentions_nan_or_inf(error: BaseException) -> bool:

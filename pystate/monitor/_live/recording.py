@@ -13,7 +13,7 @@ from pystate._common.archive import AttrDict
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.model_index import ModelIndex, keeping_modes, owner_of
 from pystate._common.randomness import get_random_state, set_random_state
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 
 _MUST_MATCH = "shape", "dtype", "device"
 
@@ -154,7 +154,11 @@ def rewind_buffers(model_index: ModelIndex, before: Mapping[str, Tensor]) -> Non
     with unobserved():
         for name, module, key, buffer in model_index.buffer_slots():
             saved = before.get(name)
-            if saved is None or key in module._non_persistent_buffers_set or not has_memory(buffer):
+            if (
+                saved is None
+                or key in module._non_persistent_buffers_set
+                or not has_storage(buffer)
+            ):
                 continue
             is_alike = all(getattr(saved, attr) == getattr(buffer, attr) for attr in _MUST_MATCH)
             if is_alike and not torch.equal(saved, buffer):

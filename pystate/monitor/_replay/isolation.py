@@ -14,9 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import keeping_random_state
 from pystate._common.tracing import without_tracers
+from pystate._common.wrappers import identity_of
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.compiled import eagerly
+from pystate.monitor._replay.replicas import tracing_replicas
 from pystate.monitor._stacks.base import StepReached
 from pystate.monitor._tape.boundaries import without_tape
 
@@ -37,7 +39,10 @@ def isolated(
     gradients = {parameter: parameter.grad for parameter in parameters}
     with ExitStack() as stack:
         stack.enter_context(without_tape())
-        stack.enter_context(keeping_random_state(model_index.devices()))
+        stack.enter_context(keeping_random_state([*model_index.devices(), *_gpus_in_use()]))
+        # Backward then runs in one order, and in the frames of its caller, on any device.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(tracing_replicas(blame))
         stack.enter_context(register_optimizer_step_pre_hook(stop_at_step))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
@@ -58,6 +63,12 @@ def isolated(
                 parameter.grad = gradient
 
 
+def _gpus_in_use() -> list[torch.device]:
+    """A step may draw on a GPU that has none of its weights, as under DataParallel."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [torch.device("cuda", index) for index in range(count)]
+
+
 @contextmanager
 def _protecting_other_modules(
     blame: BlameTracer, model_index: ModelIndex, gradients: dict[Tensor, Any]
@@ -67,14 +78,14 @@ def _protecting_other_modules(
     Their buffers are replaced with copies. Their gradients are moved into `gradients`, from which
     the caller restores them.
     """
-    # A module that is a dataclass cannot be hashed, so this uses ids and avoids `modules()`.
-    seen = {id(module): module for module in model_index.names}
+    # A module that is a dataclass cannot be hashed, so this avoids `modules()`.
+    seen = {identity_of(module): module for module in model_index.names}
     buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def protect(module: nn.Module | None, *_: Any) -> None:
-        if module is None or id(module) in seen or not blame.is_active_here():
+        if module is None or identity_of(module) in seen or not blame.is_active_here():
             return
-        seen[id(module)] = module
+        seen[identity_of(module)] = module
         blame.other_modules.append(module)
         owner = f"a {type(module).__name__} outside the model"
         new_weights = {

@@ -20,8 +20,9 @@ from pystate._common.nested import leaves, map_leaves, tensors_in
 from pystate.kernels import scan
 from pystate.monitor._blame import advice
 from pystate.monitor._blame.diagnosis import describe_tensor
-from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority, nonfinite_values
+from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority
 from pystate.monitor._blame.tracer import BlameTracer
+from pystate.monitor._blame.values import nonfinite_values
 from pystate.monitor._replay.isolation import isolated
 from pystate.monitor._replay.result import ReplayResult, describe_failure
 
@@ -149,9 +150,16 @@ def _find_origin(model_index: ModelIndex, optimizer: Optimizer, update: Update) 
     return min(origins, key=by_priority, default=None)
 
 
+def _without_finalizer(kind: type[Optimizer]) -> type[Optimizer]:
+    """DeepSpeed's CPU Adam frees its native state in `__del__`, and a scratch copy shares that."""
+    if not hasattr(kind, "__del__"):
+        return kind
+    return type(kind.__name__, (kind,), {"__del__": lambda _: None})
+
+
 def _scratch_optimizer(optimizer: Optimizer, weight: Tensor, update: Update) -> Optimizer:
     """An optimizer of the same class that has only `weight`, a copy of its state, and no hooks."""
-    scratch = object.__new__(type(optimizer))
+    scratch = object.__new__(_without_finalizer(type(optimizer)))
     for name, value in vars(optimizer).items():
         # A scheduler sets `step` on the instance, and a GradScaler sets the other two.
         if name not in ("step", "grad_scale", "found_inf"):
@@ -161,6 +169,7 @@ def _scratch_optimizer(optimizer: Optimizer, weight: Tensor, update: Update) -> 
     )
     scratch.state = defaultdict(dict, {weight: state} if state else {})
     # Without foreach, the blamed operation has a familiar name, such as `div`.
-    no_foreach = {"foreach": False} if "foreach" in update.settings else {}
-    scratch.param_groups = [{**update.settings, **no_foreach, "params": [weight]}]
+    plain = {"foreach": False} | ({"capturable": False} if weight.is_cpu else {})
+    settings = {key: plain.get(key, value) for key, value in update.settings.items()}
+    scratch.param_groups = [{**settings, "params": [weight]}]
     return scratch

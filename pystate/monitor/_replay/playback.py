@@ -12,7 +12,7 @@ from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.randomness import set_random_state
 from pystate._common.wrappers import unwrapped
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.budget import Uncopied
 from pystate.monitor._live.copies import copy_batch, copy_object
@@ -68,8 +68,15 @@ class TapePlayer:
         for leaf in wanted:
             if isinstance(leaf, (EntryOutput, ExternalValue)):
                 last_readers.pop(leaf.entry if isinstance(leaf, EntryOutput) else leaf, None)
+        # So is a result that nothing reads, such as the logits beside a loss.
         for entry in tape.entries:
-            self._values[entry] = self._play(entry)
+            for argument in (*entry.args, *entry.kwargs.values()):
+                restored(argument, wanted.append)
+        read = {(leaf.entry, leaf.path) for leaf in wanted if isinstance(leaf, EntryOutput)}
+        for entry in tape.entries:
+            self._values[entry] = {
+                path: value for path, value in self._play(entry).items() if (entry, path) in read
+            }
             for source in entry.sources:
                 if last_readers.get(source) is entry:
                     self._values.pop(source, None)
@@ -176,7 +183,7 @@ class TapePlayer:
         with unobserved():
             known = (
                 origin_tracker.source_of(external.values)
-                if has_memory(external.values)
+                if has_storage(external.values)
                 else ("other", "")
             )
             self.inputs.append(copy.requires_grad_(external.requires_grad))

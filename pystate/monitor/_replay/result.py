@@ -26,6 +26,8 @@ class ReplayResult:
     """The arguments of the call in which the fault arose, or else those of the last call."""
     unsaved_step: str | None = None
     """A sentence for the report, if the tape has been replayed but cannot be saved."""
+    note: str | None = None
+    """A sentence for the report, if the origin is in doubt."""
 
 
 def describe_failure(error: BaseException) -> str:

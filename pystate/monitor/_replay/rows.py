@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.outputs import float_outputs, gradient_anchor, is_inexact
 
 _OUTLIER_FACTOR = (
@@ -163,7 +163,7 @@ def _input_moments(
 ) -> tuple[Any, Any]:
     """The squared norm of each row's mean input, and the variance around that mean."""
     if layer_input is None or not (
-        has_memory(layer_input) and layer_input.ndim and len(layer_input) == length
+        has_storage(layer_input) and layer_input.ndim and len(layer_input) == length
     ):
         return 0.0, 1.0
     if not is_inexact(layer_input):  # An index stands for a one-hot vector.
@@ -189,7 +189,7 @@ def _add_estimate(
 ) -> None:
     """A gradient hook that adds one layer's estimate to `batch.squares`."""
     with unobserved():
-        if gradient is not None and has_memory(gradient):
+        if gradient is not None and has_storage(gradient):
             gradient = gradient.reshape(shape)
             if is_swapped:
                 gradient = gradient.transpose(0, 1)

@@ -5,22 +5,21 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.patching import replaced
 from pystate._common.wrappers import unwrapped
-from pystate.kernels import scan
 from pystate.kernels._unwrap import plain_torch, unobserved
-from pystate.monitor._blame.shadow import OriginKind, nonfinite_values, values_of, widened
+from pystate.monitor._blame.opaque import following_opaque_calls
+from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
+from pystate.monitor._blame.values import nonfinite_values, values_of
 from pystate.monitor._live.compiled import scanning_outputs
 from pystate.monitor._live.copies import copy_batch, copy_object
 from pystate.monitor._live.outputs import (
@@ -29,12 +28,14 @@ from pystate.monitor._live.outputs import (
     returned_losses,
     used_losses,
 )
-from pystate.monitor._live.raised import frames_of, nonfinite_variables
-from pystate.monitor._live.recording import RecordedCall, RecordedModel, autocast_as
+from pystate.monitor._live.raised import frames_of, is_out_of_memory, nonfinite_variables
+from pystate.monitor._live.recording import RecordedCall, RecordedModel
 from pystate.monitor._live.step_scans import StepScans
+from pystate.monitor._replay.backward import prepare_backward
 from pystate.monitor._replay.isolation import isolated, with_scratch_scaler
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.methods import module_at
+from pystate.monitor._replay.parking import parked_on_host
 from pystate.monitor._replay.playback import TapePlayer
 from pystate.monitor._replay.result import ReplayResult, describe_failure
 from pystate.monitor._replay.transcript import Transcriber
@@ -45,6 +46,10 @@ from pystate.monitor._tape.entries import Tape
 # The kinds of damage, in the order in which their origins are preferred. A "value" is a variable
 # next to an exception. Gradients come last, since a fault in forward can also break a derivative.
 TARGETS = "value", "buffer", "loss", "output", "gradient"
+_RAN_OUT_OF_MEMORY = (
+    "The replay ran out of memory after this fault. Its values were still spreading then, but had "
+    "not yet reached the loss or a gradient."
+)
 
 
 def replay_step(
@@ -66,26 +71,13 @@ def replay_step(
     blame = BlameTracer(model_index.names, None if lockstep is None else lockstep.before_collective)
     replay = _Replay(model_index, blame, list(damage), list(extra_parameters), transcript_bytes)
     scans = StepScans()
-    failure = None
-    try:
-        with isolated(blame, model_index, replay.parameters), ExitStack() as stack:
-            stack.enter_context(with_scratch_scaler(scaler))
-            stack.enter_context(scanning_outputs(model_index, scans))
-            stack.enter_context(replay.examining_each_backward())
-            for adapter in stacks_of(model_index, wrappers):
-                stack.enter_context(adapter.replaying())
-            stack.enter_context(replay.model.restored_afterwards())
-            stack.callback(replay.examine_gradients, replay.parameters)
-            # Every call runs even after a find, since the other ranks expect its collectives.
-            for recording in recordings:
-                replay.run(recording)
-    except CollectiveReached as reason:
-        failure = str(reason)
-    except (Exception, SystemExit) as error:
-        failure = describe_failure(error)
+    with parked_on_host(blame, [parameter.grad for parameter in replay.parameters]):
+        failure = replay.run_all(recordings, scans, scaler, wrappers)
     if lockstep is not None and failure is not None:
         lockstep.has_failed = True
-    finding = replay.best() or ReplayResult(failure=failure)
+    finding = replay.best() or replay.unconfirmed or ReplayResult(failure=failure)
+    if finding.origin is not None:
+        blame.origin_tracker.add_rows_of_replicas(finding.origin)
     lacks_backward = any(call.saw_backward for call in recordings) and not blame.saw_backward
     if finding.origin is None and failure is None and lacks_backward:
         finding.origin = blame.origin_tracker.shadow.new_origin(OriginKind.OUTSIDE)
@@ -115,6 +107,8 @@ class _Replay:
         )
         self.transcripts: dict[int, Any] = {}
         """Maps a recorded call's id to its tape as data, or to why that cannot be saved."""
+        self.unconfirmed: ReplayResult | None = None
+        """The fault that was spreading when the replay ran out of memory."""
         self._model_index = model_index
         self._transcript_bytes = transcript_bytes
         self._damage = damage
@@ -122,6 +116,42 @@ class _Replay:
         self._findings: list[ReplayResult] = []
         self._batches: list[tuple[int, Any]] = []
         """The number of each batch's first origin, and the batch."""
+
+    def run_all(
+        self,
+        recordings: Sequence[RecordedCall],
+        scans: StepScans,
+        scaler: Any,
+        wrappers: Iterable[nn.Module],
+    ) -> str | None:
+        """Replays the calls in isolation. Returns the reason if that ended early."""
+        blame, model_index = self.blame, self._model_index
+        try:
+            with isolated(blame, model_index, self.parameters), ExitStack() as stack:
+                stack.enter_context(with_scratch_scaler(scaler))
+                stack.enter_context(scanning_outputs(model_index, scans))
+                stack.enter_context(following_opaque_calls(blame))
+                stack.enter_context(self._examining_each_backward())
+                for weight in self.parameters:
+                    if weight.requires_grad and weight.is_leaf and "output" not in self._targets:
+                        hook = weight.register_post_accumulate_grad_hook(self._after_gradient)
+                        stack.enter_context(hook)
+                for adapter in stacks_of(model_index, wrappers):
+                    stack.enter_context(adapter.replaying())
+                stack.enter_context(self.model.restored_afterwards())
+                stack.callback(self._examine_gradients, self.parameters)
+                # Every call runs even after a find, since the other ranks expect its collectives.
+                for recording in recordings:
+                    self._run(recording)
+        except CollectiveReached as reason:
+            return str(reason)
+        except (Exception, SystemExit) as error:
+            spreading = blame.origin_tracker.unseen.spreading() if is_out_of_memory(error) else []
+            for origin in spreading:
+                if origin.origin_kind is OriginKind.FAULT:
+                    self.unconfirmed = ReplayResult(origin, note=_RAN_OUT_OF_MEMORY)
+            return describe_failure(error)
+        return None
 
     def best(self) -> ReplayResult | None:
         """The finding that explains most: by its kind, then its target, then the earliest."""
@@ -141,7 +171,7 @@ class _Replay:
         number = math.inf if finding.origin is None else finding.origin.number
         return next((batch for first, batch in reversed(self._batches) if first <= number), None)
 
-    def examining_each_backward(self) -> AbstractContextManager[None]:
+    def _examining_each_backward(self) -> AbstractContextManager[None]:
         """Examines each backward's scalar roots as losses, since the step may not return them."""
         run = torch_internals.engine_run_backward
 
@@ -155,7 +185,7 @@ class _Replay:
 
         return replaced(torch.autograd, "_engine_run_backward", examine_and_run)
 
-    def run(self, recording: RecordedCall) -> None:
+    def _run(self, recording: RecordedCall) -> None:
         """Replays one recorded call, and examines what it leaves behind, even if it raises."""
         blame, function = self.blame, recording.function
         player = None
@@ -178,7 +208,10 @@ class _Replay:
                         result = blame.call(recording.caller, function, *args, **kwargs)
                     if recording.module is not None or recording.output_grads:
                         self._examine_output(recording, result)
-                        self._run_backward(recording, result)
+                        backward = prepare_backward(blame, recording, result)
+                        if recording.module is not None and transcriber is None:
+                            result = None  # Most steps free their outputs before backward too.
+                        backward()
             except (Exception, SystemExit) as error:
                 if "value" in self._targets:
                     variables = nonfinite_variables(error, frames_of(error), self._is_computed)
@@ -225,6 +258,7 @@ class _Replay:
         with plain_torch():
             sizes = (tensor.size(0) for tensor in tensors_in(batch) if tensor.ndim)
             self.blame.origin_tracker.batch_size = next(sizes, None)
+        self.blame.origin_tracker.shares = {}
 
     def _transcriber_for(self, recording: RecordedCall, copies: Any) -> Transcriber | None:
         """None if no tape is wanted, or the call is just the forward of a module in the model."""
@@ -265,51 +299,18 @@ class _Replay:
         for index, anchor in matching_anchors(output, recording.output_grads).items():
             output_grad = recording.output_grads.get(index, 0.0)
             if not isinstance(output_grad, Tensor):
-                self._collect_origins(
-                    "output",
-                    [anchor],
-                    only=OriginKind.FAULT,
-                    spare_masks=True,
-                    among=output_grad != 0,
-                )
+                if output_grad != 0:
+                    self._collect_origins(
+                        "output", [anchor], only=OriginKind.FAULT, spare_masks=True
+                    )
                 continue
             with plain_torch():
                 values, gradient = values_of(anchor), values_of(output_grad)
                 if values is not None and gradient is not None and values.shape == gradient.shape:
-                    used = widened(gradient).to(values.device) != 0
-                    self._collect_origins("output", [anchor], only=OriginKind.FAULT, among=used)
-
-    def _run_backward(self, recording: RecordedCall, output: Any) -> None:
-        """Runs backward from the recorded output gradients, since the loss cannot be replayed."""
-        anchors = matching_anchors(output, recording.output_grads)
-        roots = [anchors[index] for index in recording.output_grads if index in anchors]
-        with plain_torch():
-            zeros = [torch.zeros_like(root) for root in roots]
-        for index, output_grad in recording.output_grads.items():
-            if index in anchors:
-                anchors[index].register_hook(partial(self._substitute_gradient, output_grad))
-        if roots:
-            with autocast_as(set(recording.autocast), {}):
-                self.blame.call(recording.caller, torch.autograd.backward, roots, zeros)
-
-    def _substitute_gradient(self, output_grad: Tensor | float, inner: Tensor) -> Tensor:
-        """A gradient hook that substitutes the recorded gradient of an output.
-
-        `inner` is the gradient that has reached this output through the model's other outputs.
-        """
-        with plain_torch():
-            if nonfinite_values(inner) is not None:
-                return inner
-            if isinstance(output_grad, Tensor) and output_grad.numel() == inner.numel():
-                gradient = output_grad.to(inner.device, copy=True).reshape(inner.shape)
-            else:  # Only the magnitude of a large gradient was recorded.
-                peak = scan(output_grad).abs_max if isinstance(output_grad, Tensor) else output_grad
-                if values_of(inner) is not None and scan(local(inner)).abs_max >= peak / 2:
-                    return inner  # The model's own loss accounts for that magnitude.
-                generator = torch.Generator().manual_seed(0)
-                gradient = ((torch.rand(inner.shape, generator=generator) * 2 - 1) * peak).to(inner)
-        self.blame.origin_tracker.mark_as_outside(gradient)
-        return gradient
+                    gradient = gradient.to(values.device)
+                    self._collect_origins(
+                        "output", [anchor], only=OriginKind.FAULT, used_by=gradient
+                    )
 
     def _examine_after_call(
         self, recording: RecordedCall, result: Any, inputs: list[Tensor]
@@ -332,9 +333,14 @@ class _Replay:
         # Other submodules' gradients wait until the end, or many calls would take quadratic time.
         submodule = recording.function if recording.module else None
         weights = submodule.parameters() if isinstance(submodule, nn.Module) else self.parameters
-        self.examine_gradients([*weights, *inputs])
+        self._examine_gradients([*weights, *inputs])
 
-    def examine_gradients(self, tensors: list[Tensor]) -> None:
+    def _after_gradient(self, weight: Tensor) -> None:
+        with unobserved():
+            for origin in self.blame.origin_tracker.origins_of(weight.grad):
+                origin.has_reached_gradient = origin.origin_kind is OriginKind.FAULT
+
+    def _examine_gradients(self, tensors: list[Tensor]) -> None:
         if "output" not in self._targets:
             self._collect_origins("gradient", [tensor.grad for tensor in tensors])
 
@@ -345,20 +351,24 @@ class _Replay:
         *,
         only: OriginKind | None = None,
         spare_masks: bool = False,
-        among: Tensor | bool = True,
+        used_by: Tensor | None = None,
     ) -> None:
         """Adds a finding for each origin of the non-finite elements in `tensors`.
 
-        `only` limits that to one kind of origin, and the mask `among` to some elements. With
-        `spare_masks`, elements that are -inf do not count.
+        `only` limits that to one kind of origin, and `OriginTracker.origins_of` explains the other
+        options.
         """
         origin_tracker = self.blame.origin_tracker
         for tensor in tensors:
-            for origin in origin_tracker.origins_of(tensor, spare_masks=spare_masks, among=among):
+            for origin in origin_tracker.origins_of(
+                tensor, spare_masks=spare_masks, used_by=used_by
+            ):
                 if only not in (None, origin.origin_kind):
                     continue
                 if origin.origin_kind is OriginKind.INTENDED_INF:
                     origin = copy.copy(origin)  # Its site changes as the inf is passed on.
+                elif origin.origin_kind is OriginKind.FAULT and target != "gradient":
+                    origin.has_reached_loss = True
                 self._findings.append(ReplayResult(origin, target=target))
 
 

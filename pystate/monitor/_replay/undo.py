@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pystate._common.nested import tensors_in
 from pystate._common.tracing import OpLocation, written_arguments
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
 
 
@@ -44,7 +44,7 @@ class UndoTracer(BlameTracer):
                 self.has_own_generator = True
                 self._generator_resets.append(partial(arg.set_state, arg.get_state()))
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            for tensor in filter(has_memory, tensors_in(written_arguments(func, args, kwargs))):
+            for tensor in filter(has_storage, tensors_in(written_arguments(func, args, kwargs))):
                 if tensor.untyped_storage() not in self._new_storages:
                     self._overwritten.append((tensor, tensor.clone()))
         result = func(*args, **kwargs)
@@ -73,4 +73,4 @@ def with_stand_in_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _storages_in(value: Any) -> set[Any]:
-    return {tensor.untyped_storage() for tensor in tensors_in(value) if has_memory(tensor)}
+    return {tensor.untyped_storage() for tensor in tensors_in(value) if has_storage(tensor)}

@@ -14,7 +14,7 @@ from pystate._common.lines import calling_line, own_calling_line
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state
 from pystate._common.wrappers import unwrapped
-from pystate.kernels._unwrap import has_memory, unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.calls import never_compiled
 from pystate.monitor._live.copies import SMALL_BYTES
 from pystate.monitor._live.observer import is_traced
@@ -208,7 +208,7 @@ class TapeRecorder(TorchFunctionMode):
         from a large data set, which the tape would otherwise have to hold.
         """
         if isinstance(source, nn.Parameter):
-            are_plain = has_memory(source) and has_memory(output)
+            are_plain = has_storage(source) and has_storage(output)
             return are_plain and output.untyped_storage() is source.untyped_storage()
         is_large = source.numel() * source.element_size() > SMALL_BYTES
         return effect is Effect.SELECTS and is_large and self.registry.result_for(source) is None

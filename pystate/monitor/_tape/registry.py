@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
-from pystate.kernels._unwrap import has_memory
+from pystate.kernels._unwrap import has_storage
 from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import SMALL_BYTES, bytes_to_copy, is_copied
@@ -89,7 +89,7 @@ class TensorRegistry:
     def forget(self, tensor: Tensor) -> None:
         """Makes the tensor count as an external value from now on."""
         self._slots.pop(id(tensor), None)
-        if self._writes and has_memory(tensor):
+        if self._writes and has_storage(tensor):
             self._writes.pop(tensor.untyped_storage(), None)
 
     def should_record_write(self, target: Tensor, needs_grad: bool) -> bool:
@@ -99,7 +99,7 @@ class TensorRegistry:
         """
         if isinstance(target, nn.Parameter) or not is_copied(target):
             return False
-        is_held = has_memory(target) and bool(self._holders.get(target.untyped_storage()))
+        is_held = has_storage(target) and bool(self._holders.get(target.untyped_storage()))
         if self.result_for(target) is not None and not is_held:
             return True
         is_small = bytes_to_copy(target) <= SMALL_BYTES
@@ -107,12 +107,12 @@ class TensorRegistry:
 
     def before_write(self, target: Tensor) -> None:
         """Copies the external values that share the target's memory, before that changes."""
-        if has_memory(target):
+        if has_storage(target):
             for external in list(self._holders.get(target.untyped_storage(), ())):
                 self._copy_if_it_fits(external)
 
     def after_write(self, target: Tensor, entry: TapeEntry) -> None:
-        if has_memory(target):
+        if has_storage(target):
             self._writes[target.untyped_storage()] = entry
 
     def end_step(self, steps_kept: int) -> None:
@@ -173,9 +173,9 @@ class TensorRegistry:
         """Makes an external value. It is copied now only if a write to it could be missed."""
         external = ExternalValue(value)
         # A storage that cannot be resized may be NumPy's, whose writes do not change the version.
-        if type(value) is Tensor and has_memory(value) and value.untyped_storage().resizable():
+        if type(value) is Tensor and has_storage(value) and value.untyped_storage().resizable():
             self._holders.setdefault(value.untyped_storage(), weakref.WeakSet()).add(external)
-        elif type(value) is not Tensor or has_memory(value):
+        elif type(value) is not Tensor or has_storage(value):
             self._copy_if_it_fits(external)
         if isinstance(value, Tensor):
             self._register(value, external)
@@ -199,7 +199,7 @@ class TensorRegistry:
         return slot.stand_in if write or slot.version == version_of(value) else None
 
     def _latest_write(self, value: Any) -> TapeEntry | None:
-        if self._writes and has_memory(value):
+        if self._writes and has_storage(value):
             return self._writes.get(value.untyped_storage())
         return None
 
