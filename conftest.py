@@ -1,9 +1,9 @@
 """Shared by tests/ and benchmarks/."""
 
+import os
+
 import pytest
 import torch
-
-from tests.helpers import EMULATED
 
 
 def pytest_addoption(parser):
@@ -17,7 +17,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # `-m gpu` must see the markers that this adds.
 def pytest_collection_modifyitems(config, items):
     gpus = torch.cuda.device_count()
-    needs = {"two_gpus": gpus > 1, "emulated": EMULATED, "real_gpu": not EMULATED}
+    is_emulated = "CUDASIM_BUILD" in os.environ
+    needs = {"two_gpus": gpus > 1, "emulated": is_emulated, "real_gpu": not is_emulated}
     unfit = set()
     for item in items:
         if item.get_closest_marker("two_gpus") or item.get_closest_marker("emulated"):

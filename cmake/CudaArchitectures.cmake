@@ -1,10 +1,12 @@
 # Sets `result` to a value for CMAKE_CUDA_ARCHITECTURES, given TORCH_CUDA_ARCH_LIST (`requested`),
 # nvidia-smi's compute capabilities (`local`) and the output of `nvcc --list-gpu-code` (`known`).
+# GPUs before sm_70 are left out, because they lack `__grid_constant__`. They use plain torch.
 function(choose_cuda_architectures result requested local known)
   string(REGEX MATCHALL "[0-9]+" known "${known}")
   list(SORT known COMPARE NATURAL)
   string(REGEX MATCHALL "[^ ;,]+" requested "${requested}")
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" local "${local}")
+  list(FILTER local EXCLUDE REGEX "^[0-6]\\.")
   set(chosen "")
 
   if(requested)
@@ -28,7 +30,9 @@ function(choose_cuda_architectures result requested local known)
         message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds '${entry}'. Write it like '8.0 9.0+PTX'.")
       endif()
       set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
-      if(NOT number IN_LIST known)
+      if(number LESS 70)
+        continue()
+      elseif(NOT number IN_LIST known)
         message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds '${entry}', which this nvcc does not know. "
           "Remove it, or point CUDACXX at another nvcc.")
       endif()

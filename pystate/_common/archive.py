@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from collections import Counter, namedtuple
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,27 +66,50 @@ def is_storable(value: Any) -> bool:
 
 
 def write_archive(
-    folder: Path, name: str, value: Any, *, strict: bool = False, keeps_sparse: bool = False
+    folder: Path,
+    name: str,
+    value: Any,
+    *,
+    strict: bool = False,
+    keeps_sparse: bool = False,
+    keeps_devices: bool = False,
 ) -> dict[str, int]:
     """Write NAME.json and NAME.safetensors, and return the checksums that `read_archive` needs.
 
     An object that cannot be stored is read back as an `Unsaved`, or with `strict` raises a
     TypeError. Without `keeps_sparse`, a sparse tensor is stored dense, as in format version 1.
+    `keeps_devices` notes the device of each tensor that is not on the CPU.
     """
-    encoder = _Encoder(strict, keeps_sparse)
+    encoder = _Encoder(strict, keeps_sparse, keeps_devices)
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     files[0].write_text(json.dumps(encoder.encode(value, name), allow_nan=False))
     save_tensors(encoder.tensors, files[1])
     return {file.name: checksum_of(file) for file in files}
 
 
-def read_archive(folder: Path, name: str, checksums: Mapping[str, int]) -> Any:
-    """Read a value back, with its tensors on the CPU. A missing or changed file is a ValueError."""
+def read_archive(
+    folder: Path,
+    name: str,
+    checksums: Mapping[str, int],
+    place: Callable[[str], torch.device] | None = None,
+) -> Any:
+    """Read a value back. A missing or changed file is a ValueError.
+
+    A tensor whose device was noted goes to `place(device)`, and any other to the CPU.
+    """
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     for file in files:
         _verify(file, checksums.get(file.name))
     try:
-        return _decode(json.loads(files[0].read_bytes()), safetensors.torch.load_file(files[1]), {})
+        tensors = safetensors.torch.load_file(files[1])
+
+        def load(key: str, device: str | None) -> Tensor:
+            # The copy does not depend on the mapped file.
+            return tensors[key].to(place(device) if place and device else "cpu", copy=True)
+
+        return _decode(json.loads(files[0].read_bytes()), load, {})
+    except torch.OutOfMemoryError:
+        raise
     except (*MALFORMED, SafetensorError, RuntimeError) as error:
         raise ValueError(describe_damaged(files[0], error)) from None
 
@@ -134,11 +157,12 @@ class _Encoder:
     Anything but a JSON scalar or a list becomes an object whose first key names its kind.
     """
 
-    def __init__(self, strict: bool, keeps_sparse: bool) -> None:
+    def __init__(self, strict: bool, keeps_sparse: bool, keeps_devices: bool = False) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._storages: set[int] = set()
         self._strict = strict
         self._keeps_sparse = keeps_sparse
+        self._keeps_devices = keeps_devices
         # The key is an id. Holding the tensor keeps that id from being reused.
         self._encoded: dict[int, tuple[Tensor, Any]] = {}
 
@@ -209,22 +233,25 @@ class _Encoder:
             "complex": value.is_complex(),
             "sparse": value.is_sparse,
             "requires_grad": value.requires_grad,
+            "device": self._keeps_devices and not value.is_cpu and str(value.device),
         }
-        return {"tensor": key, **{flag: True for flag, is_set in flags.items() if is_set}}
+        return {"tensor": key, **{name: flag for name, flag in flags.items() if flag}}
 
 
-def _decode(value: Any, tensors: dict[str, Tensor], decoded: dict[str, Tensor]) -> Any:
+def _decode(
+    value: Any, load: Callable[[str, str | None], Tensor], decoded: dict[str, Tensor]
+) -> Any:
     """Reverse `_Encoder.encode`. A tensor that occurred several times comes back as one object."""
     if isinstance(value, list):
-        return [_decode(item, tensors, decoded) for item in value]
+        return [_decode(item, load, decoded) for item in value]
     if not isinstance(value, dict):
         return value
     kind, content = next(iter(value.items()))
-    content = _decode(content, tensors, decoded)
+    content = _decode(content, load, decoded)
     if kind == "tensor" and content in decoded:
         return decoded[content]
     if kind == "tensor":
-        tensor = tensors[content].clone()  # The clone does not depend on the mapped file.
+        tensor = load(content, value.get("device"))
         tensor = torch.view_as_complex(tensor) if value.get("complex") else tensor
         tensor = tensor.to_sparse() if value.get("sparse") else tensor
         return decoded.setdefault(content, tensor.requires_grad_(bool(value.get("requires_grad"))))

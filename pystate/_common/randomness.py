@@ -17,7 +17,7 @@ def get_random_state(devices: Iterable[torch.device]) -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "devices": [
             torch.get_device_module(device).get_rng_state(device)
-            for device in _accelerators(devices)
+            for device in accelerators(devices)
         ],
     }
 
@@ -27,7 +27,7 @@ def set_random_state(state: dict[str, Any], devices: Iterable[torch.device]) -> 
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    for device, device_state in zip(_accelerators(devices), state["devices"], strict=False):
+    for device, device_state in zip(accelerators(devices), state["devices"], strict=False):
         torch.get_device_module(device).set_rng_state(device_state, device)
 
 
@@ -38,7 +38,7 @@ def seeded_random_state(seed: int, devices: Iterable[torch.device] = ()) -> dict
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         state = get_random_state(())
-    seeded = [torch.Generator(device).manual_seed(seed) for device in _accelerators(devices)]
+    seeded = [torch.Generator(device).manual_seed(seed) for device in accelerators(devices)]
     return state | {"devices": [generator.get_state() for generator in seeded]}
 
 
@@ -52,6 +52,6 @@ def keeping_random_state(devices: Iterable[torch.device]) -> Iterator[None]:
         set_random_state(state, devices)
 
 
-def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
     """Return the distinct devices that have their own generator, in a fixed order."""
     return sorted({device for device in devices if device.type not in ("cpu", "meta")}, key=str)

@@ -109,6 +109,11 @@ INTERNALS: dict[str, Internal] = {
     # A fake tensor claims a real device but has no values. The planner traces with such tensors.
     **_group("torch._subclasses:", (PLANNER, *_SCANNERS), FakeTensor="FakeTensor"),
     **_group("torch._subclasses:", (PLANNER,), FakeTensorMode="FakeTensorMode"),
+    # Without pystate's kernels, it takes the norms of all gradients in a few launches.
+    **_group("torch:", (WATCH,), foreach_norm="_foreach_norm"),
+    # A GPU's incident is replayed on a CPU under CUDA's rules for autocast.
+    **_group("torch.library:", (WATCH,), scoped_library="_scoped_library"),
+    **_group("torch._C:", (WATCH,), has_kernel="_dispatch_has_kernel_for_dispatch_key"),
     # This softmax gives zeros for a row that is fully masked, as fused attention does.
     **_group("torch:", (PLANNER,), safe_softmax="ops.aten._safe_softmax"),
     # These keep torch.compile out of a function. `torch.compiler.disable` would import the

@@ -17,6 +17,7 @@ from pystate.comparison._live.operations import Culprit
 from pystate.comparison._live.patched_run import Measurement
 from pystate.comparison._live.runs import RunSettings
 from pystate.comparison._live.search import DivergenceSearch
+from pystate.comparison._live.tf32 import without_tf32
 from pystate.comparison._live.weights import compare_weights, weights_of
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point
@@ -26,6 +27,7 @@ from pystate.comparison._rounding import describe_error
 _MAX_TRACED = 16
 _NO_DROPOUT = "Dropout was turned off in both, as their masks {}. Its probabilities were compared."
 _NO_PADDING = "The positions that attention_mask marks as padding were left out."
+_NO_TF32 = "TF32 was turned off for the comparison, as its rounding would hide small differences."
 _COMPILED = "This happens only when it is compiled: run eagerly, it has no such error."
 
 
@@ -91,14 +93,11 @@ def compare(
     torch_internals.require(torch_internals.COMPARE)
     if not (tolerance is None or (isinstance(tolerance, Real) and tolerance >= 0)):
         raise ValueError(f"compare: tolerance is {tolerance!r}, but must be 0 or more, in eps.")
-    return _compare(
-        _checked_model(reference, "reference"),
-        _checked_model(candidate, "candidate"),
-        inputs,
-        bool(backward),
-        names,
-        tolerance,
-    )
+    models = _checked_model(reference, "reference"), _checked_model(candidate, "candidate")
+    on_gpu = [model for model in models if any(device.type == "cuda" for device in model.devices)]
+    with without_tf32(module for model in on_gpu for module in model.names) as had_tf32:
+        result = _compare(*models, inputs, bool(backward), names, tolerance)
+    return replace(result, notes=[*result.notes, _NO_TF32]) if had_tf32 else result
 
 
 def _compare(

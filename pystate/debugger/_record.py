@@ -27,7 +27,6 @@ from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
 from pystate.debugger._writer import SummaryWriter, Writer
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
-from pystate.monitor._live.levels import rate_in
 from pystate.state._environment import read_launch
 
 
@@ -214,7 +213,7 @@ class Recorder:
         if is_replaying():
             return
         for group in optimizer.param_groups:
-            has_nonzero_lr = rate_in(group) != 0
+            has_nonzero_lr = bool(group.get("lr", 1) != 0)
             for key in map(id, group["params"]):
                 self._had_nonzero_lr[key] = has_nonzero_lr or self._had_nonzero_lr.get(key, False)
         if self._tracer is not None:

@@ -2,11 +2,13 @@
 
 import linecache
 import sys
+import threading
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from pystate._common.distributed import local
 from pystate._common.lines import user_frames
 from pystate._common.nested import tensors_in, tensors_with_fields
 from pystate._common.text import dtype_name
-from pystate._common.tracing import OpLocation, Tracer
+from pystate._common.tracing import OpLocation, Tracer, log_sum_outputs
 from pystate._common.wrappers import identity_of
 from pystate.debugger._graph import MODULE_OUTPUT
 from pystate.kernels._unwrap import has_storage
@@ -65,6 +67,7 @@ class NodeTracer(Tracer):
         self.entries: dict[str, RecordedOp] = {}
         self.paused = False
         self.loss_scale = 1.0
+        self._thread = threading.get_ident()
         self._op_numbers = op_numbers
         self._save = save
         self._saves_views = saves_views
@@ -135,7 +138,7 @@ class NodeTracer(Tracer):
         )
         if in_backward and not site.backward:
             scope = f"Recomputed/{scope}"
-        stack = forward.stack if forward else _current_stack()
+        stack = forward.stack if forward else self._stack_here(in_backward)
         # A factory such as zeros_like does not depend on the values of its input.
         is_factory = not inputs or op.endswith("_like") or op.startswith("new_")
         attributes = {
@@ -147,8 +150,19 @@ class NodeTracer(Tracer):
         self.tag = entry = RecordedOp(name, "operator", str(func), [], inputs, stack, attributes)
         # torch.empty and its relatives return uninitialized memory, which is not worth saving.
         keep = "empty" not in op and (self._saves_views or not func.is_view)
-        self._add(entry, outputs, written, keep)
+        self._add(entry, outputs, written, keep, log_sum_outputs(func))
         return result
+
+    def _stack_here(self, in_backward: bool) -> Stack:
+        """The file and line of each frame of the user's code, innermost first.
+
+        A GPU's backward runs in a thread of autograd's, while the one that called it waits.
+        """
+        frames = user_frames(sys._getframe())
+        if in_backward and threading.get_ident() != self._thread:
+            frames = chain(frames, user_frames(sys._current_frames().get(self._thread)))
+        innermost = islice(frames, _MAX_STACK_DEPTH)
+        return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in innermost)
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
         name = self._names.get(identity_of(module))
@@ -180,32 +194,32 @@ class NodeTracer(Tracer):
         return f"{scope}/{op}-{number}"
 
     def _add(
-        self, entry: RecordedOp, outputs: list[Tensor], written: list[Tensor], keep: bool = True
+        self,
+        entry: RecordedOp,
+        outputs: list[Tensor],
+        written: list[Tensor],
+        keep: bool = True,
+        unsaved: Container[int] = (),
     ) -> None:
         self.entries.pop(entry.name, None)  # An accumulated gradient moves to the end.
         self.entries[entry.name] = entry
         for slot, output in enumerate(outputs):
             shape = [] if output.is_nested else list(output.shape)
             entry.outputs.append((dtype_name(output.dtype), shape))
-            if _has_storage(output) and entry.op not in ("Gradient", MODULE_OUTPUT):
+            if has_storage(output) and entry.op not in ("Gradient", MODULE_OUTPUT):
                 storage = output.untyped_storage()
                 if storage not in self._storages or any(output is target for target in written):
                     self._storages[storage] = _StorageProducers((entry, slot))
                 self._storages[storage].views[_geometry(output)] = entry, slot
-            if keep:
+            if keep and slot not in unsaved:
                 self._save(entry.name, slot, output)
 
     def _producer(self, tensor: Tensor) -> tuple[RecordedOp, int] | None:
         """The node and slot that produced `tensor`, or None if this iteration has not seen it."""
-        producers = self._storages.get(tensor.untyped_storage()) if _has_storage(tensor) else None
+        producers = self._storages.get(tensor.untyped_storage()) if has_storage(tensor) else None
         return (
             None if producers is None else producers.views.get(_geometry(tensor), producers.writer)
         )
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return has_storage(tensor) or (strided and not tensor.is_cpu and not tensor.is_cuda)
 
 
 def _is_computed(source: tuple[RecordedOp, int]) -> bool:
@@ -219,9 +233,3 @@ def _geometry(tensor: Tensor) -> Any:
 def _in_grad_scaler() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code is torch.amp.GradScaler.scale.__code__ for frame, _ in frames)
-
-
-def _current_stack() -> Stack:
-    """The file and line of each frame of the user's code, innermost first."""
-    frames = zip(user_frames(sys._getframe()), range(_MAX_STACK_DEPTH), strict=False)
-    return tuple((frame.f_code.co_filename, frame.f_lineno) for frame, _ in frames)

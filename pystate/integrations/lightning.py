@@ -62,9 +62,12 @@ class WatchCallback(WatchCallbackBase, Callback):
         )
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        """Have `loss` checked with the current step. `trainer` and `pl_module` are unused."""
-        if self.watch is not None:
-            self.watch.check(loss)
+        """Have `loss` checked with the current step of `trainer`. `pl_module` is unused."""
+        if self.watch is None or is_replaying():
+            return
+        # Lightning has scaled the loss already. `get_scale()` would wait for the GPU.
+        scale = getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
+        self.watch.check(loss if scale is None else loss / scale.to(loss.device))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         """Send the watch's metrics to the loggers, in the steps in which `trainer` logs."""

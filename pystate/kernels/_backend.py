@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from pystate.kernels._checksum import checksums
+from pystate.kernels._checksum import checksums, start_checksums
 from pystate.kernels._difference import Difference, difference
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
@@ -15,6 +15,9 @@ from pystate.kernels._selfcheck import find_fault
 from pystate.kernels._sketch import sketch
 from pystate.kernels._unwrap import plain_torch
 
+# The user can do nothing about these two, so they give no warning.
+_TOO_OLD = "they need a GPU of compute capability 7.0 or more."
+_OTHER_MAKER = "they run only on NVIDIA's GPUs."
 _obstacles: dict[torch.device, str | None] = {}
 _warned: set[torch.device] = set()
 _lock = threading.Lock()
@@ -33,6 +36,11 @@ def start_norms_of(tensors: tuple[torch.Tensor | None, ...]) -> list[torch.Tenso
 def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
     """Return each tensor's checksum, which does not depend on its layout or device."""
     return checksums(tensors, _is_native)
+
+
+def start_checksums_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Queue the checksums without waiting, and return one table of them for each device."""
+    return [table for _, table in start_checksums(tensors, _is_native)]
 
 
 def difference_of(reference: torch.Tensor, candidate: torch.Tensor) -> Difference:
@@ -60,7 +68,7 @@ def kernels_work(device: torch.device) -> bool:
     message = f"pystate's kernels are not in use on {device}: {obstacle}"
     if os.environ.get("PYSTATE_REQUIRE_KERNELS", "0") not in ("", "0"):
         raise RuntimeError(f"{message} PYSTATE_REQUIRE_KERNELS forbids using plain torch instead.")
-    if device not in _warned:
+    if device not in _warned and obstacle not in (_OTHER_MAKER, _TOO_OLD):
         _warned.add(device)
         warnings.warn(
             f"{message} Until then it uses plain torch, which is right but slower.",
@@ -86,8 +94,13 @@ def checked_devices() -> dict[torch.device, str | None]:
 
 def _examine(device: torch.device) -> str | None:
     """Run the self-check on a device, and turn a failure into advice for the user."""
+    # torch calls ROCm's devices "cuda" too.
+    if torch.cuda.is_available() and not native.can_scan(torch.empty(1, device=device)):
+        return _OTHER_MAKER
     if device.type == "cuda" and native.cuda_version is None:
         return "it was built without CUDA. Put nvcc on PATH and reinstall it with PYSTATE_CUDA=1."
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return _TOO_OLD
     try:
         fault = find_fault(device)
     except (torch.OutOfMemoryError, torch.AcceleratorError):

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from pystate._common.pieces import pieces_of
 from pystate.kernels._extension import native
 from pystate.kernels._unwrap import unobserved
 
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 LOW_HALF = 0xFFFFFFFF
-_ELEMENTS_PER_PIECE = 1 << 22
+_ELEMENTS_PER_PIECE = 1 << 20  # A piece takes five temporaries in int64.
 
 
 def checksums(tensors: Sequence[Tensor], use_kernels: Callable[[torch.device], bool]) -> list[int]:
@@ -23,21 +24,29 @@ def checksums(tensors: Sequence[Tensor], use_kernels: Callable[[torch.device], b
 
     The tensors must be dense and have their own storage.
     """
-    indices_by_device: dict[torch.device, list[int]] = defaultdict(list)
     results = [0] * len(tensors)
     with unobserved():
-        for index, tensor in enumerate(tensors):
-            indices_by_device[tensor.device].append(index)
-        for device, indices in indices_by_device.items():
-            items = tuple(tensors[index] for index in indices)
-            table = torch.zeros(len(indices), dtype=torch.int64, device=device)
-            is_native = device.type in ("cpu", "cuda") and use_kernels(device)
-            unhandled_rows = native.checksums(items, table) if is_native else range(len(indices))
-            for row in unhandled_rows:
-                table[row] = reference_checksum(items[row])
+        for indices, table in start_checksums(tensors, use_kernels):
             for index, checksum in zip(indices, table.tolist(), strict=True):
                 results[index] = checksum
     return results
+
+
+def start_checksums(
+    tensors: Sequence[Tensor], use_kernels: Callable[[torch.device], bool]
+) -> list[tuple[list[int], Tensor]]:
+    """Return the indices and checksums of each device's tensors. Call it under `unobserved`."""
+    indices_by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        indices_by_device[tensor.device].append(index)
+    tables = []
+    for device, indices in indices_by_device.items():
+        items = tuple(tensors[index] for index in indices)
+        table = torch.zeros(len(indices), dtype=torch.int64, device=device)
+        for row in native.checksums(items, table) if use_kernels(device) else range(len(indices)):
+            table[row] = reference_checksum(items[row])
+        tables.append((indices, table))
+    return tables
 
 
 def reference_checksum(tensor: Tensor) -> Tensor:
@@ -46,7 +55,7 @@ def reference_checksum(tensor: Tensor) -> Tensor:
     values = torch.view_as_real(values) if values.is_complex() else values
     size = values.element_size()
     total = torch.zeros((), dtype=torch.int64, device=values.device)
-    for piece in values.reshape(-1).split(_ELEMENTS_PER_PIECE):
+    for piece in pieces_of(values, _ELEMENTS_PER_PIECE):
         bits = piece.view(SAME_SIZE_INTEGERS[size]).long()
         total += scramble(bits & min(LOW_HALF, (1 << 8 * size) - 1)).sum()
         if size == 8:

@@ -1,7 +1,7 @@
 """A log that queues scans without waiting for the GPU, and returns their results later."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,7 +111,9 @@ class ScanLog:
 
     def _takes_norms_on(self, device: torch.device) -> bool:
         _current_stream(device)  # This raises if the stream is being captured in a CUDA graph.
-        return (device.type == "cpu" and not self._pages_on_cpu) or self._use_kernels(device)
+        if device.type == "cpu" and not self._pages_on_cpu:
+            return True
+        return device.type in ("cpu", "cuda") and self._use_kernels(device)
 
     def _finish(self, spans: list[Tensor], numbers: list[Any], dispensable: int) -> list[Any]:
         """Decode the fetched records, and replace each `PendingScan` with its result."""
@@ -198,5 +200,11 @@ def _current_stream(device: torch.device) -> Stream:
         return torch.cuda.current_stream()
 
 
-def _on(stream: Stream) -> AbstractContextManager[object]:
-    return nullcontext() if stream is None else torch.cuda.stream(stream)
+@contextmanager
+def _on(stream: Stream) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    # By itself, leaving the stream would create a context on the caller's device, used or not.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield

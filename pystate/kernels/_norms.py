@@ -6,15 +6,21 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
 from operator import add
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pystate._common import torch_internals
+from pystate._common.pieces import pieces_of
 from pystate.kernels._extension import native
+from pystate.kernels._flat import NATIVE_DTYPES
 from pystate.kernels._reference import stored_values
 from pystate.kernels._unwrap import NoValues, unwrap
+
+_PIECE_ELEMENTS = 1 << 20  # In plain torch, a piece takes two temporaries in float64.
 
 
 class Norms:
@@ -67,7 +73,7 @@ def start_norms(
         if device not in tables:
             dtype = torch.float32 if device.type == "mps" else torch.float64
             tables[device] = torch.zeros(len(items), 2, dtype=dtype, device=device)
-        if device.type in ("cpu", "cuda") and use_kernels(device):
+        if use_kernels(device):
             return native.norms(items, tables[device])
         return _indices_of_tensors(items)
 
@@ -85,8 +91,9 @@ def start_norms(
         if (values := _real_values(tensors[index])) is not None:
             by_device[values.device][index] = values
     for device, items in by_device.items():
-        for index in run_kernels(device, tuple(items)):
-            _fill_in_plain_torch(tables[device][index], items[index])
+        indices = run_kernels(device, tuple(items))
+        with torch.no_grad():
+            _fill_in_plain_torch(tables[device], {index: items[index] for index in indices})
     return list(tables.values())
 
 
@@ -98,8 +105,9 @@ def finish_norms(tables: Sequence[Tensor], count: int) -> Norms:
 
 def reference_norm(values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """Compute one row of a norm table in plain torch."""
-    wide = values.to(dtype)
-    return torch.stack([wide.abs().amax(), wide.square().sum()])
+    widened = (piece.to(dtype) for piece in pieces_of(values, _PIECE_ELEMENTS))
+    rows = torch.stack([torch.stack([wide.abs().amax(), wide.square().sum()]) for wide in widened])
+    return torch.stack([rows[:, 0].amax(), rows[:, 1].sum()])
 
 
 def _indices_of_tensors(items: Sequence[Tensor | None]) -> list[int]:
@@ -112,6 +120,8 @@ def _real_values(tensor: Tensor | None) -> Tensor | None:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
+    if native.has_storage(tensor) and tensor.is_floating_point():
+        return tensor if tensor.numel() else None
     try:
         values = stored_values(unwrap(tensor, shards=True).detach())[0]
     except NoValues:
@@ -120,11 +130,34 @@ def _real_values(tensor: Tensor | None) -> Tensor | None:
     return values if values.numel() else None
 
 
-def _fill_in_plain_torch(row: Tensor, values: Tensor | None) -> None:
-    assert values is not None
-    try:
-        row.copy_(reference_norm(values, row.dtype))
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except (RuntimeError, TypeError):
-        pass  # A subclass or a packed dtype may lack these operations. Its norm then stays 0.
+def _fill_in_plain_torch(table: Tensor, tensors: dict[int, Any]) -> None:
+    """Fill the rows of these tensors, with a few operations for each dtype where that can be."""
+    by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)
+    for index, values in tensors.items():
+        # CUDA's foreach kernels convert as they read. Any other makes a wide copy first.
+        is_fused = values.is_cuda and _is_dense(values)
+        is_plain = native.has_storage(values) and values.dtype in NATIVE_DTYPES
+        if is_plain and (is_fused or values.numel() <= _PIECE_ELEMENTS):
+            by_dtype[values.dtype].append(index)
+            continue
+        try:
+            table[index] = reference_norm(values, table.dtype)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except (RuntimeError, TypeError):
+            pass  # A subclass or a packed dtype may lack these operations. Its norm then stays 0.
+    for indices in by_dtype.values():
+        # One tensor with gaps would send the whole list down the slow path.
+        group = [x if _is_dense(x := tensors[index]) else x.contiguous() for index in indices]
+        largest, length = (
+            torch.stack(torch_internals.foreach_norm(group, order, table.dtype))
+            for order in (math.inf, 2)
+        )
+        rows = torch.tensor(indices, device="cpu").to(table.device, non_blocking=table.is_cuda)
+        table.index_copy_(0, rows, torch.stack([largest, length.square()], 1))
+
+
+def _is_dense(values: Tensor) -> bool:
+    """Whether the tensor fills its memory without a gap or an overlap, in any order."""
+    order = () if values.is_contiguous() else sorted(range(values.ndim), key=values.stride)
+    return not order or values.permute(order[::-1]).is_contiguous()

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pystate._common.pieces import pieces_of
 from pystate.kernels._result import Scan
 
 _INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
+# The temporaries of a piece take about six times its widened size.
+_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,23 @@ def start_scan(tensor: Tensor) -> PendingScan:
     if values.numel() == 0:
         # One zero gives every reduction something to work on, and changes none of their results.
         values = torch.zeros(1, dtype=_wide_dtype(values), device=values.device)
-    else:
-        values = _widen(values)
+    size = _PIECE_BYTES // _wide_dtype(values).itemsize
+    rows, dtypes = zip(*map(_scan_piece, pieces_of(values, size)), strict=True)
+    if len(rows) == 1:
+        return PendingScan(rows[0], dtypes[0], numel)
+    # Magnitudes keep their order as integers.
+    table = torch.stack(rows)
+    numbers = torch.cat([table[:, :1].amin(0), table[:, 1:2].amax(0), table[:, 2:].sum(0)])
+    return PendingScan(numbers, dtypes[0], numel)
+
+
+def _scan_piece(piece: Tensor) -> tuple[Tensor, torch.dtype]:
+    values = _widen(piece)
     reduce = _reduce_integers if values.dtype in (torch.int64, torch.uint64) else _reduce_floats
     min_nonzero, max_finite, masks = reduce(values)
-    dtype = max_finite.dtype
-    bits = torch.int32 if dtype == torch.float32 else torch.int64
+    bits = torch.int32 if max_finite.dtype == torch.float32 else torch.int64
     extremes = [extreme.view(bits).long() for extreme in (min_nonzero, max_finite)]
-    return PendingScan(torch.stack([*extremes, *(mask.sum() for mask in masks)]), dtype, numel)
+    return torch.stack([*extremes, *(mask.sum() for mask in masks)]), max_finite.dtype
 
 
 def reference_scan(tensor: Tensor) -> Scan:

@@ -3,15 +3,14 @@
 import atexit
 import os
 import sys
-import threading
 import traceback
 import weakref
-from _sitebuiltins import Quitter
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
+from pystate._common.exits import on_exit_call
 from pystate.monitor._live.raised import frames_of
 
 
@@ -62,28 +61,13 @@ def _install_hooks() -> None:
         show_exception(kind, error, trace)
 
     sys.excepthook = excepthook
-    sys.exit = _examining_exit(sys.exit)
-    Quitter.__call__ = _examining_exit(Quitter.__call__)  # type: ignore[method-assign]
+    on_exit_call(_examine_exit)
     atexit.register(_at_exit)
 
 
-def _examining_exit(exit_function: Callable[..., NoReturn]) -> Any:
-    """Wrap an exit function, so that the watches examine the step before the stack unwinds.
-
-    Python calls no hook for a SystemExit, and the frames are gone by the time `atexit` runs.
-    """
-
-    @wraps(exit_function)
-    def examine_and_exit(*args: Any, **kwargs: Any) -> NoReturn:
-        try:
-            exit_function(*args, **kwargs)
-        except SystemExit as error:
-            if threading.current_thread() is threading.main_thread():
-                frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-                examine_everywhere(error, frames)
-            raise
-
-    return examine_and_exit
+def _examine_exit(error: SystemExit, caller: FrameType) -> None:
+    """The frames would be gone by the time that `atexit` runs."""
+    examine_everywhere(error, [frame for frame, _ in traceback.walk_stack(caller)])
 
 
 def _at_exit() -> None:

@@ -24,6 +24,7 @@ from pystate.monitor._live.progress import Progress
 from pystate.monitor._live.ranks import PollRequest, RankGroup
 from pystate.monitor._live.sampling import STEPS_AFTER_TROUBLE, Sampler
 from pystate.monitor._live.step_scans import Readings, StepRanges
+from pystate.monitor._live.totals import NonFiniteFlag
 from pystate.monitor._live.trends import Trends
 from pystate.monitor._live.update_meter import UpdateMeter
 from pystate.monitor._options import Options
@@ -215,7 +216,11 @@ class Reviewer:
         try:
             if self._optimizers:
                 shares = 1.0 if watched is None else layout.gradient_shares(watched)
-                facts.contribution = self.update_meter.contribution(watched, is_sampled, shares)
+                is_compared = is_sampled and watched is not None and ranks is not None
+                digest = self.alerter.digest_of_replicas(layout) if is_compared else None
+                facts.contribution = self.update_meter.contribution(
+                    watched, is_sampled, shares, digest
+                )
             if watched is not None:
                 self._report_blind_spots(watched, layout)
             verdict = self._checks.before_update(watched, facts)
@@ -230,22 +235,27 @@ class Reviewer:
 
     def after_update(self, watched: WatchedOptimizer) -> None:
         """Count the step, and check the weights and the state that the update has written."""
+        if self.response.dropped:
+            watched.return_gradients()
         sampled = watched.wants_scan
-        damage, name = self._checks.after_update(watched, self._scaler_skips)
-        step = self.step
         layout = self.layouts.find()
+        # A shard is seen by one rank only. Replicas see the same, unless one has loaded bad state.
+        may_differ = watched.splits_state or layout.splits_updates or self._all_ranks_scan
+        ranks = layout.ranks if may_differ and not self._applies_a_fault else None
+        is_poll_due = ranks is not None and self._poll_request is not PollRequest.NONE
+        # A rank that waits in Join answers only polls.
+        flag = NonFiniteFlag(ranks) if ranks and is_poll_due and not ranks.may_join else None
+        damage, name = self._checks.after_update(watched, self._scaler_skips, flag)
+        step = self.step
         if not self._scaler_skips:
             self.step += 1
         if self._applies_a_fault:
             return
-        # A shard is seen by one rank only. Replicas see the same, unless one has loaded bad state.
-        may_differ = watched.splits_state or layout.splits_updates or self._all_ranks_scan
-        ranks = layout.ranks if may_differ else None
-        if ranks is not None and self._poll_request is PollRequest.NONE:
+        if ranks is not None and not is_poll_due:
             self._unreported_damage += damage
             return
         request = PollRequest.UPDATE_FAULT if damage else PollRequest.NONE
-        if ranks is not None:
+        if ranks is not None and (flag is None or flag.is_raised):
             request = ranks.poll(request)
         if request is PollRequest.UPDATE_FAULT:
             self._handle_update_fault(step, watched, damage, name, sampled, ranks)

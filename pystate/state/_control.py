@@ -210,6 +210,8 @@ class ProcessControl:
 
     def _has_other_ranks(self, action: str) -> bool:
         """Return whether there are other ranks, and raise if they cannot be reached."""
+        if self.backend is None:  # This also holds for a rank that Lightning has started late.
+            return False
         if self.num_processes > 1 and not has_group():
             raise RuntimeError(
                 f"{action} needs the process group, but it has been destroyed, or this is a child "

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 Environment = Mapping[str, str]
 
 PRECISIONS = ("no", "fp16", "bf16", "fp8")
@@ -26,8 +28,11 @@ _OPEN_MPI = Variables(
 _MPICH = Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 _MVAPICH = Variables(*(f"MV2_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
 
+_LIGHTNING = "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"
+
 # SLURM numbers its own steps (the batch script, an interactive shell) from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_STEPS_PER_JOB = 16  # Each job gets this many ports.
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Launch:
 
 def read_launch(env: Environment) -> Launch:
     """Find the launcher that started this process, and read and validate its variables."""
+    if is_from_lightning(env):
+        env = {**env, TORCHRUN.rank: str(_rank_under_lightning(env))}
     launchers = [TORCHRUN, _OPEN_MPI, _MPICH, _MVAPICH, *_slurm_variables(env)]
     started = [names for names in launchers if read_number(env, names.rank) is not None]
     if not started:
@@ -89,7 +96,11 @@ def read_launch(env: Environment) -> Launch:
 
 def read_address(env: Environment, launch: Launch) -> tuple[str, int]:
     """Return the host and port at which rank 0 listens, deriving them if they are not set."""
-    in_srun = bool(_slurm_variables(env))
+    # mpirun starts its daemons with srun, so some of its ranks see the variables of that step.
+    in_srun = any(
+        (env.get(names.rank), env.get(names.size)) == (str(launch.rank), str(launch.size))
+        for names in _slurm_variables(env)
+    )
     host = env.get("MASTER_ADDR", "").strip()
     if not host:
         if launch.local_size == launch.size or (in_srun and env.get("SLURM_STEP_NUM_NODES") == "1"):
@@ -106,7 +117,8 @@ def read_address(env: Environment, launch: Launch) -> tuple[str, int]:
     if port is None:
         job, step = read_number(env, "SLURM_JOB_ID"), read_number(env, "SLURM_STEP_ID")
         # Jobs and steps that share a node must get different ports.
-        port = 20000 + (job * 16 + (step or 0)) % 10000 if in_srun and job is not None else 29500
+        step = (step or 0) if in_srun else _STEPS_PER_JOB - 1
+        port = 29500 if job is None else 20000 + (job * _STEPS_PER_JOB + step) % 10000
     if not 0 < port < 65536:
         raise ValueError(f"MASTER_PORT={port} is no port. Use one from 1 to 65535, such as 29500.")
     return host, port
@@ -143,6 +155,27 @@ def check_precision(value: object, source: str) -> str:
     if precision not in PRECISIONS:
         raise ValueError(f"{source}={value!r} must be one of {', '.join(map(repr, PRECISIONS))}.")
     return precision
+
+
+def is_from_lightning(env: Environment) -> bool:
+    """Whether the variables are those of Lightning's launcher, which sets no global rank."""
+    ranks = (
+        names.rank for names in (TORCHRUN, _OPEN_MPI, _MPICH, _MVAPICH, *_slurm_variables(env))
+    )
+    if any(read_number(env, name) is not None for name in ranks):
+        return False
+    return all(read_number(env, name) is not None for name in _LIGHTNING)
+
+
+def _rank_under_lightning(env: Environment) -> int:
+    node, local_rank, size = (read_number(env, name) or 0 for name in _LIGHTNING)
+    per_node = read_number(env, TORCHRUN.local_size) or (node and torch.cuda.device_count())
+    if node and not (per_node and size % per_node == 0 and node * per_node < size):
+        raise ValueError(
+            f"NODE_RANK={node} is set but RANK is not, and the number of processes on each node "
+            "is not known. Set LOCAL_WORLD_SIZE to it."
+        )
+    return node * per_node + local_rank
 
 
 def _slurm_variables(env: Environment) -> list[Variables]:

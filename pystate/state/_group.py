@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import socket
-import sys
 import time
 import weakref
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from pystate._common.distributed import backends_of, has_group
+from pystate.state._ending import follow_ending, has_ended_well
 from pystate.state._environment import TORCHRUN, Launch, read_address
 
 # This variable tells a child process, such as a spawned DataLoader worker, that the rank in its
@@ -50,6 +50,7 @@ def create_group(launch: Launch, backend: str, options: dict[str, Any]) -> Launc
                 options["store"] = _open_store(launch, host, port, timeout)
                 launch = _register_ranks(options["store"], launch, timeout)
     dist.init_process_group(backend, **options)
+    follow_ending()
     atexit.register(_shut_down, weakref.ref(dist.group.WORLD), os.getpid())
 
     if launch.local_rank is None:
@@ -179,8 +180,7 @@ def _shut_down(group: Callable[[], object], pid: int) -> None:
     """Destroy the group at exit, unless this is a forked child or the group has been replaced."""
     if pid != os.getpid() or not has_group() or dist.group.WORLD is not group():
         return
-    # After an uncaught exception, NCCL would wait for collectives that can never finish.
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if not crashed or set(backends_of().values()) == {"gloo"}:
+    # After a failure, NCCL would wait for ranks that are in a collective, or for its own.
+    if has_ended_well() or set(backends_of().values()) == {"gloo"}:
         with suppress(RuntimeError):
             destroy_group()

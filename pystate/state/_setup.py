@@ -9,10 +9,19 @@ import torch
 import torch.distributed as dist
 
 from pystate._common.distributed import backends_of, has_group
-from pystate.state._environment import TORCHRUN, Launch, read_flag, read_launch, read_number
+from pystate.state._environment import (
+    TORCHRUN,
+    Launch,
+    is_from_lightning,
+    read_flag,
+    read_launch,
+    read_number,
+)
 from pystate.state._group import create_group, held_by_parent
 from pystate.state._peer import accelerate_state
 from pystate.state._types import DistributedType
+
+_ALONE = "PYSTATE_BEGAN_ALONE"
 
 
 def default_device() -> torch.device:
@@ -44,13 +53,19 @@ def set_up(cpu: bool, options: dict[str, Any]) -> dict[str, Any]:
     alone_in_a_group = launch.variables == TORCHRUN and {"LOCAL_RANK", "MASTER_ADDR"} <= env.keys()
     uses_group = adopted or launch.size > 1 or (alone_in_a_group and (cpu or device.type == "cuda"))
 
+    # Lightning starts its other ranks by running the script again. If rank 0 made its state before
+    # that, it acts alone, and no other rank may wait for it.
+    if not uses_group:
+        env[_ALONE] = "1"
+    is_left_alone = not adopted and is_from_lightning(env) and _ALONE in env
+
     backend = None
     applied_options = {} if adopted else options
     if adopted:
         backend = str(dist.get_backend())
         if backend == "undefined":  # The script has left the choice to torch.
             backend = backends_of().get(device.type) or dist.get_backend_config()
-    elif uses_group:
+    elif uses_group and not is_left_alone:
         options = dict(options)
         backend = options.pop("backend", None) or dist.get_default_backend_for_device(device)
         if not held_by_parent(launch):

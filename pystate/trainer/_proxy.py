@@ -18,6 +18,7 @@ from pystate.trainer._core.handler import Handler
 from pystate.trainer._core.protocols import DataProvider
 from pystate.trainer._core.status import named_results, proxy_status
 from pystate.trainer._data.batches import keyword_filter, to_device
+from pystate.trainer._handlers.ddp import compute_device_of
 from pystate.trainer._handlers.results import INNER_KEY, AverageHandler, CollectHandler
 from pystate.trainer._misspelt import value_of_unset
 from pystate.trainer._pipelines import inserted, place_of
@@ -70,10 +71,14 @@ class Proxy(Builder):
             follows_rank = chosen.type == state.device.type
         if state.num_processes > 1 and follows_rank and chosen.index is None:
             chosen = state.device
+        sharded_on = compute_device_of(model)
+        if sharded_on is not None and device is None:
+            chosen = sharded_on
         self.device = torch.empty(0, device=chosen).device  # This fills in the device's index.
         # Unless a device is given, a model that is spread over several devices is not moved.
         stays = device is None and self.device == model_device
-        self.model = model if stays else model.to(self.device)
+        # FSDP places its shards itself, and may keep them on the CPU.
+        self.model = model if stays or sharded_on is not None else model.to(self.device)
         self.build_train().build_eval().build_predict()
 
     if not TYPE_CHECKING:

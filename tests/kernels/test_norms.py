@@ -54,7 +54,10 @@ def test_what_the_kernels_cannot_read(log_device):
     check(values.to_sparse(), values.to(torch.float8_e5m2), values)
     nothing = None, values.long(), values.to("meta"), values[:0]
     found = norms(*nothing, torch.complex(values, values).conj())
-    assert (found.largest.tolist(), found.sum_squares.tolist()) == ([0] * 4 + [4], [0] * 4 + [40])
+    assert (found.largest.tolist(), found.sum_squares.tolist()) == (
+        [0] * 4 + [4],
+        pytest.approx([0] * 4 + [40], rel=1e-15),
+    )
 
 
 @pytest.mark.parametrize("offset", [0, 7])

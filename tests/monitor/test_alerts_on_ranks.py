@@ -146,20 +146,25 @@ def test_replicas_that_agree(group):
 
 
 @pytest.mark.parametrize(
-    ("failing_call", "words"),
-    [(4, "They last agreed in step 4."), (6, "Its gradients could not be compared")],
+    ("failing_calls", "words"),
+    [({4, 5}, "They last agreed in step 4."), ({7}, "Its gradients could not be compared")],
 )
-def test_a_failed_checksum_neither_ends_the_run_nor_counts_as_measured(group, failing_call, words):
+def test_a_failed_checksum_neither_ends_the_run_nor_counts_as_measured(group, failing_calls, words):
     def drift_while_out_of_memory():
         calls = count()
 
+        def start(tensors):
+            checksums_of(tensors)
+            return _backend.start_checksums_of(tensors)
+
         def checksums_of(tensors):
-            # The weights are read in steps 0, 1, 2, 4, 8 and 16, and then one gradient.
-            if (dist.get_rank(), next(calls)) == (2, failing_call):
+            # The weights are read in steps 0, 1, 2, 4, 8 and 16, again after a failure or a
+            # difference, and then one gradient.
+            if next(calls) in failing_calls and dist.get_rank() == 2:
                 raise torch.OutOfMemoryError("no room")
             return _backend.checksums_of(tensors)
 
-        with mock.patch.object(replicas, "checksums_of", checksums_of):
+        with mock.patch.multiple(replicas, checksums_of=checksums_of, start_checksums_of=start):
             return drift("a bit flips")
 
     for (alert,) in group(3).run(drift_while_out_of_memory):

@@ -149,7 +149,7 @@ def test_an_incident_of_format_version_1_still_replays(tmp_path):
 def test_a_saved_call_keeps_the_field_names_of_its_format(saved):
     sample = Path(__file__).parent / "data" / "incident-v2"
     new, old = (read_step(folder)["recordings"][0] for folder in (saved.path, sample))
-    assert {"seeds", "glimpse", *old} == set(new)
+    assert {"seeds", "glimpse", "devices", *old} == set(new)
 
 
 def test_an_archive_keeps_values_and_structure(tmp_path):

@@ -37,6 +37,9 @@ def choose(tmp_path, requested, local, known):
         ("", "9.0\n9.0\n", CUDA_13, "90-real;90-virtual"),
         ("", "12.0\n", CUDA_12, "90-virtual"),
         ("8.0;9.0a+PTX", "7.5\n", CUDA_13, "80-real;90a-real;90a-virtual"),
+        ("6.0 6.1+PTX 7.0", "", f"sm_60 sm_61 {CUDA_12}", "70-real"),
+        ("", "6.1\n8.6\n", f"sm_61 {CUDA_12}", "86-real;86-virtual"),
+        ("Pascal", "6.0\n", f"sm_60 {CUDA_12}", "75-real;80-real;90-real;90-virtual"),
         ("Ampere", "", CUDA_13, "80-real;86-real;86-virtual"),
     ],
 )

@@ -74,17 +74,20 @@ class ComparedModel:
         return next(dtypes, None)
 
     def copy_of_batch(self, batch: Batch, other_model: "ComparedModel", backward: bool) -> Batch:
-        """Copies the batch. A tensor with the other model's device or dtype gets this model's.
+        """Copies the batch to this model's device. The other model's dtype becomes this model's.
 
         With `backward`, the first floating-point tensor is made to require a gradient.
         """
 
+        is_placed = any(not tensor.is_cpu for tensor in leaves_of(batch).values())
+
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or isinstance(leaf, nn.Parameter):
                 return leaf
-            device = None
-            if self.devices and leaf.device in other_model.devices:
-                device = None if leaf.device in self.devices else self.devices[0]
+            # Beside a tensor on this model's GPU, one on the CPU may have to be there, as lengths.
+            is_foreign = leaf.device in other_model.devices or not (leaf.is_cpu and is_placed)
+            moves = self.devices and leaf.device not in self.devices and is_foreign
+            device = self.devices[0] if moves else None
             dtype = self.dtype if leaf.dtype == other_model.dtype else None
             return leaf.detach().to(device, dtype)
 

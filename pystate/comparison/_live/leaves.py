@@ -57,17 +57,7 @@ def items_or_attributes_of(value: Any) -> Children | None:
 
 
 def _with_values(tensors: Iterable[tuple[Path, Tensor]]) -> dict[Path, Tensor]:
-    return {path: tensor for path, tensor in tensors if _has_dense_values(tensor)}
-
-
-def _has_dense_values(tensor: Tensor) -> bool:
-    if tensor.layout is not torch.strided:
-        return False
-    if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
-        return False
-    return has_storage(tensor) or (
-        type(tensor) is Tensor and tensor.device.type not in ("cpu", "cuda")
-    )
+    return {path: tensor for path, tensor in tensors if has_storage(tensor)}
 
 
 def pair_up(

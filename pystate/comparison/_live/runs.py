@@ -30,7 +30,6 @@ CallKey = tuple[str, int]
 Edge = tuple[Any, int]
 """A node of the autograd graph, and the index of its output."""
 ROOT: CallKey = "", 0
-_TF32_EPS = 2.0**-10
 
 
 class RunSettings(NamedTuple):
@@ -245,15 +244,8 @@ def _edge_of(tensor: Tensor) -> Edge | None:
 
 
 def _eps_of_module(module: nn.Module) -> float:
-    """The coarsest eps among the module's own weights, autocast and TF32."""
+    """The coarsest eps among the module's own weights and autocast."""
     inner = unwrapped(module)
     entries = *inner._parameters.values(), *inner._buffers.values()
     weights = [weight for weight in entries if weight is not None]
-    eps = max([coarsest_eps(*weights), *map(eps_of, current_autocast().values())])
-    if weights and weights[0].is_cuda:
-        uses_cudnn = isinstance(inner, (nn.modules.conv._ConvNd, nn.RNNBase))
-        backends: Any = torch.backends
-        backend = backends.cudnn.conv if uses_cudnn else backends.cuda.matmul
-        if backend.fp32_precision == "tf32":
-            eps = max(eps, _TF32_EPS)
-    return eps
+    return max([coarsest_eps(*weights), *map(eps_of, current_autocast().values())])

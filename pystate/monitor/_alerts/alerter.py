@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from pystate.monitor._alerts import stalls
 from pystate.monitor._alerts.alert import (
     BAD_STATE,
@@ -40,6 +42,7 @@ from pystate.monitor._live.notices import Notices
 from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._live.ranks import RankGroup
 from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._stacks.layout import StackLayout
 
 _FIRST_WEIGHT_CHECK, _WEIGHT_CHECK_PERIOD = 16, 128
 
@@ -91,6 +94,10 @@ class Alerter:
         """Check the state of `optimizers`, and the model's buffers if `model` is true."""
         self._report(self._state_check.check(step, optimizers, model))
 
+    def digest_of_replicas(self, layout: StackLayout) -> Tensor | None:
+        may_join = layout.ranks is None or layout.ranks.may_join
+        return self._replicas.start_digest(layout) if self._is_enabled and not may_join else None
+
     def before_update(self, track: Track, verdict: Verdict, ranks: RankGroup | None) -> bool:
         """Run the checks for a step without a fault. Return whether its update was dropped."""
         watched, levels = track.watched, track.levels[-1]
@@ -103,7 +110,8 @@ class Alerter:
         all_ranks_sample = totals.counts.sampling == totals.counts.ranks
         if self._is_enabled and ranks is not None and not ranks.may_join and all_ranks_sample:
             layout = self.reruns.layouts.find()
-            for alert in self._replicas.compare(levels.step, levels.rate, layout, ranks):
+            agree = totals.do_digests_agree
+            for alert in self._replicas.compare(levels.step, levels.rate, layout, ranks, agree):
                 self.log.add(alert)
         if self._is_enabled and watched.has_gradients_by_parameter:
             self._check_for_stalls(track, verdict)

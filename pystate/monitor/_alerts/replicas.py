@@ -3,14 +3,16 @@
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
 from pystate._common.text import listing
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_of, start_checksums_of
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._alerts import words
 from pystate.monitor._alerts.alert import REPLICAS_DIFFER, Alert
@@ -20,6 +22,8 @@ from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._stacks.base import Shard
 from pystate.monitor._stacks.layout import StackLayout
 
+# The squares of 8,192 such digests still add up exactly in float64.
+_DIGEST_MASK = (1 << 20) - 1
 _NOT_REDUCED = (
     "Its gradients differ too, so they are not reduced. Call the wrapper and not its .module, and "
     "leave no_sync() for a step's last backward."
@@ -45,14 +49,32 @@ class Replicas:
         self._has_reported = False
         self._rank_local_names: set[str] = set()
 
+    def start_digest(self, layout: StackLayout) -> Tensor | None:
+        """Queue a digest of the replicated weights, for the step's one all-reduce.
+
+        It is None unless all ranks are to have the same weights, or if it fails.
+        """
+        assert layout.ranks is not None
+        weights, shards = self._replicated_weights(layout, len(layout.ranks.members))
+        if self._has_reported or any(shard and shard.out_of > 1 for shard in shards.values()):
+            return None
+        with suppress(Exception), unobserved():  # `compare` then tries again, and says what failed.
+            tables = start_checksums_of(list(_with_storage(weights).values()))
+            device = layout.ranks.device
+            sums = [table.sum().to(device, non_blocking=device.type == "cuda") for table in tables]
+            return sum(sums, torch.zeros((), dtype=torch.int64, device=device)) & _DIGEST_MASK
+        return None
+
     def compare(
-        self, step: int, rate: float | None, layout: StackLayout, ranks: RankGroup
+        self, step: int, rate: float | None, layout: StackLayout, ranks: RankGroup, agree: bool
     ) -> Iterator[Alert]:
         """Yield an alert if the replicas differ. All ranks must call this in the same step.
 
-        The ranks exchange only digests, unless those differ.
+        `agree` says that the results of `start_digest` were equal, which leaves nothing to do.
         """
-        if self._has_reported:
+        if agree:
+            self._agreed_at, self._is_first_comparison = step, False
+        if agree or self._has_reported:
             return
         weights, shards = self._replicated_weights(layout, len(ranks.members))
         checksums = self._checksums(weights)
@@ -87,8 +109,7 @@ class Replicas:
         """Return the checksum of each tensor that has memory, or None if that fails."""
         try:
             with unobserved():
-                parts = {name: local(value) for name, value in tensors.items() if value is not None}
-                plain = {name: part for name, part in parts.items() if has_storage(part)}
+                plain = _with_storage(tensors)
                 return dict(zip(plain, checksums_of(list(plain.values())), strict=True))
         except Exception as error:  # The other ranks are waiting, and the run may be healthy.
             self._notices.report_blind_spot(
@@ -145,6 +166,11 @@ class Replicas:
             cause = _UNEXPLAINED
         message = f"The value of {words.subject(names)} differs {where}. {when} {cause}"
         return Alert(REPLICAS_DIFFER, step, names, message, rank=odd_ranks[0])
+
+
+def _with_storage(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    parts = {name: local(value) for name, value in tensors.items() if value is not None}
+    return {name: part for name, part in parts.items() if has_storage(part)}
 
 
 def _digests(checksums: dict[str, int], shards: dict[str, Any]) -> dict[Shard, tuple[Shard, int]]:

@@ -99,7 +99,7 @@ class LostUpdates:
         stuck: list[_StuckWeight] = []
         with unobserved():
             for group_index, group in enumerate(watched.groups()):
-                rate = rate_in(dict(group)) or 0
+                rate = rate_in(group) or 0
                 highest = max(rate, self._highest_rates.get(group_index, 0))
                 self._highest_rates[group_index] = highest
                 # Early in a warm-up and late in a decay, updates are meant to be small.

@@ -7,18 +7,21 @@ the operation itself.
 
 import math
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pystate._common.pieces import Index
 from pystate._common.tracing import OpLocation
 from pystate.kernels import Scan, scan
 from pystate.kernels._unwrap import has_storage
 from pystate.monitor._blame import diagnosis
 from pystate.monitor._blame.culprits import Culprits
 from pystate.monitor._blame.origins import OriginTracker
-from pystate.monitor._blame.rerun import HARMLESS, RepeatableOp, matching_output
+from pystate.monitor._blame.rerun import HARMLESS, RepeatableOp, cut, matching_output
 from pystate.monitor._blame.shadow import Origin, OriginKind, OriginMasks, by_priority
 from pystate.monitor._blame.values import (
     Mask,
@@ -45,11 +48,12 @@ class _Input(NamedTuple):
     masks: OriginMasks
 
 
-class _Outcome(NamedTuple):
+@dataclass
+class _Outcome:
     """What is kept of one output of a trial. The output itself would take too much memory."""
 
-    nonfinite: Mask
-    is_not_harmless: Tensor | None
+    nonfinite: Mask = False
+    is_not_harmless: Mask = False
     """Where it differs from the harmless value. It is kept only to follow an intended inf."""
 
 
@@ -111,7 +115,7 @@ class Attribution:
             is_mask = not self._site.backward and counts.abs_max == counts.min_nonzero == 1
             factor = factor.to(values.device)
             for origin, mask in masks:
-                if not any_under(values, mask, lambda _, other: other != 0, factor):
+                if not any_under(values, mask, _is_set, factor):
                     origin.is_masked |= is_mask and not _has_negative(factor)
                     origin.is_unused |= self._site.backward
 
@@ -170,8 +174,8 @@ class Attribution:
         nan, inf = split(values, mask, nan_mask(values))
         if inf is not False:
             outcome = self._trial(index, None, HARMLESS[0])
-            differs = None if outcome is None else outcome.is_not_harmless
-            if differs is None or not any_under(values, inf, lambda _, flag: flag != 0, differs):
+            differs = outcome is not None and outcome.is_not_harmless
+            if isinstance(differs, bool) or not any_under(values, inf, _is_set, differs):
                 inf_origin = origin
             elif self._keeps_positions(values, origin, inf):
                 inf_origin = self._tracker.intended_inf(origin.source)
@@ -213,8 +217,16 @@ class Attribution:
 
         Return None if the trial cannot run.
         """
+        if (kept, harmless) not in self._trials:
+            self._trials[kept, harmless] = self._run_trial(self._outputs[index], kept, harmless)
+        return self._trials[kept, harmless].get(index)
 
-        def replace(position: int, value: Any) -> Any:
+    def _run_trial(
+        self, first: Tensor, kept: Origin | None, harmless: float
+    ) -> dict[int, _Outcome]:
+        """Return the outcome for each output, of which `first` is one."""
+
+        def replace(piece: Index, position: int, value: Any) -> Any:
             if self._scalar_origins.get(position, kept) is not kept:
                 return harmless
             if position in self._untracked:
@@ -222,25 +234,42 @@ class Attribution:
             masks = self._inputs[position].masks if position in self._inputs else []
             replaced = [mask for origin, mask in masks if origin is not kept]
             for mask in [True] if masks and len(replaced) == len(masks) else replaced:
-                value = with_replaced(value, mask, harmless)
+                value = with_replaced(value, cut(mask, first.shape, piece), harmless)
             return value
 
-        if (kept, harmless) not in self._trials:
-            outputs = self._call.repeat(replace)
-            follows_inf = (kept, harmless) == (None, HARMLESS[0]) and any(
-                origin.origin_kind is OriginKind.INTENDED_INF for origin in self._origins
-            )
-            self._trials[kept, harmless] = {
-                place: _Outcome(
-                    not scan(again).finite and not_finite(again),
-                    where(lambda piece: piece != harmless, again)
-                    if follows_inf and nan_mask(values) is not True
-                    else None,
-                )
-                for place, values in self._outputs.items()
-                if (again := matching_output(outputs, place, values)) is not None
-            }
-        return self._trials[kept, harmless].get(index)
+        follows_inf = (kept, harmless) == (None, HARMLESS[0]) and any(
+            origin.origin_kind is OriginKind.INTENDED_INF for origin in self._origins
+        )
+        outcomes = {index: _Outcome() for index in self._outputs}
+        for piece in self._call.pieces(first):
+            if piece and all(scan(values[piece]).finite for values in self._outputs.values()):
+                continue
+            outputs = self._call.repeat(partial(replace, piece), first.shape, piece)
+            for index, outcome in list(outcomes.items()):
+                values = self._outputs[index]
+                if (again := matching_output(outputs, index, values[piece])) is None:
+                    del outcomes[index]
+                    continue
+                if not scan(again).finite:
+                    outcome.nonfinite = _set(outcome.nonfinite, values, piece, not_finite(again))
+                if follows_inf and nan_mask(values[piece]) is not True:
+                    differs = where(lambda part: part != harmless, again)
+                    outcome.is_not_harmless = _set(outcome.is_not_harmless, values, piece, differs)
+        return outcomes
+
+
+def _set(mask: Mask, values: Tensor, piece: Index, flags: Tensor) -> Tensor:
+    """Write a piece of a mask over `values`, which takes no memory until then."""
+    if not piece:
+        return flags
+    if not isinstance(mask, Tensor):
+        mask = torch.zeros(values.shape, dtype=torch.bool, device=values.device)
+    mask[piece] = flags
+    return mask
+
+
+def _is_set(_: Tensor, flags: Tensor) -> Tensor:
+    return flags != 0
 
 
 def is_product(func: Any) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.pieces import Index
 from pystate._common.tracing import OpLocation, named_arguments
 from pystate.kernels import scan
 from pystate.monitor._blame import advice, diagnosis
@@ -18,7 +17,6 @@ from pystate.monitor._blame.shadow import Origin, OriginKind
 from pystate.monitor._blame.values import (
     any_under,
     distinct,
-    indices_over,
     values_of,
     with_replaced,
 )
@@ -95,15 +93,10 @@ class Culprits:
 
     def _is_cured_by(self, change: Callable[[Any], Any], index: int, values: Tensor) -> bool | None:
         """Whether changed operands make a non-finite element finite. None if they cannot be run."""
-
-        def change_piece(piece: Index, _: int, value: Any) -> Any:
-            has_elements = piece and isinstance(value, Tensor) and value.ndim
-            return change(value.expand(values.shape)[piece] if has_elements else value)
-
-        is_pointwise = torch.Tag.pointwise in self._call.func.tags
-        for piece in indices_over(values) if is_pointwise else [()]:
+        for piece in self._call.pieces(values):
             if not scan(own := values[piece]).finite:
-                trial = matching_output(self._call.repeat(partial(change_piece, piece)), index, own)
+                outputs = self._call.repeat(lambda _, value: change(value), values.shape, piece)
+                trial = matching_output(outputs, index, own)
                 if trial is None:
                     return None
                 if any_under(own, True, lambda _, again: again.isfinite(), trial):

@@ -59,7 +59,9 @@ def _following(
         with unobserved():
             inputs = tensors_in((args, kwargs))
             call.inherited = [origin for tensor in inputs for origin in tracker.origins_of(tensor)]
-            call.operands = [describe_tensor(x) for x in inputs[:5] if values_of(x) is not None]
+            call.operands = [
+                describe_tensor(x) for x in map(values_of, inputs[:5]) if x is not None
+            ]
         if is_backward:
             forward: OpaqueCall | None = getattr(context, _FORWARD_CALL, None)
             call.site = (call.site if forward is None else forward.site)._replace(backward=True)

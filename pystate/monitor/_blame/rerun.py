@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
+from pystate._common.pieces import Index
 from pystate._common.randomness import get_random_state, keeping_random_state, set_random_state
 from pystate._common.tracing import written_arguments
-from pystate.monitor._blame.values import copy_of, values_of
+from pystate.monitor._blame.values import copy_of, indices_over, values_of
 
 # These values replace non-finite inputs. Every function's domain contains at least one of them.
 HARMLESS = 0.5, 2.0
@@ -19,6 +20,7 @@ HARMLESS = 0.5, 2.0
 # by name because instance norm passes copies of its buffers, whose storages are not known.
 _UNDECLARED_WRITES = "running_mean", "running_var"
 _OVERWRITING = "aten::copy_", "aten::fill_", "aten::zero_"
+_SOFTMAXES = "aten::_softmax", "aten::_log_softmax"
 
 
 class RepeatableOp:
@@ -56,15 +58,27 @@ class RepeatableOp:
         changed = [(arguments or self.arguments)[index] for index in self.changed]
         return [*changed, *tensors_in(result)]
 
-    def repeat(self, replace: Callable[[int, Any], Any]) -> list[Tensor] | None:
+    def pieces(self, output: Tensor) -> list[Index]:
+        """Return the parts of an output that can be repeated one by one, to save memory."""
+        is_softmax = self.func._schema.name in _SOFTMAXES and self.args[1] in (-1, output.ndim - 1)
+        is_separable = is_softmax or torch.Tag.pointwise in self.func.tags
+        pieces: list[Index] = list(indices_over(output)) if is_separable else [()]
+        return [()] if is_softmax and len(pieces[0]) == output.ndim else pieces
+
+    def repeat(
+        self, replace: Callable[[int, Any], Any], shape: torch.Size, piece: Index = ()
+    ) -> list[Tensor] | None:
         """Run the operation again, with each argument replaced by `replace(index, argument)`.
 
-        Return its outputs, or None if it cannot be repeated.
+        With a `piece` of an output that has this `shape`, the arguments are first cut to match.
+        Return the outputs, or None if the operation cannot be repeated.
         """
         if any(isinstance(value, torch.Generator) for value in self.arguments):
             return None
         try:
-            arguments = [replace(index, value) for index, value in enumerate(self.before)]
+            arguments = [
+                replace(index, cut(value, shape, piece)) for index, value in enumerate(self.before)
+            ]
             for index in self.changed:
                 if self.before[index] is None:
                     arguments[index] = torch.empty_like(self.arguments[index])
@@ -77,6 +91,12 @@ class RepeatableOp:
                 return self.outputs(self.func(*args, **kwargs), arguments)
         except Exception:  # A kernel may refuse its new arguments in any way, or not fit.
             return None
+
+
+def cut(value: Any, shape: torch.Size, piece: Index) -> Any:
+    """Return the part of an operand or a mask that belongs to a piece of the output."""
+    has_elements = piece and isinstance(value, Tensor) and value.ndim
+    return value.expand(shape)[piece] if has_elements else value
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -81,10 +81,11 @@ def split(values: Tensor, mask: Mask, chosen: Mask) -> tuple[Mask, Mask]:
     if mask is False or isinstance(chosen, bool):
         return (mask, False) if chosen is True else (False, mask)
     elements = distinct(not_finite(values) if mask is True else mask)
-    chosen = distinct(chosen)
-    if not (inside := elements & chosen).any():
+    if not (inside := elements & distinct(chosen)).any():
         return False, mask
-    if not (outside := elements & ~chosen).any():
+    # A mask that was made here is reused, since each takes a byte for each element.
+    is_reusable = mask is True and elements.shape == inside.shape
+    if not (outside := elements.logical_xor_(inside) if is_reusable else elements ^ inside).any():
         return mask, False
     return inside.expand(values.shape), outside.expand(values.shape)
 

@@ -36,6 +36,8 @@ _VERDICTS = {
 # incident has that detail.
 _SPECIAL_VERDICTS = {
     ("clean", "other_weights"): "The replay was clean, which proves nothing on other weights.",
+    ("clean", "other_device"): "The replay was clean, but on another kind of device that does not "
+    "show that the fault is fixed. Replay it on the kind that the step ran on.",
     ("clean", "lacks_loss"): "The model's forward pass is finite now. The loss was computed "
     "outside the model and is not in the incident, so it and the backward pass were not checked.",
     ("clean", "former_fault"): "The replay was clean. If you changed the model, the change has "
@@ -69,6 +71,7 @@ _RUN_DETAILS = (
     "model_class",
     "versions",
 )
+_OTHER_DEVICE = "This replay ran {}. Their kernels, rounding and random numbers differ."
 _SOURCE_DETAILS = "code", "own_line"
 
 
@@ -196,12 +199,17 @@ class Incident:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
         if self.is_finite:
             return _measure_again(self, self.path, model)
-        result, notes, other_weights = replay_saved(self.path, self.damage, model, step, optimizer)
+        result, notes, other_weights, other_device = replay_saved(
+            self.path, self.damage, model, step, optimizer
+        )
         is_input_unused = result.origin is None and self.phase == "input"
         kept_keys = self.details if is_input_unused else _RUN_DETAILS
         details = {key: self.details[key] for key in kept_keys if key in self.details}
         if other_weights:
             details["other_weights"] = other_weights
+        if other_device:
+            details["other_device"] = other_device
+            notes.append(_OTHER_DEVICE.format(other_device))
         details["lacks_step"] = self.details.get("unsaved_step")
         blank = replace(self, op=None, file=None, line=None, kind=None, rows=None, details=details)
         notes += describe_differences(self.details, provenance_of(model))
@@ -274,7 +282,8 @@ class Incident:
         if self.is_finite:
             return f"{when}: {'a spike' if self.kind == SPIKE else 'captured on demand'}."
         if former_fault := self.details.get("former_fault"):
-            return f"{when}: the {former_fault} did not repeat with this model."
+            there = ", on another kind of device" if self.details.get("other_device") else ""
+            return f"{when}: the {former_fault} did not repeat with this model{there}."
         where = "outside the model" if self.module is None else f"in {module_label(self.module)}"
         if self.phase == "input":
             return f"{when}: {self.details.get('source', 'an input')} was not finite to begin with."
@@ -384,7 +393,7 @@ def with_replay_result(incident: Incident, result: ReplayResult) -> Incident:
 
 def _measure_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
     """Rerun a saved spike or capture, and report its gradient norm and dominant rows."""
-    rerun, other_weights = rerun_saved(folder, model)
+    rerun, other_weights, other_device = rerun_saved(folder, model)
     spike_rows = find_spike_rows(rerun.batches, incident.details.get("healthy_row"))
     measured = f"The gradient norm is {rerun.norm_of(rerun.norms):.3g}, with any loss scale in it."
     if rerun.failure is not None:
@@ -397,6 +406,7 @@ def _measure_again(incident: Incident, folder: Path, model: nn.Module) -> Incide
         rows = spike_rows.rows or None
     verdict = "found" if rerun.failure is None else "failed"
     notes = describe_differences(incident.details, provenance_of(model))
+    notes += [_OTHER_DEVICE.format(other_device)] if other_device else []
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))
 
 

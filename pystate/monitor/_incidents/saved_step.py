@@ -1,11 +1,11 @@
 """Loads the step that is saved in an incident's folder, and replays it on the user's model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,9 +14,10 @@ from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves
 from pystate.monitor._incidents.index import read_index
 from pystate.monitor._incidents.weights import with_saved_weights
-from pystate.monitor._live.copies import copy_batch
 from pystate.monitor._live.damage import Damage
 from pystate.monitor._live.recording import RecordedCall, from_stored_fields, renamed
+from pystate.monitor._live.relocation import Relocation
+from pystate.monitor._replay.cuda_autocast import cuda_autocast_on_cpu
 from pystate.monitor._replay.optimizer import Update, replay_update
 from pystate.monitor._replay.rerun import Rerun, rerun
 from pystate.monitor._replay.result import ReplayResult
@@ -33,10 +34,13 @@ class SavedReplay(NamedTuple):
     notes: list[str]
     other_weights: str | None = None
     """A warning for the report, if the model's weights are not known to be the incident's."""
+    other_device: str | None = None
+    """A phrase such as "on cpu, but the step ran on cuda", if the kind of device differs."""
 
 
-def read_step(folder: Path) -> dict[str, Any]:
-    saved: dict[str, Any] = read_archive(folder, "step", read_index(folder)["checksums"])
+def read_step(folder: Path, relocation: Relocation | None = None) -> dict[str, Any]:
+    place = None if relocation is None else relocation.device
+    saved: dict[str, Any] = read_archive(folder, "step", read_index(folder)["checksums"], place)
     if "batch" not in saved:  # Format 1 does not say in which call the fault arose.
         calls = [(call["args"], call["kwargs"]) for call in saved["recordings"]]
         saved["batch"] = calls[-1] if calls else None
@@ -50,18 +54,20 @@ def replay_saved(
     step: Callable[..., Any] | None,
     optimizer: Optimizer | None,
 ) -> SavedReplay:
-    saved = read_step(folder)
     model_index = ModelIndex(model, hides_parallel=True)
+    relocation = Relocation(read_index(folder).get("devices"), model_index)
+    saved = read_step(folder, relocation)
     if saved["update"] is not None:
         if optimizer is None:
             raise ValueError(
                 "This fault arose in the optimizer. Pass one of its class: optimizer=."
             )
-        update = Update(**copy_batch(saved["update"], _device_of(model_index)))
-        return SavedReplay(replay_update(model_index, optimizer, update), [])
+        update = Update(**relocation.from_cpu(saved["update"]))
+        result = replay_update(model_index, optimizer, update)
+        return SavedReplay(result, [], None, relocation.describe_change())
 
     wrapped_names = _wrapped_names(model_index)
-    recordings = _recordings_in(saved, model_index, step)
+    recordings = _recordings_in(saved, model_index, step, relocation)
     notes = []
     if step is not None and all(call.function is not step for call in recordings):
         notes.append("step was not used: the incident holds no call of a step function.")
@@ -71,22 +77,32 @@ def replay_saved(
     damage += [Damage("buffer", wrapped_names.get(name, name)) for name in saved["poisoned"]]
     groups = optimizer.param_groups if optimizer else ()
     parameters = [parameter for group in groups for parameter in group["params"]]
-    with with_saved_weights(model_index, folder, read_index(folder)["checksums"]) as other_weights:
-        return SavedReplay(
-            replay_step(model_index, recordings, damage, parameters), notes, other_weights
-        )
+    with _as_saved(model_index, folder, relocation) as other_weights:
+        result = replay_step(model_index, recordings, damage, parameters)
+    return SavedReplay(result, notes, other_weights, relocation.describe_change())
 
 
-def rerun_saved(folder: Path, model: nn.Module) -> tuple[Rerun, str | None]:
-    """Rerun a saved spike or capture. The second result is as `SavedReplay.other_weights`."""
+def rerun_saved(folder: Path, model: nn.Module) -> tuple[Rerun, str | None, str | None]:
+    """Rerun a saved spike or capture. The other results are as the last two of `SavedReplay`."""
     model_index = ModelIndex(model, hides_parallel=True)
-    recordings = _recordings_in(read_step(folder), model_index, None)
-    with with_saved_weights(model_index, folder, read_index(folder)["checksums"]) as other_weights:
-        return rerun(model_index, recordings) if recordings else Rerun(_NO_CALL), other_weights
+    relocation = Relocation(read_index(folder).get("devices"), model_index)
+    recordings = _recordings_in(read_step(folder, relocation), model_index, None, relocation)
+    with _as_saved(model_index, folder, relocation) as other_weights:
+        result = rerun(model_index, recordings) if recordings else Rerun(_NO_CALL)
+    return result, other_weights, relocation.describe_change()
 
 
-def _device_of(model_index: ModelIndex) -> torch.device:
-    return min(model_index.devices(), key=str, default=torch.device("cpu"))
+@contextmanager
+def _as_saved(
+    model_index: ModelIndex, folder: Path, relocation: Relocation
+) -> Iterator[str | None]:
+    """Do what `with_saved_weights` does, and keep CUDA's autocast if the step has left CUDA."""
+    has_left_cuda = ("cuda", "cpu") in relocation.changed_types
+    with (
+        with_saved_weights(model_index, folder, read_index(folder)["checksums"]) as other_weights,
+        cuda_autocast_on_cpu() if has_left_cuda else nullcontext(),
+    ):
+        yield other_weights
 
 
 def _wrapped_names(model_index: ModelIndex) -> dict[str, str]:
@@ -96,14 +112,21 @@ def _wrapped_names(model_index: ModelIndex) -> dict[str, str]:
 
 
 def _recordings_in(
-    saved: dict[str, Any], model_index: ModelIndex, step: Callable[..., Any] | None
+    saved: dict[str, Any],
+    model_index: ModelIndex,
+    step: Callable[..., Any] | None,
+    relocation: Relocation,
 ) -> list[RecordedCall]:
     wrapped_names = _wrapped_names(model_index)
-    device = _device_of(model_index)
     recordings = []
     for fields in saved["recordings"]:
         recording = renamed(from_stored_fields(fields), lambda name: wrapped_names.get(name, name))
-        recordings.append(_bind_call(recording, model_index, step, device))
+        recording.autocast = relocation.autocast(recording.autocast)
+        if recording.devices is not None:
+            recording.random, recording.devices = relocation.random(
+                recording.random, recording.devices
+            )
+        recordings.append(_bind_call(recording, model_index, step, relocation))
     return recordings
 
 
@@ -111,12 +134,12 @@ def _bind_call(
     recording: RecordedCall,
     model_index: ModelIndex,
     step: Callable[..., Any] | None,
-    device: torch.device,
+    relocation: Relocation,
 ) -> RecordedCall:
-    """Give a saved call its function (a saved tape, `step` or a module) and its device."""
+    """Give a saved call its function (a saved tape, `step` or a module) and its devices."""
     takes_step = recording.module is None and not recording.is_whole_step
     if isinstance(recording.tape, dict) and not (takes_step and step is not None):
-        return replace(recording, function=from_data(recording.tape, model_index, device))
+        return replace(recording, function=from_data(recording.tape, model_index, relocation))
     for _, leaf in leaves((recording.args, recording.kwargs)):
         if isinstance(leaf, Unsaved):
             raise ValueError(
@@ -130,5 +153,5 @@ def _bind_call(
     if recording.module is not None and recording.module not in modules:
         raise ValueError(f"This model has no module {recording.module!r}, as the saved one had.")
     function = step if recording.module is None else modules[recording.module]
-    args, kwargs = copy_batch((recording.args, recording.kwargs), device)
+    args, kwargs = relocation.from_cpu((recording.args, recording.kwargs))
     return replace(recording, function=function, args=args, kwargs=kwargs)

@@ -20,6 +20,7 @@ from pystate.monitor._incidents.report import REPORT, render
 from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.curves import Curves
 from pystate.monitor._live.recording import RecordedCall, renamed, to_stored_fields
+from pystate.monitor._live.relocation import weights_by_device
 from pystate.monitor._live.step_scans import Range, StepRanges
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import Update
@@ -76,11 +77,14 @@ def save_incident(
         if incident_data.weights is not None:
             checksums, frozen_digest = write_weights(incident_data.weights, folder.path)
         for name, value in content.items():
-            checksums |= write_archive(folder.path, name, value, keeps_sparse=True)
+            checksums |= write_archive(
+                folder.path, name, value, keeps_sparse=True, keeps_devices=True
+            )
         index = {
             "format_version": FORMAT_VERSION,
             "written_by": {"pystate": __version__, "torch": torch.__version__},
             **{name: getattr(incident, name) for name in INCIDENT_FIELDS},
+            "devices": weights_by_device(model_index),
             "checksums": checksums,
             "frozen_digest": frozen_digest,
         }

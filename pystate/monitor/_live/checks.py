@@ -24,7 +24,13 @@ from pystate.monitor._live.ranks import PollRequest, RankGroup
 from pystate.monitor._live.scaling import Scaling, scaling_by_optimizer, scaling_by_scaler
 from pystate.monitor._live.scope import Scope
 from pystate.monitor._live.step_scans import Readings, StepScans
-from pystate.monitor._live.totals import Contribution, OwnTotals, PolledTotals, Totals
+from pystate.monitor._live.totals import (
+    Contribution,
+    NonFiniteFlag,
+    OwnTotals,
+    PolledTotals,
+    Totals,
+)
 
 
 @dataclass
@@ -129,7 +135,7 @@ class Checks:
             weights = watched.trained() if watched is not None and watched.wants_scan else []
             buffer_check = BufferCheck(facts.scope, facts.buffers_at_start, self.baseline)
             buffers = buffer_check.start(self._scans)
-            self._queue_scaler(watched)
+            self._queue_settings(watched)
             readings, totals, norms = self._read(
                 watched, facts, gradients, bad_gradients, buffers + weights
             )
@@ -137,6 +143,8 @@ class Checks:
                 len(gradients), PROBE_COUNT if totals else 0, len(buffers), len(weights)
             )
 
+            if watched is not None and (rates := readings.scans.get("rate")):
+                watched.gpu_rates = {key: scan.abs_max for key, scan in rates.items()}
             request = PollRequest.NONE if totals is None else totals.request
             bad_indices = gradient_norms.nonfinite()
             scaling = _scaling_of(watched, readings, facts, request, bool(bad_indices))
@@ -186,18 +194,24 @@ class Checks:
                     damage += [Damage("gradient", name) for name in watched.gradient_names(indices)]
         return damage
 
-    def after_update(self, watched: WatchedOptimizer, skipped: bool) -> tuple[list[Damage], Any]:
+    def after_update(
+        self, watched: WatchedOptimizer, skipped: bool, flag: NonFiniteFlag | None
+    ) -> tuple[list[Damage], Any]:
         """Check the updated weights and state, unless the update has been proven finite.
 
-        Returns the damage, and the name of the first affected parameter or None.
+        Returns the damage, and the name of the first affected parameter or None. A `flag` is
+        exchanged with the other ranks within the same sync.
         """
         if watched.update_is_proven:
+            if flag is not None:
+                with unobserved():
+                    flag.queue([])
             return [], None
         with unobserved():
             trained = watched.trained()
             moments, counters = watched.state_of(trained)
             tensors = moments + counters
-            norms = self._own_scans.take((*trained, *tensors))[1]
+            norms = self._own_scans.take((*trained, *tensors), flag and flag.queue)[1]
             weight_norms, state_norms = norms.split(len(trained))
             weights = self._survey(trained, partial(watched.names_of, trained), weight_norms)
             state = self._survey(tensors, _state_names(watched, trained, tensors), state_norms)
@@ -254,8 +268,11 @@ class Checks:
         """An object that the GradScaler replaces in each `update()`."""
         return getattr(self.scaler, "_per_optimizer_states", None)
 
-    def _queue_scaler(self, watched: WatchedOptimizer | None) -> None:
-        """Queue scans of the GradScaler's tensors, so that reading them needs no extra sync."""
+    def _queue_settings(self, watched: WatchedOptimizer | None) -> None:
+        """Queue scans of the GradScaler's tensors and the rates, which then need no extra sync."""
+        for group in () if watched is None else watched.inner.param_groups:
+            if type(rate := group.get("lr")) is Tensor and not rate.is_cpu:
+                self._scans.add("rate", id(rate), rate)
         # A fused optimizer is called even in a skipped step, and gets these attributes for it.
         attributes = {} if watched is None else vars(watched.optimizer)
         if self.scaler is not None or "found_inf" in attributes or "grad_scale" in attributes:

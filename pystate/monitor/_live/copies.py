@@ -151,7 +151,7 @@ def is_copied(value: Any) -> bool:
         return False
     if value.layout != torch.strided or value.is_nested:
         return True
-    return has_storage(value.detach()) if value.is_cpu or value.is_cuda else not value.is_meta
+    return has_storage(value.detach())
 
 
 def bytes_to_copy(value: Any) -> int:

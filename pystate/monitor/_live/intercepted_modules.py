@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common import torch_internals
+from pystate._common.distributed import CPU
 from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import running_wrapper_of, unwrapped, wrapped_by
 from pystate.monitor._live.calls import Interception, Listener
@@ -29,6 +30,7 @@ class InterceptedModules:
         self._has_searched = True  # No call has been seen since the last search for wrappers.
         self._search_requests = 0
         self._device_slots: dict[torch.device, tuple[nn.Module, str]] = {}
+        self._has_replicas = False
 
     def attach(self) -> None:
         report_existing_wrappers(self._intercept_wrapper)
@@ -84,7 +86,10 @@ class InterceptedModules:
                 report_existing_wrappers(self._intercept_wrapper)
 
     def devices(self) -> set[torch.device]:
-        """The parameters' devices. One parameter per device is checked, to notice a moved model."""
+        """The devices on which a call may draw random numbers.
+
+        One parameter per device is checked, to notice a moved model.
+        """
         with torch_internals.DisableTorchFunction():
             parameters = [
                 dict(module._parameters.items()).get(key)
@@ -92,7 +97,12 @@ class InterceptedModules:
             ]
             if [getattr(param, "device", None) for param in parameters] != list(self._device_slots):
                 self._find_devices()
-        return set(self._device_slots)
+        devices = set(self._device_slots)
+        if self._has_replicas:
+            devices.update(torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count()))
+        if CPU in devices and torch.cuda.is_initialized():  # Offloaded weights move to the GPU.
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        return devices
 
     def _find_devices(self) -> None:
         self._device_slots = {
@@ -109,7 +119,7 @@ class InterceptedModules:
             if module not in self.names and module not in self._known_wrappers:
                 self._interception.remove(module)
         for module in self.names:
-            self._interception.add(module)
+            self._intercept(module)
         self._scopes = {self._model_index.model: Scope(self._model_index.model, self.names)}
         with torch_internals.DisableTorchFunction():
             self._find_devices()
@@ -126,7 +136,12 @@ class InterceptedModules:
         # The module may not be hashable, so it is compared by identity.
         if any(core is module for module in self._model_index.names):
             self._known_wrappers.add(wrapper)
-            self._interception.add(wrapper)
+            self._intercept(wrapper)
+
+    def _intercept(self, module: nn.Module) -> None:
+        self._interception.add(module)
+        if isinstance(module, nn.DataParallel):
+            self._has_replicas = torch.cuda.is_initialized()
 
     def stop_awaiting_wrappers(self) -> None:
         """Remove the global hook that reports new wrappers, which would slow training."""

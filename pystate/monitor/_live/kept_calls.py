@@ -20,7 +20,7 @@ from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
-from pystate.monitor._live.recording import RecordedCall
+from pystate.monitor._live.recording import RecordedCall, current_autocast
 from pystate.monitor._live.scope import Scope
 
 # Calls that no backward can follow may belong to an evaluation loop of any length.
@@ -43,6 +43,7 @@ class _Inputs:
     caller: Line
     own_caller: Line
     random: dict[str, Any]
+    devices: set[torch.device]
     buffers: SavedBuffers
     modules: list[nn.Module]
     modes: list[bool | None]
@@ -131,14 +132,7 @@ class KeptCalls:
         buffers: SavedBuffers | None = None,
     ) -> KeptCall:
         """Copy what the coming call starts from. `add` then makes it part of the step."""
-        kinds = filter(
-            torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)}
-        )
-        autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in kinds
-            if torch.is_autocast_enabled(kind)
-        }
+        autocast = current_autocast()
         grad_enabled = torch.is_grad_enabled()
         with self._lock, unobserved():
             self._spared = None
@@ -152,6 +146,7 @@ class KeptCalls:
                 caller=calling_line(),
                 own_caller=own_calling_line(),
                 random=get_random_state(devices),
+                devices=devices,
                 modules=scope.modules,
                 modes=scope.modes(),
                 autocast=autocast,
@@ -353,6 +348,7 @@ def to_recording(
         caller=inputs.caller,
         own_caller=inputs.own_caller,
         random=inputs.random,
+        devices=list(inputs.devices),
         buffers=(whole_model.by_name if whole_model else {}) | inputs.buffers.by_name,
         in_eval=[
             model_index.names[module]

@@ -1,11 +1,12 @@
 """Computes the levels of an update: its learning rate, its loss and its gradient norm."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
 
+from pystate.monitor._live.bounds import Groups
 from pystate.monitor._live.clipping import clip_factor
 from pystate.monitor._live.scaling import Scaling
 from pystate.monitor._live.totals import Totals
@@ -29,7 +30,7 @@ class StepLevels(NamedTuple):
 
 
 def levels_of(
-    step: int, optimizer: Optimizer, totals: Totals, scaling: Scaling, is_loss_scaled: bool
+    step: int, groups: Groups, totals: Totals, scaling: Scaling, is_loss_scaled: bool
 ) -> StepLevels:
     """The levels of an update, with the loss scale and any clipping undone."""
     scale = scaling.scale or math.nan
@@ -40,16 +41,16 @@ def levels_of(
     multiplier = 1 / divisor / (factor or 1)
     norm = totals.gradient_norm * multiplier
     rows = totals.counts.rows
-    return StepLevels(step, rate_of(optimizer), loss, norm, factor is None, rows, multiplier)
+    return StepLevels(step, rate_of(groups), loss, norm, factor is None, rows, multiplier)
 
 
-def rate_of(optimizer: Optimizer) -> float | None:
-    """The largest learning rate among the optimizer's parameter groups."""
-    rates = [rate for group in optimizer.param_groups if (rate := rate_in(group)) is not None]
+def rate_of(groups: Groups) -> float | None:
+    """The largest learning rate among the parameter groups."""
+    rates = [rate for group in groups if (rate := rate_in(group)) is not None]
     return max(rates, default=None)
 
 
-def rate_in(group: dict[str, object]) -> float | None:
+def rate_in(group: Mapping[str, object]) -> float | None:
     """A group's learning rate, or None if it has none or reading it would need a device sync."""
     rate = group.get("lr")
     if isinstance(rate, (int, float)) or (type(rate) is Tensor and rate.is_cpu):

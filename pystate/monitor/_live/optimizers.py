@@ -65,6 +65,9 @@ class WatchedOptimizer:
         self.wants_scan = True
         """Whether a step has been sampled since the weights and the state were last scanned."""
         self.update_is_proven = False
+        self.gpu_rates: dict[int, float] = {}
+        """The latest value of each learning rate that is a tensor on a GPU, by the tensor's id."""
+        self._dropped_gradients: list[tuple[Tensor, Tensor]] = []
         self._hook_ids = -1, -1
         self._last_with_gradient: Tensor | None = None
         steps = {
@@ -109,7 +112,20 @@ class WatchedOptimizer:
     def drop_update(self) -> None:
         """Make the update that is under way change nothing."""
         for parameter in self.parameters():
+            if parameter.grad is not None:
+                self._dropped_gradients.append((parameter, parameter.grad))
             parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+
+    def return_gradients(self) -> None:
+        """After a dropped update, give each parameter its own gradient tensor back, cleared.
+
+        A CUDA graph writes to those very tensors in every step, and sets no `grad`.
+        """
+        with unobserved():
+            while self._dropped_gradients:
+                parameter, gradient = self._dropped_gradients.pop()
+                gradient.detach().zero_()
+                parameter.grad = gradient
 
     def abandon_step(self) -> None:
         """Remove GradScaler's attributes before raising, which would skip its own cleanup."""
@@ -138,7 +154,16 @@ class WatchedOptimizer:
 
     def groups(self) -> Groups:
         """The parameter groups that are not empty."""
-        return filter(_PARAMETERS, self.optimizer.param_groups)
+        return self.with_read_rates(filter(_PARAMETERS, self.optimizer.param_groups))
+
+    def with_read_rates(self, groups: Groups) -> Groups:
+        """The groups, with a number in place of each learning rate that lies on a GPU."""
+        if not self.gpu_rates:
+            return groups
+        rates = self.gpu_rates
+        return [
+            {**group, "lr": rates.get(id(group.get("lr")), group.get("lr"))} for group in groups
+        ]
 
     def try_to_prove_update(self, gradients: list[Tensor | None], largest_gradient: float) -> None:
         """Set `update_is_proven`. If it is false, the update's results have to be scanned."""

@@ -44,6 +44,8 @@ class RecordedCall:
     """In a saved call: the function's calls as plain data, or why they could not be saved."""
     excerpt: Tensor | None = None
     """A few elements of the live call's output, to compare a replay with."""
+    devices: list[torch.device] | None = None
+    """The devices whose generators `random` covers. None stands for those of the weights."""
 
 
 # Saved incidents use other names for these fields. All other fields keep their names.
@@ -101,14 +103,14 @@ class RecordedModel:
     @contextmanager
     def as_recorded(self, recording: RecordedCall) -> Iterator[dict[str, Tensor]]:
         """Apply a recording's modes, buffers and random state. Yields the stand-ins by name."""
-        kinds = {"cpu", *(device.type for device in self._devices)}
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(recording.grad_enabled),
-            autocast_as(kinds, recording.autocast),
+            autocast_as(recording.autocast),
         ):
             stand_ins = self._set_modules(recording)
-            set_random_state(recording.random, self._devices)
+            devices = self._devices if recording.devices is None else recording.devices
+            set_random_state(recording.random, devices)
             yield stand_ins
 
     def _set_modules(self, recording: RecordedCall) -> dict[str, Tensor]:
@@ -179,13 +181,13 @@ def current_autocast() -> dict[str, torch.dtype]:
 
 
 @contextmanager
-def autocast_as(kinds: set[str], dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """Enable autocast for the device types in `dtypes`, and disable it for the other `kinds`.
+def autocast_as(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Enable autocast for the device types in `dtypes`, and disable it for all others.
 
     The cache starts empty, because a replay would not see a cast that came from the cache.
     """
     with ExitStack() as stack:
-        for kind in filter(torch.amp.is_autocast_available, kinds):
+        for kind in {*dtypes, *current_autocast()}:
             stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)

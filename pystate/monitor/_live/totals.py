@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pystate._common.distributed import CPU
 from pystate.kernels._norms import Norms
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.bounds import ORDINARY_GRADIENT
 from pystate.monitor._live.clipping import PROBE_COUNT
 from pystate.monitor._live.ranks import PollRequest, RankGroup
@@ -29,6 +30,7 @@ class Counts(NamedTuple):
     sampling: float = 0
     reloaded: float = 0
     with_loss: float = 0
+    with_digest: float = 0
     rows: float = 0
 
 
@@ -41,6 +43,8 @@ class Contribution(NamedTuple):
     """The norms of the clipping probes at the end of backward."""
     probes: Sequence[Tensor | None] = (None,) * PROBE_COUNT
     shares: Shares = 1.0
+    digest: Tensor | None = None
+    """A small whole number that stands for the weights that every rank has."""
 
 
 class Totals(NamedTuple):
@@ -55,6 +59,8 @@ class Totals(NamedTuple):
     """The norms of the clipping probes at the end of backward."""
     probes_after: list[float]
     """The norms of the clipping probes at the update."""
+    do_digests_agree: bool = False
+    """Whether all ranks have given the same digest."""
 
 
 class OwnTotals:
@@ -113,7 +119,7 @@ class PolledTotals:
             squares = table[:, 1]
             loss = own.loss if type(own.loss) is float else 0.0
             host_values = torch.tensor(
-                [self._min_request.ballot, loss, *own.counts], dtype=table.dtype, device=CPU
+                [self._min_request.ballot, loss, 0, 0, *own.counts], dtype=table.dtype, device=CPU
             )
             parts = (
                 _to_device(host_values, device),
@@ -124,17 +130,22 @@ class PolledTotals:
             numbers = torch.cat(parts)
             if isinstance(own.loss, Tensor):
                 numbers[1] = _to_device(own.loss, device)
+            if own.digest is not None:
+                numbers[2:4] = _to_device(torch.stack([own.digest, own.digest.square()]), device)
             self._reduce(numbers, table[:, 0], self._ranks)
             self._numbers = _to_host(numbers, [norms.device for norms in tables])
 
     def result(self, _: Norms) -> Totals:
         """The totals. Call this after the sync."""
-        ballot, loss, *numbers = self._numbers.tolist()
+        ballot, loss, digests, squared_digests, *numbers = self._numbers.tolist()
         counts = Counts(*numbers[: len(Counts._fields)])
         norm, *probes = map(math.sqrt, numbers[len(counts) :])
         mean = loss / counts.with_loss if counts.with_loss else None
         before, after = probes[:PROBE_COUNT], probes[PROBE_COUNT:]
-        return Totals(PollRequest.of_total(ballot), counts, mean, norm, before, after)
+        # The digests are all equal exactly if their variance is 0.
+        agree = int(digests) ** 2 == int(counts.ranks) * int(squared_digests)
+        agree &= counts.with_digest == counts.ranks
+        return Totals(PollRequest.of_total(ballot), counts, mean, norm, before, after, agree)
 
     def _reduce(self, numbers: Tensor, largest: Tensor, ranks: RankGroup) -> None:
         """All-reduce `numbers`. A huge gradient or non-finite value makes the request SUSPICION."""
@@ -146,6 +157,26 @@ class PolledTotals:
             numbers[:1] = ranks.reduce(numbers[:1].float())
         else:
             ranks.reduce(numbers)
+
+
+class NonFiniteFlag:
+    """Tells all ranks whether any has a non-finite norm, without a sync of its own."""
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks = ranks
+
+    def queue(self, tables: Sequence[Tensor]) -> None:
+        """Queue the all-reduce. `tables` holds the norms that the step is about to read."""
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
+            largest = _merge_tables(tables, 0, self._ranks.device)[:, 0]
+            count = self._ranks.reduce((~(largest < math.inf)).sum(0, keepdim=True))
+            self._count = _to_host(count, [table.device for table in tables])
+
+    @property
+    def is_raised(self) -> bool:
+        """Read this after the sync."""
+        with unobserved():
+            return bool(self._count.item())
 
 
 def _merge_tables(tables: Sequence[Tensor], rows: int, device: torch.device) -> Tensor:

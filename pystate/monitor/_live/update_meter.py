@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from torch import Tensor
+
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.checks import Verdict
 from pystate.monitor._live.clipping import GradientProbes
@@ -28,7 +30,11 @@ class UpdateMeter:
         self._misses: Counter[WatchedOptimizer] = Counter()
 
     def contribution(
-        self, watched: WatchedOptimizer | None, is_sampled: bool, shares: Shares
+        self,
+        watched: WatchedOptimizer | None,
+        is_sampled: bool,
+        shares: Shares,
+        digest: Tensor | None,
     ) -> Contribution:
         """This rank's part of the totals. It consumes the losses seen since the last call."""
         with unobserved():
@@ -40,19 +46,21 @@ class UpdateMeter:
                 sampling=is_sampled,
                 reloaded=self.was_reloaded,
                 with_loss=loss is not None,
+                with_digest=digest is not None,
                 rows=rows,
             )
             if watched is None:
                 return Contribution(counts, loss)
             self.was_reloaded = False
             probe_tables, probes = self._probes.take(watched)
-            return Contribution(counts, loss, probe_tables, probes, shares)
+            return Contribution(counts, loss, probe_tables, probes, shares, digest)
 
     def read(self, step: int, watched: WatchedOptimizer, verdict: Verdict) -> StepLevels:
         """Compute an update's levels from its verdict, and add them to the curves."""
         assert verdict.totals is not None
         is_scaled = self._source is LossSource.BACKWARD
-        levels = levels_of(step, watched.inner, verdict.totals, verdict.scaling, is_scaled)
+        groups = watched.with_read_rates(watched.inner.param_groups)
+        levels = levels_of(step, groups, verdict.totals, verdict.scaling, is_scaled)
         if not watched.has_gradient_norm:
             levels = levels._replace(gradient_norm=None)
         # Where each parameter has an optimizer of its own, one track stands for them all.

@@ -41,7 +41,7 @@ def prepare_backward(
 
     def run() -> None:
         if starts:
-            with autocast_as(set(recording.autocast), {}):
+            with autocast_as({}):
                 blame.call(recording.caller, torch.autograd.backward, starts, zeros)
 
     return run

@@ -52,7 +52,6 @@ class TapePlayer:
         self._on_batch = on_batch
         self._module_ids = set(map(id, model_index.names))
         self._parameter_ids = set(map(id, parameters))
-        self._device_types = {"cpu", *(device.type for device in model_index.devices())}
         self._values: dict[Any, Any] = {}
         """Maps an entry to its results, and an external value or a parameter's id to its copy."""
         self._first_module: nn.Module | None = None
@@ -100,7 +99,7 @@ class TapePlayer:
             self._first_origin = len(blame.origin_tracker.shadow.origins)
         with (
             torch.set_grad_enabled(entry.grad_enabled),
-            autocast_as(self._device_types, entry.autocast),
+            autocast_as(entry.autocast),
             _as_it_was_called(entry),
             blame.inside(entry.module),
         ):

@@ -168,7 +168,7 @@ def _run_backward(recording: RecordedCall, output: Any) -> None:
             roots.append(root)
             root.register_hook(partial(_replace_gradient, output_grads[-1]))
     if roots:
-        with autocast_as(set(recording.autocast), {}):
+        with autocast_as({}):
             torch.autograd.backward(roots, output_grads)
 
 

@@ -103,6 +103,8 @@ class Transcriber(TapeRecorder):
     def records_inside(self, callee: Any, arguments: Any) -> bool:
         if not isinstance(callee, nn.Module):
             return isinstance(callee, boundaries.CompiledFunction)
+        if self._replicated_by(callee) is not None:
+            return False
         if id(callee) in self._module_ids:
             return wrapped_by(callee) is not None or not _runs_its_own_forward(callee)
         with torch_internals.DisableTorchFunction():
@@ -116,6 +118,12 @@ class Transcriber(TapeRecorder):
             )
 
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if (replicated := self._replicated_by(callee)) is not None:
+            # Its threads cannot be recorded, so it is saved as one call of the module inside.
+            call, entry = super().begin_call(replicated, call, args, kwargs)
+            if entry is not None:
+                self.add_root(entry)
+            return (call if entry is None else _recording_casts(entry, call)), entry
         if isinstance(callee, nn.Module) and id(callee) not in self._module_ids:
             return call, None  # Without an entry, its results count as external values.
         call, entry = super().begin_call(callee, call, args, kwargs)
@@ -124,6 +132,11 @@ class Transcriber(TapeRecorder):
         if entry is not None and entry.forward is not None:
             call = _recording_casts(entry, call)
         return call, entry
+
+    def _replicated_by(self, callee: Any) -> nn.Module | None:
+        """The module of the model that `callee` runs on several GPUs, if it is a DataParallel."""
+        is_parallel = isinstance(callee, nn.DataParallel) and bool(callee.device_ids)
+        return callee.module if is_parallel and id(callee.module) in self._module_ids else None
 
     def _position(self) -> dict[str, Any]:
         module, line, own_line = self._blame.position()

@@ -105,5 +105,6 @@ def _shard_of(dtensor: Any) -> Shard:
 
 
 def _gather(dtensor: Any) -> Tensor:
-    full_weight: Tensor = dtensor.detach().full_tensor().cpu()
+    # An offloaded shard lies on the CPU, for which the mesh may have no backend.
+    full_weight: Tensor = dtensor.detach().to(dtensor.device_mesh.device_type).full_tensor().cpu()
     return full_weight

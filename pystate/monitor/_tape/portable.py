@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._common.archive import Reference, is_storable
+from pystate._common.distributed import CPU
 from pystate._common.model_index import ModelIndex
+from pystate._common.nested import leaves
 from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import copy_batch
+from pystate.monitor._live.relocation import Relocation, as_device
 from pystate.monitor._tape.entries import EntryOutput, ExternalValue, Tape, TapeEntry, restored
 from pystate.monitor._tape.functions import OPERATORS, VIEWING_ATTRIBUTES
 
@@ -90,6 +92,7 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
             "args": [restored(arg, encode_leaf) for arg in entry.args],
             "kwargs": {name: restored(arg, encode_leaf) for name, arg in entry.kwargs.items()},
             "generator": entry.generator,
+            "devices": entry.devices,
             **{name: getattr(entry, name) for name in _PLAIN_FIELDS},
         }
 
@@ -111,8 +114,8 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
     return data
 
 
-def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.device) -> Tape:
-    """Decodes the result of `to_data`, for a model that lies on `device`."""
+def from_data(data: dict[str, Any], model_index: ModelIndex, relocation: Relocation) -> Tape:
+    """Decodes the result of `to_data`, for a model that may lie on other devices."""
     modules = {model_index.plain_name(name): module for module, name in model_index.names.items()}
     parameters = {
         model_index.plain_name(name): parameter
@@ -121,7 +124,9 @@ def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.devic
     entries: dict[int, TapeEntry] = {}
     externals = []
     for stored in data["held"]:
-        values = copy_batch(stored["values"], None if stored["stays_on_cpu"] else device)
+        values = (
+            stored["values"] if stored["stays_on_cpu"] else relocation.from_cpu(stored["values"])
+        )
         external = ExternalValue(values)
         external.requires_grad = stored["requires_grad"]
         external.source = stored["source"]
@@ -132,7 +137,7 @@ def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.devic
 
         def decode_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, Reference):
-                return device if isinstance(leaf, torch.device) and leaf.type != "cpu" else leaf
+                return relocation.device(leaf) if isinstance(leaf, torch.device) else leaf
             kind, key, *path = leaf.key
             if kind == "parameter":
                 return _look_up(parameters, key, "parameter")
@@ -145,20 +150,50 @@ def from_data(data: dict[str, Any], model_index: ModelIndex, device: torch.devic
         return Outline(value, decode_leaf)
 
     for stored in data["entries"]:
-        name = stored["function"]
-        function = (
-            _look_up(modules, name, "module") if stored["is_module"] else _function_named(name)
-        )
+        name, args, kwargs = stored["function"], stored["args"], stored["kwargs"]
+        if stored["is_module"]:
+            function = _look_up(modules, name, "module")
+        else:
+            function, args, kwargs = _with_devices(_function_named(name), args, kwargs, relocation)
         entry = TapeEntry(stored["number"], function, **{key: stored[key] for key in _PLAIN_FIELDS})
-        entry.args = tuple(decode(arg, entry.sources) for arg in stored["args"])
-        entry.kwargs = {key: decode(arg, entry.sources) for key, arg in stored["kwargs"].items()}
-        entry.devices = [device]
-        if stored["generator"] and stored["generator"][0].type in ("cpu", device.type):
-            entry.generator = stored["generator"]
+        entry.args = tuple(decode(arg, entry.sources) for arg in args)
+        entry.kwargs = {key: decode(arg, entry.sources) for key, arg in kwargs.items()}
+        entry.autocast = relocation.autocast(entry.autocast)
+        entry.devices = [relocation.main]
+        if entry.random is not None and "devices" in stored:
+            entry.random, entry.devices = relocation.random(entry.random, stored["devices"])
+        if stored["generator"]:
+            old, state = stored["generator"]
+            new = old if old.type == "cpu" else relocation.device(old)
+            entry.generator = (new, state) if new.type == old.type else None
         entries[entry.number] = entry
     suspects = decode(data["suspects"], []).rebuild(lambda leaf: leaf)
     losses = decode(data["losses"], []).rebuild(lambda leaf: leaf)
     return Tape(list(entries.values()), decode(data["returned"], []), suspects, losses)
+
+
+def _with_devices(
+    function: Any, args: list[Any], kwargs: dict[str, Any], relocation: Relocation
+) -> tuple[Any, list[Any], dict[str, Any]]:
+    """Rewrites a call so that each device that it names or implies is a `torch.device` leaf."""
+    args, kwargs = list(args), {key: value for key, value in kwargs.items() if key != "pin_memory"}
+    name = function.__name__
+    if name == "cuda":
+        index = args[1] if len(args) > 1 else kwargs.get("device")
+        function, args, kwargs = Tensor.to, [args[0], "cuda" if index is None else index], {}
+    elif name == "cpu":
+        function, args, kwargs = Tensor.to, [args[0], "cpu"], {}
+    if function.__name__ == "to" and len(args) > 1 and type(args[1]) in (str, int):
+        args[1] = as_device(args[1])
+    if kwargs.get("device") is not None:
+        kwargs["device"] = as_device(kwargs["device"])
+    is_factory = not any(isinstance(leaf, Reference) for _, leaf in leaves((args, kwargs)))
+    target = relocation.device(CPU)
+    if is_factory and (kwargs.get("device") or CPU) == CPU != target:
+        # The result is made on the CPU as it was, with the same random numbers, and then moved.
+        kwargs.pop("device", None)
+        return lambda *args, **kwargs: function(*args, **kwargs).to(target), args, kwargs
+    return function, args, kwargs
 
 
 def _look_up(table: dict[str, Any], name: str, kind: str) -> Any:

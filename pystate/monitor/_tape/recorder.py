@@ -214,7 +214,8 @@ class TapeRecorder(TorchFunctionMode):
         return effect is Effect.SELECTS and is_large and self.registry.result_for(source) is None
 
     def _begin_call(self, callee: Any, args: Any, kwargs: Any) -> TapeEntry | None:
-        state = _current_state(args, kwargs, is_random=True)
+        gpus = callee.device_ids if isinstance(callee, nn.DataParallel) else ()
+        state = _current_state(args, kwargs, True, [torch.device("cuda", gpu) for gpu in gpus])
         if isinstance(callee, nn.Module):
             state["training"] = callee.training
             state["forward"] = vars(unwrapped(callee)).get("forward")
@@ -233,7 +234,9 @@ class TapeRecorder(TorchFunctionMode):
             self.registry.add_result(value, entry, path)
 
 
-def _current_state(args: Any, kwargs: Any, is_random: bool) -> dict[str, Any]:
+def _current_state(
+    args: Any, kwargs: Any, is_random: bool, others: Iterable[torch.device] = ()
+) -> dict[str, Any]:
     """The fields of an entry that hold the grad mode, autocast and random state before its call."""
     state: dict[str, Any] = {
         "grad_enabled": torch.is_grad_enabled(),
@@ -243,6 +246,7 @@ def _current_state(args: Any, kwargs: Any, is_random: bool) -> dict[str, Any]:
         state["generator"] = generator.device, generator.get_state()
     if is_random:
         devices = {arg.device for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)}
+        devices.update(others)
         if torch.cuda.is_initialized():
             devices.add(torch.device("cuda", torch.cuda.current_device()))
         state |= {"devices": list(devices), "random": get_random_state(devices)}

@@ -153,6 +153,7 @@ def _training_state(ctx: Context) -> dict[str, Any]:
 def _rank_state(ctx: Context, at_epoch_end: bool) -> dict[str, Any]:
     run_state = ctx._run_state
     start, generators = run_state.data_start or (None, [])
+    ctx.epoch._unread.read()
     return {
         "epoch": ctx.epoch.current + 1 if at_epoch_end else ctx.epoch.current,
         "steps": run_state.steps,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pystate.trainer._core.parsers import IndexParser
 from pystate.trainer._core.run_state import RunState
+from pystate.trainer._core.unread import UnreadLosses
 from pystate.trainer._torch_lib.base import NOTHING, Base, MultiConst, logger
 
 STOCK_HANDLERS: dict[str, type] = {}
@@ -72,6 +73,23 @@ class StepContext(TempContext):
         return vars(self) | {"y_pred": NOTHING, "loss": NOTHING}
 
 
+class _Mean:
+    """A field of `EpochContext` that first takes in the losses that are still on a GPU."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, epoch: Any, owner: type | None = None) -> Any:
+        if epoch is None:
+            return self
+        epoch._unread.read()
+        return vars(epoch).get(self._name, NOTHING)
+
+    def __set__(self, epoch: Any, value: Any) -> None:
+        epoch._unread.read()
+        vars(epoch)[self._name] = value
+
+
 class EpochContext(TempContext):
     """The fields of the current epoch, as `ctx.epoch`.
 
@@ -88,10 +106,18 @@ class EpochContext(TempContext):
 
     total: Any
     current: Any
-    train_loss: Any
+    train_loss: Any = _Mean()
     train_metrics: Any
-    eval_loss: Any
+    eval_loss: Any = _Mean()
     eval_metrics: Any
+
+    def initialize(self) -> None:
+        super().initialize()
+        self._unread = UnreadLosses()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._unread.read()
+        return vars(self)
 
 
 class RunContext(TempContext):

@@ -1,14 +1,16 @@
 """The trainer's view of the process group, and the small collectives that it needs."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pystate._common.distributed import collective_device, reduce_number
+from pystate._common.distributed import CPU, backends_of, reduce_number
 from pystate.gathering import gather_object
 
 T = TypeVar("T")
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the world
 
 
 class TrainerRanks:
@@ -30,7 +32,7 @@ class TrainerRanks:
         """Sum a number over the ranks, or reduce it with `op`."""
         if self.size == 1:
             return number
-        return reduce_number(number, dist.ReduceOp.SUM if op is None else op, collective_device())
+        return reduce_number(number, dist.ReduceOp.SUM if op is None else op, CPU, _host_group())
 
     def largest(self, number: float) -> float:
         return self.total(number, dist.ReduceOp.MAX)
@@ -57,3 +59,12 @@ class TrainerRanks:
     def on_main(self, function: Callable[[], T]) -> T:
         """Call a function on rank 0 and broadcast the result. If it fails, all ranks raise."""
         return self.on_all(function if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+
+def _host_group() -> Any:
+    """A group of all ranks for CPU tensors. A number sent through the GPUs waits for their work."""
+    if "cpu" in backends_of():
+        return None
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _host_groups[dist.group.WORLD]

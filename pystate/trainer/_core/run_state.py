@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pystate.trainer._core.labels import HostLabels
 from pystate.trainer._core.ranks import TrainerRanks
 
 # The levels of a stop request. STOP returns from `train`, and TERMINATE exits the process.
@@ -29,6 +30,10 @@ class OpenRow:
     weight: float = 0
     values: dict[str, float] = field(default_factory=dict)
 
+    def add(self, loss: float, weight: float) -> None:
+        self.loss += loss
+        self.weight += weight
+
 
 @dataclass
 class RunState:
@@ -40,6 +45,7 @@ class RunState:
     steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     accumulation: Accumulation = field(default_factory=Accumulation)
+    labels: HostLabels = field(default_factory=HostLabels)
     open_row: OpenRow = field(default_factory=OpenRow)
     closure: Callable[[], Any] | None = None  # The closure for the optimizer's next step.
     fsdp1_units: list[Any] = field(default_factory=list)

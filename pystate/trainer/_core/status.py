@@ -42,6 +42,7 @@ class Status:
         The dict holds the weighted sums under "loss" and "metrics". Its "count" holds the total
         weights by metric name, with the weight of the loss under None.
         """
+        ctx.epoch._unread.read()
         return ctx.inner[INNER_KEY][str(self)]
 
     def clear_avg_info(self, ctx: Context, INNER_KEY: str) -> None:

@@ -1,5 +1,6 @@
 """Finds the weight of a batch's loss: how many samples, elements or tokens it averages."""
 
+import ctypes
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pystate._common.nested import tensor_leaves
 from pystate._common.wrappers import unwrapped
+from pystate.trainer._core.labels import HostLabels
 from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
 from pystate.trainer._torch_lib.base import NOTHING
 
@@ -31,7 +33,9 @@ class _CrossEntropyRecorder(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def loss_and_divisor(function: Any, output: Any, targets: Any) -> tuple[Any, float | None]:
+def loss_and_divisor(
+    function: Any, output: Any, targets: Any, host: HostLabels
+) -> tuple[Any, float | None]:
     """Call a user's loss function, and return the loss and its divisor, or None if that is unknown.
 
     If the function takes exactly one mean cross-entropy, that call shows which targets count.
@@ -46,12 +50,14 @@ def loss_and_divisor(function: Any, output: Any, targets: Any) -> tuple[Any, flo
         labels: Any = argument("target")
         if argument("reduction", "mean") == "mean" and not labels.is_floating_point():
             return loss, _count_tokens(
-                labels, argument("ignore_index", IGNORED), argument("weight")
+                host, labels, argument("ignore_index", IGNORED), argument("weight")
             )
     return loss, None
 
 
-def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> float:
+def loss_weight(
+    loss: Tensor, function: Any, model: nn.Module, step: Any, host: HostLabels
+) -> float:
     """The number of items that `loss` is a mean over."""
     targets, output = step.y_true, step.y_pred
     if not isinstance(targets, Tensor):
@@ -60,7 +66,7 @@ def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> flo
     if isinstance(function, nn.modules.loss._Loss):
         if isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)):
             if counts_tokens:
-                return _token_weight(loss, targets, function.ignore_index, function.weight)
+                return _token_weight(host, loss, targets, function.ignore_index, function.weight)
         elif function.reduction != "mean" or targets.shape != getattr(output, "shape", None):
             return sample_count(targets)
         return targets.numel()
@@ -69,11 +75,15 @@ def loss_weight(loss: Tensor, function: Any, model: nn.Module, step: Any) -> flo
     if function is NOTHING and _predicts_the_next_token(unwrapped(model)):
         named = step.x if isinstance(step.x, Mapping) else {}
         targets = named.get("shift_labels", targets[..., 1:])
+        # transformers' loss takes a shifted copy of the labels, which the host cannot follow.
+        is_stock = type(_base_of(unwrapped(model))).__module__.startswith("transformers.")
+        if is_stock and (count := host.count(targets, IGNORED)) is not None:
+            return float(count)
     elif function is not NOTHING and targets.ndim > 1:
         scores = output.get("logits") if isinstance(output, Mapping) else output
         if getattr(scores, "ndim", None) != targets.ndim + 1:
             return sample_count(targets)
-    return _token_weight(loss, targets, IGNORED, None)
+    return _token_weight(host, loss, targets, IGNORED, None)
 
 
 def weight_of_step(step: Any) -> float:
@@ -97,15 +107,23 @@ def empty_loss(output: Any, loss: Tensor) -> Tensor:
     return torch.stack(parts).sum() if parts else loss.nan_to_num(0, 0, 0) * 0
 
 
-def _token_weight(loss: Tensor, targets: Tensor, ignored: int, weights: Tensor | None) -> float:
+def _token_weight(
+    host: HostLabels, loss: Tensor, targets: Tensor, ignored: int, weights: Tensor | None
+) -> float:
     # If the loss comes straight from a mean nll_loss, autograd has saved its divisor.
     node: Any = loss.grad_fn
     if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:
+        if not loss.is_cpu and node._saved_weight is None:
+            ignored = ctypes.c_int64(node._saved_ignore_index).value  # It may come unsigned.
+            if (count := host.count(node._saved_target, ignored)) is not None:
+                return float(count)
         return float(node._saved_total_weight)
-    return _count_tokens(targets, ignored, weights)
+    return _count_tokens(host, targets, ignored, weights)
 
 
-def _count_tokens(targets: Tensor, ignored: int, weights: Tensor | None) -> float:
+def _count_tokens(host: HostLabels, targets: Tensor, ignored: int, weights: Tensor | None) -> float:
+    if weights is None and (count := host.count(targets, ignored)) is not None:
+        return float(count)
     counted = targets != ignored
     return float(counted.sum() if weights is None else weights[targets[counted]].sum())
 
@@ -114,10 +132,13 @@ def _predicts_the_next_token(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
     if config is None or getattr(config, "is_encoder_decoder", False):
         return False
-    # peft wraps the model in its own class.
-    inner: Any = getattr(model, "get_base_model", lambda: model)()
-    kind: type = type(inner)
+    kind: type = type(_base_of(model))
     return _has_a_language_head(kind)
+
+
+def _base_of(model: nn.Module) -> Any:
+    """peft wraps the model in its own class."""
+    return getattr(model, "get_base_model", lambda: model)()
 
 
 @cache

@@ -7,7 +7,7 @@ from pystate.trainer._core.handler import Handler
 from pystate.trainer._core.run_state import OpenRow
 from pystate.trainer._core.status import epoch_results
 from pystate.trainer._handlers.gradients import as_float, gradient_norm, has_gradients
-from pystate.trainer._handlers.results import weighted_loss
+from pystate.trainer._handlers.results import with_weighted_loss
 from pystate.trainer._handlers.steps import ends_accumulation
 from pystate.trainer._torch_lib.base import NOTHING
 
@@ -42,9 +42,7 @@ class StepRowHandler(Handler):
 
     def handle(self, ctx: Context) -> None:
         step, row = ctx.step, ctx._run_state.open_row
-        loss, weight = weighted_loss(ctx)
-        row.loss = row.loss + loss
-        row.weight = row.weight + weight
+        with_weighted_loss(ctx, row.add)
         if not step.updated:
             return
         if ctx.global_step % self.every == 0:
@@ -75,6 +73,7 @@ class LastRowHandler(Handler):
 
 
 def _mean_loss(ctx: Context, row: OpenRow) -> float:
+    ctx.epoch._unread.read()
     ranks = ctx._run_state.ranks
     loss, weight = row.loss, row.weight
     if ranks.shares > 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -56,6 +57,17 @@ def data_parallel(ctx: Context) -> Iterator[DistributedDataParallel | None]:
     finally:
         ctx.model = model
         wrapper._remove_autograd_hooks()
+
+
+def compute_device_of(model: nn.Module) -> torch.device | None:
+    """The device on which a sharded model runs, wherever its shards lie. None for another model."""
+    if units := outermost_units(model):
+        return torch.device(units[0].compute_device)
+    shard: Any = next(filter(is_dtensor, model.parameters()), None)
+    if shard is None:
+        return None
+    kind = shard.device_mesh.device_type
+    return torch.device(shard.device if shard.device.type == kind else kind)
 
 
 def reshard(model: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pystate.gathering import (
     gather,
     nested_truncate,
 )
+from pystate.kernels._unwrap import has_storage
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler
 from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
@@ -107,17 +108,20 @@ class AverageHandler(Handler):
         sums = self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
         if step.filler:
             return
-        counts = sums["count"]
-        loss, weight = weighted_loss(ctx)
-        if weight:
-            sums["loss"] += loss
-            counts[None] = counts.get(None, 0) + weight
+        counts, status = sums["count"], ctx.status
         if step.metrics is not NOTHING:
             samples = sample_count(step.y_true, step.x)
             for name, value in step.metrics.items():
                 sums["metrics"][name] = sums["metrics"].get(name, 0) + value * samples
                 counts[name] = counts.get(name, 0) + samples
-        _publish(ctx, sums)
+
+        def add(loss: float, weight: float) -> None:
+            if weight:
+                sums["loss"] += loss
+                counts[None] = counts.get(None, 0) + weight
+            _publish(ctx, status, sums)
+
+        with_weighted_loss(ctx, add)
 
     def end_pass(self, ctx: Context) -> None:
         """Replace this rank's means in `ctx.epoch` with the means over all ranks."""
@@ -126,7 +130,10 @@ class AverageHandler(Handler):
         ranks = ctx._run_state.ranks
         if self.type == "clear":
             return
-        _publish(ctx, sums | merged_sums(ranks.all_gather(sums)) if ranks.shares > 1 else sums)
+        ctx.epoch._unread.read()
+        if ranks.shares > 1:
+            sums = sums | merged_sums(ranks.all_gather(sums))
+        _publish(ctx, ctx.status, sums)
 
 
 class CollectHandler(Handler):
@@ -164,19 +171,29 @@ def merged_sums(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return sums
 
 
-def weighted_loss(ctx: Context) -> tuple[float, float]:
-    """This batch's contribution to the mean loss, as its weighted loss and its weight."""
+def with_weighted_loss(ctx: Context, use: Callable[[float, float], None]) -> None:
+    """Give `use` this batch's weighted loss and its weight. On a GPU that happens later."""
     step = ctx.step
     if step.loss is NOTHING or not (weight := weight_of_step(step)):
-        return 0, 0
-    loss = step.loss.item()
-    # A step that the scaler skips or a watch drops must not make the mean non-finite.
-    if not math.isfinite(loss) and _drops_bad_steps(ctx):
-        return 0, 0
-    return loss if is_summed(ctx.run.loss) else loss * weight, weight
+        return use(0, 0)
+    factor = 1 if is_summed(ctx.run.loss) else weight
+    is_training = str(ctx.status) == "TRAIN"
+
+    def weigh(loss: float) -> None:
+        # A step that the scaler skips or a watch drops must not make the mean non-finite.
+        if math.isfinite(loss) or not (is_training and _drops_bad_steps(ctx)):
+            use(loss * factor, weight)
+        else:
+            use(0, 0)
+
+    # Metrics are published with the mean loss, and have waited for the GPU already.
+    if step.loss.is_cpu or step.metrics is not NOTHING or not has_storage(step.loss):
+        ctx.epoch._unread.read()
+        return weigh(step.loss.item())
+    ctx.epoch._unread.add(step.loss, weigh)
 
 
-def _publish(ctx: Context, sums: dict[str, Any]) -> None:
+def _publish(ctx: Context, status: Any, sums: dict[str, Any]) -> None:
     """Turn running sums into means, and store those in `ctx.epoch`."""
     counts = sums["count"]
     metrics = sums["metrics"]
@@ -184,12 +201,11 @@ def _publish(ctx: Context, sums: dict[str, Any]) -> None:
     metrics = {name: total / counts[name] for name, total in metrics.items()} if metrics else {}
     if "whole" in sums:  # This key holds the results of each DatasetMetric.
         metrics |= sums["whole"]
-    ctx.status.set_avg_loss_and_metrics(ctx, loss, metrics)
+    status.set_avg_loss_and_metrics(ctx, loss, metrics)
 
 
 def _drops_bad_steps(ctx: Context) -> bool:
-    skipping = ctx.run.scaler is not NOTHING or ctx.run.watch._monitor.options.on_fault == "skip"
-    return skipping and str(ctx.status) == "TRAIN"
+    return ctx.run.scaler is not NOTHING or ctx.run.watch._monitor.options.on_fault == "skip"
 
 
 def _dataset_metrics(ctx: Context) -> Any:

@@ -40,6 +40,8 @@ class ForwardHandler(Handler):
 
     def start_pass(self, ctx: Context) -> None:
         self._keys = None, None
+        if ctx.device.type == "cuda":
+            ctx._run_state.labels.start_pass(ctx.dataset)
 
     def handle(self, ctx: Context) -> None:
         step, device = ctx.step, ctx.device
@@ -47,6 +49,9 @@ class ForwardHandler(Handler):
         x = batches.to_device(step.x, device)
         has_target = y_true is not NOTHING
         step.y_true = batches.to_device(y_true, device) if has_target else batches.targets_in(x)
+        if device.type == "cuda":
+            given = y_true if has_target else batches.targets_in(step.x)
+            ctx._run_state.labels.follow(step.batch, given, step.y_true)
         if type(x) is Tensor or not isinstance(x, Mapping):
             step.y_pred = ctx.model(x)
             return
@@ -84,7 +89,9 @@ class LossHandler(Handler):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
         else:
-            loss, self._divisor = loss_and_divisor(function, output, step.y_true)
+            loss, self._divisor = loss_and_divisor(
+                function, output, step.y_true, ctx._run_state.labels
+            )
         step.loss = loss
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return self._refuse(ctx, loss)
@@ -101,7 +108,7 @@ class LossHandler(Handler):
         """
         if self._divisor is not None:
             return self._divisor
-        return loss_weight(ctx.step.loss, ctx.run.loss, ctx.model, ctx.step)
+        return loss_weight(ctx.step.loss, ctx.run.loss, ctx.model, ctx.step, ctx._run_state.labels)
 
     def _refuse(self, ctx: Context, loss: Any) -> None:
         """Raise for an unusable loss. Outside training, it is fine to have no loss at all."""

@@ -129,7 +129,8 @@ class Kernel : public c10::OperatorKernel {
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const Stream stream = c10::cuda::getCurrentCUDAStream(call.device().index()).stream();
+    const c10::cuda::CUDAGuard on_device(call.device());
+    const Stream stream = c10::cuda::getCurrentCUDAStream().stream();
     const bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
     std::optional<Draw> draw;
     if (is_random && !is_capturing(stream)) draw.emplace(call);

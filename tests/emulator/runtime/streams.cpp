@@ -45,7 +45,9 @@ cudaError_t wait_for(const Clock& clock) {
 
 CUstream_st* resolve(Stream stream) {
   const bool is_default = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
-  return is_default ? default_stream(current_device()) : static_cast<CUstream_st*>(stream);
+  if (!is_default) return static_cast<CUstream_st*>(stream);
+  create_context();
+  return default_stream(current_device());
 }
 
 void report_race(const char* who, const char* what) {

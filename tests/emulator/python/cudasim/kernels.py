@@ -1,7 +1,9 @@
 """Chooses what stands in for each of aten's CUDA kernels."""
 
+import atexit
 import ctypes
 import os
+import time
 import warnings
 from functools import partial
 
@@ -48,6 +50,9 @@ def replace_kernels():
     torch._C._set_cudnn_enabled(False)
     torch._C._set_sdp_use_cudnn(False)
     torch.cuda._sleep = lambda cycles: None
+    # Autograd's thread needs the GIL once after a backward, and aborts if Python has ended by then.
+    # Here the main thread never stops to wait for a GPU, so it may not have had a turn.
+    atexit.register(time.sleep, 0.1)
 
 
 def _register(name, function, key="CUDA"):
