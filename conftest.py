@@ -18,7 +18,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     gpus = torch.cuda.device_count()
     is_emulated = "CUDASIM_BUILD" in os.environ
-    needs = {"two_gpus": gpus > 1, "emulated": is_emulated, "real_gpu": not is_emulated}
+    needs = {
+        "two_gpus": gpus > 1,
+        "emulated": is_emulated,
+        "real_gpu": not is_emulated,
+        "cpu_only": False,
+    }
     unfit = set()
     for item in items:
         if item.get_closest_marker("two_gpus") or item.get_closest_marker("emulated"):

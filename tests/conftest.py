@@ -1,5 +1,6 @@
 import gc
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -57,6 +58,13 @@ def device(request):
     return _use(request, request.param)
 
 
+@pytest.fixture
+def default_device(device):
+    """Runs a test on each device, although it names none."""
+    with device if device.type != "cpu" else nullcontext():
+        yield device
+
+
 @pytest.fixture(params=[*build_info().cpu_isas, CUDA])
 def kernel_device(request):
     """A device for each build of the kernels that this machine can run."""
@@ -85,11 +93,15 @@ def _groups():
 
 
 @pytest.fixture
-def group(_groups):
-    """`group(3)` is three ranks that all tests share. Leave their process group in order."""
+def group(_groups, request):
+    """`group(3)` is three ranks that all tests share. Leave their process group in order.
+
+    In a test that is marked `two_gpus`, each rank has a GPU, which `PartialState()` finds.
+    """
     from tests.ranks import Ranks, torchrun_variables  # gpu-check must work without cloudpickle
 
-    def get(size, per_node=None, gpus=False):
+    def get(size, per_node=None):
+        gpus = request.node.get_closest_marker("two_gpus") is not None
         key = size, per_node, gpus
         if key not in _groups or not _groups[key].alive:
             _groups[key] = Ranks(torchrun_variables(size, per_node), gpus)
@@ -98,10 +110,10 @@ def group(_groups):
     return get
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.two_gpus)])
-def two_ranks(request, group):
-    """Two shared ranks, over gloo or over NCCL. On them, `PartialState()` finds the device."""
-    return group(2, gpus=request.param == "cuda")
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.two_gpus)])
+def two_ranks(group):
+    """Two shared ranks, over gloo and over NCCL."""
+    return group(2)
 
 
 @pytest.fixture

@@ -47,3 +47,12 @@ def peak_gpu_bytes(work):
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated()
+
+
+def default_type():
+    """The type of the default device, as autocast and GradScaler want it."""
+    return torch.get_default_device().type
+
+
+def to_default(*tensors):
+    return [tensor.to(torch.get_default_device()) for tensor in tensors]

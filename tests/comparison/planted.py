@@ -6,10 +6,19 @@ import pytest
 import torch
 from torch import nn
 
+from tests.helpers import to_default
+
 transformers = pytest.importorskip("transformers")
 
 
 def small_model(kind, attention="eager"):
+    """Its weights are the same on each device, like the numbers of `batch_for`."""
+    device = torch.get_default_device()
+    with torch.device("cpu"):
+        return build(kind, attention).to(device)
+
+
+def build(kind, attention):
     torch.manual_seed(0)
     options = {"vocab_size": 99, "attn_implementation": attention}
     if kind == "decoder":
@@ -25,11 +34,11 @@ def small_model(kind, attention="eager"):
 
 
 def batch_for(kind, length=24):
-    generator = torch.Generator().manual_seed(1)
+    draw = {"generator": torch.Generator().manual_seed(1), "device": "cpu"}
     if kind == "convolutional":
-        images = torch.randn(4, 3, 64, 64, generator=generator)
+        (images,) = to_default(torch.randn(4, 3, 64, 64, **draw))
         return {"pixel_values": images, "labels": torch.tensor([0, 1, 1, 0])}
-    ids = torch.randint(1, 99, (2, length), generator=generator)
+    (ids,) = to_default(torch.randint(1, 99, (2, length), **draw))
     mask = torch.arange(length) < torch.tensor([[length], [length // 2]])
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
 

@@ -11,6 +11,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pystate import compare
+from tests.helpers import to_default
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(2))
 
@@ -245,7 +248,7 @@ def test_a_compilers_fault_is_narrowed_down(in_place):
     result = compare(build(), candidate := compiled(build(), wrong_about_tanh), (X,))
     assert [one.module for one in result.divergences] == ["1.a"]
     assert "only when it is compiled" in str(result)
-    assert not torch.allclose(candidate(X), build()(X))
+    assert not torch.allclose(candidate(*to_default(X)), build()(*to_default(X)))
 
     faulty = build()
     faulty[2].eps = 0.1
@@ -301,7 +304,7 @@ def test_a_weight_that_only_the_candidate_has_frozen_is_named():
     "wrap",
     [
         lambda y: torch.distributions.Normal(y, 1.0),
-        lambda y: y.numpy(),
+        lambda y: y.cpu().numpy(),
         lambda y: y.sum().item(),
         lambda y: y.masked_fill(torch.arange(8) == 0, -1e9),
     ],

@@ -11,7 +11,9 @@ from torch import nn
 from pystate.cli import main
 from pystate.debugger import record
 from tests.comparison.planted import PLANTS, CustomReLU, batch_for, small_model
-from tests.helpers import ROOT
+from tests.helpers import ROOT, default_type
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 EACH_KIND_OF_DUMP = pytest.mark.parametrize("values", ["full", "summary"])
 DATA = ROOT / "tests" / "debugger" / "data"
@@ -31,7 +33,7 @@ class Run:
             for step in range(4):
                 if change and step == at > 0:
                     change(self)
-                scaler = self.scaler or torch.amp.GradScaler("cpu", enabled=False)
+                scaler = self.scaler or torch.amp.GradScaler(default_type(), enabled=False)
                 scaler.scale(self.model(self.batches[step]).square().mean()).backward()
                 scaler.step(self.optimizer)
                 scaler.update()
@@ -90,7 +92,7 @@ def test_equal_runs_agree_in_every_bit_and_one_bit_counts_only_with_exact(diff, 
 @EACH_KIND_OF_DUMP
 def test_another_loss_scale_is_no_difference(diff, tmp_path, values):
     scaled = Run(
-        tmp_path / "b", values, lambda x: setattr(x, "scaler", torch.amp.GradScaler("cpu"))
+        tmp_path / "b", values, lambda x: setattr(x, "scaler", torch.amp.GradScaler(default_type()))
     )
     assert diff(Run(tmp_path / "a", values).folder, scaled.folder)["close"]
 

@@ -8,6 +8,8 @@ import torch
 from pystate import compare
 from tests.comparison.planted import PLANTS, batch_for, small_model
 
+pytestmark = pytest.mark.usefixtures("default_device")
+
 KINDS = "decoder", "encoder-decoder", "convolutional"
 
 

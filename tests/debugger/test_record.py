@@ -24,8 +24,10 @@ from pystate.debugger import (
     _writer,
     record,
 )
-from tests.helpers import run_example
+from tests.helpers import default_type, run_example
 from tests.ranks import started
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 
 class Model(nn.Module):
@@ -84,9 +86,11 @@ def test_nodes_have_their_values_edges_and_lines(dump):
     np.testing.assert_array_equal(rectified, doubled.clip(0))
     assert [one is None for one in values(dump, "(model)/mul-1")] == [True, False, True]
     np.testing.assert_array_equal(
-        values(dump, "Gradients/first.weight"), torch.stack(dump.gradients)
+        values(dump, "Gradients/first.weight"), torch.stack(dump.gradients).cpu()
     )
-    np.testing.assert_array_equal(values(dump, "first.weight")[0], Model().first.weight.detach())
+    np.testing.assert_array_equal(
+        values(dump, "first.weight")[0], Model().first.weight.numpy(force=True)
+    )
     assert dump.select_nodes("Backward/(model)/mul-0/")[0].stack == doubling.stack
     assert len(values(dump, "norm.running_mean")) == len(values(dump, "(outside)/mean-0")) == 3
     assert not dump.select_nodes("randn")
@@ -99,7 +103,9 @@ def test_filters_and_bf16_and_previous_is_the_last_recorded(tmp_path):
         train(model, 5, trained=model.last)
     dump = DumpAnalyzer(tmp_path)
     assert (dump.get_iterations(), values(dump, "norm.weight")) == ([0, 3], [None, None])
-    np.testing.assert_array_equal(values(dump, "first.bias")[1], model.first.bias.detach().float())
+    np.testing.assert_array_equal(
+        values(dump, "first.bias")[1], model.first.bias.detach().float().cpu()
+    )
     watchpoint = Watchpoint(
         dump.select_tensors(r"^\w+\.weight", True), debugger.TensorUnchangedCondition()
     )
@@ -197,6 +203,7 @@ def test_a_healthy_gpt2_is_unchanged_by_recording_and_has_no_hits(tmp_path, caps
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_the_example_finds_the_layer_that_was_left_out(tmp_path):
     output = run_example("frozen_layer.py", tmp_path).stdout
     assert output.split() == [f"transformer.h.3.mlp.c_proj.{name}" for name in ("weight", "bias")]
@@ -227,6 +234,7 @@ def test_at_the_size_limit_it_stops_and_the_run_goes_on(tmp_path):
     assert DumpAnalyzer(tmp_path).get_iterations() == [0]
 
 
+@pytest.mark.cpu_only
 def test_each_rank_has_its_folder(group, tmp_path):
     def run():
         with record(model := Model(), tmp_path, iterations=PartialState().process_index):
@@ -318,7 +326,7 @@ def test_a_nodes_inputs_are_the_outputs_of_its_producers(dump):
 
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (1e6, 1)])
 def test_check_judges_gradients_without_the_scalers_scale(tmp_path, factor, status):
-    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler(default_type())
     with record(model, tmp_path):
         scaler.scale(model(torch.ones(5, 4)).sum() * factor).backward()
     assert main(["check", str(tmp_path)]) == status

@@ -9,6 +9,8 @@ from torch import nn
 
 from pystate.debugger import DumpAnalyzer, DumpError, TensorOverflowCondition, Watchpoint, record
 
+pytestmark = pytest.mark.usefixtures("default_device")
+
 DATA = Path(__file__).parent / "data"
 
 
@@ -37,10 +39,12 @@ def test_outputs_go_by_the_modules_names_and_views_read_back_whole(tmp_path):
     with record(model, tmp_path):
         outputs = model(x)
     dump = DumpAnalyzer(tmp_path)
-    assert np.array_equal(only(dump, "Outputs/fc").value(), model.fc(x).detach())
-    assert np.array_equal(only(dump, "Outputs/fc#2").value(), outputs[0].detach())
+    assert np.array_equal(only(dump, "Outputs/fc").value(), model.fc(x).numpy(force=True))
+    assert np.array_equal(only(dump, "Outputs/fc#2").value(), outputs[0].numpy(force=True))
     for slot, output in enumerate(outputs):
-        assert np.array_equal(only(dump, r"Outputs/\(model\)", slot=slot).value(), output.detach())
+        assert np.array_equal(
+            only(dump, r"Outputs/\(model\)", slot=slot).value(), output.numpy(force=True)
+        )
 
 
 def test_an_unchanged_weight_is_stored_once_and_a_silent_write_is_seen(tmp_path):
@@ -64,7 +68,7 @@ def test_a_summary_says_the_same_as_the_whole_tensor(tmp_path):
             model(x)
     full, short = (DumpAnalyzer(tmp_path / one) for one in ("full", "summary"))
     summary = only(short, "Outputs/fc").summary()
-    expected = model.fc(x)[0].detach().numpy()
+    expected = model.fc(x)[0].numpy(force=True)
     assert (summary.shape, summary.nonfinite_count) == ((2, 256), 256)
     assert summary.norm == pytest.approx(np.linalg.norm(expected))
     assert summary.largest == abs(expected).max()

@@ -36,13 +36,17 @@ class Net(nn.Module):
 @dataclass
 class Case:
     function: object
-    batch: torch.Tensor
+    values: torch.Tensor
     phase: str
     op: str
     kind: str
     module: str = "block"
     gain: float = 1.0
     layers: dict = field(default_factory=dict)
+
+    @property
+    def batch(self):
+        return self.values.to(torch.get_default_device())
 
     def build(self):
         torch.manual_seed(0)

@@ -13,6 +13,8 @@ from torch import nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, StepLR
 
+from tests.helpers import default_type
+
 
 @dataclass
 class Run:
@@ -88,11 +90,11 @@ def image_classifier(steps, scaler=None):
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=1e-4)
     schedule, (images, labels) = StepLR(optimizer, max(1, steps // 3), 0.3), stripes(32 * 60 + 3)
     batches = chain.from_iterable(torch.randperm(n).split(32) for n in repeat(len(labels)))
-    own_scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    own_scaler = scaler or torch.amp.GradScaler(default_type(), enabled=False)
 
     def step(check):
         rows = next(batches)
-        with torch.autocast("cpu", torch.float16, enabled=scaler is not None):
+        with torch.autocast(default_type(), torch.float16, enabled=scaler is not None):
             loss = functional.cross_entropy(model(images[rows]), labels[rows])
         own_scaler.scale(check(loss)).backward()
         own_scaler.step(optimizer)
@@ -105,7 +107,9 @@ def image_classifier(steps, scaler=None):
 
 def classifier_in_fp16(steps):
     """The scale starts far too high and grows often, so that many steps are skipped."""
-    return image_classifier(steps, torch.amp.GradScaler("cpu", 2.0**24, growth_interval=50))
+    return image_classifier(
+        steps, torch.amp.GradScaler(default_type(), 2.0**24, growth_interval=50)
+    )
 
 
 class Mixture(nn.Module):

@@ -39,7 +39,11 @@ def batch(number, fault=None, dtype=torch.float32, rank=None):
     rank = dist.get_rank() if rank is None else rank
     x = torch.randn(4, 8, generator=torch.Generator().manual_seed(10 * number + rank))
     switches = [torch.tensor(float(fault != name)) for name in FAULTS]
-    return x.to(dtype), *switches
+    return tuple(tensor.to(here()) for tensor in (x.to(dtype), *switches))
+
+
+def here():
+    return PartialState().device
 
 
 @dataclass
@@ -76,7 +80,7 @@ def adam(model, **options):
 
 
 def ddp():
-    model = DistributedDataParallel(Model())
+    model = DistributedDataParallel(Model().to(here()))
     return Setup(model, adam(model), model)
 
 
@@ -91,13 +95,13 @@ def ddp_under_join():
 def zero_redundancy():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = DistributedDataParallel(Model())
+    model = DistributedDataParallel(Model().to(here()))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     return Setup(model, optimizer, model)
 
 
 def own_all_reduce():
-    model = Model()
+    model = Model().to(here())
 
     def backward(loss):
         loss.backward()
@@ -107,12 +111,12 @@ def own_all_reduce():
     return Setup(model, adam(model), model, backward, options={"group": dist.group.WORLD})
 
 
-def fsdp1(use_orig_params, watches_wrapper):
+def fsdp1(use_orig_params, watches_wrapper, **options):
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     model, policy = Model(), ModuleWrapPolicy({nn.Linear})
-    options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+    options |= {"device_id": here(), "use_orig_params": use_orig_params}
     wrapper = FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
     return Setup(wrapper if watches_wrapper else model, adam(wrapper), wrapper)
 
@@ -126,13 +130,25 @@ def fsdp1_hybrid():
     return Setup(wrapper, adam(wrapper), wrapper)
 
 
-def fsdp2(mesh=None, model=None):
+def fsdp2(mesh=None, model=None, **options):
     from torch.distributed.fsdp import fully_shard
 
     model = model or Model()
     for part in (model.first, model.up, model.down, model):
-        fully_shard(part, mesh=mesh)
+        fully_shard(part, mesh=mesh, **options)
     return Setup(model, adam(model, foreach=False), model)
+
+
+def fsdp1_offloaded():
+    from torch.distributed.fsdp import CPUOffload
+
+    return fsdp1(use_orig_params=False, watches_wrapper=True, cpu_offload=CPUOffload(True))
+
+
+def fsdp2_offloaded():
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    return fsdp2(offload_policy=CPUOffloadPolicy())
 
 
 def fsdp2_with_tensor_parallel():
@@ -192,7 +208,9 @@ STACKS = {
     "own all-reduce": own_all_reduce,
     "fsdp1": partial(fsdp1, use_orig_params=False, watches_wrapper=True),
     "fsdp1, original parameters": partial(fsdp1, use_orig_params=True, watches_wrapper=False),
+    "fsdp1, offloaded from a GPU": fsdp1_offloaded,
     "fsdp2": fsdp2,
+    "fsdp2, offloaded from a GPU": fsdp2_offloaded,
     "fsdp2 with tensor parallel": fsdp2_with_tensor_parallel,
     "deepspeed without zero": partial(deepspeed, 0, None),
     "deepspeed without zero, bf16": partial(deepspeed, 0),

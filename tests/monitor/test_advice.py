@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from pystate import NonFiniteError, watch
-from tests.monitor.cases import INF, ONES, Block, Net
+from tests.helpers import default_type
+from tests.monitor.cases import INF, Block, Net
 from tests.monitor.test_blame import fault, line_of
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 
 def words(incident):
@@ -47,7 +50,7 @@ def test_a_divergence_shows_the_last_steps_and_the_rate(kind, dtype):
     def train():
         with watch(model, optimizer, out=None) as watching:
             for _ in range(50):
-                with torch.autocast("cpu", dtype, enabled=dtype is torch.float16):
+                with torch.autocast(default_type(), dtype, enabled=dtype is torch.float16):
                     loss = F.mse_loss(model(x).float(), x) * gain ** (watching.step > 0)
                 losses.append(watching.check(loss).item())
                 loss.backward()
@@ -71,7 +74,7 @@ def test_a_climb_is_called_one_and_a_single_bad_batch_is_not():
         with watch(model, optimizer, out=None):
             for size in sizes:
                 optimizer.zero_grad()
-                model(ONES * size).backward()
+                model(torch.ones(3, 4) * size).backward()
                 try:
                     optimizer.step()
                 except NonFiniteError as error:
@@ -118,7 +121,7 @@ def test_ctc_counts_frames_and_labels():
 def test_an_absurd_buffer_is_named(value, expected):
     model = Net(Block(lambda self, x: self.fc(x) * (self.table * 4).sin()))
     model.block.register_buffer("table", torch.tensor([1, value, 1, 1]))
-    text = words(fault(model, ONES))
+    text = words(fault(model, torch.ones(3, 4)))
     assert expected in text
     assert "in fp32" not in text
 
@@ -137,12 +140,12 @@ def test_a_bad_moment_that_was_loaded_is_named(key, value, expected, tmp_path):
     model = Net(Block(lambda self, x: self.fc(x) * 1e-4))
     optimizer = torch.optim.Adam(model.parameters())
     with watch(model, optimizer, out=tmp_path):
-        model(ONES).backward()
+        model(torch.ones(3, 4)).backward()
         optimizer.step()
         state = optimizer.state_dict()
         state["state"][0][key][0, 0] = value
         optimizer.load_state_dict(state)
-        model(ONES).backward()
+        model(torch.ones(3, 4)).backward()
         with pytest.raises(NonFiniteError) as caught:
             optimizer.step()
     incident = caught.value.incident
@@ -156,14 +159,14 @@ def test_a_loaded_moment_that_throws_a_weight_far_is_named_and_not_the_rate(kind
     model = Net(Block(lambda self, x: self.fc(x).square()))
     optimizer = kind(model.parameters(), 1e-4)
     with watch(model, optimizer, out=None):
-        model(ONES).backward()
+        model(torch.ones(3, 4)).backward()
         optimizer.step()
         state = optimizer.state_dict()
         key = next(name for name in state["state"][0] if name != "step")
         state["state"][0][key][0, 0] = 1e30
         optimizer.load_state_dict(state)
         optimizer.step()
-        model(ONES).backward()
+        model(torch.ones(3, 4)).backward()
         with pytest.raises(NonFiniteError) as caught:
             optimizer.step()
     assert f"{key} of block.fc.weight has a magnitude of 9e+29" in words(caught.value)
@@ -173,15 +176,17 @@ def test_a_loaded_moment_that_throws_a_weight_far_is_named_and_not_the_rate(kind
 def test_a_finite_mask_is_no_absurd_buffer_and_a_negative_variance_is_named():
     model = Net(Block(lambda self, x: (self.fc(x) + self.mask) / 0.07))
     model.block.register_buffer("mask", torch.tensor([0, 0, 1, 1]) * torch.finfo().min)
-    assert "initialised" not in words(fault(model, ONES))
+    assert "initialised" not in words(fault(model, torch.ones(3, 4)))
     model = Net(Block(lambda self, x: self.norm(self.fc(x)), norm=nn.BatchNorm1d(4))).eval()
     model.block.norm.running_var[0] = -1
-    assert "block.norm.running_var is negative" in words(fault(model, ONES))
+    assert "block.norm.running_var is negative" in words(fault(model, torch.ones(3, 4)))
 
 
 def test_a_step_function_that_returns_nothing_is_still_blamed_in_forward():
     model = nn.Linear(4, 4)
-    incident = fault(model, ONES, step=lambda x: (model(x).abs() / (x - 1)).sum().backward())
+    incident = fault(
+        model, torch.ones(3, 4), step=lambda x: (model(x).abs() / (x - 1)).sum().backward()
+    )
     assert (incident.phase, incident.kind) == ("forward", "division by zero")
 
 
@@ -193,7 +198,9 @@ def test_an_overflow_beside_an_earlier_one_is_still_an_overflow():
 
 def test_the_input_of_a_part_may_have_been_computed():
     model = Block(None)
-    text = words(fault(model, ONES, step=lambda x: model.fc(x / 0).sum().backward(), run=False))
+    text = words(
+        fault(model, torch.ones(3, 4), step=lambda x: model.fc(x / 0).sum().backward(), run=False)
+    )
     assert "If code outside the modules has computed it" in text
 
 
@@ -208,12 +215,12 @@ def test_a_backward_outside_run_is_replayed():
     model = Net(Block(lambda self, x: self.fc(x)))
     optimizer = torch.optim.SGD(model.parameters(), 0)
     with watch(model, optimizer, out=None) as watching:
-        watching.run(lambda x: (model(x) * 0).sqrt(), ONES).backward()
+        watching.run(lambda x: (model(x) * 0).sqrt(), torch.ones(3, 4)).backward()
         with pytest.raises(NonFiniteError, match=r"the backward of aten\.sqrt"):
             optimizer.step()
         optimizer.zero_grad()
         losses = []
-        watching.run(lambda x: losses.append((model(x) * 0).sqrt()), ONES)
+        watching.run(lambda x: losses.append((model(x) * 0).sqrt()), torch.ones(3, 4))
         losses[0].backward()
         with pytest.raises(NonFiniteError) as caught:
             optimizer.step()
@@ -223,7 +230,7 @@ def test_a_backward_outside_run_is_replayed():
 def test_code_that_was_not_replayed_is_not_vouched_for():
     model = Block(None)
     incident = fault(
-        model, ONES, step=lambda x: (model.fc(x) * 0).log().sum().backward(), run=False
+        model, torch.ones(3, 4), step=lambda x: (model.fc(x) * 0).log().sum().backward(), run=False
     )
     text = words(incident)
     assert incident.verdict == "outside"
@@ -248,8 +255,8 @@ def test_a_nan_scalar_counts_only_if_backward_uses_it(pack, run):
     optimizer = torch.optim.SGD(model.parameters(), 0)
     with watch(model, optimizer, out=None) as watching:
         call = watching.run if run else lambda function, *args: function(*args)
-        call(step, ONES, False)
+        call(step, torch.ones(3, 4), False)
         optimizer.step()
-        call(step, ONES, True)
+        call(step, torch.ones(3, 4), True)
         with pytest.raises(NonFiniteError, match=r"0/0 in aten\.mean"):
             optimizer.step()

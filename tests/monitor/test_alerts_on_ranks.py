@@ -17,13 +17,17 @@ from torch.nn.parallel import DistributedDataParallel
 from pystate import PartialState, SpikeError, load_incident, watch
 from pystate.kernels import _backend
 from pystate.monitor._alerts import replicas
-from tests.monitor import stacks
-from tests.monitor.test_spikes import batch, regressor
+from tests.monitor import stacks, test_spikes
+from tests.monitor.test_spikes import regressor
+from tests.monitor.test_stacks import each_of
+
+
+def batch(*args):
+    return [tensor.to(stacks.here()) for tensor in test_spikes.batch(*args)]
 
 
 def wrapped(how):
-    PartialState()
-    model = regressor()
+    model = regressor().to(stacks.here())
     if how == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
@@ -66,18 +70,18 @@ def test_every_rank_gets_the_spike_of_the_one_whose_batch_it_is(group, tmp_path)
 
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp", "join"])
-def test_all_ranks_skip_or_raise_together(group, how):
-    skipped = group(2).run(partial(train, how, on_spike="skip"))
-    without = group(2).run(partial(train, how, without=[40], is_watched=False))
+def test_all_ranks_skip_or_raise_together(two_ranks, how):
+    skipped = two_ranks.run(partial(train, how, on_spike="skip"))
+    without = two_ranks.run(partial(train, how, without=[40], is_watched=False))
     assert [one[0] for one in skipped] == [one[0] for one in without]
     assert [(one.step, one.rank) for one in skipped[1][1]] == [(40, 1)]
     for options in ({"on_spike": "raise"}, {"on_spike": "skip", "max_skips": 2}):
-        errors = group(2).attempt(partial(train, how, range(40, 50), **options))
+        errors = two_ranks.attempt(partial(train, how, range(40, 50), **options))
         assert [type(one) for one in errors] == [SpikeError] * 2
         assert errors[1].alert.step == 40 + options.get("max_skips", 0)
 
 
-@pytest.mark.parametrize("name", [x for x in stacks.STACKS if "deepspeed" not in x])
+@each_of([name for name in stacks.STACKS if "deepspeed" not in name])
 def test_the_gradient_norm_is_that_of_the_whole_model(group, name):
     def measure():
         PartialState()
@@ -88,16 +92,18 @@ def test_the_gradient_norm_is_that_of_the_whole_model(group, name):
             setup.finish()
             return w.metrics()["loss"], w.metrics()["grad_norm"]
 
-    model = stacks.Model()
-    (loss := model(*stacks.batch(0, rank=0))).backward()
-    norm = nn.utils.get_total_norm([one.grad for one in model.parameters()]).item()
-    expected = loss.item(), norm
-    for found in group(4 if "tensor parallel" in name else 2).run(measure):
+    def measure_alone():
+        model = stacks.Model().to(stacks.here())
+        (loss := model(*stacks.batch(0, rank=0))).backward()
+        return loss.item(), nn.utils.get_total_norm([x.grad for x in model.parameters()]).item()
+
+    ranks = group(4 if "tensor parallel" in name else 2)
+    for found, expected in zip(ranks.run(measure), ranks.run(measure_alone), strict=True):
         assert found == pytest.approx(expected, rel=1e-4)
 
 
-def test_under_join_an_innocent_rank_points_to_the_other(group):
-    first, second = group(2).run(partial(train, "join", bad_steps=[25]))
+def test_under_join_an_innocent_rank_points_to_the_other(two_ranks):
+    first, second = two_ranks.run(partial(train, "join", bad_steps=[25]))
     assert [(one.kind, one.rows) for one in first[1] + second[1]] == [
         ("spike", None),
         ("spike", [5]),
@@ -141,8 +147,13 @@ def test_replicas_that_differ(group, cause, step, first, words):
         assert (alert.rank, words in alert.message) == (1, True)
 
 
-def test_replicas_that_agree(group):
-    assert group(3).run(drift, None) == [[]] * 3
+def test_one_bit_tells_two_replicas_apart(two_ranks):
+    for (alert,) in two_ranks.run(drift, "a bit flips"):
+        assert (alert.kind, alert.step, alert.names) == ("replicas differ", 16, ["3.weight"])
+
+
+def test_replicas_that_agree(two_ranks):
+    assert two_ranks.run(drift, None) == [[]] * 2
 
 
 @pytest.mark.parametrize(

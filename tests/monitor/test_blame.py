@@ -9,8 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pystate import NonFiniteError, watch
+from tests.helpers import default_type
 from tests.monitor import cases
 from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, half, with_zero_row
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 
 def fault(model, *batches, step=None, run=True, optimizer=None, scaler=None):
@@ -97,13 +100,16 @@ def test_a_fault_in_the_optimizer(make, op, kind):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("name", ["overflow_into_batch_norm", "exp_into_batch_norm"])
+@pytest.mark.parametrize(
+    "name",  # CUDA's autocast runs exp in fp32.
+    ["overflow_into_batch_norm", pytest.param("exp_into_batch_norm", marks=pytest.mark.cpu_only)],
+)
 def test_a_skipped_step_that_poisons_a_buffer(name, fused):
-    case, scaler = BY_NAME[name], torch.amp.GradScaler("cpu")
+    case, scaler = BY_NAME[name], torch.amp.GradScaler(default_type())
     model = case.build().float()
 
     def step(batch):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(default_type(), torch.float16):
             loss = model(batch)
         scaler.scale(loss).backward()
         return loss
@@ -115,7 +121,10 @@ def test_a_skipped_step_that_poisons_a_buffer(name, fused):
 
 
 def test_a_scale_below_1_is_fatal():
-    case, scaler = BY_NAME["distance_of_equal_rows"], torch.amp.GradScaler("cpu", init_scale=1.0)
+    case, scaler = (
+        BY_NAME["distance_of_equal_rows"],
+        torch.amp.GradScaler(default_type(), init_scale=1.0),
+    )
     model = case.build()
     incident = fault(
         model, case.batch, step=lambda x: scaler.scale(model(x)).backward(), scaler=scaler
@@ -128,7 +137,7 @@ def test_a_scale_below_1_is_fatal():
 @pytest.mark.parametrize("run", [True, False])
 def test_under_autocast_the_cast_or_the_product(value, op, run):
     model = Net(Block(lambda self, x: self.fc(x), gain=value))
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(default_type(), torch.float16):
         incident = fault(model, torch.full((3, 4), 300.0), run=run)
     assert summary(incident) == ("forward", op, "block.fc")
 
@@ -309,20 +318,25 @@ def test_a_forward_fault_is_found_although_the_outer_loss_has_a_finite_gradient(
 ):
     monkeypatch.setattr("pystate.monitor._live.kept_calls.MAX_OUTPUT_GRAD_BYTES", largest_seed)
     model = Block(lambda self, x: self.rnn(self.fc(x).log())[0], rnn=nn.LSTM(4, 4))
-    incident = fault(model, -cases.ONES, step=lambda x: model(x).mean().backward(), run=False)
+    incident = fault(model, -torch.ones(3, 4), step=lambda x: model(x).mean().backward(), run=False)
     assert summary(incident) == ("forward", "log", "")
 
 
 def test_an_output_that_the_outer_loss_leaves_out_is_not_blamed():
     model = Block(lambda self, x: torch.stack([x / 0, (self.fc(x) * 0).sqrt()]))
-    incident = fault(model, cases.ONES, step=lambda x: model(x)[1].sum().backward(), run=False)
+    incident = fault(
+        model, torch.ones(3, 4), step=lambda x: model(x)[1].sum().backward(), run=False
+    )
     assert summary(incident) == ("backward", "sqrt", "")
 
 
 def test_a_fault_between_the_calls_of_parts_is_not_put_down_to_the_batch():
     model = nn.Sequential(Block(None).fc, nn.Linear(4, 4))
     incident = fault(
-        model, -cases.ONES, step=lambda x: model[1](model[0](x).log()).sum().backward(), run=False
+        model,
+        -torch.ones(3, 4),
+        step=lambda x: model[1](model[0](x).log()).sum().backward(),
+        run=False,
     )
     assert (summary(incident), incident.verdict) == (("forward", None, None), "outside")
 
@@ -347,12 +361,12 @@ def test_an_inf_that_passes_through_item_is_no_mask():
 def test_a_target_too_long_for_ctc_is_no_overflow():
     targets = torch.tensor([[1, 1, 1]])
     model = Net(Block(lambda self, x: F.ctc_loss(self.fc(x)[:, None], targets, [3], [3])))
-    assert fault(model, cases.ONES).kind == "outside the domain"
+    assert fault(model, torch.ones(3, 4)).kind == "outside the domain"
 
 
 @pytest.mark.parametrize(("depth", "where"), [(8, "updating 0"), (16, r"in module \d")])
-def test_a_diverged_run_is_told_to_lower_its_rate(depth, where):
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+def test_a_diverged_run_is_told_to_lower_its_rate(depth, where, device):
+    model = nn.Sequential(*(nn.Linear(4, 4, device="cpu") for _ in range(depth))).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e6)
     with watch(model, optimizer, out=None):
         model(torch.ones(2, 4)).sum().backward()

@@ -13,12 +13,17 @@ from torch.distributions import Normal
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate import PartialState, load_incident, watch
-from tests.helpers import run_python
+from tests.helpers import default_type, run_python
 from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, with_zero_row
 from tests.monitor.test_blame import line_of
 
-GOOD, BAD = torch.ones(3, 4), with_zero_row()
+pytestmark = pytest.mark.usefixtures("default_device")
+
 TAPE = pytest.mark.parametrize("tape", [False, True])
+
+
+def good():
+    return torch.ones(3, 4)
 
 
 class Actor(nn.Module):
@@ -47,7 +52,7 @@ def draw(mean):
 def match(mean):
     with torch.no_grad():
         costs = mean @ mean.T
-    if np.isnan(costs.numpy()).any():
+    if np.isnan(costs.cpu().numpy()).any():
         raise ValueError("matrix contains invalid numeric entries")
     return mean.sum()
 
@@ -107,7 +112,7 @@ def test_it_is_blamed_once_and_the_exception_goes_on(raiser, where, tape, capsys
 
     def train():
         with watching:
-            for x in (GOOD, BAD):
+            for x in (good(), with_zero_row()):
                 watching.run(step, x) if where == "run" else step(x)
                 optimizer.step()
 
@@ -130,7 +135,7 @@ def test_the_exception_is_the_same_object():
 
     model = Actor(refuse)
     with watched(model)[0] as watching, pytest.raises(ValueError, match="NaN") as caught:
-        model(BAD)
+        model(with_zero_row())
     assert caught.value is errors[0]
     assert_blamed(watching)
 
@@ -145,7 +150,7 @@ def test_a_rollout(training, mode, is_inside, tape):
 
     def roll_out():
         with watching, mode():
-            for x in [GOOD] * 50 + [BAD]:
+            for x in [good()] * 50 + [with_zero_row()]:
                 model(x.clone()) if is_inside else validate(model(x.clone()))
 
     with pytest.raises(ValueError, match="Expected parameter loc") as caught:
@@ -168,7 +173,7 @@ def test_a_nan_from_a_loss_outside_the_model_is_named_only_with_the_tape(tape):
     model = Actor()
     watching = watched(model, tape=tape)[0]
     with pytest.raises(ValueError, match="Expected parameter"), watching:
-        validate((model(GOOD) - 9).sqrt())
+        validate((model(good()) - 9).sqrt())
     (incident,) = watching.incidents
     assert (incident.verdict, incident.op) == (
         ("found", "aten.sqrt.default") if tape else ("outside", None)
@@ -186,19 +191,19 @@ def fail_with(error):
 @pytest.mark.parametrize(
     ("error", "batch"),
     [
-        (KeyError("labels"), GOOD),
-        (RuntimeError("shapes cannot be multiplied"), GOOD),
-        (SystemExit(0), GOOD),
-        (KeyboardInterrupt(), BAD),
-        (torch.OutOfMemoryError("CUDA out of memory"), BAD),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), BAD),
+        (KeyError("labels"), good),
+        (RuntimeError("shapes cannot be multiplied"), good),
+        (SystemExit(0), good),
+        (KeyboardInterrupt(), with_zero_row),
+        (torch.OutOfMemoryError("CUDA out of memory"), with_zero_row),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), with_zero_row),
     ],
 )
 def test_unrelated_exceptions_get_no_replay_and_no_noise(error, batch, tape, capsys):
     model = Actor(fail_with(error))
     watching = watched(model, tape=tape)[0]
     with pytest.raises(type(error)), watching:
-        model(batch)
+        model(batch())
     assert (model.calls, watching.incidents, capsys.readouterr().err) == (1, [], "")
     assert not hasattr(error, "__notes__")
 
@@ -219,7 +224,7 @@ def test_masks_and_missing_data_do_not_explain_an_exception(tape, capsys):
 @TAPE
 def test_a_slip_beside_a_harmless_nan_is_not_explained(tape, capsys):
     def forward(self, x):
-        errors = self.fc(GOOD) - x  # A NaN marks a missing target.
+        errors = self.fc(good()) - x  # A NaN marks a missing target.
         return errors.view(7, 7)
 
     model = Block(forward)
@@ -234,7 +239,7 @@ def test_a_guard_on_an_infinite_loss():
     watching = watched(model, tape=True)[0]
 
     def step():
-        loss = model(GOOD).abs().sum() / 0
+        loss = model(good()).abs().sum() / 0
         assert loss.isfinite()
 
     with pytest.raises(AssertionError), watching:
@@ -251,20 +256,20 @@ def test_a_large_observation_that_is_gone_is_said_to_be():
 
 
 def test_clipping_that_refuses_scaled_gradients_is_told_of_the_scale():
-    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30)
+    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler(default_type(), 2.0**30)
     watching = watch(model, torch.optim.SGD(model.parameters(), 0), scaler, out=None, tape=True)
-    with torch.autocast("cpu", torch.float16):
-        scaler.scale(model(GOOD).float().sum()).backward()
+    with torch.autocast(default_type(), torch.float16):
+        scaler.scale(model(good()).float().sum()).backward()
     with pytest.raises(RuntimeError, match="cannot be clipped"), watching:
         nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
     assert "scaled by 1.07374e+09" in str(watching.incidents[0])
 
 
 def test_gradients_that_a_scaler_would_skip_do_not_explain_one():
-    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30)
+    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler(default_type(), 2.0**30)
     watching = watch(model, torch.optim.SGD(model.parameters(), 0), scaler, out=None)
-    with torch.autocast("cpu", torch.float16):
-        scaler.scale(model(GOOD).float().sum()).backward()
+    with torch.autocast(default_type(), torch.float16):
+        scaler.scale(model(good()).float().sum()).backward()
     assert not model.weight.grad.isfinite().all()
     with pytest.raises(ZeroDivisionError), watching:
         _ = 1 / 0
@@ -278,7 +283,7 @@ def test_a_loop_that_catches_it_trains_on_as_without_watch(tape):
         model = nn.Sequential(nn.Dropout(0.1), Actor(validate))
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         with watch(model, optimizer, out=None, tape=tape) if is_watched else nullcontext() as w:
-            for x in (GOOD, BAD, GOOD, BAD, GOOD):
+            for x in (good(), with_zero_row(), good(), with_zero_row(), good()):
                 with suppress(ValueError):
                     model(x).backward()
                 optimizer.step()
@@ -290,20 +295,20 @@ def test_a_loop_that_catches_it_trains_on_as_without_watch(tape):
 def test_skip_restores_the_buffers_before_the_exception_goes_on():
     model = Block(lambda self, x: validate(self.norm(x / 0)), norm=nn.BatchNorm1d(4))
     with watched(model, on_fault="skip")[0], pytest.raises(ValueError, match="Expected"):
-        model(GOOD)
+        model(good())
     assert model.norm.running_mean.tolist() == [0] * 4
 
 
 def test_inference_and_a_compiled_model():
     model = Actor(validate)
     with watch(model, out=None) as watching, pytest.raises(ValueError, match="Expected"):
-        model(BAD)
+        model(with_zero_row())
     assert_blamed(watching)
     model = Actor()
     compiled = torch.compile(model, backend="eager")
     watching = watched(compiled)[0]
     with pytest.raises(ValueError, match="Expected"), watching:
-        validate(compiled(BAD))
+        validate(compiled(with_zero_row()))
     assert_blamed(watching)
 
 
@@ -318,13 +323,14 @@ def test_inference_and_a_compiled_model():
         ("mean.sum().backward(); raise SystemExit(3)", 3, "saved in"),
     ],
 )
+@pytest.mark.cpu_only
 def test_with_the_one_line_an_uncaught_exception_or_an_exit(ending, status, last_line, tmp_path):
     code = f"""
         import sys
         from tests.monitor.test_exceptions import *
         model = Actor()
         watched(model, out={str(tmp_path)!r})
-        mean = model(BAD)
+        mean = model(with_zero_row())
         {ending}
     """
     result = run_python(code, check=False)
@@ -334,6 +340,7 @@ def test_with_the_one_line_an_uncaught_exception_or_an_exit(ending, status, last
 
 
 @pytest.mark.parametrize("has_collective", [False, True])
+@pytest.mark.cpu_only
 def test_one_rank_raises_and_waits_for_no_other(group, has_collective, tmp_path):
     def on_a_rank():
         rank, total = PartialState().process_index, torch.zeros(1)
@@ -345,7 +352,7 @@ def test_one_rank_raises_and_waits_for_no_other(group, has_collective, tmp_path)
         model = DistributedDataParallel(Actor(reduce) if has_collective else Actor())
         watching = watched(model, out=tmp_path)[0]
         with suppress(ValueError), watching:
-            validate(model(BAD if rank else GOOD))
+            validate(model(with_zero_row() if rank else good()))
             watching._detach()
         # The next collective shows that the replay has run none.
         ranks = torch.tensor([rank + 1.0, 0])
@@ -357,13 +364,14 @@ def test_one_rank_raises_and_waits_for_no_other(group, has_collective, tmp_path)
     assert (first, second[0], second[1][0][::2]) == ((3, []), 3, found[::2])
 
 
+@pytest.mark.cpu_only
 def test_a_rank_that_only_received_the_nan_does_not_suspect_the_hardware(group):
     def on_a_rank():
         rank = PartialState().process_index
         model = DistributedDataParallel(Net(Actor()))
         watching = watched(model)[0]
         with suppress(RuntimeError), watching:
-            backward(model)(BAD if rank else GOOD)
+            backward(model)(with_zero_row() if rank else good())
             nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
         return " ".join(str(watching.incidents[0]).split())
 

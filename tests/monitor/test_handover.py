@@ -18,6 +18,8 @@ from tests.monitor.test_advice import words
 from tests.monitor.test_incidents import fields, save
 from tests.monitor.test_tape import Policy, fault, loss_outside
 
+pytestmark = pytest.mark.usefixtures("default_device")
+
 DATA = Path(__file__).parent / "data"
 HERE = "tests.monitor.test_handover"
 
@@ -84,7 +86,7 @@ def test_the_batch_is_that_of_the_faulty_call(tmp_path, is_saved, tape):
         with pytest.raises(NonFiniteError) as caught:
             optimizer.step()
     incident = load_incident(caught.value.incident.path) if is_saved else caught.value.incident
-    same(incident.batch, {"x": with_zero_row(), "id": 1})
+    same(incident.batch, {"x": with_zero_row().cpu(), "id": 1})
     assert pickle.loads(pickle.dumps(incident)) == incident
     json.dumps(asdict(incident), default=Path.as_posix)
 
@@ -92,7 +94,7 @@ def test_the_batch_is_that_of_the_faulty_call(tmp_path, is_saved, tape):
 def test_with_the_tape_the_batch_is_that_of_the_faulty_call_of_two():
     model = Block(lambda self, x: self.fc(x).log(), 100)
     incident = fault(lambda model, x: (model(x + 1) + model(-x)).sum().backward(), model)
-    same(incident.batch, -torch.arange(12.0).view(3, 4))
+    same(incident.batch, -torch.arange(12.0).view(3, 4).cpu())
 
 
 def test_it_names_the_class_and_the_versions_and_a_replay_says_how_they_differ(tmp_path):
@@ -106,6 +108,7 @@ def test_it_names_the_class_and_the_versions_and_a_replay_says_how_they_differ(t
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.real_gpu
 def test_a_sparse_batch_is_saved_sparse(tmp_path, layout):
     def build():
         return Net(Block(lambda self, x: torch.sparse.mm(x[0], self.fc(x[1])).log()))
@@ -120,7 +123,7 @@ def test_a_sparse_batch_is_saved_sparse(tmp_path, layout):
 
 def test_format_1_has_a_batch_and_versions(tmp_path):
     incident = load_incident(DATA / "incident-v1")
-    same(incident.batch, BY_NAME["overflow_into_batch_norm"].batch)
+    same(incident.batch, BY_NAME["overflow_into_batch_norm"].batch.cpu())
     assert (incident.model_class, incident.versions["torch"]) == (None, "2.13.0+cpu")
 
 
@@ -131,7 +134,7 @@ def test_an_incident_of_format_version_2_still_replays():
     assert fields(again) == fields(incident)
     assert (again.op, again.module, again.rows) == ("aten.div.Tensor", None, [0])
     assert "(model(x).sum(1) / x[:, 0])" in str(again)
-    same(incident.batch, torch.arange(12.0).view(3, 4))
+    same(incident.batch, torch.arange(12.0).view(3, 4).cpu())
 
 
 @pytest.mark.parametrize("run", [False, True])

@@ -17,6 +17,8 @@ from pystate.monitor._incidents.saved_step import read_step
 from tests.helpers import run_python
 from tests.monitor.cases import BY_NAME, Block, Net, backward
 
+pytestmark = pytest.mark.usefixtures("default_device")
+
 FIELDS = "step rank phase module op file line path"
 
 
@@ -169,7 +171,7 @@ def test_an_archive_keeps_values_and_structure(tmp_path):
     ]
     back = read_archive(tmp_path, "x", write_archive(tmp_path, "x", value))
     torch.testing.assert_close(
-        [back[0], back[3].ids, back[4]], [tensors, shared[0], value[4].copy()]
+        [back[0], back[3].ids, back[4]], [tensors, shared[0], value[4].copy()], check_device=False
     )
     assert (repr(back[1]), repr(back[2].x)) == (repr(plain), repr(np.float32(2)))
     with pytest.raises(TypeError, match=r"x\.key\.0 is a object"):

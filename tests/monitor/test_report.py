@@ -13,7 +13,10 @@ from pystate import NonFiniteError, watch
 from pystate.cli import main
 from pystate.monitor._incidents.report import render
 from pystate.monitor._live.step_scans import Range, StepRanges
+from tests.helpers import default_type
 from tests.monitor.cases import Block, Net, half
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 HOSTILE = "<img src=x onerror=\"document['title']='hit'\">"
 
@@ -103,11 +106,11 @@ def test_2000_modules_stay_under_5_mb():
 
 
 def test_a_forward_that_no_scale_can_mend_warns_once_at_the_users_line(recwarn):
-    model, scaler = Net(Block(None, 1e3).fc), torch.amp.GradScaler("cpu")
+    model, scaler = Net(Block(None, 1e3).fc), torch.amp.GradScaler(default_type())
     optimizer = torch.optim.SGD(model.parameters(), 0)
     with watch(model, optimizer, scaler, out=None):
         for value in [1e3] * 4 + [1e-3] + [1e3] * 8:
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(default_type(), torch.float16):
                 loss = model(torch.full((1, 4), value))
             scaler.scale(loss.square()).backward()
             scaler.step(optimizer)

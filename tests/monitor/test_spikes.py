@@ -11,9 +11,13 @@ from torch.nn import functional
 
 from pystate import NonFiniteError, SpikeError, load_incident, watch
 from pystate.cli import main
+from tests.helpers import default_type, to_default
 from tests.monitor import healthy
 
-pytestmark = pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning"),
+    pytest.mark.usefixtures("default_device"),
+]
 WAYS = pytest.mark.parametrize("how", ["plain", "run", "tape"])
 
 
@@ -25,10 +29,11 @@ def regressor():
 
 def batch(number, bad_rows=(), size=16):
     generator = torch.Generator().manual_seed(number)
-    x = torch.randn(size, 8, generator=generator)
-    y = x[:, :1] + 0.3 * torch.randn(size, 1, generator=generator)
-    y[list(bad_rows)] += 60
-    return x, y
+    with torch.device("cpu"):
+        x = torch.randn(size, 8, generator=generator)
+        y = x[:, :1] + 0.3 * torch.randn(size, 1, generator=generator)
+        y[list(bad_rows)] += 60
+    return tuple(to_default(x, y))
 
 
 def train(how, bad=None, steps=70, model=None, between=None, clip=None, without=(), **options):
@@ -175,7 +180,7 @@ def test_a_spike_is_saved_like_an_incident(how, tmp_path):
         *("spike", 50, [5]),
         "Step 50: a spike.",
     )
-    assert torch.equal(saved.batch, batch(50)[0])
+    assert torch.equal(saved.batch, batch(50)[0].cpu())
     again = saved.replay(regressor())
     assert (again.verdict, again.rows) == ("found", [5])
     page = (alert.path / "report.html").read_text()
@@ -196,7 +201,7 @@ def test_capture_saves_the_step_before_or_after_its_update(tmp_path):
         after = load_incident(watching.capture())
     assert [(one.kind, one.step) for one in (before, after)] == [("capture", 0)] * 2
     assert ["after the update" in str(one) for one in (before, after)] == [False, True]
-    assert all(torch.equal(one.batch, batch(0)[0]) for one in (before, after))
+    assert all(torch.equal(one.batch, batch(0)[0].cpu()) for one in (before, after))
     norm = nn.utils.get_total_norm([one.grad for one in model.parameters()])
     assert f"The gradient norm is {norm:.3g}" in str(before.replay(regressor()))
     assert (watching.faults, watching.incidents, watching.alerts) == (0, [], [])
@@ -242,7 +247,10 @@ def test_a_compiled_step_is_never_called_not_reproducible():
 @pytest.mark.parametrize("scale", [None, 1024.0])
 @pytest.mark.parametrize("clipping", [None, "norm", "value"])
 def test_metrics_have_the_loss_the_rate_and_the_norm_before_clipping(clipping, scale, fused):
-    model, scaler = regressor(), torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
+    model, scaler = (
+        regressor(),
+        torch.amp.GradScaler(default_type(), scale or 1, enabled=bool(scale)),
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 0.02, fused=fused)
 
     def norm():

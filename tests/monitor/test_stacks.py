@@ -17,14 +17,15 @@ from tests.ranks import started
 
 
 def each_of(names):
-    """Those that need DeepSpeed or four ranks are slow."""
+    """Those that need DeepSpeed or four ranks are slow. The others run over NCCL too."""
+    slow = [name for name in names if "deepspeed" in name or "tensor parallel" in name]
+    quick = [name for name in names if name not in slow]
     return pytest.mark.parametrize(
         "name",
         [
-            pytest.param(name, marks=pytest.mark.slow)
-            if "deepspeed" in name or "tensor parallel" in name
-            else name
-            for name in names
+            *(name for name in quick if "GPU" not in name),
+            *(pytest.param(name, marks=pytest.mark.two_gpus, id=f"{name}, nccl") for name in quick),
+            *(pytest.param(name, marks=pytest.mark.slow) for name in slow),
         ],
     )
 

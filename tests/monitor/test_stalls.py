@@ -15,7 +15,10 @@ from pystate.debugger import record
 from tests.monitor import healthy
 from tests.monitor.test_blame import line_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning"),
+    pytest.mark.usefixtures("default_device"),
+]
 
 
 class Tuned(nn.Module):
@@ -33,6 +36,7 @@ class Tuned(nn.Module):
             self.spare = nn.Linear(8, 8, bias=False)
         if mistake == "frozen on purpose":
             self.first.requires_grad_(False)
+        self.head.bias.data.zero_()  # A large one would lose its update in bf16 too.
         self.to(torch.bfloat16 if mistake == "bf16" else torch.float32)
 
     def forward(self, x):

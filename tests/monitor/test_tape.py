@@ -15,11 +15,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 from pystate import NonFiniteError, load_incident, watch
+from tests.helpers import default_type
 from tests.monitor.cases import BY_NAME, same
 from tests.monitor.test_blame import line_of
 from tests.monitor.test_replay_budget import MB, jagged, tensor_bytes
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("default_device"),
+]
 
 
 class Policy(nn.Module):
@@ -73,7 +77,7 @@ def assignment(model, x):
 
 
 def input_changed_afterwards(model, x):
-    data = torch.from_numpy(np.zeros(3, "float32"))
+    data = torch.from_numpy(np.zeros(3, "float32")).to(x.device)
     weight = 1 / data  # culprit
     data += 1
     (model(x).sum(1) * weight).sum().backward()
@@ -85,12 +89,12 @@ def random_draw(model, x):
 
 
 def own_generator(model, x):
-    divisor = torch.randint(2, (500,), generator=torch.Generator().manual_seed(1))
+    divisor = torch.randint(2, (500,), generator=torch.Generator(x.device).manual_seed(1))
     (model(x).sum() / divisor).sum().backward()  # culprit
 
 
 def under_autocast(model, x):
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(default_type(), torch.float16):
         scores = (model(x) + 300) @ torch.full((4, 4), 300.0)  # culprit
     scores.float().sum().backward()
 
@@ -218,6 +222,7 @@ def test_a_custom_function_keeps_its_backward_and_the_incident_says_what_it_lack
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.real_gpu
 def test_transformer_encoder_keeps_its_fast_path_and_its_results():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     encoder, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(3, 5, 8)
@@ -267,6 +272,7 @@ class ModeCount(Dataset):
         return len(_get_current_function_mode_stack())
 
 
+@pytest.mark.cpu_only
 def test_loaders_and_forked_children_are_not_taped():
     model, context = Policy(), torch.multiprocessing.get_context("fork")
     with watch(model, torch.optim.SGD(model.parameters(), 0), out=None, tape=True):
@@ -280,6 +286,7 @@ def test_loaders_and_forked_children_are_not_taped():
     assert child.exitcode == 10
 
 
+@pytest.mark.cpu_only
 def test_nothing_is_left_behind_when_the_last_watch_has_closed():
     def traces():
         function = torch.autograd.function._SingleLevelFunction
@@ -295,6 +302,7 @@ def test_nothing_is_left_behind_when_the_last_watch_has_closed():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.cpu_only
 def test_a_module_can_be_scripted_and_a_default_device_entered():
     model = Policy()
     with watch(model, torch.optim.SGD(model.parameters(), 0), out=None, tape=True):
@@ -302,6 +310,35 @@ def test_a_module_can_be_scripted_and_a_default_device_entered():
         same(torch.jit.script(nn.Sequential(linear))(torch.ones(4)), linear(torch.ones(4)))
         with torch.device("meta"):
             assert torch.ones(1).is_meta
+        assert ModeCount()[0] == 1
+
+
+@pytest.mark.cpu_only
+def test_a_device_block_ends_although_a_module_was_called_or_the_watch_began_in_it():
+    def step(model, x):
+        with torch.device("meta"):
+            nn.Identity()(x)
+        assert torch.ones(1).is_cpu
+        loss_outside(model, x)
+
+    assert place(fault(step)) == ("forward", "div", line_of(loss_outside, "# culprit"))
+    model = Policy()
+    with torch.device("meta"):
+        watching = watch(model, torch.optim.SGD(model.parameters(), 0), out=None, tape=True)
+    with watching:
+        assert torch.ones(1).is_cpu
+        assert ModeCount()[0] == 1
+
+
+@pytest.mark.cpu_only
+def test_a_default_device_can_be_set_and_unset_around_the_tape(request):
+    request.addfinalizer(lambda: torch.set_default_device(None))
+    model = Policy()
+    torch.set_default_device("meta")
+    with watch(model, torch.optim.SGD(model.parameters(), 0), out=None, tape=True):
+        assert nn.Identity()(torch.ones(1)).is_meta
+        torch.set_default_device(None)
+        assert torch.ones(1).is_cpu
         assert ModeCount()[0] == 1
 
 
@@ -347,6 +384,7 @@ def test_no_activation_is_kept_alive():
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: SimpleNamespace(x=x), jagged])
+@pytest.mark.cpu_only
 def test_it_obeys_the_budget(wrap):
     class Ignoring(Policy):
         def forward(self, _):
@@ -404,11 +442,11 @@ def test_two_models_with_an_optimizer_each():
 
 
 def test_a_step_that_the_scaler_skips_is_healthy():
-    model, scaler = Policy(), torch.amp.GradScaler("cpu", 2.0**20)
+    model, scaler = Policy(), torch.amp.GradScaler(default_type(), 2.0**20)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with watch(model, optimizer, scaler, out=None, tape=True) as watching:
         for _ in range(10):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(default_type(), torch.float16):
                 scaler.scale(model(torch.ones(3, 4)).float().sum()).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -422,6 +460,7 @@ def test_it_needs_an_optimizer():
         watch(Policy(), tape=True)
 
 
+@pytest.mark.real_gpu
 def test_a_saved_replay_keeps_a_frozen_encoder_on_its_fast_path(tmp_path):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
 

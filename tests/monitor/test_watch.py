@@ -15,10 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 from pystate import NonFiniteError, watch
 from pystate.kernels._log import ScanLog
-from tests.helpers import cuda_synchronisations
+from tests.helpers import cuda_synchronisations, default_type
 from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, half, same
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("default_device"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +58,11 @@ def train(how, *, precision=None, poisoned=(), dropped=(), **options):
         seed(0)
     model, evaluations = Awkward(), []
     optimizer = torch.optim.AdamW(model.parameters())
-    scaler = torch.amp.GradScaler("cpu", 2.0**24, enabled=precision == torch.float16)
+    scaler = torch.amp.GradScaler(default_type(), 2.0**24, enabled=precision == torch.float16)
     watching = how and watch(model, optimizer, scaler, **options)
 
     def step(ids, gain):
-        with torch.autocast("cpu", precision, enabled=precision is not None):
+        with torch.autocast(default_type(), precision, enabled=precision is not None):
             loss = model(ids, gain=gain)["loss"]
         scaler.scale(loss).backward()
         return loss
@@ -220,6 +223,7 @@ def test_the_history_is_bounded_and_holds_each_modules_ranges():
     assert watching.history[-1].gradients["0"] == (7, 7, 0, torch.float32)
 
 
+@pytest.mark.cpu_only
 def test_a_sampled_step_reads_twice_and_makes_no_copy_of_a_weight(cpu_as_gpu, monkeypatch):
     model = Awkward()
     optimizer, reads = torch.optim.Adam(model.parameters()), []
@@ -338,6 +342,7 @@ def test_bad_arguments_are_named(options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "distilbert/distilgpt2"])
+@pytest.mark.cpu_only
 def test_50_steps_of_a_real_model_on_padded_batches_are_silent(name):
     transformers = pytest.importorskip("transformers")
     auto = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM

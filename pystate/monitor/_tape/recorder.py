@@ -76,11 +76,12 @@ class TapeRecorder(TorchFunctionMode):
     def activate(self) -> None:
         """Inserts this mode below the user's modes, which may exit first.
 
-        The mode of a default device stays at the bottom.
+        Only the mode of `set_default_device` stays beneath, since torch looks for it at the bottom.
+        `with torch.device(...)` makes a mode of the same class, but removes whatever is on top.
         """
         modes = torch_internals.function_modes()
         if not self.is_stopped and not any(mode is self for mode in modes):
-            index = 1 if modes and isinstance(modes[0], torch_internals.DeviceContext) else 0
+            index = 1 if modes and _is_default_device(modes[0]) else 0
             _set_modes(modes, [*modes[:index], self, *modes[index:]])
 
     def records_inside(self, callee: Any, arguments: Any) -> bool:
@@ -251,6 +252,11 @@ def _current_state(
             devices.add(torch.device("cuda", torch.cuda.current_device()))
         state |= {"devices": list(devices), "random": get_random_state(devices)}
     return state
+
+
+def _is_default_device(mode: Any) -> bool:
+    # A `with` block puts its mode on the stack without entering it, so it has no `old_device`.
+    return isinstance(mode, torch_internals.DeviceContext) and hasattr(mode, "old_device")
 
 
 def _set_modes(current: list[Any], wanted: list[Any]) -> None:
