@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,9 +12,11 @@ INNER_KEYS = "module", "_fsdp_wrapped_module", COMPILED_KEY
 # Importing these modules is slow, and no such wrapper can exist before they have been imported.
 _DEFINING_MODULES = {
     "FullyShardedDataParallel": "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "FSDPModule": "torch.distributed.fsdp",
     "DeepSpeedEngine": "deepspeed.runtime.engine",
     "OptimizedModule": "torch._dynamo.eval_frame",
 }
+_WRAPPERS = "FullyShardedDataParallel", "DeepSpeedEngine", "OptimizedModule"
 
 
 def loaded_class(name: str) -> tuple[type, ...]:
@@ -26,7 +29,7 @@ def wrapper_classes() -> tuple[type, ...]:
     return (
         DistributedDataParallel,
         nn.DataParallel,
-        *(kind for name in _DEFINING_MODULES for kind in loaded_class(name)),
+        *(kind for name in _WRAPPERS for kind in loaded_class(name)),
     )
 
 
@@ -46,6 +49,17 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def is_parallel_wrapper(module: nn.Module) -> bool:
     """Return whether a module is a parallel wrapper: any wrapper except torch.compile's."""
     return COMPILED_KEY not in module._modules and wrapped_by(module) is not None
+
+
+def input_device_of(callee: object) -> torch.device | None:
+    """Return the GPU to which a parallel module moves its inputs, or None if it moves none."""
+    if not torch.cuda.is_initialized():
+        return None
+    if isinstance(callee, (DistributedDataParallel, nn.DataParallel)) and callee.device_ids:
+        return torch.device("cuda", callee.device_ids[0])
+    if isinstance(callee, loaded_class("FullyShardedDataParallel") + loaded_class("FSDPModule")):
+        return torch.device("cuda", torch.cuda.current_device())
+    return None
 
 
 def is_redirection(forward: object) -> bool:

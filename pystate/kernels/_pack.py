@@ -1,6 +1,8 @@
 """Copies many small tensors into one block of memory, with one native call for each device."""
 
 import math
+from array import array
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +47,38 @@ def pack_small(tensors: list[Any], max_bytes: int) -> tuple[list[Pack], list[int
         block, layout, unpacked = native.pack(tuple(tensors), max_bytes, _allocate)
         if block is not None:
             packs.append(Pack(block, layout))
-        if block is None or not unpacked:
+        if not unpacked:
             return packs, unpacked
+        if block is None:
+            more, unpacked = _pack_in_plain_torch(tensors, unpacked, max_bytes)
+            return packs + more, unpacked
         remaining = set(unpacked)  # Some of these may lie on another device.
         tensors = [item if index in remaining else None for index, item in enumerate(tensors)]
+
+
+def _pack_in_plain_torch(
+    tensors: list[Any], indices: list[int], max_bytes: int
+) -> tuple[list[Pack], list[int]]:
+    """Pack what lies on a device without the kernels, with one operation for each dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    unpacked: list[int] = []
+    for index in indices:
+        item = tensors[index]
+        fits = native.has_storage(item) and item.dtype in _DTYPES and item.nbytes <= max_bytes
+        fits = fits and item.is_contiguous() and not item.requires_grad
+        (groups[item.device, item.dtype] if fits else unpacked).append(index)
+    packs = []
+    for (_, dtype), group in groups.items():
+        layout, offset = array("q", [0] * len(tensors)), 0
+        for index in group:
+            layout[index] = len(layout)
+            layout.extend(
+                (offset, _DTYPES.index(dtype), tensors[index].ndim, *tensors[index].shape)
+            )
+            offset += tensors[index].nbytes
+        block = torch.cat([tensors[index].view(-1) for index in group])
+        packs.append(Pack(block.view(torch.uint8), layout.tobytes()))
+    return packs, unpacked
 
 
 def _allocate(like: Tensor, nbytes: int) -> Tensor | None:

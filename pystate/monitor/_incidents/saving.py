@@ -20,7 +20,7 @@ from pystate.monitor._incidents.report import REPORT, render
 from pystate.monitor._incidents.weights import Weights, write_weights
 from pystate.monitor._live.curves import Curves
 from pystate.monitor._live.recording import RecordedCall, renamed, to_stored_fields
-from pystate.monitor._live.relocation import weights_by_device
+from pystate.monitor._live.relocation import as_placed_by, weights_by_device
 from pystate.monitor._live.step_scans import Range, StepRanges
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.optimizer import Update
@@ -51,7 +51,7 @@ def save_incident(
     content = {
         "step": {
             "recordings": [
-                to_stored_fields(renamed(replace(call, function=None), plain_name))
+                to_stored_fields(renamed(_without_function(call), plain_name))
                 for call in incident_data.recordings
             ],
             "batch": incident_data.batch,
@@ -157,3 +157,8 @@ def _ranges_to_rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:
 
 def _rows_to_ranges(rows: dict[str, list[Any]]) -> dict[str, Range]:
     return {name: Range._make([*row[:3], getattr(torch, row[3])]) for name, row in rows.items()}
+
+
+def _without_function(call: RecordedCall) -> RecordedCall:
+    args, kwargs = as_placed_by(call.function, (call.args, call.kwargs))
+    return replace(call, function=None, args=args, kwargs=kwargs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from pystate._common.distributed import CPU
 from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import accelerators
+from pystate._common.wrappers import input_device_of
 from pystate.monitor._live.containers import Outline
 from pystate.monitor._live.copies import copy_batch
 
@@ -16,6 +17,17 @@ from pystate.monitor._live.copies import copy_batch
 def as_device(device: torch.device | str | int) -> torch.device:
     """torch reads a bare index only in a process that has a GPU."""
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def as_placed_by(callee: object, inputs: Any) -> Any:
+    """Move CPU inputs as a parallel module would, since a saved call is replayed without it."""
+    if (device := input_device_of(callee)) is None:
+        return inputs
+
+    def move(leaf: Any) -> Any:
+        return leaf.to(device) if isinstance(leaf, Tensor) and leaf.is_cpu else leaf
+
+    return Outline(inputs, move).rebuild(lambda leaf: leaf)
 
 
 def weights_by_device(model_index: ModelIndex) -> dict[str, str]:

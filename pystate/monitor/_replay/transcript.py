@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from pystate._common import torch_internals
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
-from pystate._common.wrappers import wrapped_by
+from pystate._common.wrappers import input_device_of, wrapped_by
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.recording import current_autocast
+from pystate.monitor._live.relocation import as_placed_by
 from pystate.monitor._tape import boundaries
 from pystate.monitor._tape.entries import ExternalValue, TapeEntry, results_in
 from pystate.monitor._tape.portable import NotPortable, to_data
@@ -118,6 +119,12 @@ class Transcriber(TapeRecorder):
             )
 
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if input_device_of(callee) is not None:
+            self.activate()  # The moves must be on the tape.
+            try:
+                args, kwargs = as_placed_by(callee, (args, kwargs))
+            finally:
+                self.deactivate()
         if (replicated := self._replicated_by(callee)) is not None:
             # Its threads cannot be recorded, so it is saved as one call of the module inside.
             call, entry = super().begin_call(replicated, call, args, kwargs)

@@ -1,6 +1,5 @@
 """Wraps the model in DDP while it trains, and detects parallelism that the user has applied."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common.distributed import has_dtensors, is_dtensor
+from pystate._common.wrappers import loaded_class
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.fsdp1 import outermost_units
 
@@ -91,7 +91,7 @@ def ranks_on_one_batch(model: nn.Module, size: int) -> Literal["none", "some", "
 
 
 def _fsdp2_units(model: nn.Module) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    kind = loaded_class("FSDPModule")
     return [module for module in model.modules() if isinstance(module, kind)] if kind else []
 
 
