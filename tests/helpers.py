@@ -32,14 +32,15 @@ def run_example(name, *arguments, launcher=(), **options):
 def cuda_synchronisations():
     """Yields a list that gets an entry for each time that torch waited for a GPU."""
     found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*called a synchronizing")
+        warnings.showwarning = lambda *warning: found.append(warning)
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield found
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    found += [w for w in caught if "called a synchronizing" in str(w.message)]
 
 
 def peak_gpu_bytes(work):

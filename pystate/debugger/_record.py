@@ -22,6 +22,7 @@ from pystate._common.lines import warn_user
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import batch_tensors
 from pystate._common.randomness import get_random_state
+from pystate._common.replicas import tracing_replicas
 from pystate._common.tracing import is_replaying
 from pystate.debugger._errors import integers, of_type
 from pystate.debugger._tracer import NodeTracer
@@ -119,6 +120,7 @@ class Recorder:
         self._tracer: NodeTracer | None = None
         self._stopped = False
         self._saved_any = False
+        self._has_seen_replicas = False
         self._iteration_hooks = ExitStack()
         self._hooks = ExitStack()
         for handle in (
@@ -141,7 +143,13 @@ class Recorder:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.close()
-        if kind is None and not (self._saved_any or self._stopped):
+        if kind is None and self._has_seen_replicas:
+            warnings.warn(
+                "record has left out the calls that nn.DataParallel made on several GPUs. Pass it "
+                "the DataParallel itself, or show the process only one GPU.",
+                stacklevel=2,
+            )
+        elif kind is None and not (self._saved_any or self._stopped):
             warnings.warn(
                 f"record saved no tensor in {self._iteration + 1} calls of the model. Check "
                 "iterations= and select=.",
@@ -149,6 +157,9 @@ class Recorder:
             )
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if getattr(model, "_is_replica", False):
+            self._has_seen_replicas = True
+            return
         self._depth += 1
         if self._depth > 1 or torch_internals.current_autograd_node() is not None or is_replaying():
             return  # The model is calling itself, being recomputed, or being replayed by watch.
@@ -179,10 +190,13 @@ class Recorder:
                 tracer.add_value(name, "Buffer", buffer)
         for name, tensor in batch_tensors(args, kwargs):
             tracer.add_value(f"Inputs/{name}", "Input", tensor, from_input=True)
+        self._iteration_hooks.enter_context(tracing_replicas(tracer))
         tracer.start(below_others=True)
         tracer._enter_module(model, args)  # The tracer's hooks were added too late for this call.
 
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
+        if getattr(model, "_is_replica", False):
+            return
         self._depth = max(0, self._depth - 1)
         if self._depth == 0 and self._tracer is not None:
             self._tracer._modules.clear()

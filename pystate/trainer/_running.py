@@ -24,7 +24,7 @@ from pystate.trainer._handlers.closure import ClosureHandler, needs_closure
 from pystate.trainer._handlers.curves import GradientLogHandler, LastRowHandler, StepRowHandler
 from pystate.trainer._handlers.ddp import data_parallel, ranks_on_one_batch
 from pystate.trainer._handlers.display import DisplayHandler
-from pystate.trainer._handlers.gradients import parameters_of
+from pystate.trainer._handlers.gradients import can_torch_clip, parameters_of
 from pystate.trainer._handlers.per_run import (
     CountHandler,
     EvalEveryHandler,
@@ -81,8 +81,7 @@ def run_training(
     has_stock_optimizer = OptimizerHandler in map(type, run.train.find_all(OptimizerHandler))
     _check_settings(ctx, has_stock_optimizer, eval_every)
     run_state.fsdp1_units = outermost_units(ctx.model)
-    meshes = {getattr(parameter, "device_mesh", None) for parameter in parameters_of(run.optimizer)}
-    run_state.has_several_meshes = len(meshes) > 1
+    run_state.can_torch_clip = can_torch_clip(parameters_of(run.optimizer))
     run.optimizer.zero_grad()
     ctx.model.zero_grad()
     if resume_from is not None:

@@ -363,3 +363,16 @@ def test_padding_that_two_attentions_fill_differently_is_no_divergence(backward)
     assert blames(eager, sdpa, inputs=inputs, backward=backward) == []
     sdpa.model.layers[0].self_attn.scaling *= 2
     assert blames(eager, sdpa, inputs=inputs) == [("model.layers.0.self_attn", "forward")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_tf32_is_off_for_the_comparison_and_on_again_after_it(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    faulty = net()
+    faulty[2].eps = 1e-4
+    result = compare(net(), faulty, (X,))
+    assert [one.module for one in result.divergences] == ["2"]
+    assert "TF32 was turned off" in str(result)
+    assert torch.get_float32_matmul_precision() == "high"

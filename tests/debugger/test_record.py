@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from pystate import NonFiniteError, PartialState, debugger, watch
@@ -371,3 +372,39 @@ def test_a_lazy_module_and_weights_that_are_computed(tmp_path, lazy):
         weights = {} if lazy else {"weight": model.weight * 2}
         torch.func.functional_call(model, weights, torch.randn(3, 4)).sum().backward()
     assert DumpAnalyzer(tmp_path).select_tensors("native_batch_norm", use_regex=True)
+
+
+def test_check_passes_a_healthy_transformer(tmp_path):
+    """CUDA's efficient attention pads its logsumexp with +inf."""
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    with record(model, tmp_path):
+        model(torch.randn(2, 10, 16)).sin().mean().backward()
+        torch.optim.AdamW(model.parameters()).step()
+    assert main(["check", str(tmp_path)]) == 0
+
+
+def test_every_operation_of_a_checkpointed_backward_has_a_line(tmp_path):
+    class Checkpointed(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    with record(model := Checkpointed(4, 4), tmp_path):
+        model(torch.randn(2, 4, requires_grad=True)).sum().backward()
+    nodes = DumpAnalyzer(tmp_path).select_nodes("Backward/")
+    assert len(nodes) > 3
+    assert all(__file__ in str(node.stack) for node in nodes)
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_run_under_data_parallel_is_recorded(tmp_path):
+    model = nn.DataParallel(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    with record(model, tmp_path):
+        for _ in range(2):
+            model(torch.randn(6, 4)).sum().backward()
+    dump = DumpAnalyzer(tmp_path)
+    rectified = dump.select_tensors("^module.1/relu", True, iterations=1)
+    assert [one.value().shape for one in rectified] == [(3, 4)] * 2
+    assert dump.select_nodes("Backward/module.0/")
+    with pytest.warns(UserWarning, match="DataParallel"), record(model.module, tmp_path / "inner"):
+        model(torch.randn(6, 4)).sum().backward()

@@ -45,17 +45,17 @@ def same(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, 3, pytest.param(2, marks=pytest.mark.two_gpus, id="nccl")])
 def test_any_ragged_structure_equals_the_single_process_result(group, size):
     def check(rank):
-        rng = random.Random(0)
+        rng, device = random.Random(0), PartialState().device
         for _ in range(25):
             torch.manual_seed(rng.randrange(1000))
             everyone, side = {}, rng.choice(["left", "right"])
             for key in range(rng.randint(1, 5)):
                 ndim, dtype = rng.randint(0, 3), rng.choice(DTYPES)
                 shapes = [[rng.randint(0, 4) for _ in range(ndim)] for _ in range(size)]
-                parts = [torch.randint(5, shape).to(dtype) for shape in shapes]
+                parts = [torch.randint(5, shape).to(device, dtype) for shape in shapes]
                 everyone[key] = [p.mT.contiguous().mT if ndim > 1 else p for p in parts]
             keys = list(everyone)[:: -1 if rank else 1]
             with torch.inference_mode(rng.random() < 0.5):
@@ -69,16 +69,16 @@ def test_any_ragged_structure_equals_the_single_process_result(group, size):
     group(size).run(on_each(check))
 
 
-def test_two_exchanges_carry_any_number_of_leaves(group):
+def test_two_exchanges_carry_any_number_of_leaves(two_ranks):
     def count(rank):
         with torch.profiler.profile(acc_events=True) as profile:
             gather([torch.ones(rank, n) for n in range(300)])
         return sum(event.name.startswith("c10d::") for event in profile.events())
 
-    assert group(2).run(on_each(count)) == [2, 2]
+    assert two_ranks.run(on_each(count)) == [2, 2]
 
 
-def test_other_leaves_and_container_types_are_kept(group):
+def test_other_leaves_and_container_types_are_kept(two_ranks):
     def check(rank):
         from transformers.modeling_outputs import CausalLMOutput
 
@@ -88,7 +88,7 @@ def test_other_leaves_and_container_types_are_kept(group):
         assert (type(pair), pair.values.tolist(), pair.note) == (Pair, ["a", "aa"], "text")
         assert (nothing, type(output), output.logits.shape) == (None, CausalLMOutput, (2, 2))
 
-    group(2).run(on_each(check))
+    two_ranks.run(on_each(check))
 
 
 def test_they_match_accelerate(group):
@@ -175,7 +175,7 @@ def test_a_collective_where_the_ranks_take_turns_is_an_error_not_a_hang(group):
     )
 
 
-def test_reductions_lose_nothing(group):
+def test_reductions_lose_nothing(two_ranks):
     def check(rank):
         large, nan = torch.tensor(60000.0).half(), torch.tensor([torch.nan if rank else 1.0, rank])
         same(reduce([large, torch.tensor(rank)]), [large, torch.tensor(0.5)])
@@ -185,21 +185,21 @@ def test_reductions_lose_nothing(group):
         same(reduce(nan, "none"), nan)
         assert reduce({"n": np.float32(rank), "name": "x"}, "sum") == {"n": 1, "name": "x"}
 
-    group(2).run(on_each(check))
+    two_ranks.run(on_each(check))
 
 
-def test_broadcast_writes_in_place(group):
+def test_broadcast_writes_in_place(two_ranks):
     def check(rank):
         weight, view = torch.nn.Parameter(torch.full([2], rank * 1.0)), (X * rank).bfloat16().T
         result = broadcast([weight, view, np.array([rank]), torch.ones(0)], 1)
         assert (result[0] is weight, weight.tolist(), result[2].tolist()) == (True, [1, 1], [1])
         same(view, X.bfloat16().T)
 
-    group(2).run(on_each(check))
+    two_ranks.run(on_each(check))
 
 
-def test_gather_object_flattens_only_collections(group):
-    results = group(2).run(on_each(lambda r: [gather_object(x) for x in ((r,), "ab", {"k": r})]))
+def test_gather_object_flattens_only_collections(two_ranks):
+    results = two_ranks.run(on_each(lambda r: [gather_object(x) for x in ((r,), "ab", {"k": r})]))
     assert results == [[[0, 1], ["ab", "ab"], [{"k": 0}, {"k": 1}]]] * 2
 
 

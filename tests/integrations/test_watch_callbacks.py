@@ -23,7 +23,7 @@ SAMPLES = [torch.full((4,), 0.0 if number == 4 else 1.0) for number in range(8)]
 pytestmark = [pytest.mark.usefixtures("no_state"), pytest.mark.filterwarnings("ignore")]
 
 
-def with_transformers(folder, precision, **options):
+def with_transformers(folder, precision, device="cpu", **options):
     transformers = pytest.importorskip("transformers")
     from pystate.integrations.transformers import WatchCallback
 
@@ -37,9 +37,10 @@ def with_transformers(folder, precision, **options):
 
     arguments = transformers.TrainingArguments(
         *(folder, 1, 1),
-        **{"use_cpu": True, "bf16": precision, "gradient_accumulation_steps": 2},
+        **{"use_cpu": device == "cpu", "bf16": precision, "gradient_accumulation_steps": 2},
         **{"train_sampling_strategy": "sequential", "save_strategy": "no", "disable_tqdm": True},
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # On two GPUs it would double the batch.
     model, callback = Model(), WatchCallback(**options)
     transformers.Trainer(
         model, arguments, None, [{"x": x} for x in SAMPLES], callbacks=[callback]
@@ -47,7 +48,7 @@ def with_transformers(folder, precision, **options):
     return model, callback.watch
 
 
-def with_lightning(folder, precision, **options):
+def with_lightning(folder, precision, device="cpu", **options):
     lightning = pytest.importorskip("lightning")
     from pystate.integrations.lightning import WatchCallback
 
@@ -61,7 +62,8 @@ def with_lightning(folder, precision, **options):
     model, callback = Module(), WatchCallback(**options)
     model.net = CASE.build()
     lightning.Trainer(
-        **{"accelerator": "cpu", "max_epochs": 1, "logger": False, "enable_checkpointing": False},
+        **{"accelerator": device, "devices": 1, "max_epochs": 1},
+        **{"logger": False, "enable_checkpointing": False},
         **{"precision": "bf16-mixed" if precision else None, "accumulate_grad_batches": 2},
         callbacks=[callback],
         default_root_dir=folder,
@@ -69,9 +71,11 @@ def with_lightning(folder, precision, **options):
     return model, callback.watch
 
 
-def with_accelerate(folder, precision, **options):
+def with_accelerate(folder, precision, device="cpu", **options):
     accelerator = pytest.importorskip("accelerate").Accelerator(
-        cpu=True, mixed_precision="bf16" if precision else "no", gradient_accumulation_steps=2
+        cpu=device == "cpu",
+        mixed_precision="bf16" if precision else "no",
+        gradient_accumulation_steps=2,
     )
     model = nn.Sequential()
     model.net = CASE.build()
@@ -89,13 +93,13 @@ def with_accelerate(folder, precision, **options):
 
 @pytest.mark.parametrize("precision", [False, True])
 @pytest.mark.parametrize("train", [with_transformers, with_lightning, with_accelerate])
-def test_it_raises_or_skips(tmp_path, train, precision):
+def test_it_raises_or_skips(tmp_path, train, precision, device):
     with pytest.raises(NonFiniteError) as caught:
-        train(tmp_path, precision)
+        train(tmp_path, precision, device.type)
     incident = caught.value.incident
     assert (incident.step, incident.module, incident.line) == (2, "net.block", CASE.line)
     assert incident.path.parent == tmp_path / "incidents"
-    model, watching = train(tmp_path, precision, on_fault="skip")
+    model, watching = train(tmp_path, precision, device.type, on_fault="skip")
     assert (watching.step, watching.faults) == (4, 1)
     assert model.net.block.fc.weight.isfinite().all()
 
@@ -184,6 +188,36 @@ def test_an_incident_replays_in_a_new_process_without_a_step_function(tmp_path, 
     command = "replay", incident.path, "--model", f"tests.command.scripts.{factory}"
     again = run(sys.executable, "-m", "pystate", *command).stdout
     assert again.partition("  damaged")[0] == str(incident).partition("  damaged")[0]
+
+
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_lightnings_loss_is_the_true_one_under_a_growing_scale(tmp_path, device, is_automatic):
+    lightning = pytest.importorskip("lightning")
+    from pystate.integrations.lightning import WatchCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, x):
+            loss = (self.net(x).float() - 1).square().mean()
+            self.last = loss.item()
+            if not is_automatic:
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.optimizers().step()
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-5)
+
+    model, callback = Module(), WatchCallback(out=None)
+    model.net, model.automatic_optimization = nn.Linear(4, 1), is_automatic
+    scaler = torch.amp.GradScaler(device.type, 256.0, growth_interval=40)
+    lightning.Trainer(
+        **{"accelerator": device.type, "devices": 1, "max_epochs": 1, "logger": False},
+        **{"enable_checkpointing": False, "default_root_dir": tmp_path, "callbacks": [callback]},
+        plugins=[lightning.pytorch.plugins.MixedPrecision("16-mixed", device.type, scaler)],
+    ).fit(model, DataLoader(torch.randn(60, 256, 4), None))
+    assert (scaler.get_scale(), callback.watch.alerts) == (512, [])
+    assert callback.watch.metrics()["loss"] == pytest.approx(model.last)
 
 
 def test_lightning_logs_nothing_twice_and_an_exception_is_explained(tmp_path):

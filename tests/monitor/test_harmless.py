@@ -1,6 +1,7 @@
 """Healthy programs, however odd, run under watch as they do without it."""
 
 import copy
+import gc
 import io
 import random
 import signal
@@ -525,3 +526,21 @@ def test_a_watched_model_can_be_scripted_and_its_pickle_needs_no_pystate(tape):
         torch.save(model, file)
     assert b"pystate" not in file.getvalue()
     torch.load(io.BytesIO(file.getvalue()), weights_only=False).load_state_dict(model.state_dict())
+
+
+def test_blaming_an_optimizer_does_not_run_its_finaliser():
+    """DeepSpeed's CPU Adam frees its native state there, which a copy would share."""
+    freed = []
+
+    class Native(torch.optim.SGD):
+        def __del__(self):
+            freed.append(self.param_groups)
+
+    model = nn.Linear(4, 1)
+    optimizer = Native(model.parameters(), 1e38)
+    with watch(model, optimizer, out=None, on_fault="warn") as watching:
+        model(torch.full((2, 4), 100.0)).mean().backward()
+        with pytest.warns(RuntimeWarning):
+            optimizer.step()
+    gc.collect()
+    assert (watching.incidents[0].verdict, freed) == ("found", [])

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from pystate import NonFiniteError, load_incident, watch
+from pystate._common.tracing import is_replaying
 from tests.monitor.cases import BY_NAME, INF, Block, Net, same
+from tests.monitor.test_blame import fault
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 CASE = BY_NAME["log_in_the_other_branch"]
@@ -257,3 +259,15 @@ def test_a_large_tensor_of_a_dtype_that_cannot_be_compared():
     (model(batch) + model(batch)).backward()
     optimizer.step()
     assert watching.step == 1
+
+
+def test_a_replay_that_runs_out_of_memory_reports_the_culprit_that_it_has_seen():
+    def forward(self, x):
+        h = self.fc(x.log())
+        if is_replaying():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return h
+
+    incident = fault(Net(Block(forward)), -torch.ones(2, 4))
+    assert (incident.verdict, incident.op) == ("found", "aten.log.default")
+    assert "out of memory" in " ".join(str(incident).split())

@@ -140,7 +140,7 @@ def test_a_container_that_holds_itself_is_walked_once():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.real_gpu)])
 def test_a_causal_transformer_encoder_is_healthy(log_device, training):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model = nn.TransformerEncoder(layer, 2).to(log_device).train(training)

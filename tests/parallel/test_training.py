@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pystate import PartialState
 from pystate.parallel import Plan, plan
 from pystate.parallel._costs import list_collectives
 from pystate.parallel._search import all_candidates
 from pystate.parallel._settings import SearchSettings
+from pystate.trainer._data.batches import to_device
 from tests.parallel.models import SLOW, Lambda, batch_for, build, call, graph_of, whole
 from tests.ranks import started
 
@@ -90,6 +92,29 @@ def test_training_equals_one_process_and_runs_the_predicted_collectives(group, s
     assert made.collectives
     assert not made.unknown_operations
     check(group(size), name, made, steps=3)
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("name", MODELS)
+def test_a_plan_of_a_model_on_a_gpu_trains_over_nccl_as_on_one(group, name):
+    def check_on_this_gpu():
+        device = PartialState().device
+
+        def run(made):
+            model = build(name).to(device).eval()
+            model = made.apply(model) if made else model
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for step in range(2):
+                loss, output = call(model, to_device(batch_for(name, seed=step), device))
+                loss.backward()
+                optimizer.step()
+            return whole(output), [whole(one) for one in model.parameters()]
+
+        made = plan(build(name).to(device).eval(), to_device(batch_for(name), device), 2, SLOW)
+        assert (bool(made.collectives), bool(made.unknown_operations)) == (True, False)
+        torch.testing.assert_close(run(made), run(None), atol=2e-3, rtol=2e-3)  # cuDNN uses TF32.
+
+    group(2).run(check_on_this_gpu)
 
 
 def drawn_at_random(name, size, seed):

@@ -28,6 +28,8 @@ SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 SLURM_JOB_ID=7"
         (f"{SRUN} PMI_RANK=5 PMI_SIZE=8", (5, 8, 1)),
         (f"{SRUN} RANK=5 WORLD_SIZE=8", (5, 8, 1)),
         (f"{SRUN} RANK=21 WORLD_SIZE=32 LOCAL_RANK=3", (21, 32, 3)),
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (1, 2, 1)),
+        ("LOCAL_RANK=1 NODE_RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", (3, 4, 1)),
         (SBATCH, (0, 1, 0)),
         (f"{SBATCH} SLURM_STEP_ID=4294967290", (0, 1, 0)),
         (f"{SBATCH} SLURM_STEP_ID=0 SLURM_PTY_PORT=4000", (0, 1, 0)),
@@ -49,6 +51,7 @@ def test_the_innermost_launcher_gives_the_place(variables, place):
         ("RANK=1", "RANK=1 is set but WORLD_SIZE is not"),
         ("WORLD_SIZE=2", "WORLD_SIZE=2 is set but RANK is not"),
         ("LOCAL_RANK=1", "LOCAL_RANK=1 is set but RANK is not"),
+        ("LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=3", "NODE_RANK=1 .* Set LOCAL_WORLD_SIZE"),
         ("PMI_SIZE=2", "PMI_SIZE=2 is set but PMI_RANK is not"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK=2 must be less than WORLD_SIZE=2"),
         ("RANK=0 WORLD_SIZE=4 LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", "less than LOCAL_WORLD_SIZE=2"),
@@ -77,6 +80,13 @@ def address(variables):
 )
 def test_the_address_of_rank_zero(variables, expected):
     assert address(variables) == expected
+
+
+def test_mpirun_inside_sbatch_derives_one_port_on_all_nodes():
+    """Its daemon on the second node was started by srun."""
+    mpi = "MASTER_ADDR=a OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4 OMPI_COMM_WORLD_RANK"
+    daemon = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1"
+    assert address(f"{mpi}=0 {SBATCH}") == address(f"{mpi}=5 {daemon}")
 
 
 def test_slurm_jobs_on_one_node_get_their_own_ports():

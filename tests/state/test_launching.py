@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pystate import AcceleratorState, PartialState, set_seed
+from tests.helpers import run, run_python
 from tests.ranks import clean_environment, free_port, started, torchrun_variables
 
 ATTRIBUTES = [
@@ -195,3 +196,39 @@ def test_a_group_that_was_made_without_naming_a_backend():
 
     with started(2) as ranks:
         assert ranks.run(adopt) == ["gloo"] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ending", "is_destroyed"),
+    [("", True), ("sys.exit(0)", True), ("sys.exit(1)", False), ("raise SystemExit(1)", False)],
+)
+def test_a_rank_that_fails_under_nccl_does_not_wait_to_destroy_its_group(ending, is_destroyed):
+    code = f"""
+        import atexit, sys, torch.distributed as dist, pystate
+        atexit.register(lambda: print(not dist.is_initialized()))
+        print(pystate.PartialState().backend)
+        {ending}
+    """
+    variables = torchrun_variables(1)[0] | {"MASTER_PORT": free_port()}
+    env = clean_environment(gpus=True) | {name: str(value) for name, value in variables.items()}
+    assert run_python(code, env=env, check=False).stdout.split() == ["nccl", str(is_destroyed)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_state_can_be_made_before_or_after_lightning_starts_its_ranks(tmp_path, is_early):
+    pytest.importorskip("lightning")
+    script = tmp_path / "train.py"
+    script.write_text(f"""
+import lightning, pystate
+{is_early} and pystate.PartialState().wait_for_everyone()
+fabric = lightning.Fabric("cpu", "ddp", 2)
+fabric.launch()
+state = pystate.PartialState()
+state.wait_for_everyone()
+open(f"{{fabric.global_rank}}.txt", "w").write(str(state.process_index))
+fabric.barrier()
+""")
+    run(sys.executable, script, env=clean_environment(), cwd=tmp_path, timeout=90)
+    assert [(tmp_path / f"{rank}.txt").read_text() for rank in range(2)] == ["0", "1"]

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from pystate._common.distributed import is_dtensor
 from pystate.trainer import Callback, Metric, Proxy
 
 
@@ -28,7 +29,10 @@ def loader(batch_size=4, count=23, **options):
 
 
 def weights(model):
-    whole = (getattr(p, "full_tensor", p.clone)() for p in model.parameters())
+    whole = (
+        p.to(p.device_mesh.device_type).full_tensor() if is_dtensor(p) else p
+        for p in model.parameters()
+    )
     return torch.cat([p.detach().flatten() for p in whole])
 
 

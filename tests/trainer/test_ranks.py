@@ -17,12 +17,13 @@ pytestmark = pytest.mark.usefixtures("no_state")
 
 
 def wrapped(model, how):
-    PartialState()
-    if how == "fsdp":
-        from torch.distributed.fsdp import fully_shard
+    device = PartialState().device
+    if how in ("fsdp", "fsdp, offloaded"):
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-        return fully_shard(model)
-    return nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+        policy = OffloadPolicy() if how == "fsdp" else CPUOffloadPolicy()
+        return fully_shard(model, offload_policy=policy)
+    return nn.parallel.DistributedDataParallel(model.to(device)) if how == "ddp" else model
 
 
 def script(batch_size, source, grad_acc=1, how=None):
@@ -172,7 +173,16 @@ def test_gradients_are_exchanged_once_a_step(group):
     assert group(2).run(count) == [2, 2]
 
 
-@pytest.mark.parametrize(("size", "how"), [(3, None), (2, "fsdp")])
+@pytest.mark.parametrize(
+    ("size", "how"),
+    [
+        *((3, None), (2, "fsdp")),
+        *(
+            pytest.param(2, x, marks=pytest.mark.two_gpus, id=f"{x}, nccl")
+            for x in (None, "fsdp", "fsdp, offloaded")
+        ),
+    ],
+)
 def test_a_sigterm_to_one_rank_saves_all_and_they_resume_exactly(group, tmp_path, size, how):
     def train(folder, signalled=None):
         def maybe_signal(ctx):
@@ -201,12 +211,12 @@ def test_a_save_that_fails_on_one_rank_fails_on_all(group, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_watch_names_the_rank(group):
+def test_watch_names_the_rank(two_ranks):
     def train():
         batches = [(torch.ones(1, 4) * value, torch.tensor([0])) for value in (1, 1, 1, torch.nan)]
         proxy_for().train(batches, watch={"out": None})
 
-    for error in group(2).attempt(train):
+    for error in two_ranks.attempt(train):
         assert (type(error), error.incident.rank, error.incident.step) == (NonFiniteError, 1, 1)
 
 

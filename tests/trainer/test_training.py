@@ -20,19 +20,18 @@ close = torch.testing.assert_close
 @pytest.mark.parametrize("watch", [False, {"out": None}])
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 @pytest.mark.parametrize("grad_acc", [1, 4])
-def test_weights_are_bit_identical_to_a_hand_written_loops(precision, grad_acc, watch):
+def test_weights_are_bit_identical_to_a_hand_written_loops(precision, grad_acc, watch, device):
     data, warm_up = loader(4, 24, shuffle=True), {"start_factor": 0.1, "total_iters": 3}
-    model = network(0.3)
+    model = network(0.3).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, **warm_up)
-    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     optimizer._opt_called = True
     for _ in range(3):
         for index, (x, y) in enumerate(data):
-            with torch.autocast(
-                "cpu", torch.half if precision == "fp16" else None, precision != "no"
-            ):
-                loss = F.cross_entropy(model(x), y)
+            dtype = torch.half if precision == "fp16" else torch.bfloat16
+            with torch.autocast(device.type, dtype, precision != "no"):
+                loss = F.cross_entropy(model(x.to(device)), y.to(device))
             scaler.scale(loss / min(grad_acc, 6 - index // grad_acc * grad_acc)).backward()
             if (index + 1) % grad_acc == 0 or index == 5:
                 scaler.unscale_(optimizer)
@@ -42,8 +41,10 @@ def test_weights_are_bit_identical_to_a_hand_written_loops(precision, grad_acc, 
                 optimizer.zero_grad()
                 schedule.step()
 
-    proxy = proxy_for(network(0.3), optimizer="adam", precision=precision, max_grad_norm=0.5)
-    proxy.build(lr_decay="LinearLR", lr_decay_options=warm_up, lr_decay_interval="step")
+    proxy = proxy_for(network(0.3).to(device), optimizer="adam", precision=precision)
+    proxy.build(max_grad_norm=0.5).build(
+        lr_decay="LinearLR", lr_decay_options=warm_up, lr_decay_interval="step"
+    )
     proxy.train(data, 3, grad_acc=grad_acc, watch=watch)
     assert torch.equal(weights(proxy.model), weights(model))
 

@@ -3,14 +3,16 @@
 import math
 import weakref
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pystate._common.nested import tensors_in
 from pystate._common.tracing import OpLocation
 from pystate.kernels import Scan, scan
-from pystate.kernels._unwrap import has_storage, plain_torch
+from pystate.kernels._unwrap import has_storage, plain_torch, unobserved
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import (
     Origin,
@@ -171,6 +173,15 @@ class OriginTracker:
         elif share is not None and len(values) == share.size:
             origin.rows = [share.first + row for row in rows_under(values, mask)]
             self._shares_of[origin] = self.shares
+
+    def share_out(self, batches: Iterable[Any]) -> None:
+        """Learn which rows each of DataParallel's devices has, if they add up to the batch."""
+        with unobserved():
+            firsts = [next((x for x in tensors_in(batch) if x.ndim), None) for batch in batches]
+            sizes = {first.device: len(first) for first in firsts if first is not None}
+        starts = accumulate(sizes.values(), initial=0)
+        shares = {device: Share(next(starts), size) for device, size in sizes.items()}
+        self.shares = shares if sum(sizes.values()) == self.batch_size else {}
 
     def add_rows_of_replicas(self, origin: Origin) -> None:
         """Add to `origin.rows` those in which another replica had the same fault."""

@@ -13,12 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import keeping_random_state
+from pystate._common.replicas import tracing_replicas
 from pystate._common.tracing import without_tracers
 from pystate._common.wrappers import identity_of
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._live.compiled import eagerly
-from pystate.monitor._replay.replicas import tracing_replicas
 from pystate.monitor._stacks.base import StepReached
 from pystate.monitor._tape.boundaries import without_tape
 
@@ -42,7 +42,7 @@ def isolated(
         stack.enter_context(keeping_random_state([*model_index.devices(), *_gpus_in_use()]))
         # Backward then runs in one order, and in the frames of its caller, on any device.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(tracing_replicas(blame))
+        stack.enter_context(tracing_replicas(blame, blame.origin_tracker.share_out))
         stack.enter_context(register_optimizer_step_pre_hook(stop_at_step))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())

@@ -49,7 +49,7 @@ class RunState:
     open_row: OpenRow = field(default_factory=OpenRow)
     closure: Callable[[], Any] | None = None  # The closure for the optimizer's next step.
     fsdp1_units: list[Any] = field(default_factory=list)
-    has_several_meshes: bool = False  # Plain tensors beside DTensors count as another mesh.
+    can_torch_clip: bool = True
 
     first_epoch: int = 0
     epochs_ended: int = 0  # Counted within this call of `train`.

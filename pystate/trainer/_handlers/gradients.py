@@ -39,6 +39,7 @@ def gradient_norm(ctx: Context) -> float:
     for group in _by_mesh(parameter for parameter in parameters if parameter not in in_units):
         gradients = [parameter.grad for parameter in group if parameter.grad is not None]
         values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        values = [_norms_of_shards(x) if _is_offloaded(x) else x for x in values]
         norms.append(nn.utils.get_total_norm(values))
     return math.hypot(*map(as_float, norms))
 
@@ -47,12 +48,31 @@ def clip(ctx: Context, max_norm: float) -> Tensor:
     """Clip the gradients to `max_norm`, and return their norm before clipping."""
     parameters = parameters_of(ctx.run.optimizer)
     run_state = ctx._run_state
-    if not (run_state.fsdp1_units or run_state.has_several_meshes):
+    if run_state.can_torch_clip and not run_state.fsdp1_units:
         return nn.utils.clip_grad_norm_(parameters, max_norm)
     norm = torch.tensor(gradient_norm(ctx))
     for group in _by_mesh(parameters):
         nn.utils.clip_grads_with_norm_(group, max_norm, norm)
     return norm
+
+
+def can_torch_clip(parameters: list[Tensor]) -> bool:
+    """Whether `clip_grad_norm_` works on these parameters together."""
+    return len(_by_mesh(parameters)) <= 1 and not any(map(_is_offloaded, parameters))
+
+
+def _is_offloaded(tensor: Any) -> bool:
+    return is_dtensor(tensor) and tensor.device.type != tensor.device_mesh.device_type
+
+
+def _norms_of_shards(offloaded: Any) -> Any:
+    """A DTensor of the same norm, on the GPUs. NCCL cannot add up what lies on the CPU."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = offloaded.device_mesh
+    norm = offloaded.to_local().norm().view(1).to(mesh.device_type)
+    placements = [one if one.is_replicate() else Shard(0) for one in offloaded.placements]
+    return DTensor.from_local(norm, mesh, placements)
 
 
 def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
