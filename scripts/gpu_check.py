@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "PYSTATE_CUDA": "1",
     "PYSTATE_REQUIRE_KERNELS": "1",
     "OMP_NUM_THREADS": "1",
+    "USE_HUB_KERNELS": "NO",
     "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0" if EMULATED else "1"),
 }
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider")

@@ -87,7 +87,7 @@ class _Mean:
 
     def __set__(self, epoch: Any, value: Any) -> None:
         epoch._unread.read()
-        vars(epoch)[self._name] = value
+        epoch.__dict__[self._name] = value
 
 
 class EpochContext(TempContext):

@@ -15,9 +15,6 @@ class UnreadLosses:
         self._losses: list[Tensor] = []
         self._uses: list[Callable[[float], None]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._losses)
-
     def add(self, loss: Tensor, use: Callable[[float], None]) -> None:
         if len(self._losses) == _MOST_UNREAD:
             self.read()
@@ -27,9 +24,10 @@ class UnreadLosses:
 
     def read(self) -> None:
         """Wait once for all the losses, and pass them on in their order."""
+        if not self._losses:
+            return
         losses, uses = self._losses, self._uses
         self._losses, self._uses = [], []
-        if losses:
-            values = torch.stack([loss.to(losses[0].device) for loss in losses]).tolist()
-            for use, value in zip(uses, values, strict=True):
-                use(value)
+        values = torch.stack([loss.to(losses[0].device) for loss in losses]).tolist()
+        for use, value in zip(uses, values, strict=True):
+            use(value)

@@ -21,9 +21,10 @@ _TARGET_KEYS = "labels", "label", "targets", "target", "y"
 def to_device(value: Any, device: torch.device) -> Any:
     """Move every tensor in a nested value to a device. Containers keep their types."""
     if isinstance(value, Tensor):
+        if value.device == device:
+            return value
         # A blocking copy to a GPU would wait for all its work. CUDA takes pageable memory at once.
-        is_queued = value.is_cpu and device.type == "cuda"
-        return value if value.device == device else value.to(device, non_blocking=is_queued)
+        return value.to(device, non_blocking=value.is_cpu and device.type == "cuda")
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
         return value.to(device)  # type: ignore[arg-type]
     if isinstance(value, (list, tuple)):

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,20 +109,13 @@ class AverageHandler(Handler):
         sums = self._sums or ctx.status.get_avg_inner_ctx(ctx, INNER_KEY)
         if step.filler:
             return
-        counts, status = sums["count"], ctx.status
         if step.metrics is not NOTHING:
+            counts = sums["count"]
             samples = sample_count(step.y_true, step.x)
             for name, value in step.metrics.items():
                 sums["metrics"][name] = sums["metrics"].get(name, 0) + value * samples
                 counts[name] = counts.get(name, 0) + samples
-
-        def add(loss: float, weight: float) -> None:
-            if weight:
-                sums["loss"] += loss
-                counts[None] = counts.get(None, 0) + weight
-            _publish(ctx, status, sums)
-
-        with_weighted_loss(ctx, add)
+        with_weighted_loss(ctx, _add_loss, ctx, ctx.status, sums)
 
     def end_pass(self, ctx: Context) -> None:
         """Replace this rank's means in `ctx.epoch` with the means over all ranks."""
@@ -171,26 +165,38 @@ def merged_sums(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return sums
 
 
-def with_weighted_loss(ctx: Context, use: Callable[[float, float], None]) -> None:
-    """Give `use` this batch's weighted loss and its weight. On a GPU that happens later."""
+def with_weighted_loss(ctx: Context, use: Callable[..., None], *args: Any) -> None:
+    """Call `use(*args, weighted loss, weight)` for this batch. On a GPU that happens later."""
     step = ctx.step
-    if step.loss is NOTHING or not (weight := weight_of_step(step)):
-        return use(0, 0)
+    loss = step.loss
+    if loss is NOTHING or not (weight := weight_of_step(step)):
+        return use(*args, 0, 0)
     factor = 1 if is_summed(ctx.run.loss) else weight
-    is_training = str(ctx.status) == "TRAIN"
-
-    def weigh(loss: float) -> None:
-        # A step that the scaler skips or a watch drops must not make the mean non-finite.
-        if math.isfinite(loss) or not (is_training and _drops_bad_steps(ctx)):
-            use(loss * factor, weight)
-        else:
-            use(0, 0)
-
-    # Metrics are published with the mean loss, and have waited for the GPU already.
-    if step.loss.is_cpu or step.metrics is not NOTHING or not has_storage(step.loss):
+    if not loss.is_cpu:
+        # Metrics are published with the mean loss, and have waited for the GPU already.
+        if step.metrics is NOTHING and has_storage(loss):
+            later = partial(_weigh, ctx, ctx.status, use, args, factor, weight)
+            return ctx.epoch._unread.add(loss, later)
         ctx.epoch._unread.read()
-        return weigh(step.loss.item())
-    ctx.epoch._unread.add(step.loss, weigh)
+    _weigh(ctx, ctx.status, use, args, factor, weight, loss.item())
+
+
+def _weigh(
+    ctx: Context, status: Any, use: Any, args: Any, factor: float, weight: float, loss: float
+) -> None:
+    # A step that the scaler skips or a watch drops must not make the mean non-finite.
+    if math.isfinite(loss) or not (str(status) == "TRAIN" and _drops_bad_steps(ctx)):
+        use(*args, loss * factor, weight)
+    else:
+        use(*args, 0, 0)
+
+
+def _add_loss(ctx: Context, status: Any, sums: dict[str, Any], loss: float, weight: float) -> None:
+    if weight:
+        sums["loss"] += loss
+        counts = sums["count"]
+        counts[None] = counts.get(None, 0) + weight
+    _publish(ctx, status, sums)
 
 
 def _publish(ctx: Context, status: Any, sums: dict[str, Any]) -> None:

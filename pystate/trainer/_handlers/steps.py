@@ -37,10 +37,12 @@ class ForwardHandler(Handler):
 
     # A cache of the last dict batch's keys, and of the keys to pass by keyword.
     _keys: tuple[Any, Any] = None, None
+    _is_on_gpu = False
 
     def start_pass(self, ctx: Context) -> None:
         self._keys = None, None
-        if ctx.device.type == "cuda":
+        self._is_on_gpu = ctx.device.type == "cuda"
+        if self._is_on_gpu:
             ctx._run_state.labels.start_pass(ctx.dataset)
 
     def handle(self, ctx: Context) -> None:
@@ -49,7 +51,7 @@ class ForwardHandler(Handler):
         x = batches.to_device(step.x, device)
         has_target = y_true is not NOTHING
         step.y_true = batches.to_device(y_true, device) if has_target else batches.targets_in(x)
-        if device.type == "cuda":
+        if self._is_on_gpu:
             given = y_true if has_target else batches.targets_in(step.x)
             ctx._run_state.labels.follow(step.batch, given, step.y_true)
         if type(x) is Tensor or not isinstance(x, Mapping):
