@@ -138,6 +138,11 @@ MISTAKES = {
     ),
     "torch reads on the wrong stream": ("with side: y = x * 2\ny + 1", *RACE),
     "a kernel reads on the wrong stream": ("with side: y = x * 2\npystate.scan(y)", *RACE),
+    "a graph is launched on the wrong stream": (
+        "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): y = x * 2\n"
+        "with side: graph.replay()\ny + 1",
+        *RACE,
+    ),
     "pystate fetches on the wrong stream": (
         "torch.Tensor.to = side_copy; pystate.scan(x)",
         *RACE,

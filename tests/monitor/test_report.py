@@ -91,6 +91,7 @@ def dom_of(page):
     return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser_names_stay_text(page):
     dom = dom_of(page)
@@ -147,6 +148,7 @@ def deep_page(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser_400_layers_begin_with_curves_and_a_map_that_fit_a_screen(deep_page, tmp_path):
     probe = """<iframe src="run.html" width="1200" height="1000"></iframe><script>

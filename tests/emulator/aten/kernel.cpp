@@ -71,7 +71,10 @@ struct Call {
     // The gaps of a strided view may belong to another stream.
     const size_t bytes = tensor.is_non_overlapping_and_dense() ? tensor.nbytes() : 1;
     const Stream stream = c10::cuda::getCurrentCUDAStream(tensor.get_device()).stream();
-    touch(stream, tensor.const_data_ptr(), bytes, access, name());
+    const auto work = [=, address = tensor.const_data_ptr(), who = name()] {
+      touch(stream, address, bytes, access, who);
+    };
+    is_capturing(stream) ? capture(stream, work) : work();
   }
 };
 

@@ -23,6 +23,8 @@ struct Write {
 auto& created_streams = *new std::vector<CUstream_st*>;
 auto& last_writes = *new std::map<const char*, Write>;  // by their first byte
 auto& host = *new Clock;
+// A graph's work runs on the stream that launches it, whichever stream captured it.
+thread_local CUstream_st* launching = nullptr;
 
 CUstream_st* default_stream(int device) {
   static CUstream_st* const streams =
@@ -44,6 +46,7 @@ cudaError_t wait_for(const Clock& clock) {
 }  // namespace
 
 CUstream_st* resolve(Stream stream) {
+  if (launching) return launching;
   const bool is_default = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
   if (!is_default) return static_cast<CUstream_st*>(stream);
   create_context();
@@ -63,7 +66,8 @@ void reach(const Clock& clock) {
 void touch(Stream stream, const void* address, size_t bytes, Access access, const char* who) {
   const auto lock = lock_machine();
   if (bytes == 0) return;
-  CUstream_st* const own = stream ? resolve(stream) : default_stream(device_of(address));
+  CUstream_st* const own =
+      stream || launching ? resolve(stream) : default_stream(device_of(address));
   const char* const begin = static_cast<const char*>(address);
   const char* const end = begin + bytes;
   auto first = last_writes.upper_bound(begin);
@@ -225,8 +229,10 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t) {
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  launching = resolve(stream);
   for (const Work& work : reinterpret_cast<cudaGraph_t>(executable)->work) work();
+  launching = nullptr;
   return cudaSuccess;
 }
 
