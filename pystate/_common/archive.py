@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pystate._common.formats import MALFORMED, describe_damaged
+from pystate._common.homes import home_of
 from pystate._common.text import dtype_name
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -229,11 +230,12 @@ class _Encoder:
         while key in self.tensors:
             key += "+"
         self.tensors[key] = tensor
+        device = home_of(value) or value.device
         flags = {
             "complex": value.is_complex(),
             "sparse": value.is_sparse,
             "requires_grad": value.requires_grad,
-            "device": self._keeps_devices and not value.is_cpu and str(value.device),
+            "device": self._keeps_devices and device.type != "cpu" and str(device),
         }
         return {"tensor": key, **{name: flag for name, flag in flags.items() if flag}}
 

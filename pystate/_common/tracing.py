@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.nested import tensors_in
+from pystate._common.patching import replaced
 from pystate._common.wrappers import identity_of
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
@@ -138,6 +139,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
         )
+        self._hooks.enter_context(
+            replaced(torch, "ctc_loss", self._placing_lengths(torch.ctc_loss))
+        )
         others = torch_internals.dispatch_modes()
         _set_modes([self, *others] if below_others else [*others, self])
 
@@ -172,6 +176,16 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         result = self.run(site, func, args, kwargs or {})
         self._untagged = site._replace(tag=self.tag), tensors_in(result)
         return result
+
+    def _placing_lengths(self, ctc_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Under a mode, torch's CTC refuses the CPU lengths that it otherwise takes on a GPU."""
+
+        def placed(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if self.is_active_here() and not log_probs.is_cpu:
+                args = tuple(x.to(log_probs.device) if isinstance(x, Tensor) else x for x in args)
+            return ctc_loss(log_probs, *args, **kwargs)
+
+        return placed
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if identity_of(module) in self._names and self.is_active_here():

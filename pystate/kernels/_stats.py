@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pystate.kernels._backend import kernels_work
-from pystate.kernels._flat import NATIVE_DTYPES, PIECE_ELEMENTS
+from pystate.kernels._flat import NATIVE_DTYPES, PIECE_ELEMENTS, PLAIN_PIECE_ELEMENTS
 from pystate.kernels._moments import Moments, Query, merged, native_moments, reference_moments
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
 
@@ -148,12 +148,15 @@ def summarise(moments: Moments, numel: int, compared: bool) -> Stats:
 def _pieces(
     values: Tensor, previous: Tensor | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield matching flat pieces of both tensors, small enough to convert to `dtype` cheaply."""
+    """Yield matching flat pieces of both tensors, small enough to convert to `dtype` cheaply.
+
+    Without a dtype, they are for plain torch.
+    """
 
     def flat(piece: Tensor) -> Tensor:
         return piece.to(dtype or piece.dtype).contiguous().view(-1)
 
-    if values.numel() <= PIECE_ELEMENTS:
+    if values.numel() <= (PLAIN_PIECE_ELEMENTS if dtype is None else PIECE_ELEMENTS):
         yield flat(values), None if previous is None else flat(previous)
         return
     longest = max(range(values.ndim), key=values.size)

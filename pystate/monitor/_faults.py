@@ -1,12 +1,15 @@
 """Gathers what is known about a fault, chooses how to replay it, and starts the investigation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from pystate._common.distributed import CPU
 from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._blame.advice import for_divergence
 from pystate.monitor._blame.shadow import OriginKind
@@ -147,6 +150,8 @@ class Faults:
             replay = partial(self._replay, fault, lockstep, recordings)
         elif calls:
             replay = "none of its calls fitted max_replay_bytes."
+        elif self.options.tape:
+            replay = "no call of the model was seen, as when a CUDA graph runs it."
         else:
             replay = "no call of the model was seen. Start the script with `pystate run`."
         incident = reduce(with_note, notes, replace(incident, details=incident.details | details))
@@ -173,11 +178,17 @@ class Faults:
         incident_data = IncidentData()
 
         def replay() -> ReplayResult:
+            with suppress(torch.OutOfMemoryError):
+                return replay_on(None)
+            incident_data.update = None
+            return replay_on(CPU)  # A full card has no room for copies of a large parameter.
+
+        def replay_on(device: torch.device | None) -> ReplayResult:
             if name is None:
                 return ReplayResult()
             parameters = watched.trained()
             parameter = parameters[watched.names_of(parameters).index(name)]
-            update = incident_data.update = capture_update(watched.inner, name, parameter)
+            update = incident_data.update = capture_update(watched.inner, name, parameter, device)
             if update is None or update.gradient is None:
                 return ReplayResult(failure="this rank no longer has the update's gradient.")
             return replay_update(model_index, watched.inner, update)

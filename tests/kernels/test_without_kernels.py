@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pystate import scan, watch
+from pystate import scan, stats, watch
 from pystate.kernels import _backend
 from pystate.kernels._pack import pack_small
 from tests.helpers import peak_gpu_bytes, run_python
@@ -26,8 +26,9 @@ def no_kernels(monkeypatch, fresh_backend):
         scan,
         lambda x: _backend.start_norms_of((x,)),
         lambda x: _backend.checksums_of([x]),
+        lambda x: stats(x, previous=x),
     ],
-    ids=["scan", "norms", "checksum"],
+    ids=["scan", "norms", "checksum", "stats"],
 )
 def test_temporaries_stay_under_64_mb(measure, view):
     large = view(torch.ones(4096, 6144, dtype=torch.bfloat16, device="cuda"))

@@ -9,7 +9,7 @@ from torch import nn
 
 from pystate import NonFiniteError, PartialState, load_incident, watch
 from tests.helpers import cuda_synchronisations, peak_gpu_bytes, run_python
-from tests.monitor.cases import Block, same
+from tests.monitor.cases import Block, Net, same
 from tests.monitor.test_blame import line_of, summary
 
 pytestmark = pytest.mark.gpu
@@ -82,17 +82,20 @@ def test_data_parallel_trains_to_the_same_bits(tape):
 
 @pytest.mark.two_gpus
 @TAPE
-@pytest.mark.parametrize("stack", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("stack", ["ddp", "fsdp1", "fsdp1 in bf16", "fsdp2"])
 def test_a_cpu_batch_that_the_wrapper_moved_replays_without_the_wrapper(
     group, stack, tape, tmp_path
 ):
     def train():
-        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 
         state = PartialState()
         model = {
             "ddp": lambda model: nn.parallel.DistributedDataParallel(model, [state.device]),
             "fsdp1": lambda model: FullyShardedDataParallel(model, use_orig_params=True),
+            "fsdp1 in bf16": lambda model: FullyShardedDataParallel(
+                model, use_orig_params=True, mixed_precision=MixedPrecision(torch.bfloat16)
+            ),
             "fsdp2": fully_shard,
         }[stack](nn.Sequential(Block(log_of)).to(state.device))
         x = torch.full((3, 4), -1.0 if state.is_last_process else 1.0)
@@ -185,6 +188,69 @@ def test_a_replay_needs_little_more_memory_than_the_step(spoil, is_run):
         with pytest.warns(RuntimeWarning, match="in module 1"):
             faulty = peak_gpu_bytes(update) - before
     assert faulty <= 1.15 * healthy
+
+
+@pytest.fixture
+def fill_card():
+    """Makes what the allocator has reserved so far 85% of the card."""
+
+    def fill():
+        total = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / 0.85 / total)
+
+    torch.cuda.empty_cache()
+    yield fill
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_on_a_full_card_the_batches_are_kept_on_the_host(fill_card, tmp_path):
+    model = Net(Block(log_of)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    _backbone = torch.empty(400 << 20, dtype=torch.uint8, device="cuda")
+
+    def update(bad_batch=None):
+        for number in range(8):
+            x = torch.ones(1 << 20, 4, device="cuda")
+            x[7] = -1 if number == bad_batch else 1
+            model(x).backward()
+        optimizer.step()
+
+    bare = peak_gpu_bytes(update)
+    fill_card()
+    with watch(model, optimizer, out=tmp_path):
+        assert peak_gpu_bytes(lambda: [update() for _ in range(3)]) < 1.02 * bare
+        with pytest.raises(NonFiniteError) as caught:
+            update(bad_batch=3)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    again = load_incident(caught.value.incident.path).replay(Net(Block(log_of)).cuda())
+    for incident in (caught.value.incident, again):
+        assert (incident.op, incident.rows) == ("aten.log.default", [7])
+
+
+def test_on_a_full_card_an_update_is_replayed_on_the_cpu(fill_card):
+    model, x = nn.Linear(4096, 2048).cuda(), torch.ones(2, 4096, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(x).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    fill_card()
+    with watch(model, optimizer, out=None):
+        model(x).sum().mul(1e30).backward()
+        with pytest.raises(NonFiniteError) as caught:
+            optimizer.step()
+    assert (caught.value.incident.phase, caught.value.incident.verdict) == ("optimizer", "found")
+
+
+def test_skip_raises_for_buffers_that_a_graph_has_spoilt_unseen():
+    model, x = nn.BatchNorm1d(4).cuda(), torch.ones(2, 4, device="cuda")
+    optimizer, graph = torch.optim.SGD(model.parameters(), 0.1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model(x).square().sum().backward()
+    with watch(model, optimizer, out=None, on_fault="skip"):
+        x.fill_(torch.nan)
+        graph.replay()
+        with pytest.raises(NonFiniteError, match="cannot be skipped"):
+            optimizer.step()
 
 
 def test_a_learning_rate_on_the_gpu_is_read_in_the_steps_one_wait():

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from pystate import load_incident
+from tests.monitor import test_tape
 from tests.monitor.cases import Block, Net
 from tests.monitor.test_blame import fault, line_of, summary
 
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("default_device")
 
 
 def launch(kernel, out, *inputs):
-    with _disable_current_modes(), torch.no_grad():
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
         out.data.copy_(kernel(*inputs))
     return out
 
@@ -146,3 +148,46 @@ def test_a_trial_keeps_the_strides_and_one_that_cannot_run_says_so(op, kind):
     model = Net(Block(lambda self, x: self.fc(op(F.pad(x, (0, 4))[:, :4]))))
     incident = fault(model, torch.full((3, 4), 100.0))
     assert (incident.op, incident.kind) == (f"{op._opoverload}", kind)
+
+
+@pytest.mark.parametrize("allocate", [torch.empty_like, torch.zeros_like])
+@pytest.mark.parametrize("is_culprit", [False, True])
+def test_the_tape_replays_what_a_kernel_wrote_outside_the_model(
+    memory, allocate, is_culprit, tmp_path
+):
+    def step(model, x):
+        divisor = allocate(x)  # the allocation
+        launch(torch.log if is_culprit else torch.exp, divisor, x - 1)
+        scaled = model(x) / divisor
+        (scaled * (x + is_culprit).log()).sum().backward()  # the logarithm
+
+    incident = test_tape.fault(step, out=tmp_path)
+    line = line_of(step, "# the allocation" if is_culprit else "# the logarithm")
+    op = "a kernel outside torch" if is_culprit else "aten.log.default"
+    for one in (incident, load_incident(incident.path).replay(test_tape.Policy())):
+        assert (one.op, one.line, one.rows) == (op, line, [0])
+
+
+def test_a_workspace_that_a_kernel_may_have_written_is_not_called_data_outright():
+    workspace = torch.zeros(3, 4)
+    model = Net(Block(lambda self, x: self.fc(launch(torch.log, workspace, x))))
+    assert "suspect that kernel" in " ".join(str(fault(model, with_a_negative())).split())
+
+
+def test_an_optimizers_kernel_is_not_taken_for_a_bad_weight():
+    class Signed(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                launch(lambda x, g: x - g / g.abs(), weight, weight, weight.grad)
+
+    model = Net(nn.Linear(4, 4))
+    incident = fault(model, torch.zeros(3, 4), optimizer=Signed(model.parameters(), {}))
+    assert (incident.phase, incident.op) == ("optimizer", "a kernel outside torch")
+
+
+def test_ctc_with_its_lengths_on_the_cpu():
+    def forward(self, x):
+        lengths = torch.tensor([[3], [3]], device="cpu")
+        return F.ctc_loss(self.fc(x)[:, None], torch.ones(1, 3, dtype=torch.long), *lengths)
+
+    assert "ctc_loss" in fault(Net(Block(forward)), torch.ones(3, 4)).op

@@ -223,7 +223,7 @@ def test_a_state_can_be_made_before_or_after_lightning_starts_its_ranks(tmp_path
     script.write_text(f"""
 import lightning, pystate
 {is_early} and pystate.PartialState().wait_for_everyone()
-fabric = lightning.Fabric("cpu", "ddp", 2)
+fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
 fabric.launch()
 state = pystate.PartialState()
 state.wait_for_everyone()

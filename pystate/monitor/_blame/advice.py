@@ -35,7 +35,12 @@ OPAQUE = (
 )
 RAW_WRITE = (
     "Code that torch's dispatcher does not see, such as a Triton kernel, wrote the values into the "
-    "tensor that this line makes. Its inputs could not be seen either, so check those too."
+    "tensor that this line makes. Its inputs could not be seen either, so check those too. If no "
+    "such code runs, the tensor was read before anything had been written to it."
+)
+BAD_OTHER = (
+    "If that is data, fix or drop it where it is created or loaded. If a kernel outside torch, "
+    "such as Triton's, writes to it in the step, suspect that kernel: its writes cannot be seen."
 )
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 

@@ -160,6 +160,8 @@ class OriginTracker:
             origin.rows = []  # A bad weight or buffer is not the fault of any row of the batch.
         elif role == "input":
             origin.advice = advice.BAD_PART_INPUT
+        elif role == "other":
+            origin.advice = advice.BAD_OTHER
         self.record_rows(origin, values, mask)
         return origin
 

@@ -1,6 +1,7 @@
 """Responds to an incident as `on_fault` says: raises, drops the update, or warns."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any, Literal
 
 from pystate._common.model_index import ModelIndex
@@ -13,6 +14,10 @@ from pystate.monitor._live.recording import restore_buffers, rewind_buffers
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
 _DROPPED_MARK = "_update_was_dropped"
+_NO_BUFFERS = (
+    "The step cannot be skipped: no call of the model was seen, so its buffers were not saved. "
+    "If a CUDA graph runs the model, replay it inside `Watch.run`."
+)
 
 
 def take_dropped_mark(optimizer: Any) -> bool:
@@ -56,6 +61,8 @@ class Response:
     ) -> bool:
         """Raise, skip or warn. Return whether the update goes ahead in spite of the fault."""
         damaged_buffers = [name for target, name in incident.damage if target == "buffer"]
+        if self._on_fault == "skip" and damaged_buffers and buffers is None:
+            incident = replace(incident, details=incident.details | {"cannot_skip": _NO_BUFFERS})
         cannot_skip = (
             any(target == "weight" for target, _ in incident.damage)
             or (buffers is not None and not set(damaged_buffers).isdisjoint(buffers.left_out))

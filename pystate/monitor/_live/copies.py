@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common.distributed import is_dtensor
+from pystate._common.homes import home_of, set_home
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._live.budget import Budget
 from pystate.monitor._live.containers import Outline
@@ -74,6 +75,25 @@ class Copy:
         return tensor.requires_grad_(self._requires_grad)
 
 
+class HostCopy(Copy):
+    """A GPU tensor's snapshot in pinned memory. Only a copy of `restored` goes back to the GPU."""
+
+    def __init__(self, original: Tensor) -> None:
+        self._requires_grad = original.requires_grad
+        self._device = original.device
+        self.values = original.detach().to("cpu", non_blocking=True)
+
+    def still_matches(self, original: Any) -> bool:
+        return not original.is_inference()
+
+    @cached_property
+    def restored(self) -> Any:
+        torch.cuda.synchronize(self._device)  # Any stream may have made the snapshot.
+        tensor = self.values.detach().requires_grad_(self._requires_grad)
+        set_home(tensor, self._device)
+        return tensor
+
+
 class Borrowed:
     """A weak reference in place of a copy that did not fit. It works while the original lives."""
 
@@ -98,17 +118,23 @@ class Copier:
         self.budget = budget
         self._large: weakref.WeakValueDictionary[Any, Copy]
         self._large = weakref.WeakValueDictionary() if beside is None else beside._large
+        self._has_room: dict[torch.device, bool] = {}
+        self._has_seen_a_peak = False
 
     def forget(self) -> None:
         """Stop reusing the copies. Between steps, a write through `.data` would go unnoticed."""
         if self._large:
             self._large.clear()
+        if self._has_room:
+            self._has_room = {}
+            self._has_seen_a_peak = True
 
-    def copy(self, original: Any, *, compare: bool) -> Copy | None:
+    def copy(self, original: Any, *, compare: bool, may_move: bool = False) -> Copy | None:
         """A copy of `original`, or None if it does not fit the budget or the device's memory.
 
         A large value that shows no sign of a write reuses its earlier copy. With `compare`, their
-        elements must also be equal, where that can be checked without a device sync.
+        elements must also be equal, where that can be checked without a device sync. With
+        `may_move`, a large copy goes to the host if the step may need the card's memory.
         """
         nbytes = bytes_to_copy(original)
         key = _sharing_key(original) if nbytes > SMALL_BYTES else None
@@ -118,13 +144,32 @@ class Copier:
         if nbytes > SMALL_BYTES and not self.budget.make_room(nbytes):
             return None
         try:
-            new_copy = Copy(original)
+            is_moved = may_move and key is not None and self._is_card_full(original)
+            new_copy = HostCopy(original) if is_moved else Copy(original)
         except (torch.OutOfMemoryError, MemoryError, NotImplementedError):
             return None
         self.budget.charge(new_copy, nbytes)
         if key is not None:
             self._large[key] = new_copy
         return new_copy
+
+    def _is_card_full(self, original: Any) -> bool:
+        """After a step, the allocator has reserved all that a step needs. The rest is spare."""
+        if type(original) is not Tensor or not original.is_cuda or _overlapping_span(original):
+            return False
+        if (device := original.device) not in self._has_room:
+            self._has_room[device] = (
+                self._has_seen_a_peak and _spare_bytes(device) > 2 * self.budget.limit
+            )
+        return not self._has_room[device]
+
+
+def _spare_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    fraction = torch.cuda.get_per_process_memory_fraction(device)
+    return (
+        free if fraction >= 1 else min(free, fraction * total - torch.cuda.memory_reserved(device))
+    )
 
 
 def _sharing_key(value: Any) -> Any:
@@ -176,7 +221,9 @@ def copy_batch(
     """Copy a batch for a replay. `other` is applied to each leaf that `is_copied` rejects."""
 
     def copy_leaf(leaf: Any) -> Any:
-        return Copy(leaf, device).restored if is_copied(leaf) else other(leaf)
+        if not is_copied(leaf):
+            return other(leaf)
+        return Copy(leaf, device or (home_of(leaf) if type(leaf) is Tensor else None)).restored
 
     with unobserved():
         return Outline(batch, copy_leaf).rebuild(lambda leaf: leaf)

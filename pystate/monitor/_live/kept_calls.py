@@ -19,7 +19,7 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
 from pystate.monitor._live.buffers import SavedBuffers, save_buffers
 from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import Borrowed, Copier, Copy, is_copied
+from pystate.monitor._live.copies import Borrowed, Copier, Copy, HostCopy, is_copied
 from pystate.monitor._live.recording import RecordedCall, current_autocast
 from pystate.monitor._live.scope import Scope
 
@@ -221,7 +221,7 @@ class KeptCalls:
     def _keep_leaf(self, leaf: Any) -> Any:
         if not is_copied(leaf):
             return Uncopied.holding(leaf)
-        return self._copier.copy(leaf, compare=True) or Borrowed(leaf)
+        return self._copier.copy(leaf, compare=True, may_move=True) or Borrowed(leaf)
 
     def _charge_for_objects(self) -> None:
         """Charge the budget for the uncopied objects of the call before the last.
@@ -262,7 +262,8 @@ class KeptCalls:
 def _rows_of(call: KeptCall) -> int:
     """A call's batch size: the length of its first copied non-scalar tensor or array, or 0."""
     leaves = () if call.inputs is None else call.inputs.batch.leaves.values()
-    return next((len(leaf.values) for leaf in leaves if type(leaf) is Copy and leaf.values.ndim), 0)
+    copies = (leaf.values for leaf in leaves if type(leaf) in (Copy, HostCopy))
+    return next((len(values) for values in copies if values.ndim), 0)
 
 
 def _without_graph(gradient: Tensor) -> Tensor:
@@ -326,7 +327,7 @@ def to_recording(
     kept = inputs.batch.leaves.values()
     if any(isinstance(leaf, Borrowed) and leaf.restored is None for leaf in kept):
         return None
-    holders = Copy, Borrowed, Uncopied
+    holders = Copy, HostCopy, Borrowed, Uncopied
     args, kwargs = inputs.batch.rebuild(
         lambda leaf: leaf.restored if type(leaf) in holders else leaf
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pystate._common.distributed import CPU
+from pystate._common.homes import home_of
 from pystate._common.model_index import ModelIndex
 from pystate._common.randomness import accelerators
 from pystate._common.wrappers import input_device_of
@@ -25,7 +26,8 @@ def as_placed_by(callee: object, inputs: Any) -> Any:
         return inputs
 
     def move(leaf: Any) -> Any:
-        return leaf.to(device) if isinstance(leaf, Tensor) and leaf.is_cpu else leaf
+        is_moved = isinstance(leaf, Tensor) and leaf.is_cpu and not home_of(leaf)
+        return leaf.to(device) if is_moved else leaf
 
     return Outline(inputs, move).rebuild(lambda leaf: leaf)
 

@@ -70,7 +70,7 @@ def _substitute_gradient(
         if inner is None or nonfinite_values(inner) is not None:
             return inner
         if isinstance(output_grad, Tensor) and output_grad.numel() == inner.numel():
-            gradient = output_grad.to(inner.device, copy=True).reshape(inner.shape)
+            gradient = output_grad.to(inner.device, inner.dtype, copy=True).reshape(inner.shape)
         else:  # Only the magnitude of a large gradient was recorded.
             peak = scan(output_grad).abs_max if isinstance(output_grad, Tensor) else output_grad
             if values_of(inner) is not None and scan(local(inner)).abs_max >= peak / 2:

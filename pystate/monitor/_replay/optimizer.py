@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,11 +18,13 @@ from pystate._common.distributed import local
 from pystate._common.lines import NO_LINE, Line, calling_line, own_calling_line
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves, map_leaves, tensors_in
+from pystate._common.tracing import OpLocation
 from pystate.kernels import scan
 from pystate.monitor._blame import advice
-from pystate.monitor._blame.diagnosis import describe_tensor
+from pystate.monitor._blame.diagnosis import BAD_INPUT, UNKNOWN, describe_tensor
 from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority
 from pystate.monitor._blame.tracer import BlameTracer
+from pystate.monitor._blame.unseen import RAW_KERNEL
 from pystate.monitor._blame.values import nonfinite_values
 from pystate.monitor._replay.isolation import isolated
 from pystate.monitor._replay.result import ReplayResult, describe_failure
@@ -45,14 +48,16 @@ class Update:
     """The optimizer's class. None in format 1, whose tensors were made finite before saving."""
 
 
-def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update | None:
-    """Copies what `replay_update` needs.
+def capture_update(
+    optimizer: Optimizer, name: str, parameter: Tensor, device: torch.device | None = None
+) -> Update | None:
+    """Copies what `replay_update` needs, to `device` if one is given.
 
     Returns None if another rank has made the update, or the optimizer no longer has the parameter.
     """
 
     def copied(_: Any, value: Any) -> Any:
-        return local(value).clone() if isinstance(value, Tensor) else value
+        return local(value).to(device, copy=True) if isinstance(value, Tensor) else value
 
     groups = [
         group
@@ -67,7 +72,9 @@ def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update
         gradient=copied((), parameter.grad),
         state=map_leaves(copied, dict(optimizer.state.get(parameter, {}))),
         settings={
-            key: value for key, value in groups[0].items() if key not in ("params", "param_names")
+            key: copied((), value)
+            for key, value in groups[0].items()
+            if key not in ("params", "param_names")
         },
         caller=calling_line(),
         own_caller=own_calling_line(),
@@ -76,15 +83,22 @@ def capture_update(optimizer: Optimizer, name: str, parameter: Tensor) -> Update
 
 
 def replay_update(model_index: ModelIndex, optimizer: Optimizer, update: Update) -> ReplayResult:
-    """Finds the operation of the update that makes a non-finite value."""
+    """Finds the operation of the update that makes a non-finite value. It may run out of memory."""
     with_finite_weight = replace(update, weight=update.weight.nan_to_num())
     try:
         all_finite = replace(with_finite_weight, state=_made_finite(update.state))
         origin = _find_origin(model_index, optimizer, all_finite)
+        has_finite_gradient = _first_nonfinite(tensors_in(update.gradient)) is None
+        if origin is not None and origin.kind == BAD_INPUT and has_finite_gradient:
+            # Every input was finite, so the optimizer has written to one where no mode sees it.
+            site = OpLocation(RAW_KERNEL, None, update.caller, own_line=update.own_caller)
+            origin = replace(origin, source=None, site=site, kind=UNKNOWN, advice=None, rows=None)
         # If finite values give a clean update, then the state was non-finite before the step.
         if origin is None and _first_nonfinite(tensors_in(update.state)) is not None:
             origin = _find_origin(model_index, optimizer, with_finite_weight)
             origin = origin and _as_bad_state(origin)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         return ReplayResult(failure=describe_failure(error))
     if origin is not None and origin.site is not None:

@@ -108,6 +108,9 @@ class TapePlayer:
                     set_random_state(entry.random, entry.devices)
             blame.own_caller = entry.own_line
             results = dict(results_in(blame.call(entry.line, function, *args, **kwargs)))
+            if (content := entry.unseen_content()) is not None:
+                with unobserved():  # Like the kernel's write, this leaves the version as it is.
+                    results[()].data.copy_(content.values)
             for path, dtype in entry.dtypes:
                 if isinstance(results.get(path), Tensor):
                     results[path] = results[path].to(dtype)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.nested import Children, walk
+from pystate.kernels import scan
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._live.containers import Outline, stored_children
 from pystate.monitor._live.copies import Copy
 
@@ -51,10 +53,19 @@ class TapeEntry:
     """A `forward` that was set on the module, as Lightning sets `training_step` under DDP."""
     dtypes: list[tuple[ResultPath, torch.dtype]] = field(default_factory=list)
     """The results' dtypes, if a wrapper that a replay will not have may have cast them."""
+    content: "ExternalValue | None" = None
+    """The live result of an allocation, which a kernel may have filled where no mode sees it."""
+
+    def unseen_content(self) -> "ExternalValue | None":
+        """The content, unless it is all zeros, or torch has written to it, as a replay will."""
+        content = self.content
+        with unobserved():
+            is_void = content is None or content.is_stale or scan(content.values).abs_max == 0
+        return None if is_void else content
 
     def drop(self) -> None:
         """Frees what the entry holds. It can then no longer be replayed."""
-        self.function = self.random = self.generator = self.forward = None
+        self.function = self.random = self.generator = self.forward = self.content = None
         self.args, self.kwargs, self.sources = (), {}, []
 
 

@@ -14,6 +14,8 @@ class Effect(Enum):
     """The function returns nothing that a loss depends on."""
     COMPUTES = auto()
     """The function computes tensors from its arguments."""
+    ALLOCATES = auto()
+    """The function makes a tensor that a kernel outside torch may fill."""
     IMPORTS = auto()
     """The function makes a tensor from Python's or NumPy's data."""
     SELECTS = auto()
@@ -46,6 +48,9 @@ _NAMES = {
         "__repr__", "__format__", "__hash__", "__deepcopy__", "__reduce_ex__", "__setstate__",
         "__array__", "__dlpack__", "_set_grad_enabled", "retain_grad", "share_memory_",
         "pin_memory",
+    ),
+    Effect.ALLOCATES: (
+        "empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros",
     ),
     Effect.IMPORTS: ("tensor", "as_tensor", "asarray", "from_numpy", "frombuffer", "from_file"),
     Effect.SELECTS: (

@@ -93,6 +93,7 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
             "kwargs": {name: restored(arg, encode_leaf) for name, arg in entry.kwargs.items()},
             "generator": entry.generator,
             "devices": entry.devices,
+            "content": encode_leaf(entry.unseen_content()),
             **{name: getattr(entry, name) for name in _PLAIN_FIELDS},
         }
 
@@ -158,6 +159,7 @@ def from_data(data: dict[str, Any], model_index: ModelIndex, relocation: Relocat
         entry = TapeEntry(stored["number"], function, **{key: stored[key] for key in _PLAIN_FIELDS})
         entry.args = tuple(decode(arg, entry.sources) for arg in args)
         entry.kwargs = {key: decode(arg, entry.sources) for key, arg in kwargs.items()}
+        entry.content = decode(stored.get("content"), []).rebuild(lambda leaf: leaf)
         entry.autocast = relocation.autocast(entry.autocast)
         entry.devices = [relocation.main]
         if entry.random is not None and "devices" in stored:

@@ -200,7 +200,10 @@ class TapeRecorder(TorchFunctionMode):
                 kwargs = {"device": outputs[0].device, **kwargs}
         elif not outputs[0].requires_grad and self._stays_external(effect, first, outputs[0]):
             return
-        self._add_results(self._new_entry(func, args, kwargs, state), result)
+        entry = self._new_entry(func, args, kwargs, state)
+        self._add_results(entry, result)
+        if effect is Effect.ALLOCATES:
+            self.registry.hold_content(entry, outputs[0])
 
     def _stays_external(self, effect: Effect, source: Tensor, output: Tensor) -> bool:
         """Whether the output should be an external value, and not the result of an entry.

@@ -81,6 +81,15 @@ class TensorRegistry:
         if not isinstance(value, nn.Parameter):
             self._register(value, EntryOutput(entry, path))
 
+    def hold_content(self, entry: TapeEntry, allocated: Tensor) -> None:
+        """Keeps an allocation alive until torch writes to it, if the budget has room to spare."""
+        if has_storage(allocated) and not (allocated.requires_grad or allocated.is_inference()):
+            nbytes = bytes_to_copy(allocated)
+            if self.budget.used + nbytes <= self.budget.limit / 2:
+                entry.content = ExternalValue(allocated)
+                self.budget.charge(entry.content, nbytes)
+                self._allocations[allocated.untyped_storage()] = weakref.ref(entry)
+
     def result_for(self, value: Any) -> EntryOutput | None:
         """The entry's output that this value is, or None if the tape has not seen it computed."""
         stand_in = self._stand_in(value)
@@ -114,6 +123,9 @@ class TensorRegistry:
     def after_write(self, target: Tensor, entry: TapeEntry) -> None:
         if has_storage(target):
             self._writes[target.untyped_storage()] = entry
+            allocation = self._allocations.pop(target.untyped_storage(), lambda: None)()
+            if allocation is not None:
+                allocation.content = None
 
     def end_step(self, steps_kept: int) -> None:
         """Drops the entries of all but the last `steps_kept` steps.
@@ -143,6 +155,8 @@ class TensorRegistry:
         """Maps a storage to the entry that last wrote to it."""
         self._holders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """Maps a storage to the external values that were held without a copy of it."""
+        self._allocations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Maps a storage to a weak reference to the entry that holds it as its `content`."""
 
     def _keep_leaf(self, value: Any, entry: TapeEntry) -> Any:
         stand_in = self._stand_in(value)

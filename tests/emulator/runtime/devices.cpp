@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string_view>
 
 #include "machine.h"
 
@@ -24,12 +23,20 @@ std::atomic<bool> has_context[kMostDevices];
 std::atomic<bool> asserted;
 
 int device_count() {
-  const long devices = std::min<long>(setting("CUDASIM_DEVICES", 1), kMostDevices);
+  const long devices = setting("CUDASIM_DEVICES", 1);
+  if (devices > kMostDevices) {
+    std::fprintf(stderr, "cudasim: CUDASIM_DEVICES must be at most %d.\n", int(kMostDevices));
+    std::_Exit(2);
+  }
   const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
   if (!variable) return devices;
-  // All devices are alike, so only the length of the list matters.
-  const std::string_view list = variable;
-  return list.empty() || list[0] == '-' ? 0 : std::min(devices, std::ranges::count(list, ',') + 1);
+  // All devices are alike, so only the length of the list matters. It ends at an unknown index.
+  int visible = 0;
+  for (char* end = nullptr; visible < devices; ++visible, variable = end + (*end == ',')) {
+    const long index = std::strtol(variable, &end, 10);
+    if (end == variable || index < 0 || index >= devices) break;
+  }
+  return visible;
 }
 
 }  // namespace
