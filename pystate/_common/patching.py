@@ -1,7 +1,7 @@
 """Temporarily replaces an attribute."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _MISSING = object()
@@ -19,3 +19,22 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, original)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+class SharedPatches:
+    """A context that applies patches when its first user enters, and undoes them after the last."""
+
+    def __init__(self, patch: Callable[[ExitStack], None]) -> None:
+        self._patch = patch
+        self._undo = ExitStack()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        self._users += 1
+        if self._users == 1:
+            self._patch(self._undo)
+
+    def __exit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._undo.close()

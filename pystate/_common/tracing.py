@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.nested import tensors_in
-from pystate._common.patching import replaced
+from pystate._common.patching import SharedPatches, replaced
 from pystate._common.wrappers import identity_of
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
@@ -139,9 +139,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
         )
-        self._hooks.enter_context(
-            replaced(torch, "ctc_loss", self._placing_lengths(torch.ctc_loss))
-        )
+        self._hooks.enter_context(_ctc_with_cpu_lengths)
         others = torch_internals.dispatch_modes()
         _set_modes([self, *others] if below_others else [*others, self])
 
@@ -150,14 +148,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._hooks.close()
         self._tag_outputs()
 
-    @contextmanager
-    def in_this_thread(self) -> Iterator[None]:
-        """Trace another thread too, while the one that has started this tracer waits for it."""
-        _set_modes([self])
-        try:
-            yield
-        finally:
-            _set_modes([])
+    def before_replicas(self, batches: list[Any]) -> None:
+        """Called with the arguments of each replica that DataParallel is about to run."""
 
     def __enter__(self) -> "Tracer":
         self.start()
@@ -176,16 +168,6 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         result = self.run(site, func, args, kwargs or {})
         self._untagged = site._replace(tag=self.tag), tensors_in(result)
         return result
-
-    def _placing_lengths(self, ctc_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Under a mode, torch's CTC refuses the CPU lengths that it otherwise takes on a GPU."""
-
-        def placed(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if self.is_active_here() and not log_probs.is_cpu:
-                args = tuple(x.to(log_probs.device) if isinstance(x, Tensor) else x for x in args)
-            return ctc_loss(log_probs, *args, **kwargs)
-
-        return placed
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if identity_of(module) in self._names and self.is_active_here():
@@ -256,11 +238,23 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return self.own_caller
 
 
+def active_tracers() -> list[Tracer]:
+    return [mode for mode in torch_internals.dispatch_modes() if isinstance(mode, Tracer)]
+
+
 def is_replaying() -> bool:
     """Return whether this thread is replaying a step."""
-    return any(
-        isinstance(mode, Tracer) and mode.is_replay for mode in torch_internals.dispatch_modes()
-    )
+    return any(tracer.is_replay for tracer in active_tracers())
+
+
+@contextmanager
+def in_this_thread(tracers: list[Tracer]) -> Iterator[None]:
+    """Trace a new thread too, while the one that has started these tracers waits for it."""
+    _set_modes(tracers)
+    try:
+        yield
+    finally:
+        _set_modes([])
 
 
 @contextmanager
@@ -284,3 +278,18 @@ def _set_modes(modes: list[Any]) -> None:
             TorchDispatchMode.__exit__(mode, None, None, None)
         for mode in modes:
             TorchDispatchMode.__enter__(mode)
+
+
+def _patch_ctc(undo: ExitStack) -> None:
+    """Under a mode, torch's CTC refuses the CPU lengths that it otherwise takes on a GPU."""
+    ctc_loss = torch.ctc_loss
+
+    def placed(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not log_probs.is_cpu and active_tracers():
+            args = tuple(x.to(log_probs.device) if isinstance(x, Tensor) else x for x in args)
+        return ctc_loss(log_probs, *args, **kwargs)
+
+    undo.enter_context(replaced(torch, "ctc_loss", placed))
+
+
+_ctc_with_cpu_lengths = SharedPatches(_patch_ctc)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -408,3 +409,14 @@ def test_a_run_under_data_parallel_is_recorded(tmp_path):
     assert dump.select_nodes("Backward/module.0/")
     with pytest.warns(UserWarning, match="DataParallel"), record(model.module, tmp_path / "inner"):
         model(torch.randn(6, 4)).sum().backward()
+
+
+def test_two_recorders_leave_torch_as_it_was_whichever_ends_first(tmp_path):
+    def patched():
+        return torch.ctc_loss, sys.modules["torch.nn.parallel.data_parallel"].parallel_apply
+
+    before, first, second = patched(), nn.Linear(2, 2), nn.Linear(2, 2)
+    with record(second, tmp_path / "second"), record(first, tmp_path / "first"):
+        for _ in range(3):
+            second(first(torch.ones(2))).sum().backward()
+    assert patched() == before

@@ -60,6 +60,9 @@ class BlameTracer(Tracer):
                 weight, before = self._overwritten.pop()
                 weight.data.copy_(before)
 
+    def before_replicas(self, batches: list[Any]) -> None:
+        self.origin_tracker.share_out(batches)
+
     def run(
         self, site: OpLocation, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

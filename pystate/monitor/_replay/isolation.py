@@ -42,7 +42,7 @@ def isolated(
         stack.enter_context(keeping_random_state([*model_index.devices(), *_gpus_in_use()]))
         # Backward then runs in one order, and in the frames of its caller, on any device.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(tracing_replicas(blame, blame.origin_tracker.share_out))
+        stack.enter_context(tracing_replicas)
         stack.enter_context(register_optimizer_step_pre_hook(stop_at_step))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())

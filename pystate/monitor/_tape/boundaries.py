@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils import clip_grad
 
 from pystate._common import torch_internals
-from pystate._common.patching import replaced
+from pystate._common.patching import SharedPatches, replaced
 from pystate.monitor._live.calls import (
     intercept_all_modules,
     never_compiled,
@@ -33,25 +33,6 @@ _WRAPPER_NAME = "compile_wrapper"  # This is the name of the function that torch
 
 class CompiledFunction(partial[Any]):
     """Stands for a compiled function on the tape. A replay runs it as plain Python."""
-
-
-class _SharedPatches:
-    """A context that applies patches when its first user enters, and undoes them after the last."""
-
-    def __init__(self, patch: Callable[[ExitStack], None]) -> None:
-        self._patch = patch
-        self._undo = ExitStack()
-        self._users = 0
-
-    def __enter__(self) -> None:
-        self._users += 1
-        if self._users == 1:
-            self._patch(self._undo)
-
-    def __exit__(self, *_: object) -> None:
-        self._users -= 1
-        if not self._users:
-            self._undo.close()
 
 
 @contextmanager
@@ -196,6 +177,6 @@ def _stop_in_a_forked_child() -> None:
         recorder.deactivate()
 
 
-eager_calls = _SharedPatches(_patch_eager_calls)
-compiled_functions = _SharedPatches(_patch_compiled_functions)
+eager_calls = SharedPatches(_patch_eager_calls)
+compiled_functions = SharedPatches(_patch_compiled_functions)
 os.register_at_fork(after_in_child=_stop_in_a_forked_child)
