@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pystate._common.pieces import piece_indices
 from pystate.kernels._extension import native
 from pystate.kernels._flat import (
     NATIVE_DTYPES,
@@ -98,10 +99,9 @@ def _flat_pairs(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor, 
     is_ready = all(tensor.is_contiguous() and tensor.dtype in NATIVE_DTYPES for tensor in pair)
     if is_ready and reference.device == candidate.device:
         yield reference.view(-1), candidate.view(-1)
-    elif reference.numel() <= PIECE_ELEMENTS:
-        first, second = (x.to(candidate.device, readable_dtype(x.dtype)).contiguous() for x in pair)
+        return
+    for index in piece_indices(reference.shape, PIECE_ELEMENTS):
+        first, second = (
+            x[index].to(candidate.device, readable_dtype(x.dtype)).contiguous() for x in pair
+        )
         yield first.view(-1), second.view(-1)
-    else:
-        outermost = next(dim for dim, size in enumerate(reference.shape) if size > 1)
-        for halves in zip(*(tensor.chunk(2, outermost) for tensor in pair), strict=True):
-            yield from _flat_pairs(*halves)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-PLAIN_PIECE_ELEMENTS = 1 << 19  # Plain torch takes many temporaries in float64.
 PIECE_ELEMENTS = 1 << 22
 """A tensor that must be converted or made contiguous is processed in pieces of this size."""
 _ELEMENTS_PER_BLOCK = 16384

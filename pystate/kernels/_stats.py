@@ -7,10 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pystate._common.pieces import piece_indices
 from pystate.kernels._backend import kernels_work
-from pystate.kernels._flat import NATIVE_DTYPES, PIECE_ELEMENTS, PLAIN_PIECE_ELEMENTS
+from pystate.kernels._flat import NATIVE_DTYPES, PIECE_ELEMENTS
 from pystate.kernels._moments import Moments, Query, merged, native_moments, reference_moments
 from pystate.kernels._unwrap import NoValues, dense_values, plain_torch
+
+_PLAIN_PIECE_ELEMENTS = 1 << 19  # Plain torch takes many temporaries in float64.
 
 
 class Stats(NamedTuple):
@@ -110,7 +113,8 @@ def moments_of(values: Tensor, previous: Tensor | None, query: Query) -> Moments
     dtypes = {values.dtype, values.dtype if previous is None else previous.dtype}
     dtype = values.dtype if len(dtypes) == 1 and values.dtype in NATIVE_DTYPES else torch.float64
     if not (values.is_cpu or (values.is_cuda and kernels_work(values.device))):
-        return merged(reference_moments(*pair, query) for pair in _pieces(values, previous, None))
+        pieces = _pieces(values, previous, None, _PLAIN_PIECE_ELEMENTS)
+        return merged(reference_moments(*pair, query) for pair in pieces)
     if (
         dtypes == {dtype}
         and values.is_contiguous()
@@ -119,7 +123,8 @@ def moments_of(values: Tensor, previous: Tensor | None, query: Query) -> Moments
         return native_moments(
             values.view(-1), None if previous is None else previous.view(-1), query
         )
-    return merged(native_moments(*pair, query) for pair in _pieces(values, previous, dtype))
+    pieces = _pieces(values, previous, dtype, PIECE_ELEMENTS)
+    return merged(native_moments(*pair, query) for pair in pieces)
 
 
 def summarise(moments: Moments, numel: int, compared: bool) -> Stats:
@@ -146,23 +151,15 @@ def summarise(moments: Moments, numel: int, compared: bool) -> Stats:
 
 
 def _pieces(
-    values: Tensor, previous: Tensor | None, dtype: torch.dtype | None
+    values: Tensor, previous: Tensor | None, dtype: torch.dtype | None, size: int
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield matching flat pieces of both tensors, small enough to convert to `dtype` cheaply.
-
-    Without a dtype, they are for plain torch.
-    """
+    """Yield matching flat pieces of both tensors, of at most `size` elements, in `dtype`."""
 
     def flat(piece: Tensor) -> Tensor:
         return piece.to(dtype or piece.dtype).contiguous().view(-1)
 
-    if values.numel() <= (PLAIN_PIECE_ELEMENTS if dtype is None else PIECE_ELEMENTS):
-        yield flat(values), None if previous is None else flat(previous)
-        return
-    longest = max(range(values.ndim), key=values.size)
-    for index, half in enumerate(values.chunk(2, longest)):
-        before = None if previous is None else previous.chunk(2, longest)[index]
-        yield from _pieces(half, before, dtype)
+    for index in piece_indices(values.shape, size):
+        yield flat(values[index]), None if previous is None else flat(previous[index])
 
 
 def _values(tensor: Tensor, name: str) -> Tensor:

@@ -43,6 +43,7 @@ def test_every_16_bit_value_is_decoded(kernel_device, dtype):
 
 def test_strided_and_mixed_tensors_go_in_pieces(device, monkeypatch):
     monkeypatch.setattr(_stats, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(_stats, "_PLAIN_PIECE_ELEMENTS", 100)
     x, previous = (
         torch.randn(31, 50, device=device)[:, ::2].T,
         torch.randn(25, 31, device=device).half(),
