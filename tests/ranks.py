@@ -85,10 +85,10 @@ def torchrun_variables(size, per_node=None):
     ]
 
 
-def torchrun(size, gpus=False):
+def torchrun(size):
     """The options that make `run_example` start that many ranks."""
     launcher = f"-m torch.distributed.run --nproc-per-node {size} --master-port {free_port()}"
-    return {"launcher": launcher.split(), "env": clean_environment(gpus)}
+    return {"launcher": launcher.split(), "env": clean_environment()}
 
 
 class Ranks:

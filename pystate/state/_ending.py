@@ -22,8 +22,10 @@ def follow_ending() -> None:
 
 def has_ended_well() -> bool:
     """Whether the script has run to its end, or has called `exit` with a status of 0."""
-    if _outermost_frame is None or hasattr(sys, "ps1"):
-        return hasattr(sys, "ps1")
+    if hasattr(sys, "ps1"):  # An interactive session goes on after an exception.
+        return True
+    if _outermost_frame is None:
+        return False
     last_instruction = _outermost_frame.f_code.co_code[_outermost_frame.f_lasti]
     if dis.opname[last_instruction].startswith("RETURN"):
         return True

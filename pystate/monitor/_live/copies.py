@@ -83,9 +83,6 @@ class HostCopy(Copy):
         self._device = original.device
         self.values = original.detach().to("cpu", non_blocking=True)
 
-    def still_matches(self, original: Any) -> bool:
-        return not original.is_inference()
-
     @cached_property
     def restored(self) -> Any:
         torch.cuda.synchronize(self._device)  # Any stream may have made the snapshot.
