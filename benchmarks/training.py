@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import pystate
-from pystate._common.patching import replaced
+from pystate._common.patches import replaced
 from pystate.monitor._tape.boundaries import without_tape
 
 transformers = pytest.importorskip("transformers")

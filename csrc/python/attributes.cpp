@@ -30,9 +30,28 @@ py::list swap_entries(const py::tuple& dicts, const py::str& key, const py::list
   return earlier;
 }
 
+// Returns whether each dict still has its size, and the first ones the same values in the same
+// order. `values` holds those dicts' values end to end.
+bool are_unchanged(const py::tuple& dicts, const py::tuple& sizes, const py::tuple& values) {
+  if (sizes.size() != dicts.size()) throw py::value_error("each dict needs one size");
+  const size_t value_count = values.size();
+  for (size_t i = 0, next = 0, count = dicts.size(); i < count; ++i) {
+    PyObject* const dict = PyTuple_GET_ITEM(dicts.ptr(), i);
+    if (!PyDict_Check(dict)) throw py::type_error("are_unchanged takes dicts");
+    const Py_ssize_t size = PyDict_GET_SIZE(dict);
+    if (size != PyLong_AsSsize_t(PyTuple_GET_ITEM(sizes.ptr(), i))) return false;
+    PyObject* value;
+    for (Py_ssize_t at = 0; next < value_count && PyDict_Next(dict, &at, nullptr, &value);) {
+      if (value != PyTuple_GET_ITEM(values.ptr(), next++)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_attributes(py::module_& module) {
+  module.def("are_unchanged", &are_unchanged);
   module.def("read_entries", &read_entries);
   module.def("swap_entries", &swap_entries);
 }

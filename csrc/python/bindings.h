@@ -12,6 +12,7 @@ constexpr int64_t kBytesWorthReleasingGil = 1 << 20;
 void bind_attributes(py::module_& module);
 void bind_build_info(py::module_& module);
 void bind_copy(py::module_& module);
+void bind_frames(py::module_& module);
 void bind_norms(py::module_& module);
 void bind_checksums(py::module_& module);
 void bind_scan(py::module_& module);

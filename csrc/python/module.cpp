@@ -7,6 +7,7 @@ PYBIND11_MODULE(_native, module) {
   python::bind_attributes(module);
   python::bind_build_info(module);
   python::bind_copy(module);
+  python::bind_frames(module);
   python::bind_norms(module);
   python::bind_checksums(module);
   python::bind_scan(module);

@@ -1,6 +1,9 @@
 // The fast path of norms, which pystate.kernels documents.
 #include "cpu/norms.h"
 
+#include <cmath>
+#include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "python/scan.h"
@@ -61,8 +64,52 @@ py::list norms(const py::tuple& tensors, py::handle out) {
 #endif
 }
 
+// Returns the rows as bytes, or None unless the CPU's kernel can read every tensor. On a tiny
+// step, making a tensor for the rows would take as long as filling it.
+py::object norms_on_cpu(const py::tuple& tensors) {
+  std::vector<ScanPlan> plans(tensors.size());
+  for (size_t i = 0; i < plans.size(); ++i) {
+    const py::handle item = PyTuple_GET_ITEM(tensors.ptr(), i);
+    if (item.is_none()) continue;
+    auto plan = plan_norm(item, Device{});
+    if (!plan) return py::none();
+    plans[i] = std::move(*plan);
+  }
+  std::vector<Norm> rows(plans.size());
+  reduce_on_cpu(cpu::norms, plans.data(), rows.data(), plans.size());
+  return py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Norm));
+}
+
+// Sums up the first `count` rows: their largest magnitude, their sum of squares, and how many are
+// zero. The last result says whether the next rows are within their `tolerances`: 0 admits only
+// finite values, 1 also inf, and 2 also NaN.
+py::tuple summarize_norms(const py::bytes& table, size_t count, const py::bytes& tolerances) {
+  const std::string_view bytes = table, allowed = tolerances;
+  if (bytes.size() < (count + allowed.size()) * sizeof(Norm)) {
+    throw py::value_error("the table of norms has too few rows");
+  }
+  double largest = 0, squares = 0, row[2];
+  size_t zeros = 0;
+  bool are_tolerated = true;
+  for (size_t i = 0; i < count + allowed.size(); ++i) {
+    std::memcpy(row, bytes.data() + i * sizeof(Norm), sizeof(row));
+    if (i >= count) {
+      are_tolerated &= !std::isfinite(row[0]) + std::isnan(row[0]) <= allowed[i - count];
+      continue;
+    }
+    if (row[0] > largest || std::isnan(row[0])) largest = row[0];
+    squares += row[1];
+    zeros += row[1] == 0;
+  }
+  return py::make_tuple(largest, squares, zeros, are_tolerated);
+}
+
 }  // namespace
 
-void bind_norms(py::module_& module) { module.def("norms", &norms); }
+void bind_norms(py::module_& module) {
+  module.def("norms", &norms);
+  module.def("norms_on_cpu", &norms_on_cpu);
+  module.def("summarize_norms", &summarize_norms);
+}
 
 }  // namespace pystate::python

@@ -60,7 +60,7 @@ class Reference:
 def is_storable(value: Any) -> bool:
     """Return whether an archive can hold the value without any `Unsaved` placeholder."""
     try:
-        _Encoder(strict=True, keeps_sparse=True).encode(value, "")
+        _Encoder(strict=True).encode(value, "")
     except TypeError:
         return False
     return True
@@ -72,16 +72,14 @@ def write_archive(
     value: Any,
     *,
     strict: bool = False,
-    keeps_sparse: bool = False,
     keeps_devices: bool = False,
 ) -> dict[str, int]:
     """Write NAME.json and NAME.safetensors, and return the checksums that `read_archive` needs.
 
     An object that cannot be stored is read back as an `Unsaved`, or with `strict` raises a
-    TypeError. Without `keeps_sparse`, a sparse tensor is stored dense, as in format version 1.
-    `keeps_devices` notes the device of each tensor that is not on the CPU.
+    TypeError. `keeps_devices` notes the device of each tensor that is not on the CPU.
     """
-    encoder = _Encoder(strict, keeps_sparse, keeps_devices)
+    encoder = _Encoder(strict, keeps_devices)
     files = folder / f"{name}.json", folder / f"{name}.safetensors"
     files[0].write_text(json.dumps(encoder.encode(value, name), allow_nan=False))
     save_tensors(encoder.tensors, files[1])
@@ -158,11 +156,10 @@ class _Encoder:
     Anything but a JSON scalar or a list becomes an object whose first key names its kind.
     """
 
-    def __init__(self, strict: bool, keeps_sparse: bool, keeps_devices: bool = False) -> None:
+    def __init__(self, strict: bool, keeps_devices: bool = False) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._storages: set[int] = set()
         self._strict = strict
-        self._keeps_sparse = keeps_sparse
         self._keeps_devices = keeps_devices
         # The key is an id. Holding the tensor keeps that id from being reused.
         self._encoded: dict[int, tuple[Tensor, Any]] = {}
@@ -216,7 +213,7 @@ class _Encoder:
         return [[self.encode(key, path), self.encode(item, f"{path}.{key}")] for key, item in pairs]
 
     def _encode_tensor(self, value: Tensor, path: str) -> Any:
-        if self._keeps_sparse and value.layout in _SPARSE_PARTS:
+        if value.layout in _SPARSE_PARTS:
             parts = [getattr(value.detach(), name)() for name in _SPARSE_PARTS[value.layout]]
             is_coalesced = value.is_sparse and value.is_coalesced()
             header = [value.layout, list(value.shape), is_coalesced, value.requires_grad]

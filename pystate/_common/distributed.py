@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pystate._common import torch_internals
+
 T = TypeVar("T")
 CPU = torch.device("cpu")
 
@@ -37,7 +39,7 @@ def is_first_rank_to_ask(key: str) -> bool:
     if not has_group() or dist.get_world_size() == 1:
         return True
     try:
-        return bool(dist.distributed_c10d._get_default_store().add(f"pystate/said/{key}", 1) == 1)
+        return bool(torch_internals.default_store().add(f"pystate/said/{key}", 1) == 1)
     except RuntimeError:  # The rank that holds the store has ended.
         return True
 

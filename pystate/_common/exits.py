@@ -2,36 +2,37 @@
 
 import sys
 import threading
-from _sitebuiltins import Quitter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NoReturn
 
+from pystate._common.patches import patched
+
 Listener = Callable[[SystemExit, FrameType], None]
-_listeners: list[Listener] = []
 
 
-def on_exit_call(listener: Listener) -> None:
+def reporting_exits(listener: Listener) -> ExitStack:
     """Give `listener` the main thread's exits and their caller's frame, before the stack unwinds.
 
-    The wrappers are never removed, since other code may have wrapped them.
+    Closing the result ends that.
     """
-    if not _listeners:
-        sys.exit = _reporting(sys.exit)
-        Quitter.__call__ = _reporting(Quitter.__call__)  # type: ignore[method-assign]
-    _listeners.append(listener)
+    undo = ExitStack()
+    wrap = MethodType(_reporting, listener)  # Unlike partials, two of these compare equal.
+    for target in ("sys:exit", "_sitebuiltins:Quitter.__call__"):
+        undo.enter_context(patched(target, wrap))
+    return undo
 
 
-def _reporting(exit_function: Callable[..., NoReturn]) -> Any:
+def _reporting(listener: Listener, exit_function: Callable[..., NoReturn]) -> Any:
     @wraps(exit_function)
     def report_and_exit(*args: Any, **kwargs: Any) -> NoReturn:
         try:
             exit_function(*args, **kwargs)
         except SystemExit as error:
             if threading.current_thread() is threading.main_thread():
-                for listener in _listeners:
-                    listener(error, sys._getframe(1))
+                listener(error, sys._getframe(1))
             raise
 
     return report_and_exit

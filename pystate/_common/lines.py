@@ -51,20 +51,6 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def calling_line() -> Line:
-    """Return the innermost line outside torch and pystate."""
-    frame = next(user_frames(sys._getframe(1)), None)
-    return NO_LINE if frame is None else (frame.f_code.co_filename, frame.f_lineno)
-
-
-def own_calling_line() -> Line:
-    """Return the innermost line outside all libraries."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_user_code(frame.f_code.co_filename):
-        frame = frame.f_back
-    return NO_LINE if frame is None else (frame.f_code.co_filename, frame.f_lineno)
-
-
 def warn_user(message: str) -> None:
     """Issue a RuntimeWarning that points at the user's line, even from inside torch's hooks."""
     level, frame = 2, sys._getframe(1)

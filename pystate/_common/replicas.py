@@ -4,14 +4,13 @@ The replicas run one after the other, so that the operations always come in one 
 gets a thread, because torch's settings in it differ from the caller's.
 """
 
-import sys
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from pystate._common.patching import SharedPatches, replaced
+from pystate._common.patches import patched
 from pystate._common.tracing import Tracer, active_tracers, in_this_thread
 
 
@@ -33,21 +32,18 @@ class _TracedThread(threading.Thread):
             self._work()
 
 
-def _patch_parallel_apply(undo: ExitStack) -> None:
-    caller = sys.modules["torch.nn.parallel.data_parallel"]
-    callee = sys.modules["torch.nn.parallel.parallel_apply"]
-    parallel_apply = caller.parallel_apply
+def tracing_replicas() -> AbstractContextManager[None]:
+    return patched("torch.nn.parallel.data_parallel:parallel_apply", _traced)
 
+
+def _traced(parallel_apply: Any) -> Any:
     def traced_apply(replicas: Any, inputs: Any, kwargs: Any = None, devices: Any = None) -> Any:
         if not (tracers := active_tracers()):
             return parallel_apply(replicas, inputs, kwargs, devices)
         for tracer in tracers:
             tracer.before_replicas(list(zip(inputs, kwargs or inputs, strict=True)))
         stand_in = SimpleNamespace(Thread=partial(_TracedThread, tracers), Lock=threading.Lock)
-        with replaced(callee, "threading", stand_in):
+        with patched("torch.nn.parallel.parallel_apply:threading", lambda _: stand_in):
             return parallel_apply(replicas, inputs, kwargs, devices)
 
-    undo.enter_context(replaced(caller, "parallel_apply", traced_apply))
-
-
-tracing_replicas = SharedPatches(_patch_parallel_apply)
+    return traced_apply

@@ -15,6 +15,8 @@ TAPE = "the tape (`pystate run` and `watch(tape=True)`)"
 RECORD = "debugger.record"
 COMPARE = "compare"
 PLANNER = "parallel.plan"
+TRAINER = "the trainer"
+RANKS = "running on several ranks"
 UNWRAPPING = "reading a tensor subclass, or a tensor under a mode or a transform"
 
 _TRACERS = (WATCH, RECORD, COMPARE)
@@ -50,6 +52,15 @@ INTERNALS: dict[str, Internal] = {
     **_group("torch._C:", (COMPARE,), next_autograd_sequence_nr="_autograd._get_sequence_nr"),
     # Every kind of backward passes through this function, so a replay finds its losses there.
     **_group("torch.autograd:", (WATCH,), engine_run_backward="_engine_run_backward"),
+    # Through the store, ranks tell each other things without a collective.
+    **_group("torch.distributed.distributed_c10d:", (RANKS,), default_store="_get_default_store"),
+    # No public class stands for all convolutions, or for all losses.
+    **_group("torch.nn.modules:", _INTERCEPTORS, ConvNd="conv._ConvNd"),
+    **_group("torch.nn.modules:", (TRAINER,), Loss="loss._Loss"),
+    # The planner sees which parts of a model are checkpointed.
+    **_group("torch.utils.checkpoint:", (PLANNER,), CheckpointFrame="_CheckpointFrame"),
+    # One call tells that no device has autocast on.
+    **_group("torch._C:", _INTERCEPTORS, is_any_autocast_enabled="_is_any_autocast_enabled"),
     # It runs a callback at the end of a backward, before the user's code clips the gradients.
     **_group("torch.autograd:", (WATCH,), autograd_engine="Variable._execution_engine"),
     # An operation's arguments are taken apart just as the dispatcher does it.
@@ -194,12 +205,17 @@ ATTRIBUTES: dict[str, str] = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     # watch finds the wrapper and its ranks, and the trainer takes its own wrapper off again.
     "torch.nn.parallel:DistributedDataParallel": "_active_ddp_module _comm_hooks _sync_buffers "
-    "_remove_autograd_hooks",
+    "_remove_autograd_hooks _module_parameters",
+    # The count of a group's collectives names a point of the program, the same on all ranks.
+    "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
+    # A node takes a tensor's hooks, and its number tells which call has made it.
+    "torch.autograd.function:BackwardCFunction": "_register_hook_dict _sequence_nr",
     # A rank that has joined must still answer the other ranks' polls.
     "torch.distributed.algorithms.join:Join": "_get_num_nonjoined_procs _joinables _join_config",
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_overlap_with_ddp",
     # FSDP1 has no public map from its flat parameter to the original ones.
     "torch.distributed.fsdp:FullyShardedDataParallel": "_flat_param _handle _fsdp_wrapped_module",
+    "torch.distributed.fsdp._common_utils:_FSDPState": "_inter_node_pg",
     "torch.distributed.fsdp._flat_param:FlatParameter": "_params _param_infos _shapes",
 }
 

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.nested import tensors_in
-from pystate._common.patching import SharedPatches, replaced
+from pystate._common.patches import patched
 from pystate._common.wrappers import identity_of
 
 _CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
@@ -139,7 +139,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._hooks.enter_context(
             register_module_forward_hook(self._leave_module, always_call=True)
         )
-        self._hooks.enter_context(_ctc_with_cpu_lengths)
+        self._hooks.enter_context(patched("torch:ctc_loss", _taking_cpu_lengths))
         others = torch_internals.dispatch_modes()
         _set_modes([self, *others] if below_others else [*others, self])
 
@@ -280,16 +280,10 @@ def _set_modes(modes: list[Any]) -> None:
             TorchDispatchMode.__enter__(mode)
 
 
-def _patch_ctc(undo: ExitStack) -> None:
-    """Under a mode, torch's CTC refuses the CPU lengths that it otherwise takes on a GPU."""
-    ctc_loss = torch.ctc_loss
-
-    def placed(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _taking_cpu_lengths(ctc_loss: Any) -> Any:
+    def placed(log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not log_probs.is_cpu and active_tracers():
             args = tuple(x.to(log_probs.device) if isinstance(x, Tensor) else x for x in args)
         return ctc_loss(log_probs, *args, **kwargs)
 
-    undo.enter_context(replaced(torch, "ctc_loss", placed))
-
-
-_ctc_with_cpu_lengths = SharedPatches(_patch_ctc)
+    return placed

@@ -7,6 +7,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -14,10 +15,11 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pystate._common.patches import patched
 from pystate.cli._script import run_as_main
 
 if TYPE_CHECKING:
-    from pystate.monitor._discovery import Discovery
+    from pystate.monitor._script.discovery import Discovery
 
 _RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
 _FOUND_NOTHING = (
@@ -64,15 +66,15 @@ class _Session:
     def __init__(self, options: dict[str, Any]) -> None:
         self.discovery: Discovery | None = None
         self._options = options
+        self._patches = ExitStack()
         is_slurm_task = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
         self._is_a_rank = is_slurm_task or any(name in os.environ for name in _RANK_VARIABLES)
 
-    def patch_optimizers(self, torch: ModuleType) -> None:
+    def patch_optimizers(self, _: ModuleType) -> None:
         """Wrap `torch.optim.Optimizer`, to learn of each optimizer that is created or unpickled.
 
         The monitor must not be imported yet, since its own import may be what is importing torch.
         """
-        base = torch.optim.Optimizer
 
         def reporting(method: Callable[..., None]) -> Callable[..., None]:
             @wraps(method)
@@ -82,19 +84,16 @@ class _Session:
 
             return wrapper
 
-        base.__init__ = reporting(base.__init__)
-        base.__setstate__ = reporting(base.__setstate__)
+        for name in ("__init__", "__setstate__"):
+            self._patches.enter_context(patched(f"torch.optim:Optimizer.{name}", reporting))
 
     def examine(self, error: SystemExit) -> None:
         if self.discovery is not None:
-            from pystate.monitor._exits import examine_everywhere
-            from pystate.monitor._live.raised import frames_of
-
-            examine_everywhere(error, frames_of(error))
+            self.discovery.examine(error)
 
     def _start(self) -> "Discovery":
         if self.discovery is None:
-            from pystate.monitor._discovery import Discovery
+            from pystate.monitor._script.discovery import Discovery
 
             self.discovery = Discovery(self._options, self._is_a_rank)
         return self.discovery

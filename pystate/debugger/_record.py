@@ -190,7 +190,7 @@ class Recorder:
                 tracer.add_value(name, "Buffer", buffer)
         for name, tensor in batch_tensors(args, kwargs):
             tracer.add_value(f"Inputs/{name}", "Input", tensor, from_input=True)
-        self._iteration_hooks.enter_context(tracing_replicas)
+        self._iteration_hooks.enter_context(tracing_replicas())
         tracer.start(below_others=True)
         tracer._enter_module(model, args)  # The tracer's hooks were added too late for this call.
 

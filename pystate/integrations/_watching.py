@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pystate import monitor
+from pystate.monitor._watch import Host
 
 
 class WatchCallbackBase:
@@ -18,16 +19,15 @@ class WatchCallbackBase:
         inspect.signature(monitor.watch).bind(None, None, None, **options)
         self._options = options
 
-    def _start(self, model: Any, optimizer: Any, scaler: Any, out: Path, step: int) -> None:
+    def _start(self, model: Any, optimizer: Any, scaler: Any, out: Path) -> Host:
         self._detach_watch()
         options: dict[str, Any] = {"out": out, **self._options}
         self.watch = monitor.watch(model, optimizer, scaler, **options)
-        self.watch.step = step
-        self.watch._monitor.reviewer.faults.saves_step_functions = True
+        return Host(self.watch)
 
     def _logs(self) -> dict[str, float]:
         """The metrics to log. Their prefix keeps them apart from the trainer's own."""
-        levels = {} if self.watch is None else self.watch._levels_and_counts()
+        levels = {} if self.watch is None else Host(self.watch).levels_and_counts()
         return {f"watch/{key}": value for key, value in levels.items()}
 
     def _finish(self) -> None:
@@ -36,4 +36,4 @@ class WatchCallbackBase:
 
     def _detach_watch(self, error: BaseException | None = None) -> None:
         if self.watch is not None:
-            self.watch._detach(error)
+            Host(self.watch).detach(error)

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pystate._common.patching import replaced
+from pystate._common.patches import replaced
 from pystate._common.tracing import is_replaying
 from pystate.integrations._watching import WatchCallbackBase
 
@@ -41,7 +41,7 @@ class WatchCallback(WatchCallbackBase, Callback):
         """Start watching `pl_module` and the optimizers of `trainer`."""
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         out = Path(trainer.default_root_dir, "incidents")
-        self._start(pl_module, trainer.optimizers, scaler, out, trainer.global_step)
+        host = self._start(pl_module, trainer.optimizers, scaler, out)
         assert self.watch is not None
         watch = self.watch
         original_step = trainer.strategy.training_step
@@ -56,10 +56,8 @@ class WatchCallback(WatchCallbackBase, Callback):
 
         # The optimizer's closure is not replayed: it has no batch to save, and it would run
         # Lightning's hooks again.
-        watch._monitor.replays_closures = False
-        watch._monitor.hooks.enter_context(
-            replaced(trainer.strategy, "training_step", training_step)
-        )
+        host.start(trainer.global_step, runs_closure=True)
+        host.until_closed(replaced(trainer.strategy, "training_step", training_step))
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         """Have `loss` checked with the current step of `trainer`. `pl_module` is unused."""

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from pystate._common.patching import replaced
+from pystate._common.patches import replaced
 from pystate.integrations._watching import WatchCallbackBase
 
 __all__ = ["WatchCallback"]
@@ -59,12 +59,11 @@ class WatchCallback(WatchCallbackBase, TrainerCallback):
         `args` gives the output folder and `state` the first step's number. `control` is unused.
         """
         out = Path(args.output_dir, "incidents")
-        self._start(kwargs["model"], kwargs["optimizer"], None, out, state.global_step)
-        assert self.watch is not None
-        self.watch._monitor.add_up_step_losses()
+        host = self._start(kwargs["model"], kwargs["optimizer"], None, out)
+        host.start(state.global_step, adds_up_losses=True)
         if (handler := _calling_handler()) is not None:
             on_log = partial(self._add_to_logs, handler.on_log)
-            self.watch._monitor.hooks.enter_context(replaced(handler, "on_log", on_log))
+            host.until_closed(replaced(handler, "on_log", on_log))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Run the last check and close the watch.

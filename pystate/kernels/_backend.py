@@ -10,10 +10,10 @@ from pystate.kernels._checksum import checksums, start_checksums
 from pystate.kernels._difference import Difference, difference
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
-from pystate.kernels._norms import start_norms
+from pystate.kernels._norms import Norms, start_norms
 from pystate.kernels._selfcheck import find_fault
 from pystate.kernels._sketch import sketch
-from pystate.kernels._unwrap import plain_torch
+from pystate.kernels._unwrap import plain_torch, unobserved
 
 # The user can do nothing about these two, so they give no warning.
 _TOO_OLD = "they need a GPU of compute capability 7.0 or more."
@@ -33,14 +33,38 @@ def start_norms_of(tensors: tuple[torch.Tensor | None, ...]) -> list[torch.Tenso
     return start_norms(tensors, _is_native)
 
 
+def norms_of(tensors: tuple[torch.Tensor | None, ...]) -> Norms:
+    """Return the norms of the tensors, with one wait for each device."""
+    with unobserved():
+        return new_log().read_with_norms(tensors)[1]
+
+
 def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
     """Return each tensor's checksum, which does not depend on its layout or device."""
     return checksums(tensors, _is_native)
 
 
-def start_checksums_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Queue the checksums without waiting, and return one table of them for each device."""
-    return [table for _, table in start_checksums(tensors, _is_native)]
+class PendingChecksums:
+    """Queues the checksums and their copy to the host, without waiting for either."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._parts = []
+        for indices, table in start_checksums(tensors, _is_native):
+            copied = table.to("cpu", non_blocking=table.is_cuda)
+            event = (
+                torch.cuda.current_stream(table.device).record_event() if table.is_cuda else None
+            )
+            self._parts.append((indices, copied, event))
+
+    def result(self) -> list[int]:
+        """Return each tensor's checksum. This waits only if the device has not got that far."""
+        checksums: dict[int, int] = {}
+        for indices, table, event in self._parts:
+            if event is not None and not event.query():
+                event.synchronize()
+            with unobserved():
+                checksums |= zip(indices, table.tolist(), strict=True)
+        return [checksums[index] for index in sorted(checksums)]
 
 
 def difference_of(reference: torch.Tensor, candidate: torch.Tensor) -> Difference:

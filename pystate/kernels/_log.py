@@ -12,7 +12,7 @@ from pystate.kernels._extension import native
 from pystate.kernels._norms import Norms, finish_norms, start_norms
 from pystate.kernels._reference import PendingScan, start_scan
 from pystate.kernels._result import Scan
-from pystate.kernels._unwrap import NoValues, plain_torch, unobserved, unwrap
+from pystate.kernels._unwrap import NoValues, plain_torch, unwrap
 
 PAGE_ROWS = 4096
 
@@ -100,13 +100,16 @@ class ScanLog:
         """Read the log, and compute the norms of `tensors` within the same synchronisation.
 
         `before_wait` may queue more work on the norm tables while they are still on their devices.
+        Call this under `unobserved`.
         """
-        with unobserved():
-            tables = start_norms(tensors, self._takes_norms_on)
-            if before_wait is not None:
-                before_wait(tables)
-            spans, numbers, tables = self._fetch(tables)
-            norms = finish_norms(tables, len(tensors))
+        is_plain = not (before_wait or self._pending or self._pages_on_cpu or self._native.unread())
+        if is_plain and (table := native.norms_on_cpu(tensors)) is not None:
+            return self._native.read([], 0), Norms(table)
+        tables = start_norms(tensors, self._takes_norms_on)
+        if before_wait is not None:
+            before_wait(tables)
+        spans, numbers, tables = self._fetch(tables)
+        norms = finish_norms(tables, len(tensors))
         return self._finish(spans, numbers, 0), norms
 
     def _takes_norms_on(self, device: torch.device) -> bool:

@@ -21,6 +21,14 @@ from pystate.kernels._reference import stored_values
 from pystate.kernels._unwrap import NoValues, unwrap
 
 _PIECE_ELEMENTS = 1 << 20  # In plain torch, a piece takes two temporaries in float64.
+_ROW_BYTES = 16
+
+norms_on_cpu = native.norms_on_cpu
+"""Returns the table for `Norms`, or None unless all the tensors are plain ones on the CPU."""
+summarize_norms = native.summarize_norms
+"""`summarize_norms(table, count, tolerances)` returns the largest magnitude, the sum of squares and
+the number of zero rows among the first `count`, and whether each further row is within its
+tolerance. A tolerance of 0 admits only finite values, 1 also inf, and 2 also NaN."""
 
 
 class Norms:
@@ -29,10 +37,18 @@ class Norms:
     Both are 0 for None, for an integer tensor, and for a tensor that holds no values.
     """
 
-    def __init__(self, rows: NDArray[np.float64]) -> None:
-        self._rows = rows
-        self.overall_largest = float(rows[rows[:, 0].argmax(), 0]) if len(rows) else 0.0
+    def __init__(self, table: bytes) -> None:
+        self.table = table
+        """Two float64 for each tensor."""
+
+    @property
+    def _rows(self) -> NDArray[np.float64]:
+        return np.frombuffer(self.table).reshape(-1, 2)
+
+    @property
+    def overall_largest(self) -> float:
         """The largest magnitude in all the tensors; NaN if any element is NaN."""
+        return summarize_norms(self.table, len(self.table) // _ROW_BYTES, b"")[0]
 
     @property
     def largest(self) -> NDArray[np.float64]:
@@ -53,8 +69,8 @@ class Norms:
     def split(self, *counts: int) -> list["Norms"]:
         """Split into consecutive groups of these lengths, plus a last group with the remainder."""
         return [
-            Norms(self._rows[start:stop])
-            for start, stop in pairwise([0, *accumulate(counts), None])
+            Norms(self.table[start * _ROW_BYTES : stop * _ROW_BYTES])
+            for start, stop in pairwise([0, *accumulate(counts), len(self.table)])
         ]
 
 
@@ -100,7 +116,7 @@ def start_norms(
 def finish_norms(tables: Sequence[Tensor], count: int) -> Norms:
     """Merge the tables, which must be on the host. A tensor's row is 0 in all tables but one."""
     rows = reduce(add, map(Tensor.numpy, tables)) if tables else np.zeros((count, 2))
-    return Norms(rows)
+    return Norms(rows.astype(np.float64, copy=False).tobytes())
 
 
 def reference_norm(values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:

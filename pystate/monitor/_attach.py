@@ -11,12 +11,10 @@ from torch.optim import Optimizer
 
 from pystate._common import torch_internals
 from pystate._common.checks import check_model, one_of, whole_number
-from pystate._common.model_index import ModelIndex
-from pystate.monitor._incidents.investigation import Investigator
-from pystate.monitor._incidents.response import OnFault, OnSpike
-from pystate.monitor._options import Options
+from pystate.monitor._loop import Loop
+from pystate.monitor._records.options import OnFault, OnSpike, Options
 from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
-from pystate.monitor._steps import StepMonitor
+from pystate.monitor._step.run import Run
 from pystate.monitor._watch import Watch
 
 DEFAULT_REPLAY_BYTES = 256 << 20
@@ -73,8 +71,7 @@ def watch(
             fault in the optimizer's update.
         max_weight_bytes: The most bytes of weights that an incident saves. If the model is larger,
             only its trainable weights are saved, provided that they fit.
-        history: How many steps `Watch.history` keeps. None means 64. Giving a positive number
-            without `ranges_every` also samples every step.
+        history: How many steps `Watch.history` keeps. None means 64.
         probe_every: For a compiled model, whose inner modules cannot be scanned: run forward once
             more, eagerly, every this many steps, to get their value ranges. None never does.
         ranges_every: Sample every this many steps. A *sampled step* also scans each module's
@@ -87,9 +84,10 @@ def watch(
             `forward`. It needs an optimizer.
         group: The ranks that must raise or skip together: a process group, "world" for all ranks,
             or "alone" for this rank by itself. None takes them from the model's wrapper.
-        on_spike: What a spike of the loss or the gradient norm does. "warn" explains it and saves
-            the step, "skip" also drops the update, "raise" raises `SpikeError` before the update,
-            and "ignore" turns spike detection off.
+        on_spike: What a spike of the loss or the gradient norm does. "warn" says what the live
+            step shows of it and saves the step, and "skip" also drops the update. "raise" runs the
+            step again to explain it, and raises `SpikeError` before the update. "ignore" turns
+            spike detection off.
         max_skips: How many updates in a row may be dropped, for faults or spikes. The next one
             raises instead. None sets no limit.
         max_alerts: How many alerts of each kind are reported. 0 turns alerts off.
@@ -143,32 +141,23 @@ def watch(
         )
     if tape and not optimizers:
         raise ValueError("watch: tape=True follows a training step, so it needs an optimizer.")
-    folder = None if out is None else Path(out).absolute()
-    max_incidents = whole_number(max_incidents, "watch: max_incidents", 0)
-    investigator = Investigator(
-        ModelIndex(model, hides_parallel=True),
-        folder,
-        max_weight_bytes,
-        max_incidents,
-        always_replays=on_fault == "raise",
-    )
-    history_length = 64 if history is None else whole_number(history, "watch: history", 0)
-    if probe_every is not None:
-        probe_every = whole_number(probe_every, "watch: probe_every", 1)
-    if ranges_every is not None:
-        ranges_every = whole_number(ranges_every, "watch: ranges_every", 1)
-    elif history:
-        ranges_every = 1
+
+    def optional(value: int | None, name: str, least: int) -> int | None:
+        return None if value is None else whole_number(value, f"watch: {name}", least)
+
     options = Options(
+        out=None if out is None else Path(out).absolute(),
         on_fault=on_fault,
-        history=history_length,
-        probe_every=probe_every,
-        ranges_every=ranges_every,
+        max_incidents=whole_number(max_incidents, "watch: max_incidents", 0),
+        max_weight_bytes=max_weight_bytes,
+        history=64 if history is None else whole_number(history, "watch: history", 0),
+        probe_every=optional(probe_every, "probe_every", 1),
+        ranges_every=optional(ranges_every, "ranges_every", 1),
         max_replay_bytes=max_replay_bytes,
         tape=bool(tape),
         group=group,
         on_spike=on_spike,
-        max_skips=None if max_skips is None else whole_number(max_skips, "watch: max_skips", 0),
+        max_skips=optional(max_skips, "max_skips", 0),
         max_alerts=whole_number(max_alerts, "watch: max_alerts", 0),
     )
-    return Watch(StepMonitor(investigator, optimizers, scaler, options))
+    return Watch(Loop(Run(model, optimizers, scaler, options)))

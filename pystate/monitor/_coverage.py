@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from pystate._common.distributed import own_rank
 from pystate._common.text import listing
-from pystate.monitor._alerts.alert import KINDS
+from pystate.monitor._checks.runner import KINDS
+from pystate.monitor._faults.investigate import compiled_note
+from pystate.monitor._loop import Loop
 from pystate.monitor._review import UNKNOWN_RANKS
-from pystate.monitor._steps import StepMonitor
 
 _UNSEEN_LOSS = (
     "The last step showed no loss, so a non-finite loss is missed if its gradients are finite. "
@@ -63,19 +64,19 @@ class Coverage:
         return "\n".join([*(f"{label:<17}{text}" for label, text in rows.items()), *notes])
 
 
-def coverage_of(monitor: StepMonitor) -> Coverage:
-    reviewer = monitor.reviewer
-    optimizers = monitor.watched
-    layout = reviewer.layouts.find(renew=True)
-    is_on = bool(optimizers) and not monitor.is_closed and not monitor.was_captured
-    loss = reviewer.has_seen_loss
-    if loss is None and (monitor.options.tape or any(watched.sees_loss for watched in optimizers)):
+def coverage_of(loop: Loop) -> Coverage:
+    run, optimizers = loop.run, loop.run.inventory.optimizers
+    run.inventory.refresh()
+    layout = run.inventory.layout
+    is_on = bool(optimizers) and not run.is_closed and not loop.was_captured
+    loss = run.log.has_seen_loss
+    if loss is None and (run.options.tape or any(watched.sees_loss for watched in optimizers)):
         loss = True
 
     # A wrapper may have appeared since UNKNOWN_RANKS was reported, so the current layout decides.
-    spots = [spot for spot in reviewer.notices.blind_spots if spot != UNKNOWN_RANKS]
-    if compiled_note := reviewer.faults.compiled_note():
-        spots.append(compiled_note)
+    spots = [spot for spot in run.notices.blind_spots if spot != UNKNOWN_RANKS]
+    if note := compiled_note(run):
+        spots.append(note)
     if optimizers and layout.lacks_ranks:
         spots.append(UNKNOWN_RANKS)
     if loss is False:
@@ -83,17 +84,19 @@ def coverage_of(monitor: StepMonitor) -> Coverage:
     covered = {id(parameter) for watched in optimizers for parameter in watched.parameters()}
     uncovered = [
         name
-        for name, parameter in monitor.investigator.model_index.parameters().items()
+        for name, parameter in run.inventory.model_index.parameters().items()
         if parameter.requires_grad and id(parameter) not in covered
     ]
     if not optimizers:
         spots.append("Without an optimizer, only the outputs and the buffers are watched.")
     elif uncovered:
         spots.append(f"No optimizer of this watch holds {listing(uncovered, 2)}. Pass them all.")
-    if monitor.is_closed:
+    if run.is_closed:
         spots.append("The watch has been closed.")
 
-    ranks = reviewer.ranks()
+    ranks = (
+        layout.ranks if optimizers and not (run.meeting and run.meeting.is_on is False) else None
+    )
     return Coverage(
         loss=is_on and loss,
         gradients=is_on and all(watched.shows_gradients for watched in optimizers),
@@ -103,5 +106,5 @@ def coverage_of(monitor: StepMonitor) -> Coverage:
         ranks=[own_rank()] if ranks is None else list(ranks.members),
         stacks=list(dict.fromkeys(stack.name for stack in layout.stacks)),
         blind_spots=spots,
-        alerts=[] if monitor.is_closed else reviewer.alerter.watched_kinds(),
+        alerts=[] if run.is_closed else loop.review.checks.watched_kinds(),
     )

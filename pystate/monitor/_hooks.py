@@ -1,4 +1,4 @@
-"""Keeps older pickles loadable: DebugUnderflowOverflow's hooks were pickled under this name."""
+"""Stored models name DebugUnderflowOverflow's hooks by this module and this class name."""
 
 from pystate.monitor._underflow.hooks import ModuleHooks as Site
 

@@ -1,22 +1,28 @@
-"""The object that `watch` returns."""
+"""`Watch`, which `watch` returns, and `Host`, through which a trainer drives one."""
 
 import os
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pystate._common.distributed import own_rank
 from pystate._common.files import write_text
-from pystate.monitor._alerts.alert import Alert
+from pystate._instrument.copies import is_inexact
+from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._coverage import Coverage, coverage_of
+from pystate.monitor._faults.investigate import compiled_note
+from pystate.monitor._faults.respond import take_dropped_mark
+from pystate.monitor._faults.snapshots import capture
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.report import render
 from pystate.monitor._incidents.summary import describe_ranges, flat_metrics
-from pystate.monitor._live.outputs import is_inexact
-from pystate.monitor._live.raised import frames_of
-from pystate.monitor._live.step_scans import StepRanges
-from pystate.monitor._steps import StepMonitor
+from pystate.monitor._loop import Loop
+from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.scans import StepRanges
+from pystate.monitor._step.losses import LossSource
 
 T = TypeVar("T")
 
@@ -52,8 +58,8 @@ class Watch:
         (3, 0, [])
     """
 
-    def __init__(self, monitor: StepMonitor) -> None:
-        self._monitor = monitor
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._run = loop, loop.run
 
     @property
     def step(self) -> int:
@@ -62,11 +68,11 @@ class Watch:
         Updates that the watch dropped count, but those that a GradScaler skipped do not. Assign to
         it when you resume a run, so that incidents carry the run's own step numbers.
         """
-        return self._monitor.reviewer.step
+        return self._run.step_number
 
     @step.setter
     def step(self, value: int) -> None:
-        self._monitor.reviewer.step = value
+        self._run.step_number = value
 
     @property
     def history(self) -> deque[StepRanges]:
@@ -76,26 +82,22 @@ class Watch:
         its range: `min_nonzero`, `max_finite`, `nonfinite` (a count) and `dtype`. The ranges come
         from the latest sampled step, whose number is the entry's `sampled_at`.
         """
-        return self._monitor.reviewer.history.steps
-
-    @history.setter
-    def history(self, value: deque[StepRanges]) -> None:
-        self._monitor.reviewer.history.steps = value
+        return self._run.log.history
 
     @property
     def faults(self) -> int:
         """The number of faults so far, including those beyond `max_incidents`."""
-        return self._monitor.investigator.faults
+        return self._loop.review.investigator.faults
 
     @property
     def incidents(self) -> list[Incident]:
         """The `Incident` of each of the first `max_incidents` faults, oldest first."""
-        return self._monitor.investigator.incidents
+        return self._loop.review.investigator.incidents
 
     @property
     def alerts(self) -> list[Alert]:
         """The problems found that involved no NaN or inf, at most `max_alerts` of each kind."""
-        return self._monitor.reviewer.alerter.log.alerts
+        return self._run.log.alerts
 
     def run(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a step function, so that all of its code can be blamed for a fault.
@@ -112,7 +114,7 @@ class Watch:
         Returns:
             What `step` returned.
         """
-        return self._monitor.run(step, args, kwargs)
+        return self._loop.run_step(step, args, kwargs)
 
     def check(self, loss: T) -> T:
         """Have a loss that is computed outside the model checked with the current step.
@@ -131,7 +133,7 @@ class Watch:
         """
         if not (is_inexact(loss) or isinstance(loss, float)):
             raise TypeError(f"check takes a floating-point loss, but got {loss!r:.60}.")
-        self._monitor.check(loss)
+        self._loop.check(loss)
         return loss
 
     def capture(self) -> Path:
@@ -147,21 +149,21 @@ class Watch:
             ValueError: `watch` was given `out=None`.
             OSError: The step could not be saved.
         """
-        return self._monitor.reviewer.snapshots.capture(self.step)
+        return capture(self._run, self._loop.step, self._loop.previous)
 
     def coverage(self) -> Coverage:
         """Print what is watched and what is not, and return it as a `Coverage`.
 
         Of the ranks that raise or skip together, only the first prints.
         """
-        coverage = coverage_of(self._monitor)
+        coverage = coverage_of(self._loop)
         if own_rank() == coverage.ranks[0]:
             print(coverage)
         return coverage
 
     def summary(self) -> None:
         """Print each module's recent value range, and whether it would fit fp16 and fp8 (e4m3)."""
-        print(describe_ranges(self._monitor.samples()))
+        print(describe_ranges(self._samples()))
 
     def metrics(self) -> dict[str, float]:
         """Return the latest measurements as a flat dict, for any logger.
@@ -173,7 +175,7 @@ class Watch:
             until its value has been seen.
         """
         sample = flat_metrics(self.history[-1]) if self.history else {}
-        return {"step": self.step, **self._levels_and_counts(), **sample}
+        return {"step": self.step, **Host(self).levels_and_counts(), **sample}
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page about the run so far.
@@ -185,10 +187,8 @@ class Watch:
             path: The file to write. Missing folders are created.
         """
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        reviewer = self._monitor.reviewer
-        note = reviewer.faults.compiled_note()
-        curves = reviewer.update_meter.curves.as_data()
-        write_text(path, render(None, self._monitor.samples(), curves, [note] if note else []))
+        notes = list(filter(None, [compiled_note(self._run)]))
+        write_text(path, render(None, self._samples(), self._run.log.curves(), notes))
 
     def close(self) -> None:
         """Check the weights and whatever ran since the last step, then remove all hooks.
@@ -198,7 +198,7 @@ class Watch:
         Raises:
             NonFiniteError: This last check found a fault, and `on_fault` calls for raising.
         """
-        self._monitor.close()
+        self._loop.close()
 
     def __enter__(self) -> "Watch":
         return self
@@ -208,17 +208,54 @@ class Watch:
             self.close()
         self._detach(error)
 
-    def _levels_and_counts(self) -> dict[str, float]:
-        """The counts, and whichever of the last loss, gradient norm and learning rate were seen."""
-        last = self._monitor.reviewer.update_meter.curves.latest
-        levels = last and {"loss": last.loss, "grad_norm": last.gradient_norm, "lr": last.rate}
-        seen = {key: value for key, value in (levels or {}).items() if value is not None}
-        return {"faults": self.faults, "alerts": len(self.alerts), **seen}
-
     def _detach(self, error: BaseException | None = None) -> None:
-        """Look for a non-finite value behind `error`, and remove the hooks with no last check."""
         try:
             if error is not None:
-                self._monitor.examine(error, frames_of(error))
+                self._loop.examine(error, frames_of(error))
         finally:
-            self._monitor.detach()
+            self._loop.detach()
+
+    def _samples(self) -> list[StepRanges]:
+        """The ranges of the latest sampled steps, and what the running step has scanned so far."""
+        recent, running = self._run.log.recent_samples(), self._run.scans.peek().ranges
+        return [*recent, replace(running, step=self.step)] if running.outputs else recent
+
+
+class Host:
+    """The one way into a watch for a trainer that runs it, beyond what a user can do."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self.loop = watch, watch._loop
+
+    def start(self, step: int, *, adds_up_losses: bool = False, runs_closure: bool = False) -> None:
+        """Save the trainer's step function with an incident, since no user can pass it to a replay.
+
+        `adds_up_losses` says that it divides its losses for accumulation, and `runs_closure` that
+        the optimizer's closure calls it.
+        """
+        self._watch.step = step
+        self.loop.review.investigator.saves_step_functions = True
+        self.loop.replays_closures = not runs_closure
+        if adds_up_losses:
+            self.loop.run.added_up.add(LossSource.STEP_FUNCTION)
+
+    @property
+    def skips_faults(self) -> bool:
+        return self.loop.run.options.on_fault == "skip"
+
+    @staticmethod
+    def has_dropped_update(optimizer: Any) -> bool:
+        """Whether any watch has dropped an update of this optimizer since this was last asked."""
+        return take_dropped_mark(optimizer)
+
+    def until_closed(self, context: AbstractContextManager[Any]) -> None:
+        self.loop.hooks.enter_context(context)
+
+    def levels_and_counts(self) -> dict[str, float]:
+        """The counts, and whichever of the last loss, gradient norm and learning rate were seen."""
+        counts = {"faults": self._watch.faults, "alerts": len(self._watch.alerts)}
+        return {**counts, **self.loop.run.log.levels()}
+
+    def detach(self, error: BaseException | None = None) -> None:
+        """Look for a non-finite value behind `error`, and remove the hooks with no last check."""
+        self._watch._detach(error)

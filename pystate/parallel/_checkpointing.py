@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.utils import checkpoint
 
-from pystate._common.patching import replaced
+from pystate._common.patches import patched
 
 
 def asks_for_checkpointing(model: nn.Module) -> bool:
@@ -27,14 +27,15 @@ def asks_for_checkpointing(model: nn.Module) -> bool:
 def recording_checkpoints() -> Iterator[list[Any]]:
     """Yield a list that gets an entry for each call of `torch.utils.checkpoint.checkpoint`."""
     frames = []
-    make_frame = checkpoint._CheckpointFrame
 
-    def record_frame(*args: Any, **kwargs: Any) -> Any:
+    def record_frame(make_frame: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = make_frame(*args, **kwargs)
         frames.append(frame)
         return frame
 
-    with replaced(checkpoint, "_CheckpointFrame", record_frame):
+    with patched(
+        "torch.utils.checkpoint:_CheckpointFrame", lambda make: partial(record_frame, make)
+    ):
         yield frames
 
 

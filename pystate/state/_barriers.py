@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from pystate._common import torch_internals
 from pystate._common.distributed import has_group, share_objects, uses_nccl
 from pystate.state._group import poll
 
@@ -153,7 +154,7 @@ def _await_arrivals(name: str, timeout: timedelta | None) -> None:
     if timeout is None:
         return
     number = next(_block_states.setdefault(dist.group.WORLD, _BlockState()).timed_waits)
-    store = dist.distributed_c10d._get_default_store()
+    store = torch_internals.default_store()
     keys = [f"pystate/wait/{number}/{rank}" for rank in range(dist.get_world_size())]
     store.set(keys[dist.get_rank()], "")
     if poll(lambda: store.check(keys), timeout):

@@ -4,12 +4,14 @@ import dis
 import sys
 import threading
 import traceback
+from contextlib import ExitStack
 from types import FrameType
 
-from pystate._common.exits import on_exit_call
+from pystate._common.exits import reporting_exits
 
 _outermost_frame: FrameType | None = None
 _last_exit: SystemExit | None = None
+_until_the_end = ExitStack()
 
 
 def follow_ending() -> None:
@@ -17,7 +19,7 @@ def follow_ending() -> None:
     if _outermost_frame is None:
         current = sys._current_frames()[threading.main_thread().ident or 0]
         *_, (_outermost_frame, _) = traceback.walk_stack(current)
-        on_exit_call(_record_exit)
+        _until_the_end.enter_context(reporting_exits(_record_exit))
 
 
 def has_ended_well() -> bool:

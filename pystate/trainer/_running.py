@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pystate import monitor
 from pystate._common.checks import one_of
 from pystate._common.distributed import has_dtensors
+from pystate.monitor._watch import Host
 from pystate.state import GradientState, PartialState
 from pystate.trainer._callbacks.resuming import resume
 from pystate.trainer._core.best_metric import check_monitor
@@ -205,8 +206,7 @@ def _curve_handlers(ctx: Context, every: int, eval_every: int | None) -> Iterato
 
 def _watch(ctx: Context, model: Any, options: Mapping[str, Any]) -> monitor.Watch:
     watching = monitor.watch(model, ctx.run.optimizer, ctx.run.scaler or None, **options)
-    watching.step = ctx.global_step
-    watching._monitor.reviewer.faults.saves_step_functions = True
+    Host(watching).start(ctx.global_step)
     return watching
 
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pystate import PartialState, SpikeError, load_incident, watch
 from pystate.kernels import _backend
-from pystate.monitor._alerts import replicas
+from pystate.monitor._checks import replicas
 from tests.monitor import stacks, test_spikes
 from tests.monitor.test_spikes import regressor
 from tests.monitor.test_stacks import each_of

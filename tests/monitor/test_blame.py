@@ -201,7 +201,7 @@ def test_a_loss_outside_the_model_without_run_is_said_to_be_outside():
 @pytest.mark.parametrize("largest_seed", [0, 1 << 20])
 @pytest.mark.parametrize("name", ["log_in_the_other_branch", "scores_overflow"])
 def test_a_fault_inside_is_found_although_the_loss_is_outside(monkeypatch, name, largest_seed):
-    monkeypatch.setattr("pystate.monitor._live.kept_calls.MAX_OUTPUT_GRAD_BYTES", largest_seed)
+    monkeypatch.setattr("pystate.monitor._step.kept_calls.MAX_OUTPUT_GRAD_BYTES", largest_seed)
     case = BY_NAME[name]
     model = case.build().block
     incident = fault(
@@ -316,7 +316,7 @@ def test_inference(mode):
 def test_a_forward_fault_is_found_although_the_outer_loss_has_a_finite_gradient(
     monkeypatch, largest_seed
 ):
-    monkeypatch.setattr("pystate.monitor._live.kept_calls.MAX_OUTPUT_GRAD_BYTES", largest_seed)
+    monkeypatch.setattr("pystate.monitor._step.kept_calls.MAX_OUTPUT_GRAD_BYTES", largest_seed)
     model = Block(lambda self, x: self.rnn(self.fc(x).log())[0], rnn=nn.LSTM(4, 4))
     incident = fault(model, -torch.ones(3, 4), step=lambda x: model(x).mean().backward(), run=False)
     assert summary(incident) == ("forward", "log", "")

@@ -12,7 +12,7 @@ from torch import nn
 from pystate import NonFiniteError, watch
 from pystate.cli import main
 from pystate.monitor._incidents.report import render
-from pystate.monitor._live.step_scans import Range, StepRanges
+from pystate.monitor._records.scans import Range, StepRanges
 from tests.helpers import default_type
 from tests.monitor.cases import Block, Net, half
 

@@ -266,7 +266,7 @@ def test_it_keeps_no_activation_alive():
 
 @pytest.mark.parametrize("stepping", [True, False])
 def test_memory_is_flat(monkeypatch, stepping):
-    monkeypatch.setattr("pystate.monitor._live.step_scans.MAX_UNREAD_SCANS", 50)
+    monkeypatch.setattr("pystate.monitor._records.scans.MAX_UNREAD_SCANS", 50)
     model = Net(nn.Linear(4, 4))
     optimizer, sizes = torch.optim.Adam(model.parameters()), []
     with watch(model, optimizer):

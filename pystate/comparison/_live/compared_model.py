@@ -12,16 +12,12 @@ from torch import Tensor, nn
 
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import walk
-from pystate._common.python_state import PythonState
-from pystate._common.randomness import keeping_random_state
 from pystate._common.wrappers import is_parallel_wrapper, wrapped_by
+from pystate._instrument.containers import Outline
+from pystate._instrument.copies import copy_batch
+from pystate._instrument.intercept import Interception, Listener, uncompile
+from pystate._instrument.sandbox import sandbox
 from pystate.comparison._live.leaves import items_or_attributes_of, leaves_of
-from pystate.kernels._unwrap import has_storage
-from pystate.monitor._live.calls import Interception, Listener, uncompile
-from pystate.monitor._live.compiled import eagerly
-from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import copy_batch
-from pystate.monitor._replay.undo import with_stand_in_weights
 
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -105,16 +101,9 @@ class ComparedModel:
         """Passes the hooked modules' calls to `listener`, and restores the model at exit."""
         modules = list(self.root.modules())
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(sandbox(modules, is_eager=self.is_eager))
             stack.enter_context(torch.set_grad_enabled(backward))
-            stack.enter_context(keeping_random_state(self.devices))
-            stack.enter_context(PythonState(modules))
-            stack.enter_context(_with_stand_in_buffers(modules))
-            if backward:
-                stack.enter_context(with_stand_in_weights(modules))
-            if self.is_eager:
-                stack.enter_context(eagerly())
-            # PythonState undoes these changes of the modules' attributes.
+            # The sandbox undoes these changes of the modules' attributes.
             for module, compiler in self.compilers.items():
                 vars(module)["forward"] = compiler(module.forward)
             if self.uncompiled is not None:
@@ -123,7 +112,6 @@ class ComparedModel:
             for module in self.hooked:
                 interception.add(module)
                 stack.callback(interception.remove, module)
-            stack.callback(torch.clear_autocast_cache)
             yield
 
 
@@ -148,24 +136,3 @@ def _copy_of_object(leaf: Any) -> Any:
             f"compare: the inputs hold a {type(leaf).__name__}, which cannot be copied for each "
             f"run ({error}). Wrap the model in a module that holds this object."
         ) from None
-
-
-@contextmanager
-def _with_stand_in_buffers(modules: list[nn.Module]) -> Iterator[None]:
-    """Replaces each dense buffer with a copy until the context ends."""
-    copies: dict[int, Tensor] = {}
-    with ExitStack() as stack:
-        for module in modules:
-            table = module._buffers
-            for key, buffer in reversed(list(table.items())):
-                stack.callback(table.__setitem__, key, buffer)
-                if buffer is not None and buffer.layout is torch.strided:
-                    table[key] = copies.setdefault(id(buffer), buffer.detach().clone())
-            # The run may register a new buffer, except in a TorchScript module's table.
-            if isinstance(table, dict):
-                stack.callback(table.clear)
-            # An embedding with max_norm writes to its weight in forward.
-            weight = dict(module._parameters.items()).get("weight")
-            if vars(module).get("max_norm") and weight is not None and has_storage(weight):
-                stack.callback(weight.data.copy_, weight.data.clone())
-        yield

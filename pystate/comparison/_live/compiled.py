@@ -9,8 +9,8 @@ from torch import nn
 
 from pystate._common import torch_internals
 from pystate._common.wrappers import unwrapped
+from pystate._instrument.intercept import compiled_call_of, is_compiled
 from pystate.comparison._live.compared_model import ComparedModel
-from pystate.monitor._live.calls import compiled_call_of, is_compiled
 
 _RECOMPILE_LIMIT = 1024  # A class's forward is compiled again for each module of that class.
 

@@ -17,8 +17,8 @@ from pystate._common.nested import (
     tensors_with_fields,
     walk,
 )
+from pystate._instrument.copies import is_inexact
 from pystate.kernels._unwrap import has_storage
-from pystate.monitor._live.outputs import is_inexact
 
 T = TypeVar("T")
 

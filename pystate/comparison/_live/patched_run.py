@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate._common.nested import Path, describe_path
+from pystate._instrument.copies import is_inexact
 from pystate.comparison._live.compared_model import ComparedModel
 from pystate.comparison._live.leaves import pair_up, results_of
 from pystate.comparison._live.masks import relative_error
@@ -30,7 +31,6 @@ from pystate.comparison._live.runs import (
     edges_of,
     version_of,
 )
-from pystate.monitor._live.outputs import is_inexact
 
 _get_tensor = attrgetter("tensor")
 

@@ -17,13 +17,13 @@ from pystate._common.lines import NO_LINE
 from pystate._common.nested import Path
 from pystate._common.tracing import Tracer
 from pystate._common.wrappers import unwrapped
+from pystate._instrument.autocast import current_autocast
+from pystate._instrument.intercept import never_compiled, passes_to_the_compiler
 from pystate.comparison._live.compared_model import Batch, ComparedModel
 from pystate.comparison._live.dropout import WithoutDropout
 from pystate.comparison._live.leaves import leaves_of, results_of
 from pystate.comparison._rounding import coarsest_eps, eps_of
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.calls import never_compiled, passes_to_the_compiler
-from pystate.monitor._live.recording import current_autocast
 
 CallKey = tuple[str, int]
 """A module's name in the reference, and the index of its call."""

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-_USE_CUDNN = nn.modules.conv._ConvNd, nn.RNNBase
+from pystate._common import torch_internals
+
+_USE_CUDNN = torch_internals.get("ConvNd", default=nn.Conv2d), nn.RNNBase
 
 
 @contextmanager

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common.text import describe_counts, dtype_name
+from pystate._common.text import dtype_name
 from pystate.kernels import Scan, scan
 from pystate.kernels._unwrap import has_storage
+from pystate.monitor._records.scans import describe_scan
 
 OVERFLOW = "overflow"
 ZERO_BY_ZERO = "0/0"
@@ -74,13 +75,3 @@ def describe_tensor(tensor: Tensor) -> str:
     if tensor.dtype in (torch.int32, torch.int64) and has_storage(tensor) and tensor.numel():
         content = "values {} to {}".format(*map(int, tensor.aminmax()))  # Shows labels of -100.
     return f"{dtype} {list(tensor.shape)}, {content}"
-
-
-def describe_scan(result: Scan) -> str:
-    """Describe the non-finite counts and the range of finite magnitudes in a scan."""
-    counts = result.nan_count, result.posinf_count, result.neginf_count
-    parts = [] if result.finite else [describe_counts(*counts)]
-    if result.numel > sum(counts):
-        low = result.min_nonzero if result.nan_count else result.abs_min
-        parts.append(f"magnitudes {min(low, result.max_finite):.3g} to {result.max_finite:.3g}")
-    return ", ".join(parts) or "empty"

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.function import Function, FunctionCtx
 
 from pystate._common.nested import tensors_in
-from pystate._common.patching import replaced
+from pystate._common.patches import patched, replaced
 from pystate._common.tracing import OpLocation
 from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame.diagnosis import describe_tensor
@@ -41,7 +41,7 @@ def following_opaque_calls(blame: BlameTracer) -> Iterator[None]:
                 unseen.last_graph = OpaqueCall(site, unseen.spreading())
             replay(graph)
 
-        stack.enter_context(replaced(torch.cuda.CUDAGraph, "replay", replay_graph))
+        stack.enter_context(patched("torch.cuda:CUDAGraph.replay", lambda _: replay_graph))
         yield
 
 

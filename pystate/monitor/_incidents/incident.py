@@ -16,13 +16,12 @@ from pystate._common.text import listing, module_label
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.provenance import describe_differences, provenance_of
-from pystate.monitor._incidents.saved_step import read_step, replay_saved, rerun_saved
+from pystate.monitor._incidents.saved_step import explain_saved, read_step, replay_saved
 from pystate.monitor._incidents.verdicts import explain_verdict
-from pystate.monitor._live.damage import Damage, describe_damage
+from pystate.monitor._records.alert import SPIKE
+from pystate.monitor._records.damage import Damage, describe_damage
 from pystate.monitor._replay.result import ReplayResult
-from pystate.monitor._replay.rows import find_spike_rows
 
-SPIKE = "spike"
 CAPTURE = "capture"
 # These details describe the original run, so they still hold after another replay.
 _RUN_DETAILS = (
@@ -74,6 +73,9 @@ class Incident:
         damage: What became non-finite, as `(target, name)` pairs such as
             `("gradient", "fc.weight")`.
         details: The remaining facts of the report. Its keys may change between releases.
+        cannot_skip: Why `on_fault="skip"` could not drop the update, or None.
+        cannot_go_on: Whether the replay broke off inside a sharded model, so that the run must end.
+        first_rank: The first of the ranks that investigated the fault together, or None.
 
     Example:
         >>> import torch
@@ -102,6 +104,9 @@ class Incident:
     rows: list[int] | None = None
     damage: list[Damage] = field(default_factory=list, repr=False)
     details: dict[str, Any] = field(default_factory=dict, repr=False)
+    cannot_skip: str | None = field(default=None, repr=False)
+    cannot_go_on: bool = field(default=False, repr=False)
+    first_rank: int | None = field(default=None, repr=False)
 
     @cached_property
     def batch(self) -> Any:
@@ -144,7 +149,7 @@ class Incident:
         """Load the saved weights into `model`, and run the saved step again to find the culprit.
 
         This works in any process that can build the model. For a spike or a capture, it measures
-        the gradient norm and finds the batch's rows that dominate it. For a fault in the optimizer,
+        the gradient norm, and finds the rows that dominate it or a spike's other cause. For a fault in the optimizer,
         it repeats one parameter's update and loads no weights.
 
         Args:
@@ -356,19 +361,12 @@ def with_replay_result(incident: Incident, result: ReplayResult) -> Incident:
 
 
 def _measure_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
-    """Rerun a saved spike or capture, and report its gradient norm and dominant rows."""
-    rerun, other_weights, other_device = rerun_saved(folder, model)
-    spike_rows = find_spike_rows(rerun.batches, incident.details.get("healthy_row"))
-    measured = f"The gradient norm is {rerun.norm_of(rerun.norms):.3g}, with any loss scale in it."
-    if rerun.failure is not None:
-        measured = f"It failed: {rerun.failure}"
-    elif not rerun.norms:
-        measured = "Forward ran, but the step holds no backward."
-    details = incident.details | {"measured": measured, "other_weights": other_weights}
-    rows = None
-    if spike_rows is not None and (incident.kind == SPIKE or spike_rows.stand_out):
-        rows = spike_rows.rows or None
-    verdict = "found" if rerun.failure is None else "failed"
+    """Rerun a saved spike or capture, and report what explains it."""
+    healthy_row = incident.details.get("healthy_row")  # Earlier releases saved this with a spike.
+    explanation, other_weights, other_device = explain_saved(folder, model, healthy_row)
+    details = incident.details | {"measured": explanation.text, "other_weights": other_weights}
+    rows = explanation.rows if incident.kind == SPIKE or explanation.do_rows_stand_out else None
+    verdict = "failed" if explanation.has_failed else "found"
     notes = describe_differences(incident.details, provenance_of(model))
     notes += [_OTHER_DEVICE.format(other_device)] if other_device else []
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))

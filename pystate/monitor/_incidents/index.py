@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from pystate._common.fields import read_fields
 from pystate._common.formats import parsing, read_versioned
-from pystate.monitor._live.damage import Damage
+from pystate.monitor._records.damage import Damage
 from pystate.monitor._replay.optimizer import without_values
 
 FORMAT_VERSION = 2
@@ -29,6 +29,9 @@ class _Details(TypedDict, total=False):
     other_weights: str | None
     source: str | None
     healthy_row: float | None
+    cannot_skip: str | None
+    cannot_go_on: bool
+    first_rank: int | None
     versions: dict[str, Any]
 
 

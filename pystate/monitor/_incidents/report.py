@@ -12,8 +12,8 @@ from pystate._common.text import dtype_name
 from pystate.monitor._incidents.charts import charts_of
 from pystate.monitor._incidents.incident import Incident, advice_for
 from pystate.monitor._incidents.summary import merge_ranges
-from pystate.monitor._live.damage import describe_damage
-from pystate.monitor._live.step_scans import Range, StepRanges
+from pystate.monitor._records.damage import describe_damage
+from pystate.monitor._records.scans import Range, StepRanges
 
 REPORT = "report.html"
 _MAX_STEPS = 64

@@ -1,6 +1,6 @@
 """Loads the step that is saved in an incident's folder, and replays it on the user's model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +13,14 @@ from pystate._common.archive import Unsaved, read_archive
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves
 from pystate.monitor._incidents.index import read_index
+from pystate.monitor._incidents.stored_names import from_stored
 from pystate.monitor._incidents.weights import with_saved_weights
-from pystate.monitor._live.damage import Damage
-from pystate.monitor._live.recording import RecordedCall, from_stored_fields, renamed
-from pystate.monitor._live.relocation import Relocation
+from pystate.monitor._records.damage import Damage
+from pystate.monitor._records.recording import RecordedCall, renamed
+from pystate.monitor._records.relocation import Relocation
 from pystate.monitor._replay.cuda_autocast import cuda_autocast_on_cpu
+from pystate.monitor._replay.explain import Explanation, SpikeFacts, explain
 from pystate.monitor._replay.optimizer import Update, replay_update
-from pystate.monitor._replay.rerun import Rerun, rerun
 from pystate.monitor._replay.result import ReplayResult
 from pystate.monitor._replay.step import replay_step
 from pystate.monitor._tape.portable import from_data
@@ -62,12 +63,12 @@ def replay_saved(
             raise ValueError(
                 "This fault arose in the optimizer. Pass one of its class: optimizer=."
             )
-        update = Update(**relocation.from_cpu(saved["update"]))
+        update = from_stored(Update, relocation.from_cpu(saved["update"]))
         result = replay_update(model_index, optimizer, update)
         return SavedReplay(result, [], None, relocation.describe_change())
 
     wrapped_names = _wrapped_names(model_index)
-    recordings = _recordings_in(saved, model_index, step, relocation)
+    recordings = _recordings_in(saved["recordings"], model_index, step, relocation)
     notes = []
     if step is not None and all(call.function is not step for call in recordings):
         notes.append("step was not used: the incident holds no call of a step function.")
@@ -82,14 +83,21 @@ def replay_saved(
     return SavedReplay(result, notes, other_weights, relocation.describe_change())
 
 
-def rerun_saved(folder: Path, model: nn.Module) -> tuple[Rerun, str | None, str | None]:
+def explain_saved(
+    folder: Path, model: nn.Module, healthy_row: float | None
+) -> tuple[Explanation, str | None, str | None]:
     """Rerun a saved spike or capture. The other results are as the last two of `SavedReplay`."""
     model_index = ModelIndex(model, hides_parallel=True)
     relocation = Relocation(read_index(folder).get("devices"), model_index)
-    recordings = _recordings_in(read_step(folder, relocation), model_index, None, relocation)
+    saved = read_step(folder, relocation)
+    calls = _recordings_in(saved["recordings"], model_index, None, relocation)
+    previous = _recordings_in(saved.get("previous", ()), model_index, None, relocation)
+    facts = from_stored(SpikeFacts, saved["spike"]) if saved.get("spike") else SpikeFacts()
     with _as_saved(model_index, folder, relocation) as other_weights:
-        result = rerun(model_index, recordings) if recordings else Rerun(_NO_CALL)
-    return result, other_weights, relocation.describe_change()
+        if other_weights or relocation.changed_types:
+            facts.is_repeatable = False
+        explanation = explain(model_index, calls, previous, facts, healthy_row=healthy_row)
+    return explanation, other_weights, relocation.describe_change()
 
 
 @contextmanager
@@ -112,15 +120,17 @@ def _wrapped_names(model_index: ModelIndex) -> dict[str, str]:
 
 
 def _recordings_in(
-    saved: dict[str, Any],
+    stored_calls: Iterable[Any],
     model_index: ModelIndex,
     step: Callable[..., Any] | None,
     relocation: Relocation,
 ) -> list[RecordedCall]:
     wrapped_names = _wrapped_names(model_index)
     recordings = []
-    for fields in saved["recordings"]:
-        recording = renamed(from_stored_fields(fields), lambda name: wrapped_names.get(name, name))
+    for fields in stored_calls:
+        recording = renamed(
+            from_stored(RecordedCall, fields), lambda name: wrapped_names.get(name, name)
+        )
         recording.autocast = relocation.autocast(recording.autocast)
         if recording.devices is not None:
             recording.random, recording.devices = relocation.random(

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,36 @@ from pystate._common.version import __version__
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.index import FORMAT_VERSION, INCIDENT_FIELDS, INDEX, read_index
 from pystate.monitor._incidents.report import REPORT, render
+from pystate.monitor._incidents.stored_names import to_stored
 from pystate.monitor._incidents.weights import Weights, write_weights
-from pystate.monitor._live.curves import Curves
-from pystate.monitor._live.recording import RecordedCall, renamed, to_stored_fields
-from pystate.monitor._live.relocation import as_placed_by, weights_by_device
-from pystate.monitor._live.step_scans import Range, StepRanges
-from pystate.monitor._replay.lockstep import Lockstep
+from pystate.monitor._records.recording import RecordedCall, renamed
+from pystate.monitor._records.relocation import as_placed_by, weights_by_device
+from pystate.monitor._records.scans import Range, StepRanges
+from pystate.monitor._replay.explain import SpikeFacts
 from pystate.monitor._replay.optimizer import Update
-from pystate.monitor._stacks.layout import StackLayout
+
+# The file holds these fields of an incident among its details.
+_IN_DETAILS = "cannot_skip", "cannot_go_on", "first_rank"
 
 
 @dataclass
 class IncidentData:
-    """What is saved beside an incident's fields, and what the ranks need in order to save it."""
+    """What is saved beside an incident's fields."""
 
     recordings: Sequence[RecordedCall] = ()
     batch: tuple[Any, Any] | None = None
     update: Update | None = None
+    previous: Sequence[RecordedCall] = ()
+    """For a spike, the calls of the step before it."""
+    spike: SpikeFacts | None = None
     weights: Weights | None = None
-    history: Iterable[StepRanges] = ()
-    curves: Curves = field(default_factory=Curves)
-    was_sampled: bool = True
-    layout: StackLayout = field(default_factory=lambda: StackLayout([], None))
-    lockstep: Lockstep | None = None
+    history: Sequence[StepRanges] = ()
+    curves: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, recordings: Sequence[RecordedCall]) -> "IncidentData":
+        """The batch is that of the last call, until a replay knows better."""
+        return cls(recordings, (recordings[-1].args, recordings[-1].kwargs) if recordings else None)
 
 
 def save_incident(
@@ -47,15 +54,18 @@ def save_incident(
 ) -> Incident:
     """Write a new folder inside `out` atomically, and return the incident with its `path` set."""
     plain_name = model_index.plain_name
-    curves = incident_data.curves.as_data()
+    curves = incident_data.curves
+
+    def stored(calls: Sequence[RecordedCall]) -> list[Any]:
+        return [to_stored(renamed(_without_function(call), plain_name)) for call in calls]
+
     content = {
         "step": {
-            "recordings": [
-                to_stored_fields(renamed(_without_function(call), plain_name))
-                for call in incident_data.recordings
-            ],
+            "recordings": stored(incident_data.recordings),
+            "previous": stored(incident_data.previous),
+            "spike": to_stored(incident_data.spike),
             "batch": incident_data.batch,
-            "update": incident_data.update,
+            "update": to_stored(incident_data.update),
             "poisoned": [
                 plain_name(name) for target, name in incident.damage if target == "buffer"
             ],
@@ -77,13 +87,12 @@ def save_incident(
         if incident_data.weights is not None:
             checksums, frozen_digest = write_weights(incident_data.weights, folder.path)
         for name, value in content.items():
-            checksums |= write_archive(
-                folder.path, name, value, keeps_sparse=True, keeps_devices=True
-            )
+            checksums |= write_archive(folder.path, name, value, keeps_devices=True)
         index = {
             "format_version": FORMAT_VERSION,
             "written_by": {"pystate": __version__, "torch": torch.__version__},
             **{name: getattr(incident, name) for name in INCIDENT_FIELDS},
+            "details": incident.details | {name: getattr(incident, name) for name in _IN_DETAILS},
             "devices": weights_by_device(model_index),
             "checksums": checksums,
             "frozen_digest": frozen_digest,
@@ -148,7 +157,9 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
     folder = folder.parent if folder.name == INDEX else folder
     index = read_index(folder)
     verify(folder, index["checksums"])
-    return Incident(**{name: index[name] for name in INCIDENT_FIELDS}, path=folder)
+    fields = {name: index[name] for name in INCIDENT_FIELDS}
+    fields |= {name: index["details"].pop(name) for name in _IN_DETAILS if name in index["details"]}
+    return Incident(**fields, path=folder)
 
 
 def _ranges_to_rows(ranges: dict[str, Any]) -> dict[str, list[Any]]:

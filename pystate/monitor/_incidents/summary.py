@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from pystate._common.text import dtype_name, table
-from pystate.monitor._live.step_scans import Range, StepRanges
+from pystate.monitor._records.scans import Range, StepRanges
 
 _NARROW_DTYPES = {"fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pystate.monitor._live.damage import Damage
+from pystate.monitor._records.damage import Damage
 
 _VERDICTS = {
     "clean": "The replay was clean: the fault did not repeat. Suspect code that runs between the "

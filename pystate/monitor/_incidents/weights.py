@@ -84,13 +84,13 @@ def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str |
     checksums = write_archive(folder, "parameters", facts)
     digest = None
     if weights.trainable:
-        checksums |= write_archive(folder, "weights", weights.trainable, keeps_sparse=True)
+        checksums |= write_archive(folder, "weights", weights.trainable)
     if weights.frozen:
         fingerprints = _fingerprints(weights.frozen)
         if all(fingerprints.values()):
             digest = digest_of(fingerprints)
         linked = digest and _link_frozen(digest, folder)
-        checksums |= linked or write_archive(folder, "frozen", weights.frozen, keeps_sparse=True)
+        checksums |= linked or write_archive(folder, "frozen", weights.frozen)
     return checksums, digest
 
 

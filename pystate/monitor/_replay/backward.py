@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pystate._common.distributed import local
+from pystate._instrument.autocast import autocast_as
 from pystate.kernels import scan
 from pystate.kernels._unwrap import has_storage, plain_torch
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._blame.values import nonfinite_values, values_of
-from pystate.monitor._live.outputs import matching_anchors
-from pystate.monitor._live.recording import RecordedCall, autocast_as
+from pystate.monitor._records.outputs import matching_anchors
+from pystate.monitor._records.recording import RecordedCall
 
 
 def prepare_backward(

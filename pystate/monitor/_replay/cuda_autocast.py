@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pystate._common import torch_internals
-from pystate._common.patching import replaced
+from pystate._common.patches import patched
 
 # fmt: off
 _IN_FLOAT32 = (
@@ -44,7 +44,7 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
 
     with (
         torch_internals.scoped_library("aten", "IMPL") as library,
-        replaced(torch.autocast, "__init__", for_the_cpu),
+        patched("torch:autocast.__init__", lambda _: for_the_cpu),
     ):
         for name in _IN_FLOAT32:
             packet = getattr(torch.ops.aten, name)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -12,22 +12,28 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common.model_index import ModelIndex
-from pystate._common.randomness import keeping_random_state
 from pystate._common.replicas import tracing_replicas
 from pystate._common.tracing import without_tracers
 from pystate._common.wrappers import identity_of
+from pystate._instrument.python_state import PythonState
+from pystate._instrument.sandbox import sandbox
 from pystate.kernels._unwrap import plain_torch
 from pystate.monitor._blame.tracer import BlameTracer
-from pystate.monitor._live.compiled import eagerly
-from pystate.monitor._stacks.base import StepReached
+from pystate.monitor._stacks.base import Stack, StepReached
 from pystate.monitor._tape.boundaries import without_tape
 
 
 @contextmanager
 def isolated(
-    blame: BlameTracer, model_index: ModelIndex, parameters: Iterable[Tensor], may_step: Any = None
-) -> Iterator[None]:
-    """Restores the weights, the gradients and the random state when the context ends.
+    blame: BlameTracer,
+    model_index: ModelIndex,
+    parameters: Iterable[Tensor] = (),
+    stacks: Collection[Stack] = (),
+    *,
+    may_step: Any = None,
+    is_guarded: bool = True,
+) -> Iterator[PythonState]:
+    """A sandbox that also keeps a replay from the stacks, other modules, optimizers and the tape.
 
     The step of any optimizer other than `may_step` ends the body early, without an error.
     """
@@ -36,50 +42,43 @@ def isolated(
         if optimizer is not may_step and blame.is_active_here():
             raise StepReached
 
-    gradients = {parameter: parameter.grad for parameter in parameters}
+    is_sharded = any(adapter.shards_weights for adapter in stacks)
     with ExitStack() as stack:
         stack.enter_context(without_tape())
-        stack.enter_context(keeping_random_state([*model_index.devices(), *_gpus_in_use()]))
+        # The debugger's recorder must not take the replay for an iteration.
+        stack.enter_context(without_tracers())
+        state = stack.enter_context(
+            sandbox(model_index.names, parameters, is_guarded=is_guarded, is_sharded=is_sharded)
+        )
         # Backward then runs in one order, and in the frames of its caller, on any device.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(tracing_replicas)
+        stack.enter_context(tracing_replicas())
         stack.enter_context(register_optimizer_step_pre_hook(stop_at_step))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The original step has already given them.
-        stack.enter_context(_protecting_other_modules(blame, model_index, gradients))
-        stack.enter_context(eagerly())
-        # The debugger's recorder must not take the replay for an iteration.
-        stack.enter_context(without_tracers())
+        known = {*model_index.parameters().values(), *parameters}
+        stack.enter_context(_protecting_other_modules(blame, model_index, known))
+        stack.callback(blame.restore_weights)
         blame.origin_tracker.introduce("weight", model_index.parameters().items())
-        try:
-            for parameter in gradients:
-                parameter.grad = None
-            with suppress(StepReached):
-                yield
-        finally:
-            blame.restore_weights()
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-
-
-def _gpus_in_use() -> list[torch.device]:
-    """A step may draw on a GPU that has none of its weights, as under DataParallel."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [torch.device("cuda", index) for index in range(count)]
+        for adapter in stacks:
+            stack.enter_context(adapter.replaying())
+        with suppress(StepReached):
+            yield state
 
 
 @contextmanager
 def _protecting_other_modules(
-    blame: BlameTracer, model_index: ModelIndex, gradients: dict[Tensor, Any]
+    blame: BlameTracer, model_index: ModelIndex, known: set[Tensor]
 ) -> Iterator[None]:
     """Protects the modules outside the model that the step calls, such as a discriminator.
 
-    Their buffers are replaced with copies. Their gradients are moved into `gradients`, from which
-    the caller restores them.
+    Their buffers are replaced with copies. Their weights' gradients are set aside, except those of
+    the `known` weights, which the sandbox has.
     """
     # A module that is a dataclass cannot be hashed, so this avoids `modules()`.
     seen = {identity_of(module): module for module in model_index.names}
+    gradients: dict[Tensor, Any] = {}
     buffers: list[tuple[nn.Module, str, Tensor | None]] = []
 
     def protect(module: nn.Module | None, *_: Any) -> None:
@@ -91,7 +90,7 @@ def _protecting_other_modules(
         new_weights = {
             f"the {key} of {owner}": weight
             for key, weight in module._parameters.items()
-            if weight is not None and weight not in gradients
+            if weight is not None and weight not in known and weight not in gradients
         }
         blame.origin_tracker.introduce("other weight", new_weights.items())
         with plain_torch():
@@ -112,6 +111,8 @@ def _protecting_other_modules(
     finally:
         for module, key, original in buffers:
             module._buffers[key] = original
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
 
 @contextmanager

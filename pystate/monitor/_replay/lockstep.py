@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from pystate.monitor._blame.tracer import CollectiveReached
-from pystate.monitor._live.ranks import RankGroup
+from pystate.monitor._stacks.ranks import RankGroup
 
 CUT_SHORT = "another rank's replay ended before a collective."
 _ENDED, _FAILED = -1, -2

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pystate._common.distributed import local
-from pystate._common.lines import NO_LINE, Line, calling_line, own_calling_line
+from pystate._common.lines import NO_LINE, Line
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves, map_leaves, tensors_in
 from pystate._common.tracing import OpLocation
 from pystate.kernels import scan
+from pystate.kernels._frames import calling_lines
 from pystate.monitor._blame import advice
 from pystate.monitor._blame.diagnosis import BAD_INPUT, UNKNOWN, describe_tensor
 from pystate.monitor._blame.shadow import Origin, OriginKind, by_priority
@@ -76,8 +77,8 @@ def capture_update(
             for key, value in groups[0].items()
             if key not in ("params", "param_names")
         },
-        caller=calling_line(),
-        own_caller=own_calling_line(),
+        caller=calling_lines()[0],
+        own_caller=calling_lines()[1],
         optimizer=f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
     )
 
@@ -157,7 +158,7 @@ def _find_origin(model_index: ModelIndex, optimizer: Optimizer, update: Update) 
         "batch", [(f"the gradient of {update.name}", weight.grad), *state]
     )
     blame.own_caller = update.own_caller
-    with isolated(blame, model_index, (), may_step=scratch), blame:
+    with isolated(blame, model_index, may_step=scratch), blame:
         blame.call(update.caller, type(optimizer).step, scratch)
     results = [weight, *(leaf for _, leaf in leaves(scratch.state[weight]))]
     origins = [origin for tensor in results for origin in blame.origin_tracker.origins_of(tensor)]

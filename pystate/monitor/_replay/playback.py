@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from pystate._common.model_index import ModelIndex, keeping_modes
 from pystate._common.nested import batch_tensors, tensors_in
-from pystate._common.patching import replaced
+from pystate._common.patches import replaced
 from pystate._common.randomness import set_random_state
 from pystate._common.wrappers import unwrapped
+from pystate._instrument.autocast import autocast_as
+from pystate._instrument.budget import Uncopied
+from pystate._instrument.copies import copy_batch, copy_object
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._blame.tracer import BlameTracer
-from pystate.monitor._live.budget import Uncopied
-from pystate.monitor._live.copies import copy_batch, copy_object
-from pystate.monitor._live.recording import autocast_as
 from pystate.monitor._stacks.adapters import stacks_of_wrappers
 from pystate.monitor._tape.entries import (
     EntryOutput,

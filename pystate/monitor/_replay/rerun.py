@@ -1,8 +1,7 @@
-"""Runs the model's calls or the tape again, to measure a step that may well be healthy."""
+"""Runs the model's recorded calls again, to measure a step that has no NaN."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,21 +11,19 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from pystate._common.model_index import ModelIndex
-from pystate._common.python_state import PythonState
+from pystate._common.tracing import OpLocation
+from pystate._instrument.autocast import autocast_as
+from pystate._instrument.copies import copy_batch, copy_object
+from pystate.kernels._backend import norms_of
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._blame.tracer import CollectiveReached
-from pystate.monitor._live.copies import copy_batch, copy_object
-from pystate.monitor._live.outputs import excerpt_of_output, matching_anchors, outputs_and_losses
-from pystate.monitor._live.recording import RecordedCall, RecordedModel, autocast_as
-from pystate.monitor._live.step_scans import StepScans
-from pystate.monitor._replay.flow import FlowEnd, FlowTracer
+from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
+from pystate.monitor._records.outputs import excerpt_of_output, matching_anchors, outputs_and_losses
+from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._replay.isolation import isolated
-from pystate.monitor._replay.playback import TapePlayer
+from pystate.monitor._replay.recorded_model import RecordedModel
 from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._replay.rows import BatchRows, RowMeter
-from pystate.monitor._replay.undo import UndoTracer, with_stand_in_weights
-from pystate.monitor._stacks.adapters import stacks_of
-from pystate.monitor._tape.entries import Tape
+from pystate.monitor._stacks.base import Stack
 
 
 @dataclass
@@ -40,7 +37,6 @@ class Rerun:
     norms: dict[str, float] = field(default_factory=dict)
     """The gradient norm of each parameter that got a gradient, including any loss scale."""
     batches: list[BatchRows] = field(default_factory=list)
-    flow_ends: dict[str, FlowEnd] = field(default_factory=dict)
     has_own_state: bool = False
     """Whether the step changes state whose earlier value is unknown, so that its result differs."""
 
@@ -48,110 +44,61 @@ class Rerun:
         return math.hypot(*(self.norms.get(name, 0) for name in names))
 
 
+class _RerunTracer(BlameTracer):
+    """Tracks no values. It only ends the rerun at a collective, which no other rank expects."""
+
+    def run(self, site: OpLocation, func: Any, args: Any, kwargs: Any) -> Any:
+        if "c10d" in func.namespace:
+            raise CollectiveReached("the model needs a collective, as SyncBatchNorm does.")
+        return func(*args, **kwargs)
+
+
 def rerun(
     model_index: ModelIndex,
     recordings: Sequence[RecordedCall],
-    wrappers: Collection[nn.Module] = (),
-    traced_names: Collection[str] = (),
+    stacks: Collection[Stack] = (),
     *,
     is_time_first: bool = False,
 ) -> Rerun:
-    """Runs the recorded calls and their backward again, and undoes all side effects.
+    """Runs the calls and their backward in a sandbox. An error becomes the result's `failure`."""
+    if any(stack.shards_weights for stack in stacks):
+        return Rerun("a sharded model cannot be run by one rank.")
+    if not recordings:
+        return Rerun("no call of the model was kept.")
+    result, tracer = Rerun(), _RerunTracer(model_index.names)
+    rows = RowMeter(model_index.names, is_time_first)
 
-    An error is returned as the result's `failure`. For each parameter named in `traced_names`, the
-    result says where its values leave the autograd graph.
-    """
-    result = Rerun()
-    tracer = UndoTracer(model_index.names)
-    state = PythonState(model_index.names)
-    run = None
+    def after_module(module: nn.Module, args: Any, output: Any) -> None:
+        if tracer.is_active_here():
+            rows.after_module(module, args, output)
+
     try:
-        with ExitStack() as stack:
-            real = model_index.parameters()
-            for adapter in stacks_of(model_index, wrappers):
-                stack.enter_context(adapter.replaying())
-            stack.enter_context(state)
-            stack.enter_context(with_stand_in_weights(model_index.names))
-            run = _RerunPass(model_index, tracer, real, traced_names)
-            run.rows.is_time_first = is_time_first
-            stack.enter_context(isolated(tracer, model_index, run.parameters))
-            stack.enter_context(run.model.restored_afterwards())
-            stack.enter_context(register_module_forward_hook(run.after_module))
-            result.excerpts = list(map(run.play, recordings))
-            result.norms = run.gradient_norms()
-            result.batches = run.rows.batches
-            result.flow_ends = {} if run.flow is None else dict(run.flow.ends())
+        with (
+            isolated(tracer, model_index, (), stacks, is_guarded=False) as state,
+            register_module_forward_hook(after_module),
+        ):
+            model = RecordedModel(model_index)
+            for call in recordings:
+                args, kwargs = copy_batch((call.args, call.kwargs), other=copy_object)
+                rows.begin_batch((call.args, call.kwargs), call.module)
+                with model.as_recorded(call), tracer:
+                    output = tracer.call(call.caller, call.function, *args, **kwargs)
+                    with unobserved():
+                        result.excerpts.append(excerpt_of_output(*outputs_and_losses(output)))
+                    _run_backward(call, output)
+            weights = model_index.parameters().items()
+            gradients = {name: weight.grad for name, weight in weights if weight.grad is not None}
+            squares = norms_of(tuple(gradients.values())).sum_squares
+            result.norms = dict(zip(gradients, map(math.sqrt, squares), strict=True))
+            result.batches = rows.batches
     except CollectiveReached as reason:
-        result.failure = str(reason)
+        return Rerun(str(reason))
     except (Exception, SystemExit) as error:
-        result.failure = describe_failure(error)
-    result.has_own_state = tracer.has_own_generator or state.had_drawn or state.had_new_tensors
-    if run is not None and run.rows.saw_time_first and not is_time_first:
-        return rerun(model_index, recordings, wrappers, traced_names, is_time_first=True)
+        return Rerun(describe_failure(error))
+    result.has_own_state = state.had_drawn or state.had_new_tensors
+    if rows.saw_time_first and not is_time_first:
+        return rerun(model_index, recordings, stacks, is_time_first=True)
     return result
-
-
-class _RerunPass:
-    """The state of one rerun. Create it once stand-ins have replaced the `real` parameters."""
-
-    def __init__(
-        self,
-        model_index: ModelIndex,
-        tracer: UndoTracer,
-        real: dict[str, Tensor],
-        traced_names: Collection[str],
-    ) -> None:
-        self._model_index = model_index
-        self._tracer = tracer
-        self._real = real
-        self._stand_ins = model_index.parameters()
-        self.parameters = list(dict.fromkeys([*self._stand_ins.values(), *real.values()]))
-        self.model = RecordedModel(model_index)
-        self.rows = RowMeter(model_index.names)
-        traced = {name: self._stand_ins[name] for name in traced_names if name in real}
-        self.flow = FlowTracer(tracer, traced) if traced else None
-
-    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._tracer.is_active_here():
-            self.rows.after_module(module, args, output)
-
-    def play(self, recording: RecordedCall) -> Tensor | None:
-        """Runs one recorded call and its backward, and returns a sample of its output."""
-        tracer, function = self._tracer, recording.function
-        args, kwargs = copy_batch((recording.args, recording.kwargs), other=copy_object)
-        if isinstance(function, Tape):
-            player = TapePlayer(
-                function, tracer, self._model_index, self.parameters, self._on_batch
-            )
-            function = player.play
-        else:
-            self.rows.begin_batch((recording.args, recording.kwargs), recording.module)
-        with self.model.as_recorded(recording), tracer:
-            with self.flow or nullcontext():
-                output = tracer.call(recording.caller, function, *args, **kwargs)
-            if self.flow is not None:
-                self.flow.after_call(output, recording.module, recording.caller)
-            with unobserved():
-                excerpt = excerpt_of_output(*outputs_and_losses(output))
-            _run_backward(recording, output)
-        return excerpt
-
-    def gradient_norms(self) -> dict[str, float]:
-        """Adds up the gradients of each stand-in and its real parameter, and takes their norm.
-
-        The real one gets a gradient if the tape uses the weight directly, as a penalty does.
-        """
-        gradients = {}
-        with unobserved():
-            for name, real in self._real.items():
-                both = dict.fromkeys([self._stand_ins.get(name, real), real])
-                if parts := [weight.grad for weight in both if weight.grad is not None]:
-                    gradients[name] = sum(parts[1:], parts[0])
-            squares = StepScans().take(tuple(gradients.values()))[1].sum_squares
-        return dict(zip(gradients, map(math.sqrt, squares), strict=True))
-
-    def _on_batch(self, _: int, batch: Any) -> None:
-        self.rows.begin_batch(batch)
 
 
 def _run_backward(recording: RecordedCall, output: Any) -> None:

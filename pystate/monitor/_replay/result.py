@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pystate.monitor._blame.shadow import Origin
-from pystate.monitor._live.recording import RecordedCall
-from pystate.monitor._live.step_scans import Readings
+from pystate.monitor._records.recording import RecordedCall
+from pystate.monitor._records.scans import Readings
 
 
 @dataclass

@@ -19,9 +19,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
+from pystate._common.text import listing
+from pystate._instrument.copies import is_inexact
 from pystate.kernels._unwrap import has_storage, unobserved
-from pystate.monitor._live.outputs import float_outputs, gradient_anchor, is_inexact
+from pystate.monitor._records.outputs import float_outputs, gradient_anchor
 
 _OUTLIER_FACTOR = (
     2.5  # Rows are clear outliers if they have this many times the norm of the next row.
@@ -64,13 +67,25 @@ class SpikeRows(NamedTuple):
     stand_out: bool
     """Whether a clear gap separates the norms of these rows from those of the others."""
 
+    def describe(self, rank: int | None = None) -> str:
+        place = self.place + ("" if rank is None else f" of rank {rank}")
+        if not self.rows:
+            return f"No row of {place} stands out. Look at the batch, and at the last updates."
+        if len(self.rows) == self.batch.size > 1:
+            return f"All rows of {place} caused it. Look at their inputs and labels."
+        if len(self.rows) == 1:
+            return f"Row {self.rows[0]} of {place} caused it. Look at its input and label."
+        return (
+            f"Rows {listing(self.rows, 12)} of {place} caused it. Look at their inputs and labels."
+        )
+
 
 class RowMeter:
     """Hooks the output of each layer with a weight matrix, and adds up the rows' estimates."""
 
-    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+    def __init__(self, names: Mapping[nn.Module, str], is_time_first: bool) -> None:
         self.batches: list[BatchRows] = []
-        self.is_time_first = False
+        self.is_time_first = is_time_first
         """Whether the rows are the batch's second dimension, as with `batch_first=False`."""
         self.saw_time_first = False
         """Whether a module with `batch_first=False` has returned the batch's layout unchanged."""
@@ -105,7 +120,7 @@ class RowMeter:
                 result = result.transpose(0, 1)
                 first = first.transpose(0, 1) if first is not None and first.ndim > 1 else None
             if result.ndim and result.numel() and len(result) % batch.size == 0:
-                feature_dim = 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
+                feature_dim = 1 if isinstance(module, torch_internals.ConvNd) else -1
                 mean, variance = _input_moments(first, len(result), batch.size, feature_dim)
                 hook = partial(_add_estimate, batch, shape, is_swapped, feature_dim, mean, variance)
                 anchor.register_hook(hook)

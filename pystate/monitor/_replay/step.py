@@ -3,40 +3,39 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from pystate._common import torch_internals
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import batch_tensors, tensors_in
-from pystate._common.patching import replaced
 from pystate._common.wrappers import unwrapped
+from pystate._instrument.copies import copy_batch, copy_object
+from pystate._instrument.intercept import reporting_backward
 from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame.opaque import following_opaque_calls
+from pystate.monitor._blame.raised import frames_of, is_out_of_memory, nonfinite_variables
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
 from pystate.monitor._blame.values import nonfinite_values, values_of
-from pystate.monitor._live.compiled import scanning_outputs
-from pystate.monitor._live.copies import copy_batch, copy_object
-from pystate.monitor._live.outputs import (
+from pystate.monitor._records.outputs import (
     float_outputs,
     matching_anchors,
     returned_losses,
     used_losses,
 )
-from pystate.monitor._live.raised import frames_of, is_out_of_memory, nonfinite_variables
-from pystate.monitor._live.recording import RecordedCall, RecordedModel
-from pystate.monitor._live.step_scans import StepScans
+from pystate.monitor._records.recording import RecordedCall
+from pystate.monitor._records.scans import StepScans
 from pystate.monitor._replay.backward import prepare_backward
 from pystate.monitor._replay.isolation import isolated, with_scratch_scaler
 from pystate.monitor._replay.lockstep import Lockstep
 from pystate.monitor._replay.methods import module_at
 from pystate.monitor._replay.parking import parked_on_host
 from pystate.monitor._replay.playback import TapePlayer
+from pystate.monitor._replay.probe import scanning_outputs
+from pystate.monitor._replay.recorded_model import RecordedModel
 from pystate.monitor._replay.result import ReplayResult, describe_failure
 from pystate.monitor._replay.transcript import Transcriber
 from pystate.monitor._stacks.adapters import stacks_of
@@ -127,18 +126,16 @@ class _Replay:
         """Replays the calls in isolation. Returns the reason if that ended early."""
         blame, model_index = self.blame, self._model_index
         try:
-            with isolated(blame, model_index, self.parameters), ExitStack() as stack:
+            stacks = stacks_of(model_index, wrappers)
+            with isolated(blame, model_index, self.parameters, stacks), ExitStack() as stack:
                 stack.enter_context(with_scratch_scaler(scaler))
                 stack.enter_context(scanning_outputs(model_index, scans))
                 stack.enter_context(following_opaque_calls(blame))
-                stack.enter_context(self._examining_each_backward())
+                stack.enter_context(reporting_backward(self._before_backward))
                 for weight in self.parameters:
                     if weight.requires_grad and weight.is_leaf and "output" not in self._targets:
                         hook = weight.register_post_accumulate_grad_hook(self._after_gradient)
                         stack.enter_context(hook)
-                for adapter in stacks_of(model_index, wrappers):
-                    stack.enter_context(adapter.replaying())
-                stack.enter_context(self.model.restored_afterwards())
                 stack.callback(self._examine_gradients, self.parameters)
                 # Every call runs even after a find, since the other ranks expect its collectives.
                 for recording in recordings:
@@ -171,19 +168,12 @@ class _Replay:
         number = math.inf if finding.origin is None else finding.origin.number
         return next((batch for first, batch in reversed(self._batches) if first <= number), None)
 
-    def _examining_each_backward(self) -> AbstractContextManager[None]:
-        """Examines each backward's scalar roots as losses, since the step may not return them."""
-        run = torch_internals.engine_run_backward
-
-        def examine_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("accumulate_grad") and self.blame.is_active_here():
-                with unobserved():
-                    only = None if "loss" in self._targets else OriginKind.FAULT
-                    losses = [root for root in tensors_in(roots) if root.numel() == 1]
-                    self._collect_origins("loss", losses, only=only)
-            return run(roots, *args, **kwargs)
-
-        return replaced(torch.autograd, "_engine_run_backward", examine_and_run)
+    def _before_backward(self, losses: list[Tensor]) -> None:
+        """Examines each backward's roots, since the step may not return its loss."""
+        if self.blame.is_active_here():
+            with unobserved():
+                only = None if "loss" in self._targets else OriginKind.FAULT
+                self._collect_origins("loss", losses, only=only)
 
     def _run(self, recording: RecordedCall) -> None:
         """Replays one recorded call, and examines what it leaves behind, even if it raises."""

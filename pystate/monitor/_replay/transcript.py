@@ -17,10 +17,10 @@ from pystate._common import torch_internals
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.wrappers import input_device_of, wrapped_by
+from pystate._instrument.autocast import current_autocast
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.tracer import BlameTracer
-from pystate.monitor._live.recording import current_autocast
-from pystate.monitor._live.relocation import as_placed_by
+from pystate.monitor._records.relocation import as_placed_by
 from pystate.monitor._tape import boundaries
 from pystate.monitor._tape.entries import ExternalValue, TapeEntry, results_in
 from pystate.monitor._tape.portable import NotPortable, to_data
@@ -85,7 +85,7 @@ class Transcriber(TapeRecorder):
         previous = this_thread.recorder
         this_thread.recorder = self
         try:
-            with boundaries.eager_calls:
+            with boundaries.intercepting_eager_calls():
                 self.activate()
                 yield
         finally:

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from pystate._common.distributed import is_dtensor
 from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import loaded_class
-from pystate.monitor._live.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.base import Stack
 from pystate.monitor._stacks.ddp import DataParallelStack, WatchedRedundancyOptimizer
 from pystate.monitor._stacks.deepspeed import EngineStack, adapt_engine, find_engine
 from pystate.monitor._stacks.fsdp import FlatStack, MeshStack
 from pystate.monitor._stacks.layerwise import WatchedLayers
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.paged import WatchedPages
 
 _ADAPTERS_BY_CLASS_NAME: dict[str, type[WatchedOptimizer]] = {

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +15,14 @@ from pystate._common.model_index import ModelIndex
 
 class StepReached(BaseException):
     """Ends a replay at an optimizer's step. The user's `except Exception` must not catch it."""
+
+
+class Passes(Protocol):
+    """Hears of the forward and backward passes that all ranks make together."""
+
+    def after_forward(self) -> None: ...
+
+    def after_backward(self) -> None: ...
 
 
 class Span(NamedTuple):
@@ -63,13 +71,20 @@ class Stack:
     name: str
     shards_weights = False
     """If true, forward and backward cannot run on one rank alone."""
-    may_join = False
-    """Whether a rank may run out of inputs before the others, under torch's `Join`."""
+    meets_in_update = False
+    """Whether the stack itself makes every rank take part in every optimizer step."""
 
     @property
-    def splits_updates(self) -> bool:
-        """Whether a fault in an optimizer update could be visible on only some ranks."""
-        return self.shards_weights
+    def may_join(self) -> bool:
+        """Whether a rank may run out of inputs before the others, under torch's `Join`."""
+        return False
+
+    def report_synchronised_passes(self, passes: "Passes") -> AbstractContextManager[Any] | None:
+        """Return a context in which `passes` hears of the passes that all ranks make together.
+
+        None means that they make every pass together.
+        """
+        return None
 
     def spans(self) -> list[Span]:
         """Return the ranks that must reach the same verdict on each step."""

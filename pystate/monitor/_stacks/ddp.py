@@ -1,24 +1,25 @@
 """Adapters for DistributedDataParallel, also under `Join`, and for ZeroRedundancyOptimizer."""
 
-import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache, wraps
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.algorithms.join import Join
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from pystate._common.hooks import UncopiedHook
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
-from pystate._common.patching import replaced
+from pystate._common.patches import patched, replaced
+from pystate._common.tracing import is_replaying
+from pystate._instrument.containers import Outline
+from pystate._instrument.intercept import never_inlined
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import PollRequest
-from pystate.monitor._stacks.base import Shard, Span, Stack
+from pystate.monitor._records.outputs import EndOfBackward
+from pystate.monitor._stacks.base import Passes, Shard, Span, Stack
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 
 class DataParallelStack(Stack):
@@ -28,12 +29,13 @@ class DataParallelStack(Stack):
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper
-        self.may_join = bool(wrapper._join_config.enable)
 
     @property
-    def splits_updates(self) -> bool:
-        """True under `Join`, because a rank that has joined makes no update at all."""
-        return self.may_join
+    def may_join(self) -> bool:
+        return bool(self._wrapper._join_config.enable)
+
+    def report_synchronised_passes(self, passes: Passes) -> AbstractContextManager[Any]:
+        return _ReducerMirror(self._wrapper, passes).hooks
 
     def spans(self) -> list[Span]:
         return [Span.of(self._wrapper.process_group)]
@@ -72,6 +74,45 @@ class DataParallelStack(Stack):
         return wrapper.module(*args, **kwargs)
 
 
+class _ReducerMirror:
+    """Follows DDP's own rule for the backward passes that reduce the gradients.
+
+    Such a pass gives the weights a gradient, and follows a forward of the wrapper outside
+    `no_sync()`. Its loss need not come from the outputs: a rank without data may sum up the weights.
+    """
+
+    def __init__(self, wrapper: DistributedDataParallel, passes: Passes) -> None:
+        self._passes = passes
+        self._expects_backward = False
+        self._end = EndOfBackward(self._after_backward)
+        # Its `append` is a hook that runs no Python.
+        self._with_gradient: deque[Tensor] = deque(maxlen=1)
+        self.hooks = ExitStack()
+        hook = UncopiedHook(self._after_forward)
+        self.hooks.enter_context(wrapper.register_forward_hook(hook))
+        weights = [weight for weight in wrapper._module_parameters if weight.requires_grad]
+        may_be_unused = wrapper.find_unused_parameters or wrapper.static_graph
+        hooks = [(weight, self._with_gradient.append) for weight in weights]
+        for weight, function in [
+            *hooks[: None if may_be_unused else 1],
+            *zip(weights, [self._end.request], strict=False),
+        ]:
+            self.hooks.enter_context(weight.register_post_accumulate_grad_hook(function))
+
+    @never_inlined
+    def _after_forward(self, wrapper: Any, _: Any, output: Any) -> None:
+        if torch.is_grad_enabled() and wrapper.require_backward_grad_sync and not is_replaying():
+            self._expects_backward = True
+            self._with_gradient.clear()
+            self._end.await_outputs(output)
+            self._passes.after_forward()
+
+    def _after_backward(self) -> None:
+        if self._expects_backward and self._with_gradient:
+            self._expects_backward = False
+            self._passes.after_backward()
+
+
 class WatchedRedundancyOptimizer(WatchedOptimizer):
     """Adapts ZeroRedundancyOptimizer.
 
@@ -97,41 +138,27 @@ class WatchedRedundancyOptimizer(WatchedOptimizer):
         return [] if self.can_stop_update else [overlapping]
 
 
-class JoinedRank(Protocol):
-    """A watch on a rank that has run out of inputs under `Join`."""
-
-    def follow(self, wrappers: list[nn.Module], request: PollRequest) -> None:
-        """Take part in the collectives that follow a poll, if `wrappers` wrap the watched model."""
-
-
-_followers: weakref.WeakSet[JoinedRank] = weakref.WeakSet()
-
-
-def follow_when_joined(follower: JoinedRank) -> Callable[[], None]:
-    """Pass the other ranks' polls to `follower` once this rank has joined.
-
-    Return a function that unregisters the follower.
-    """
-    _patch_join()
-    _followers.add(follower)
-    return lambda: _followers.discard(follower)
-
-
-@cache
-def _patch_join() -> None:
-    """Make a joined rank answer the other ranks' polls.
+def answering_polls(
+    stacks: Collection[Stack], answer: Callable[[float], None]
+) -> AbstractContextManager[None]:
+    """A context in which `answer` gets the sum of each poll, once this rank has joined, and then 0.
 
     A joined rank waits in an all-reduce of one number, which counts the active ranks. A poll
     matches that all-reduce, and is recognised by its negative sum.
     """
-    count_active_ranks = Join._get_num_nonjoined_procs
+    wrappers = {id(stack._wrapper) for stack in stacks if isinstance(stack, DataParallelStack)}
 
-    @wraps(count_active_ranks)
-    def count_and_answer_polls(join: Any) -> Any:
-        wrappers = [joinable for joinable in join._joinables if isinstance(joinable, nn.Module)]
-        while (total := count_active_ranks(join)) < 0:
-            for follower in list(_followers):
-                follower.follow(wrappers, PollRequest.of_total(total))
-        return total
+    def answering(count_active_ranks: Any) -> Any:
+        def count_and_answer(join: Any) -> Any:
+            while True:
+                total = count_active_ranks(join)
+                if total > 0 or wrappers.isdisjoint(map(id, join._joinables)):
+                    return total
+                answer(total)
+                if not total:
+                    return total
 
-    Join._get_num_nonjoined_procs = count_and_answer_polls  # type: ignore[method-assign]
+        return count_and_answer
+
+    target = "torch.distributed.algorithms.join:Join._get_num_nonjoined_procs"
+    return patched(target, answering) if wrappers else nullcontext()

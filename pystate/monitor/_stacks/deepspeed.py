@@ -1,7 +1,7 @@
 """Adapters for DeepSpeed's engine, and for the optimizers that it wraps around the user's."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pystate._common import torch_internals
 from pystate._common.model_index import ModelIndex
-from pystate._common.patching import replaced
+from pystate._common.patches import replaced
 from pystate._common.wrappers import loaded_class
+from pystate._instrument.intercept import never_inlined
 from pystate.kernels import scan
-from pystate.monitor._live.bounds import Groups
-from pystate.monitor._live.optimizers import LossScale, StepListener, WatchedOptimizer
 from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack, StepReached
+from pystate.monitor._stacks.optimizers import Groups, LossScale, StepListener, WatchedOptimizer
 from pystate.monitor._tape.boundaries import without_tape
 
 # A replay under stage 3 keeps only this many full gradients, as all of them would not fit.
@@ -57,6 +56,8 @@ def adapt_engine(engine: Any, model_index: ModelIndex) -> WatchedOptimizer:
 
 class EngineStack(Stack):
     """A model that runs inside a DeepSpeed engine. Only ZeRO stage 3 shards its weights."""
+
+    meets_in_update = True
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -161,6 +162,7 @@ class WatchedHalfPrecision(WatchedEngine):
     optimizer's hooks do not mark the step. This class wraps `step` instead.
     """
 
+    scales_loss = True
     _is_dropped = False
 
     @property
@@ -174,6 +176,9 @@ class WatchedHalfPrecision(WatchedEngine):
 
     def trained(self) -> list[Tensor]:
         return [master for group in self.inner.param_groups for master in group["params"]]
+
+    def gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self.parameters()]
 
     def names_of(self, parameters: Any) -> list[str]:
         names = {id(master): f"master partition {n}" for n, master in enumerate(self.trained())}
@@ -208,7 +213,7 @@ class WatchedHalfPrecision(WatchedEngine):
         original_step = self.optimizer.step
         original_load = self.optimizer.load_state_dict
 
-        @torch_internals.disable_dynamo  # type: ignore[untyped-decorator]
+        @never_inlined
         def step(*args: Any, **kwargs: Any) -> Any:
             self._is_dropped = False
             listener.before_update(self, (), {})
@@ -227,6 +232,15 @@ class WatchedHalfPrecision(WatchedEngine):
             replaced(self.optimizer, method.__name__, method) for method in (step, load_state_dict)
         ]
 
+    def hook_before_update(self, function: Callable[[], None]) -> None:
+        original_step = self.optimizer.step
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            function()
+            return original_step(*args, **kwargs)
+
+        self.optimizer.step = step
+
     def _skip(self, step: Any) -> Any:
         """Skip the update as after an overflow, so that the engine does not step the scheduler.
 
@@ -235,7 +249,7 @@ class WatchedHalfPrecision(WatchedEngine):
         self.optimizer.zero_grad()
         self.optimizer.overflow = True
 
-    def _is_undisturbed(self) -> bool:
+    def is_undisturbed(self) -> bool:
         return not (self.inner._optimizer_step_pre_hooks or self.inner._optimizer_step_post_hooks)
 
 

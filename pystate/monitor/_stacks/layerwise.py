@@ -8,9 +8,8 @@ from torch import Tensor
 
 from pystate._common.model_index import ModelIndex
 from pystate._common.tracing import is_replaying
-from pystate.monitor._live.bounds import Groups
-from pystate.monitor._live.optimizers import StepListener, WatchedOptimizer
-from pystate.monitor._live.step_scans import StepScans
+from pystate.monitor._records.scans import StepScans
+from pystate.monitor._stacks.optimizers import Groups, StepListener, WatchedOptimizer
 
 _IN_BACKWARD = (
     "The optimizer steps inside backward, so an update cannot be stopped or replayed. A fault "
@@ -32,6 +31,7 @@ class WatchedLayers(WatchedOptimizer):
         super().__init__(optimizer, model_index)
         self._layer_optimizers: dict[Tensor, Any] = optimizer.optimizer_dict
         self._scans = StepScans()
+        self._nonfinite: set[int] = set()
 
     def parts(self) -> list[Any]:
         return [self.optimizer, *self._layer_optimizers.values()]
@@ -48,12 +48,19 @@ class WatchedLayers(WatchedOptimizer):
     def parameters(self) -> list[Tensor]:
         return list(self._layer_optimizers)
 
+    def gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self._layer_optimizers]
+
     def groups(self) -> Groups:
         return ()
 
-    def applied_nonfinite_gradients(self) -> list[str]:
+    def has_applied_nonfinite_gradients(self) -> bool:
         scans = self._scans.take()[0].of("gradient")
-        indices = [index for index, scan in scans.items() if not scan.finite]
+        self._nonfinite |= {index for index, scan in scans.items() if not scan.finite}
+        return bool(self._nonfinite)
+
+    def applied_nonfinite_gradients(self) -> list[str]:
+        indices, self._nonfinite = self._nonfinite, set()
         return self.gradient_names(sorted(indices)) if indices else []
 
     def has_any_gradient(self) -> bool:

@@ -1,22 +1,23 @@
 """Finds the stacks that a model runs under, and from them the ranks that must agree on a step."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from pystate._common.distributed import collective_device, has_group
 from pystate._common.model_index import ModelIndex
-from pystate._common.wrappers import is_parallel_wrapper, running_wrapper_of
-from pystate.monitor._live.optimizers import WatchedOptimizer
-from pystate.monitor._live.ranks import RankGroup
-from pystate.monitor._live.totals import Shares
 from pystate.monitor._stacks.adapters import stacks_of
 from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._stacks.ranks import RankGroup
+
+Shares = Tensor | float
+"""For each gradient, 1 divided by the number of ranks that hold a replica of it."""
 
 
 @dataclass(frozen=True)
@@ -44,24 +45,8 @@ class StackLayout:
         return any(stack.shards_weights for stack in self.stacks)
 
     @property
-    def splits_updates(self) -> bool:
-        """Whether a fault in an update could be visible on only some ranks.
-
-        That has to be assumed for an unknown stack, for which the user has only named the group.
-        """
-        is_unknown_stack = self.has_explicit_group and not self.stacks
-        return any(stack.splits_updates for stack in self.stacks) or is_unknown_stack
-
-    def is_called_by_all(self, module: nn.Module | None) -> bool:
-        """Whether every rank must make this call of `module`. None stands for a step function.
-
-        A single rank may call the model inside a DDP wrapper directly.
-        """
-        if module is None or self.shards_weights or not self.stacks:
-            return True
-        return any(
-            map(is_parallel_wrapper, [running_wrapper_of(module) or module, *module.modules()])
-        )
+    def may_join(self) -> bool:
+        return any(stack.may_join for stack in self.stacks)
 
     @cached_property
     def local_shards(self) -> dict[int, Shard]:
@@ -74,7 +59,7 @@ class StackLayout:
 
     def gradient_shares(self, watched: WatchedOptimizer) -> Shares:
         """Return the factors that make each gradient count once in a sum over the ranks."""
-        if self.ranks is None or self.ranks.may_join or watched.splits_gradients:
+        if self.ranks is None or watched.splits_gradients:
             return 1.0
         parameters = watched.parameters()
         rank_count = len(self.ranks.members)
@@ -97,44 +82,22 @@ class StackLayout:
         }
 
 
-class LayoutFinder:
-    """Finds a model's `StackLayout`, and caches it because the search visits every parameter.
-
-    `group` is a process group, "world", "alone", or None to take the ranks from the stacks.
-    """
-
-    def __init__(
-        self, model_index: ModelIndex, wrappers: Collection[nn.Module], group: Any
-    ) -> None:
-        self._model_index, self._wrappers, self._group = model_index, wrappers, group
-        self._layout = StackLayout([], None)
-        self._cache_key: tuple[int, Any] | None = None
-
-    def find(self, renew: bool = False) -> StackLayout:
-        """Return the layout. Search again if `renew`, or if the wrappers or the world changed."""
-        cache_key = len(self._wrappers), id(dist.group.WORLD) if has_group() else None
-        if renew or cache_key != self._cache_key:
-            stacks = stacks_of(self._model_index, self._wrappers)
-            self._layout = StackLayout(stacks, self._ranks_of(stacks), self._group is not None)
-            self._cache_key = cache_key
-        return self._layout
-
-    def _ranks_of(self, stacks: list[Stack]) -> RankGroup | None:
-        if not has_group() or self._group == "alone":
-            return None
-        if self._group is None:
-            spans = [span for stack in stacks for span in stack.spans()]
-        else:
-            spans = [Span.of(None if self._group == "world" else self._group)]
-        members = frozenset().union(*(span.members for span in spans))
-        if len(members) < 2:
-            return None
+def find_layout(model_index: ModelIndex, wrappers: Iterable[nn.Module], group: Any) -> StackLayout:
+    """`group` is a process group, "world", "alone", or None to take the ranks from the stacks."""
+    stacks = stacks_of(model_index, wrappers)
+    spans = []
+    if has_group() and group is None:
+        spans = [span for stack in stacks for span in stack.spans()]
+    elif has_group() and group != "alone":
+        spans = [Span.of(None if group == "world" else group)]
+    ranks = None
+    if len(members := frozenset().union(*(span.members for span in spans))) > 1:
         groups = _fewest_groups(spans, members)
-        parameters = list(self._model_index.model.parameters())
+        parameters = list(model_index.model.parameters())
         uses_accelerator = any(not parameter.is_cpu for parameter in parameters)
         device = collective_device(parameters, uses_accelerator, groups[0])
-        may_join = any(stack.may_join for stack in stacks)
-        return RankGroup(groups, tuple(sorted(members)), device, may_join)
+        ranks = RankGroup(groups, tuple(sorted(members)), device)
+    return StackLayout(stacks, ranks, group is not None)
 
 
 def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:

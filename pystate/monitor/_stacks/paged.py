@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate.monitor._live.optimizers import WatchedOptimizer
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 
 class WatchedPages(WatchedOptimizer):

@@ -7,28 +7,31 @@ and gradient clipping are not recorded at all.
 """
 
 import gc
-import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.nn.utils import clip_grad
 
-from pystate._common import torch_internals
-from pystate._common.patching import SharedPatches, replaced
-from pystate.monitor._live.calls import (
-    intercept_all_modules,
+from pystate._common.patches import patched
+from pystate._instrument.intercept import (
+    intercepting_all_modules,
     never_compiled,
     passes_to_the_compiler,
 )
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 
 _WRAPPER_NAME = "compile_wrapper"  # This is the name of the function that torch.compile returns.
+_UNTAPED = (
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+    "torch.nn.utils.clip_grad:_get_total_norm",
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+    "torch.optim:Optimizer.zero_grad",
+)
 
 
 class CompiledFunction(partial[Any]):
@@ -81,12 +84,24 @@ def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
     return untaped
 
 
-def _patch_eager_calls(undo: ExitStack) -> None:
+def intercepting_eager_calls() -> ExitStack:
     """Intercepts modules and custom Functions, and hides loading and clipping from the tape."""
+    # Up to torch 2.13, `Function.apply` is Python that calls its base class. Patching that class
+    # also catches an `apply` that was bound earlier. From 2.14 on it is native, and calls nothing.
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    apply = (
+        "torch.autograd.function:_SingleLevelFunction" if is_python else "torch.autograd:Function"
+    )
+    undo = ExitStack()
+    undo.enter_context(patched(f"{apply}.apply", _applying_as_one_entry))
+    undo.enter_context(patched("torch.utils:swap_tensors", _forgetting_first))
+    for target in _UNTAPED:
+        undo.enter_context(patched(target, _untaped))
+    undo.enter_context(intercepting_all_modules(_as_one_entry))
+    return undo
 
-    swap = torch.utils.swap_tensors
 
-    # `module.to()` may swap tensors, and torch refuses to swap one that has a weak reference.
+def _forgetting_first(swap: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(swap)
     def forget_and_swap(t1: Any, t2: Any) -> None:
         if (recorder := this_thread.recorder) is not None:
@@ -94,42 +109,27 @@ def _patch_eager_calls(undo: ExitStack) -> None:
         with without_tape():
             swap(t1, t2)
 
-    _patch_custom_functions(undo)
-    undo.enter_context(replaced(torch.utils, "swap_tensors", forget_and_swap))
-    # No loss depends on loading or clipping in a way that a replay could repeat.
-    for owner, name in (
-        (torch_internals.DataLoaderIterator, "__next__"),
-        (clip_grad, "_get_total_norm"),
-        (clip_grad, "_clip_grads_with_norm_"),
-    ):
-        undo.enter_context(replaced(owner, name, _untaped(getattr(owner, name))))
-    intercept_all_modules(_as_one_entry)
-    undo.callback(intercept_all_modules, None)
+    return forget_and_swap
 
 
-def _patch_custom_functions(undo: ExitStack) -> None:
-    """Makes each call of a custom Function's `apply` one entry."""
-    # Up to torch 2.13, `Function.apply` is Python that calls its base class. Patching that class
-    # also catches an `apply` that was bound earlier. From 2.14 on it is native, and calls nothing.
-    owner: Any = torch.autograd.Function
-    if isinstance(vars(owner)["apply"], classmethod):
-        owner = torch_internals.SingleLevelFunction
-    native_apply = inspect.getattr_static(owner, "apply")
-
+def _applying_as_one_entry(native_apply: Any) -> Any:
     @passes_to_the_compiler
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _as_one_entry(cls.apply, native_apply.__get__(None, cls), *args, **kwargs)
 
-    undo.enter_context(replaced(owner, "apply", classmethod(apply)))
+    return classmethod(apply)
 
 
-def _patch_compiled_functions(undo: ExitStack) -> None:
+def intercepting_compiled_functions() -> AbstractContextManager[None]:
+    return patched("torch._dynamo.eval_frame:_TorchDynamoContext.__call__", _intercepting_compiled)
+
+
+def _intercepting_compiled(compile_: Any) -> Any:
     """Intercepts all compiled functions, both those that exist and those that are made later.
 
     The wrapper that torch.compile returns holds the user's function in a closure cell. An
     interceptor takes the function's place in that cell.
     """
-    compile_ = torch_internals.DynamoContext.__call__
     (code,) = (
         const
         for const in compile_.__code__.co_consts
@@ -149,7 +149,7 @@ def _patch_compiled_functions(undo: ExitStack) -> None:
 
     for referrer in gc.get_referrers(code):
         intercept(referrer)
-    undo.enter_context(replaced(torch_internals.DynamoContext, "__call__", compile_and_intercept))
+    return compile_and_intercept
 
 
 class _CompiledCallInterceptor:
@@ -177,6 +177,4 @@ def _stop_in_a_forked_child() -> None:
         recorder.deactivate()
 
 
-eager_calls = SharedPatches(_patch_eager_calls)
-compiled_functions = SharedPatches(_patch_compiled_functions)
 os.register_at_fork(after_in_child=_stop_in_a_forked_child)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.nested import Children, walk
+from pystate._instrument.containers import Outline, stored_children
+from pystate._instrument.copies import Copy
 from pystate.kernels import scan
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.containers import Outline, stored_children
-from pystate.monitor._live.copies import Copy
 
 ResultPath = tuple[Hashable, ...]
 _MAX_VALUES_IN_A_RESULT = 2000

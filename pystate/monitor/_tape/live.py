@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from pystate._instrument.copies import is_inexact
+from pystate._instrument.intercept import never_compiled
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._live.calls import never_compiled
-from pystate.monitor._live.outputs import is_inexact
 from pystate.monitor._tape import boundaries
 from pystate.monitor._tape.entries import TapeEntry
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
@@ -41,8 +41,8 @@ class LiveTape(TapeRecorder):
         self._roots_are_old = False
         """Whether the roots belong to a step that has ended. The next root then replaces them."""
         self._patches = ExitStack()
-        self._patches.enter_context(boundaries.eager_calls)
-        self._patches.enter_context(boundaries.compiled_functions)
+        self._patches.enter_context(boundaries.intercepting_eager_calls())
+        self._patches.enter_context(boundaries.intercepting_compiled_functions())
 
     @classmethod
     def join(cls, user: TapeUser, max_bytes: float) -> "LiveTape":

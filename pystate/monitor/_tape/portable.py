@@ -17,8 +17,8 @@ from pystate._common.archive import Reference, is_storable
 from pystate._common.distributed import CPU
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves
-from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.relocation import Relocation, as_device
+from pystate._instrument.containers import Outline
+from pystate.monitor._records.relocation import Relocation, as_device
 from pystate.monitor._tape.entries import EntryOutput, ExternalValue, Tape, TapeEntry, restored
 from pystate.monitor._tape.functions import OPERATORS, VIEWING_ATTRIBUTES
 

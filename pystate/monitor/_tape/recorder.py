@@ -10,15 +10,14 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from pystate._common import torch_internals
-from pystate._common.lines import calling_line, own_calling_line
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import get_random_state
 from pystate._common.wrappers import unwrapped
+from pystate._instrument.autocast import current_autocast
+from pystate._instrument.copies import SMALL_BYTES
+from pystate._instrument.intercept import is_traced, never_compiled
+from pystate.kernels._frames import calling_lines
 from pystate.kernels._unwrap import has_storage, unobserved
-from pystate.monitor._live.calls import never_compiled
-from pystate.monitor._live.copies import SMALL_BYTES
-from pystate.monitor._live.observer import is_traced
-from pystate.monitor._live.recording import current_autocast
 from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry, results_in
 from pystate.monitor._tape.functions import Effect, traits_of
 from pystate.monitor._tape.registry import TensorRegistry
@@ -131,7 +130,7 @@ class TapeRecorder(TorchFunctionMode):
 
     def _position(self) -> dict[str, Any]:
         """The fields of an entry that say where the current call is made."""
-        return {"line": calling_line(), "own_line": own_calling_line()}
+        return dict(zip(("line", "own_line"), calling_lines(), strict=True))
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
         """Called with the tensors that a backward is about to start from."""

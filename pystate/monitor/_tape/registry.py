@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
+from pystate._instrument.budget import Budget, Uncopied, exclusive_bytes
+from pystate._instrument.containers import Outline
+from pystate._instrument.copies import SMALL_BYTES, bytes_to_copy, is_copied
 from pystate.kernels._unwrap import has_storage
-from pystate.monitor._live.budget import Budget, Uncopied, exclusive_bytes
-from pystate.monitor._live.containers import Outline
-from pystate.monitor._live.copies import SMALL_BYTES, bytes_to_copy, is_copied
 from pystate.monitor._tape.entries import (
     EntryOutput,
     ExternalValue,

@@ -71,9 +71,6 @@ class ModuleHooks:
         return ModuleHooks, ()  # A pickled model loads with hooks that do nothing.
 
 
-Site = ModuleHooks  # Models that earlier releases have pickled use this name.
-
-
 class ModelHooks:
     """The `ModuleHooks` of every module in a model."""
 

@@ -105,7 +105,7 @@ def _write(folder: Path, parts: dict[str, Any], ranks: TrainerRanks, sharded: bo
             is_per_rank = sharded or name == "rank"
             if is_per_rank or ranks.rank == 0:
                 archive = f"{name}-{ranks.rank}" if is_per_rank else name
-                checksums |= write_archive(folder, archive, state, strict=True, keeps_sparse=True)
+                checksums |= write_archive(folder, archive, state, strict=True)
         return checksums
 
     return {name: value for of_rank in ranks.on_all(write_own) for name, value in of_rank.items()}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pystate._common import torch_internals
 from pystate._common.nested import tensor_leaves
 from pystate._common.wrappers import unwrapped
 from pystate.trainer._core.labels import HostLabels
@@ -63,7 +64,7 @@ def loss_weight(
     if not isinstance(targets, Tensor):
         return sample_count(targets, step.x, output)
     counts_tokens = not targets.is_floating_point() and targets.dtype != torch.bool
-    if isinstance(function, nn.modules.loss._Loss):
+    if isinstance(function, torch_internals.Loss):
         if isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)):
             if counts_tokens:
                 return _token_weight(host, loss, targets, function.ignore_index, function.weight)

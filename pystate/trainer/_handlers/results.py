@@ -19,6 +19,7 @@ from pystate.gathering import (
     nested_truncate,
 )
 from pystate.kernels._unwrap import has_storage
+from pystate.monitor._watch import Host
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler
 from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
@@ -211,7 +212,7 @@ def _publish(ctx: Context, status: Any, sums: dict[str, Any]) -> None:
 
 
 def _drops_bad_steps(ctx: Context) -> bool:
-    return ctx.run.scaler is not NOTHING or ctx.run.watch._monitor.options.on_fault == "skip"
+    return ctx.run.scaler is not NOTHING or Host(ctx.run.watch).skips_faults
 
 
 def _dataset_metrics(ctx: Context) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from pystate.monitor._incidents.response import take_dropped_mark
+from pystate.monitor._watch import Host
 from pystate.trainer._core.best_metric import monitored
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler
@@ -56,7 +56,7 @@ class StepLRDecayHandler(LRDecayHandler):
         run, before = ctx.run, self._loss_scale
         # A GradScaler lowers its scale exactly when it has skipped an update.
         self._loss_scale = before if run.scaler is NOTHING else run.scaler.get_scale()
-        is_dropped = run.optimizer is not NOTHING and take_dropped_mark(run.optimizer)
+        is_dropped = run.optimizer is not NOTHING and Host.has_dropped_update(run.optimizer)
         return is_dropped or self._loss_scale < before
 
 

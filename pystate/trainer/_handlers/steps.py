@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from pystate._common import torch_internals
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler, HandlerContainer
 from pystate.trainer._data import batches
@@ -87,7 +88,7 @@ class LossHandler(Handler):
         self._divisor = None
         if function is NOTHING:
             loss = batches.loss_in(output)
-        elif isinstance(function, nn.modules.loss._Loss):
+        elif isinstance(function, torch_internals.Loss):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
         else:

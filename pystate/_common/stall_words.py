@@ -1,0 +1,65 @@
+"""Thresholds and messages about weights that do not learn, for `watch` and `pystate check`."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import torch
+
+from pystate._common.text import dtype_name
+
+NO_GRADIENT = "no gradient"
+NOT_IN_OPTIMIZER = "not in optimizer"
+ZERO_GRADIENT = "zero gradient"
+UPDATE_LOST = "update lost"
+
+HALF_DTYPES = torch.float16, torch.bfloat16
+PATIENCE = 16
+"""A gradient is reported once it has been missing or zero for this many updates."""
+LOST_SHARE = 0.9
+"""Updates are lost once this fraction of the elements that have a gradient do not change."""
+
+IF_MEANT = "If that is meant, set requires_grad=False."
+NEVER_CALLED = f"Its module is never called. Call it, or remove it. {IF_MEANT}"
+NEVER_USED = f"Its module is called, but does not use it. {IF_MEANT}"
+NOT_HELD = (
+    "Pass it to the optimizer, and create the optimizer after the model is complete. If it is not "
+    "to be trained, set requires_grad=False, which also saves its backward."
+)
+ZERO_FACTORS = (
+    "These weights are all zero themselves, and factors of a product that all start at zero never "
+    "move. Initialise one of them at random."
+)
+ZERO_UNEXPLAINED = "Look for a dead or saturated activation, or a factor of zero, around it."
+
+
+def is_expert(name: str) -> bool:
+    """Whether the name suggests an MoE expert, which a router may skip for any number of steps."""
+    return re.search(r"expert|(^|[._])moe([._]|$)", name, re.IGNORECASE) is not None
+
+
+def cut_off(where: str) -> str:
+    """Describe a result that does not reach the loss. `where` says where the graph ends."""
+    return f"Its result is cut off from the loss {where}. {IF_MEANT}"
+
+
+def spacing_at(magnitude: float, dtype: torch.dtype) -> float:
+    """Return the distance between neighbouring values of `dtype` near `magnitude` (one ULP)."""
+    info = torch.finfo(dtype)
+    return float(info.eps * 2 ** math.floor(math.log2(max(magnitude, info.tiny))))
+
+
+def update_lost(update: float | None, magnitude: float, dtype: torch.dtype) -> str:
+    """Describe updates that round away. `update` is their typical size, or None if unknown."""
+    size = "Its updates" if update is None else f"Its updates of about {update:.2g}"
+    return (
+        f"{size} round away: at {magnitude:.2g}, the spacing of {dtype_name(dtype)} is "
+        f"{spacing_at(magnitude, dtype):.2g}. Keep the weights in fp32 and use autocast, or take "
+        "an optimizer with master weights or stochastic rounding."
+    )
+
+
+def subject(names: Iterable[str]) -> str:
+    """Return the first name and a count of the rest, such as "fc.weight (and 2 more)"."""
+    first, *others = names
+    return first + (f" (and {len(others)} more)" if others else "")

@@ -1,0 +1,1 @@
+"""The means to observe a model, and to run it a second time, without changing it."""

@@ -1,1 +1,0 @@
-"""Alerts for problems that involve no NaN: spikes, stalls, bad state and diverging replicas."""

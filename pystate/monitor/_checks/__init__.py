@@ -1,0 +1,1 @@
+"""The checks behind the alerts, one file for each. `check.py` says how to add one."""

@@ -1,0 +1,177 @@
+"""Detects replicated weights that differ between ranks, by comparing their checksums.
+
+The checksums travel through the store. So no rank waits, and ranks are compared even if nothing
+makes them meet, which is one way for their weights to drift apart.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pystate._common import stall_words as words
+from pystate._common.distributed import local
+from pystate._common.text import listing
+from pystate.kernels._backend import PendingChecksums
+from pystate.kernels._unwrap import has_storage, unobserved
+from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._records.alert import REPLICAS_DIFFER, Alert
+from pystate.monitor._records.measures import Limits
+from pystate.monitor._records.options import Options
+from pystate.monitor._stacks.base import Shard
+from pystate.monitor._stacks.board import Board
+from pystate.monitor._step.inventory import Inventory
+from pystate.monitor._step.sampling import is_on_schedule
+
+_MAX_UNCOMPARED = 16  # A rank stops posting if the others have not answered this many times.
+_UPDATES_UNTIL_VERDICT = 3
+_NOT_REDUCED = (
+    "Its gradients differ too, so they are not reduced. Call the wrapper and not its .module, and "
+    "leave no_sync() for a step's last backward."
+)
+_LEARNING_RATES_DIFFER = (
+    "The ranks' learning rates differ too. Step the scheduler on every rank, with the same metric."
+)
+_NEVER_AGREED = "Load or initialise the weights on every rank, or before the model is wrapped."
+_UNEXPLAINED = (
+    "Its gradients' norms and the learning rates agree. Look for code that steps, loads or writes "
+    "weights on some ranks only. If there is none, suspect the device."
+)
+
+
+class _Sample(NamedTuple):
+    """One rank's weights before an update. Each dict is by name."""
+
+    step: int
+    rate: float | None
+    checksums: Any
+    shards: dict[str, Shard | None]
+    """None for a weight that no stack manages."""
+    gradients: dict[str, float]
+    """The sums of squares of the gradients."""
+
+
+class Replicas(Check):
+    """The last rank to post its sample compares them all, until one has found a difference."""
+
+    kinds = (REPLICAS_DIFFER,)
+    events = Event.UPDATE, Event.CLOSE
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._unposted: tuple[int, _Sample, PendingChecksums] | None = None
+        self._posted = 0
+        self._verdict_due: float = math.inf
+        self._has_reported = False
+
+    def applies(self, inventory: Inventory) -> bool:
+        has_norms = any(watched.has_gradient_norm for watched in inventory.optimizers)
+        return has_norms and not inventory.layout.may_join
+
+    def limits(self, view: View) -> Limits:
+        return Limits(0 if self._unposted else self._verdict_due)
+
+    def look(self, view: View) -> Iterator[Alert]:
+        meeting, inventory = view.ranks, view.inventory
+        unposted, self._unposted = self._unposted, None
+        if meeting is None or self._has_reported or not self.applies(inventory):
+            return
+        board = meeting.board
+        number = view.measures.number if view.watched is inventory.optimizers[0] else None
+        is_scheduled = number is not None and is_on_schedule(
+            number, number, self.options.ranges_every
+        )
+        # The device has finished the checksums by now, since this step's wait came after them.
+        if unposted is not None:
+            taken_at, sample, pending = unposted
+            self._posted += 1
+            self._verdict_due = taken_at + _UPDATES_UNTIL_VERDICT
+            checksums = dict(zip(sample.shards, pending.result(), strict=True))
+            if samples := board.pool(f"replicas/{taken_at}", sample._replace(checksums=checksums)):
+                _compare(board, dict(zip(meeting.ranks.members, samples, strict=True)))
+        if unposted or view.event is Event.CLOSE or (number or 0) >= self._verdict_due:
+            self._verdict_due = self._verdict_due if unposted else math.inf
+            if (alert := board.read("replicas differ")) is not None:
+                self._has_reported = True
+                yield alert
+                return
+        if is_scheduled and self._posted - board.count("replicas compared") < _MAX_UNCOMPARED:
+            with unobserved():
+                self._unposted = (
+                    view.measures.number,
+                    *_take_sample(view, len(meeting.ranks.members)),
+                )
+
+
+def _take_sample(view: View, rank_count: int) -> tuple[_Sample, PendingChecksums]:
+    weights, shards = [], {}
+    for name, parameter in view.inventory.model_index.parameters().items():
+        shard = view.inventory.layout.local_shards.get(id(parameter))
+        if (shard is None or shard.out_of < rank_count) and has_storage(values := local(parameter)):
+            weights.append(values)
+            shards[name] = shard
+    gradients = {}
+    if weights and view.watched.has_gradients_by_parameter:
+        names = view.watched.names_of(view.watched.parameters())
+        gradients = dict(zip(names, view.measures.squares.tolist(), strict=True))
+    return _Sample(
+        view.measures.step, view.measures.rate, None, shards, gradients
+    ), PendingChecksums(weights)
+
+
+def _compare(board: Board, samples: dict[int, _Sample]) -> None:
+    """Post an alert if ranks with the same shard of a weight disagree."""
+    by_weight: dict[Any, dict[int, int]] = defaultdict(dict)
+    for rank, sample in samples.items():
+        for name, checksum in sample.checksums.items():
+            by_weight[name, sample.shards[name]][rank] = checksum
+    differing = {
+        key: by_rank for key, by_rank in by_weight.items() if len(set(by_rank.values())) > 1
+    }
+    # A weight that no stack manages counts as replicated only if it agrees at first.
+    board.post("rank-local weights", {name for name, shard in differing if shard is None})
+    rank_local = board.read("rank-local weights") or ()
+    names = {name: by_rank for (name, _), by_rank in differing.items() if name not in rank_local}
+    step, agreements = next(iter(samples.values())).step, board.count("replicas compared")
+    if names:
+        agreed_at = board.read(f"replicas agreed/{agreements}")
+        board.post(
+            "replicas differ",
+            _describe(step, list(names), next(iter(names.values())), samples, agreed_at),
+        )
+    else:
+        board.post(f"replicas agreed/{agreements + 1}", step)
+        board.count("replicas compared", 1)
+        board.remove(f"replicas agreed/{agreements}")
+
+
+def _describe(
+    step: int,
+    names: list[str],
+    checksums: dict[int, int],
+    samples: dict[int, _Sample],
+    agreed_at: int | None,
+) -> Alert:
+    """`checksums` holds each rank's checksum of the first of `names`."""
+    (commonest, count), (_, runner_up), *_ = Counter(checksums.values()).most_common()
+    odd_ranks = [rank for rank, checksum in checksums.items() if checksum != commonest]
+    others = f"the other {count}"
+    if count == runner_up:
+        others = f"rank {min(checksums)}, with no majority"
+    where = f"on rank {listing(odd_ranks, 8)} from that of {others}"
+
+    gradients = [samples[rank].gradients.get(names[0], math.nan) for rank in checksums]
+    when = f"They last agreed in step {agreed_at}."
+    if agreed_at is None:
+        when = "They have never been seen to agree."
+        cause = _NEVER_AGREED
+    elif any(map(math.isnan, gradients)):
+        cause = "Its gradients could not be compared, so the cause is unknown."
+    elif not math.isclose(min(gradients), max(gradients), rel_tol=1e-5):
+        cause = _NOT_REDUCED
+    elif len({samples[rank].rate for rank in checksums}) > 1:
+        cause = _LEARNING_RATES_DIFFER
+    else:
+        cause = _UNEXPLAINED
+    message = f"The value of {words.subject(names)} differs {where}. {when} {cause}"
+    return Alert(REPLICAS_DIFFER, step, names, message, rank=odd_ranks[0])

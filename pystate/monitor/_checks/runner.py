@@ -1,0 +1,86 @@
+"""Runs the checks when they are due, and reports their alerts."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.replicas import Replicas
+from pystate.monitor._checks.reproducibility import Reproducibility
+from pystate.monitor._checks.spikes import Spikes
+from pystate.monitor._checks.stalls import Stalls
+from pystate.monitor._checks.state import BadState
+from pystate.monitor._checks.trends import Trends
+from pystate.monitor._checks.unoptimized import UnoptimizedParameters
+from pystate.monitor._checks.updates import LostUpdates
+from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.measures import Limits
+from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._step.run import Run
+
+CHECKS: tuple[type[Check], ...] = (
+    Trends,
+    Stalls,
+    UnoptimizedParameters,
+    LostUpdates,
+    BadState,
+    Replicas,
+    Reproducibility,
+    Spikes,
+)
+KINDS = tuple(kind for check in CHECKS for kind in check.kinds)
+
+
+class Checks:
+    """The checks of one watch. `max_alerts` is for each kind, so that spikes cannot hide a stall.
+
+    An error inside a check becomes a blind spot, so that it does not end the user's run.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._checks = [check for kind in CHECKS if (check := kind(run.options)).is_wanted]
+        self._by_event = {
+            event: [check for check in self._checks if event in check.events] for event in Event
+        }
+        self._limits: dict[Any, dict[Check, Limits]] = defaultdict(dict)
+        self._counts: Counter[str] = Counter()
+
+    def watched_kinds(self) -> list[str]:
+        applying = (check for check in self._checks if check.applies(self._run.inventory))
+        return [kind for check in applying for kind in check.kinds if self._run.options.max_alerts]
+
+    def look(self, view: View) -> Limits:
+        """Show an event to the checks that it concerns. After an update, return its new limits."""
+        is_update = view.event is Event.UPDATE
+        limits = self._limits[view.watched] if is_update else {}
+        for check in self._by_event[view.event]:
+            if check in limits and view.measures.within(limits[check]):
+                continue
+            alerts: list[Alert] = []
+            try:
+                limits[check] = Limits()
+                alerts += check.look(view)
+                if is_update:
+                    limits[check] = check.limits(view)
+            except Exception as error:
+                self._run.notices.report_blind_spot(
+                    f"A check for alerts has failed: {describe_failure(error)}"
+                )
+            for alert in alerts:
+                self._report(
+                    alert, is_raised=alert is view.veto and bool(view.obstacle_to_dropping)
+                )
+        return Limits._make(map(min, zip(Limits(), *limits.values(), strict=True)))
+
+    def _report(self, alert: Alert, is_raised: bool) -> None:
+        room = self._run.options.max_alerts - self._counts[alert.kind]
+        if room <= 0:
+            return
+        self._counts[alert.kind] += 1
+        self._run.log.alerts.append(alert)
+        if not is_raised:
+            last = "\n  No more alerts of this kind will be reported: max_alerts is reached."
+            self._run.notices.warn(
+                f"{alert.kind}/{alert.step}/{alert.names[:1]}",
+                f"{alert}{last if room == 1 else ''}",
+            )

@@ -1,0 +1,102 @@
+"""Says what the live measurements show of a spike's cause: some rows, the rate, or a load."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from pystate.kernels._unwrap import unobserved
+from pystate.monitor._checks.check import View
+from pystate.monitor._records.measures import Measures
+from pystate.monitor._replay.rows import BatchRows, find_spike_rows
+from pystate.monitor._step.run_log import Track
+from pystate.monitor._step.step import Step
+
+# A learning rate that grows by this factor in one step explains spikes for this many steps.
+_RATE_JUMP, _STEPS_AFTER_A_JUMP = 2, 16
+# Layers are listed up to this number, or until they explain this fraction of the rise.
+_MAX_LAYERS, _EXPLAINED_FRACTION = 8, 0.9
+_NOISE = 1.7  # A healthy row may have this many times the largest norm in the batch before.
+_FAR_ABOVE = 10  # If most rows are high, one stands out only at this many times their median.
+
+
+def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
+    """The cause and the advice as text, and the rows that are to blame."""
+    track = view.track
+    if view.measures.step == view.log.weights_loaded_at:
+        return "The model's weights were loaded just before this step. Look at those.", None
+    batches = _batches_of(view.step, view.measures)
+    before = _batches_of(view.previous, track.recent[-2])
+    modules = {batch.module for batch in batches}
+    healthy = max((one.norms.max() for one in before if one.module in modules), default=None)
+    found = find_spike_rows(batches, healthy * _NOISE if healthy else math.inf)
+
+    are_most_high = stand_out = False
+    if found is not None:
+        peers = [batch.norms for batch in batches if batch.module == found.batch.module]
+        typical = np.median(np.concatenate(peers))
+        are_most_high = bool(healthy and typical > healthy)
+        is_high = not healthy or found.batch.norms.max() > healthy
+        is_far_above = found.batch.norms.max() >= _FAR_ABOVE * typical
+        stand_out = found.stand_out and is_high and (is_far_above or not are_most_high)
+    if (jump := describe_rate_jump(track)) is not None and (are_most_high or not stand_out):
+        return f"{jump} Raise it gradually, or less far.", None
+    of_rank = "" if rank is None else f" of rank {rank}"
+    if found is None:
+        return f"No gradient that was seen has the rows of the batch{of_rank}.", None
+    if stand_out or (found.rows and not found.stand_out and not are_most_high):
+        return found.describe(rank), found.rows
+    if are_most_high:
+        return (
+            f"Most rows of {found.place}{of_rank} have large gradients, so the cause is the whole batch or the weights.",
+            None,
+        )
+    return (
+        f"No row of {found.place}{of_rank} stands out. Look at penalty terms, at the inputs, and at the last updates.",
+        None,
+    )
+
+
+def _batches_of(step: Step, measures: Measures) -> list[BatchRows]:
+    """The squared norm of each call's rows, without the loss scale."""
+    batches: dict[int, BatchRows] = {}
+    with unobserved():
+        for gradient in step.rows:
+            batch = batches.setdefault(
+                gradient.call, BatchRows(((), {}), gradient.module, gradient.rows, ())
+            )
+            squares = gradient.squares() / measures.scaling.scale**2
+            batch.squares[True] = batch.squares.get(True, 0) + squares
+    return [batches[call] for call in sorted(batches)]
+
+
+def layers_with_largest_rise(track: Track) -> list[tuple[str, float]]:
+    """Return the layers that explain most of the rise in the squared gradient norm.
+
+    Each comes with its fraction of the rise, and the largest comes first.
+    """
+    rises = {}
+    for name, squared_norms in track.by_layer().items():
+        if len(squared_norms) > 1:
+            rise = float(squared_norms[-1] - np.nanmedian(squared_norms[:-1]))
+            if rise > 0:
+                rises[name] = rise
+    total = sum(rises.values())
+    chosen: list[tuple[str, float]] = []
+    for name in sorted(rises, key=rises.__getitem__, reverse=True)[:_MAX_LAYERS]:
+        if sum(fraction for _, fraction in chosen) < _EXPLAINED_FRACTION:
+            chosen.append((name, rises[name] / total))
+    return chosen
+
+
+def describe_rate_jump(track: Track) -> str | None:
+    """Describe a recent jump of the learning rate, if there was one.
+
+    The current step is left out, because its learning rate has not been applied yet.
+    """
+    applied = list(track.recent)[-_STEPS_AFTER_A_JUMP - 2 : -1]
+    for before, after in pairwise(applied):
+        if before.rate and after.rate and after.rate >= _RATE_JUMP * before.rate:
+            change = f"from {before.rate:.3g} to {after.rate:.3g}"
+            return f"The learning rate went {change} in step {after.step}."
+    return None

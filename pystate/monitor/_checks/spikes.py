@@ -1,0 +1,221 @@
+"""Detects a spike, says what the live data show of it, and saves its step."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pystate._common.distributed import own_rank
+from pystate._common.text import module_label
+from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.spike_causes import (
+    describe_rate_jump,
+    layers_with_largest_rise,
+    live_cause,
+)
+from pystate.monitor._checks.spike_rule import HORIZON, SpikeDetector
+from pystate.monitor._incidents.saving import IncidentData
+from pystate.monitor._records.alert import NOT_REPRODUCIBLE, SPIKE, Alert, Outlier, SpikeError
+from pystate.monitor._records.measures import Limits, Request
+from pystate.monitor._records.options import Options
+from pystate.monitor._replay.explain import SpikeFacts, explain
+from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._stacks.board import Board
+from pystate.monitor._step.inventory import Inventory
+
+_ON_ANOTHER_RANK = "The spike originated on another rank. See that rank's alert for details."
+_RECURRING = (
+    "Spikes keep coming: {} in {} updates. If they come from rare but valid data, or from a "
+    'periodic event, the run may be healthy{}. Then pass on_spike="ignore".'
+)
+_RECURRING_AT = 8  # After this many spikes, a warning says that they may be harmless.
+
+
+class Spikes(Check):
+    """All ranks see a spike, and the loudest one explains it. The others get its alert."""
+
+    kinds = (SPIKE,)
+    events = Event.UPDATE, Event.CLOSE
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        # With max_skips, a lasting rise raises an error, so that the user decides about it.
+        is_limited = options.on_spike == "skip" and options.max_skips is not None
+        self._detectors: dict[Any, SpikeDetector] = defaultdict(
+            partial(SpikeDetector, not is_limited)
+        )
+        self._next_numbers: Counter[Any] = Counter()
+        self._count = self._explained = 0
+        # This is another rank's spike: where its alert will be posted, and this rank's own version.
+        self._awaited: tuple[Board, Alert] | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.options.stops_spikes or (super().is_wanted and self.options.on_spike == "warn")
+
+    def applies(self, inventory: Inventory) -> bool:
+        return any(watched.has_gradient_norm for watched in inventory.optimizers)
+
+    def limits(self, view: View) -> Limits:
+        if view.watched is None:
+            return Limits()
+        if self._awaited or self._polls_under_join(view):
+            return Limits(due=0)
+        return Limits(view.track.count + HORIZON, *self._detectors[view.watched].bounds())
+
+    def look(self, view: View) -> Iterator[Alert]:
+        if self._awaited is not None:  # The loudest rank has been through its update by now.
+            (board, own), self._awaited = self._awaited, None
+            yield board.read(f"spike/{own.step}") or own
+        if view.watched is None or not view.watched.has_gradient_norm:
+            return
+        measures, detector = view.measures, self._detectors[view.watched]
+        # A step that is not ordinary has been looked at, unless it had a fault.
+        missed = view.track.since(self._next_numbers[view.watched])[:-1]
+        detector.add_calm([one for one in missed if one.is_ordinary])
+        self._next_numbers[view.watched] = measures.number + 1
+        for other in self._detectors.values() if measures.follows_load else ():
+            other.restart()
+        outliers = detector.judge(measures) if measures.request in (None, Request.NONE) else []
+
+        raises = self.options.stops_spikes and bool(view.obstacle_to_dropping)
+        is_spike = bool(outliers)
+        if view.ranks is not None and self._polls_under_join(view):
+            request = Request.FATAL_SPIKE if raises else Request.SPIKE
+            highest = view.ranks.poll_at_once(request if outliers else Request.NONE)
+            is_spike = highest in (Request.SPIKE, Request.FATAL_SPIKE)
+        if not is_spike:
+            return
+
+        alert = Alert(
+            SPIKE, measures.step, [], _describe(outliers) if outliers else _ON_ANOTHER_RANK
+        )
+        view.veto = alert if self.options.stops_spikes else None
+        # The ranks must all take the same branch, so each counts for itself what it has explained.
+        if outliers and (
+            raises or (detector.begins_episode and self._explained < self.options.max_alerts)
+        ):
+            self._explained += 1
+            alerts = self._explain(view, alert, outliers, raises)
+            view.veto = alerts[0] if alerts and view.veto else view.veto
+            yield from alerts
+
+        self._count += detector.begins_episode or self.options.stops_spikes
+        if self._count == _RECURRING_AT and not raises:
+            self._count += 1
+            side_effect = ", and the model never learns what is dropped" if view.veto else ""
+            view.warn("spikes", _RECURRING.format(_RECURRING_AT, view.track.count, side_effect))
+
+    def _polls_under_join(self, view: View) -> bool:
+        """There each rank judges its own step, so they need a further poll to act together."""
+        is_polled = view.ranks is not None and view.measures.request is not None
+        return self.options.stops_spikes and is_polled and view.inventory.layout.may_join
+
+    def _explain(
+        self, view: View, alert: Alert, outliers: list[Outlier], raises: bool
+    ) -> list[Alert]:
+        """The spike's alert, and any "not reproducible" one. None of them if they are awaited."""
+        meeting, loudest = view.ranks, view.measures.loudest_rank
+        if meeting is not None and loudest is not None and meeting.is_at_update:  # All are here.
+            alerts, data = self._own_alerts(view, alert, outliers, raises, loudest)
+            alerts = meeting.ranks.share(alerts)[meeting.ranks.members.index(loudest)]
+            saved = view.save(alerts[0], data, meeting.ranks)
+            return [
+                _with_command(saved, raises),
+                *(replace(one, path=saved.path) for one in alerts[1:]),
+            ]
+
+        rank = own_rank() if loudest is None else loudest
+        alerts, data = self._own_alerts(view, alert, outliers, raises, rank)
+        if meeting is not None and rank != own_rank():
+            self._awaited = meeting.board, alerts[0]
+            return []
+        saved = _with_command(view.save(alerts[0], data, None), raises)
+        if meeting is not None and loudest is not None:
+            meeting.board.post(f"spike/{alert.step}", saved)
+        return [saved, *(replace(one, path=saved.path) for one in alerts[1:])]
+
+    def _own_alerts(
+        self, view: View, alert: Alert, outliers: list[Outlier], raises: bool, rank: int
+    ) -> tuple[list[Alert], IncidentData]:
+        layout = view.inventory.layout
+        layers, rows, mismatch, data = [], None, None, IncidentData()
+        try:
+            layers = layers_with_largest_rise(view.track)
+            cause = f"Its gradients are largest on rank {rank}."
+            if rank == own_rank():
+                data = _evidence(view, outliers)
+                cause, rows = live_cause(view, None if layout.ranks is None else rank)
+                if rows is None and layout.may_join and outliers[0].label != "loss":
+                    cause += " It may have originated on another rank."
+            is_loaded = view.measures.step == view.log.weights_loaded_at
+            if raises and data.spike is not None and not is_loaded:
+                with view.replaying():
+                    found = explain(
+                        view.inventory.model_index,
+                        data.recordings,
+                        data.previous,
+                        data.spike,
+                        layout.stacks,
+                    )
+                if not found.has_failed:
+                    on_rank = "" if layout.ranks is None else f"On rank {rank}: "
+                    cause, rows, mismatch = on_rank + found.text, found.rows, found.mismatch
+        except Exception as error:  # Other ranks may be waiting, and the run may be healthy.
+            cause = f"Its cause is not known: {describe_failure(error)}"
+
+        shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
+        sentences = [alert.message, cause, shares and f"The rise of the gradient is {shares}."]
+        if self.options.on_spike == "skip":
+            sentences.append(view.obstacle_to_dropping or "The update was dropped.")
+        names = [name for name, _ in layers]
+        alerts = [
+            Alert(SPIKE, alert.step, names, " ".join(filter(None, sentences)), rows, rank=rank)
+        ]
+        if mismatch is not None:
+            module, message = mismatch
+            alerts.append(
+                Alert(
+                    NOT_REPRODUCIBLE, alert.step, [module] if module else names, message, rank=rank
+                )
+            )
+        return alerts, data
+
+
+def _evidence(view: View, outliers: list[Outlier]) -> IncidentData:
+    """All that a later rerun needs to explain the spike."""
+    inventory, watched = view.inventory, view.watched
+    recordings, is_complete = view.model_calls(view.step)
+    data = IncidentData.of(recordings)
+    if len(inventory.optimizers) == 1:
+        data.previous = [call for call in view.model_calls(view.previous)[0] if call.saw_backward]
+    data.spike = SpikeFacts(
+        list(map(list, outliers)),
+        list(map(inventory.model_index.plain_name, watched.names_of(watched.parameters()))),
+        view.measures.scaling.scale,
+        describe_rate_jump(view.track),
+        # Without calls of its own, the step follows another optimizer's change of the weights.
+        is_repeatable=view.step.scope is not None and not inventory.runs_compiled,
+        is_complete=is_complete and inventory.layout.ranks is None,
+    )
+    return data
+
+
+def _with_command(alert: Alert, was_rerun: bool) -> Alert:
+    if alert.rows is not None or alert.path is None or was_rerun:
+        return alert
+    command = f"pystate replay {alert.path} --model package.module:factory"
+    return replace(alert, message=f"{alert.message} To find the cause, run: {command}")
+
+
+def spike_of_another_rank(step: int) -> SpikeError:
+    return SpikeError(Alert(SPIKE, step, [], _ON_ANOTHER_RANK))
+
+
+def _describe(outliers: list[Outlier]) -> str:
+    parts = [
+        f"{outlier.label} jumped from about {outlier.usual:.3g} to {outlier.value:.3g}"
+        for outlier in outliers
+    ]
+    return f"The {', and the '.join(parts)}."

@@ -1,0 +1,313 @@
+"""Detects parameters whose gradient stays missing or zero, and finds the cause."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pystate._common import stall_words as words
+from pystate._common.distributed import is_dtensor
+from pystate._common.model_index import owner_of
+from pystate._common.stall_words import NO_GRADIENT, ZERO_GRADIENT
+from pystate.kernels import scan
+from pystate.kernels._norms import Norms, finish_norms
+from pystate.kernels._unwrap import unobserved
+from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.measures import Limits
+from pystate.monitor._records.options import Options
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._step.flow import Cut, FlowEnd, Inspection
+from pystate.monitor._step.run_log import Track
+
+PERIOD = 8
+"""The number of updates between two checks of the gradients."""
+# A module may be called, or its result used, only now and then, so this cause is reported later.
+_PATIENCE_IF_UNUSED = 64
+
+_CLEARED = "Backward gives a gradient, but it is gone at the step. Call zero_grad() after step()."
+_NO_BACKWARD = "No backward reaches the model between two steps. Call backward() before step()."
+_NOT_IN_MODEL = (
+    "The optimizer holds it, but the model does not. If the model's parameters were replaced, "
+    "create the optimizer after that."
+)
+_OVERFLOW = (
+    "Backward gives gradients with a norm of {:.3g}, which overflows {}. Clipping by that norm "
+    "multiplies them all by 0. Compute the norm in a wider dtype, or scale the loss down."
+)
+_ZEROED = (
+    "Backward gives non-zero gradients, so code before the step zeroes them: zero_grad() in the "
+    "wrong place, or clipping by a norm that has overflowed."
+)
+_UNKNOWN = f"The cause is not known, as {{}}. {words.IF_MEANT}"
+_WITHOUT_GRAPH = Cut.NO_GRAD, Cut.CHECKPOINT
+
+
+class Cause(NamedTuple):
+    """Why a parameter has stalled. It is reported after `patience` updates without a gradient."""
+
+    kind: str
+    text: str
+    patience: int = words.PATIENCE
+
+
+class Stalls(Check):
+    """It sleeps while every gradient is there. A cause comes from inspecting one live step."""
+
+    kinds = NO_GRADIENT, ZERO_GRADIENT
+    events = Event.UPDATE, Event.CLOSE
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._by_optimizer: dict[WatchedOptimizer, _IdleParameters] = {}
+
+    def limits(self, view: View) -> Limits:
+        if (idle := self._by_optimizer.get(view.watched)) is None:
+            return Limits()
+        if idle.inspection is not None:
+            return Limits(due=0)
+        return (
+            Limits(idle=0)
+            if idle.is_asleep
+            else Limits((view.track.count // PERIOD + 1) * PERIOD - 1)
+        )
+
+    def look(self, view: View) -> Iterator[Alert]:
+        if view.event is Event.CLOSE:
+            for idle in self._by_optimizer.values():
+                idle.explain(view)
+                yield from idle.report(view.step_number, is_last=True)
+        elif view.watched is not None and view.watched.has_gradients_by_parameter:
+            if view.watched not in self._by_optimizer:
+                self._by_optimizer[view.watched] = _IdleParameters(view.track)
+            yield from self._by_optimizer[view.watched].look(view)
+
+
+class _IdleParameters:
+    """Tracks the stalled parameters of one optimizer. Each is explained and reported only once."""
+
+    def __init__(self, track: Track) -> None:
+        self.is_asleep = True
+        self._track = track
+        self._counted = 0
+        self._reset(0)
+
+    def _reset(self, parameter_count: int) -> None:
+        """Start over. The arrays and `_causes` are indexed like the optimizer's parameters."""
+        self.inspection: Inspection | None = None
+        self._suspects: dict[str, int] = {}  # being inspected
+        self._missing: dict[str, Tensor] = {}  # the suspects whose `grad` is None
+        self._all_stalled = False
+        self._idle_steps = np.zeros(parameter_count, int)  # updates since a non-zero gradient
+        self._is_settled = np.zeros(parameter_count, bool)  # reported, or found to be healthy
+        self._had_gradient = np.zeros(parameter_count, bool)
+        self._is_intermittent = np.zeros(parameter_count, bool)
+        self._causes: dict[int, Cause] = {}  # explained, but not yet reported
+
+    def look(self, view: View) -> Iterator[Alert]:
+        self.is_asleep &= not view.measures.idle
+        self.explain(view)
+        if not self.is_asleep and self._track.count % PERIOD == 0:
+            self._count_idle_steps()
+            self.is_asleep = not self._idle_steps.any()
+            stalled = np.flatnonzero((self._idle_steps >= words.PATIENCE) & ~self._is_settled)
+            if unexplained := [index for index in stalled.tolist() if index not in self._causes]:
+                self._is_settled[unexplained] = True
+                self._inspect(view, unexplained)
+        if self._causes:
+            yield from self.report(view.step_number, is_last=False)
+
+    def report(self, step: int, is_last: bool) -> Iterator[Alert]:
+        """Yield an alert for each cause whose patience has run out, or for all if `is_last`."""
+        watched = self._track.watched
+        indices_by_cause = defaultdict(list)
+        parameters = watched.parameters()
+        for index, cause in list(self._causes.items()):
+            if self._idle_steps[index] < words.PATIENCE or not parameters[index].requires_grad:
+                del self._causes[index]
+            elif is_last or self._idle_steps[index] >= cause.patience:
+                indices_by_cause[self._causes.pop(index)].append(index)
+                self._is_settled[index] = True
+        for cause, indices in indices_by_cause.items():
+            indices.sort(key=lambda index: -parameters[index].numel())
+            names = watched.names_of(parameters[index] for index in indices)
+            symptom = "no gradient" if cause.kind == NO_GRADIENT else "a gradient of all zeros"
+            updates = self._idle_steps[indices].min()
+            summary = f"{words.subject(names)} has had {symptom} for {updates} updates."
+            yield Alert(cause.kind, step, names, f"{summary} {cause.text}")
+
+    def _count_idle_steps(self) -> None:
+        """Update the counts from the gradient norms of the last `PERIOD` updates."""
+        track = self._track
+        count = track.recent[-1].gradient_count
+        steps = [one for one in track.since(track.count - PERIOD) if one.gradient_count == count]
+        # The shape is (steps, parameters), with the oldest step first.
+        has_gradient = np.stack([one.squares for one in steps]) != 0
+        if has_gradient.shape[1] != len(self._idle_steps):
+            self._reset(has_gradient.shape[1])
+        if track.count - self._counted > PERIOD:  # In the updates between, no gradient was idle.
+            self._had_gradient[:] = True
+        self._counted = track.count
+        has_any = has_gradient.any(0)
+        # Steps with a learning rate of 0 do not count: nothing moves in them, so a layer that
+        # starts at zero still passes no gradient to the layers before it.
+        counted_steps = sum(one.rate != 0 for one in steps)
+        # A parameter whose gradient returns after a gap is routed, like an expert.
+        returns_in_period = (has_gradient[1:] & ~has_gradient[:-1]).any(0)
+        returns = returns_in_period | (has_any & (self._idle_steps > 0))
+        self._is_intermittent |= returns & self._had_gradient
+        self._had_gradient |= has_any
+        steps_since_gradient = has_gradient[::-1].argmax(0)
+        self._idle_steps = np.where(has_any, steps_since_gradient, self._idle_steps + counted_steps)
+
+    def _inspect(self, view: View, indices: list[int]) -> None:
+        """Have the next step inspected, if any of these stalled parameters may be unhealthy."""
+        watched = self._track.watched
+        parameters = watched.parameters()
+        all_stalled = view.measures.gradient_norm == 0
+        names = watched.names_of(parameters)
+        routed_patterns = {
+            _pattern_of(names[index]) for index in np.flatnonzero(self._is_intermittent)
+        }
+        is_sharded = view.inventory.layout.shards_weights
+
+        suspects = {}
+        with unobserved():
+            for index in indices:
+                parameter, name = parameters[index], names[index]
+                # A shard's zero gradient says nothing about the full weight, but a missing one does.
+                is_known = (
+                    all_stalled
+                    or not is_sharded
+                    or (is_dtensor(parameter) and parameter.grad is None)
+                )
+                is_routed = words.is_expert(name) or _pattern_of(name) in routed_patterns
+                if not parameter.requires_grad:
+                    self._is_settled[index] = False
+                    self._idle_steps[index] = 0
+                elif (
+                    is_known
+                    and (all_stalled or not is_routed)
+                    and (is_sharded or parameter.numel())
+                ):
+                    suspects[name] = index
+            self._missing = {
+                name: parameters[index]
+                for name, index in suspects.items()
+                if parameters[index].grad is None
+            }
+            # A bias may have no effect by design, like the key bias in attention.
+            has_matrix = any(
+                parameters[suspects[name]].ndim > 1
+                for name in suspects.keys() - self._missing.keys()
+            )
+        self._suspects = {
+            name: index
+            for name, index in suspects.items()
+            if name in self._missing or all_stalled or has_matrix
+        }
+        if self._suspects:
+            self._all_stalled = all_stalled
+            self.inspection = view.inspect_next_step({} if is_sharded else self._missing)
+
+    def explain(self, view: View) -> None:
+        """Find the suspects' causes, once their step has been inspected or the run has ended."""
+        inspection, self.inspection = self.inspection, None
+        if inspection is None:
+            return
+        parameters = self._track.watched.parameters()
+        with unobserved():
+            norms = finish_norms([table.cpu() for table in inspection.norms], len(parameters))
+            causes = {name: self._explain_missing(view, name, inspection) for name in self._missing}
+            zero = {name: index for name, index in self._suspects.items() if name not in causes}
+            if zero and (reason := self._explain_zero(view, list(zero.values()), norms)):
+                causes |= dict.fromkeys(zero, Cause(ZERO_GRADIENT, reason))
+        for name, cause in causes.items():
+            if cause is not None:
+                self._causes[self._suspects[name]] = cause
+                self._is_settled[self._suspects[name]] = False
+
+    def _explain_missing(self, view: View, name: str, inspection: Inspection) -> Cause | None:
+        """Return why a parameter's `grad` is None, or None if the user intends that."""
+        index, end, inventory = self._suspects[name], inspection.ends.get(name), view.inventory
+        if any(inspection.has_gradient[index : index + 1]):
+            # Clearing only some gradients is a way to freeze parameters.
+            return Cause(NO_GRADIENT, _CLEARED) if self._all_stalled else None
+        if (
+            end is not None
+            and self._all_stalled
+            and not inspection.has_gradient
+            and end.cut not in _WITHOUT_GRAPH
+        ):
+            return Cause(NO_GRADIENT, f"{_NO_BACKWARD} {_describe_end(end)}")
+        if end is not None and end.cut is not Cut.RETURNED:
+            # Under no_grad each layer's graph ends at its own line. The first represents them all.
+            if end.cut in _WITHOUT_GRAPH:
+                end = next(other for other in inspection.ends.values() if other.cut is end.cut)
+            return Cause(NO_GRADIENT, _describe_end(end))
+
+        called = inspection.called.union(*(sample.outputs for sample in view.log.samples))
+        if name not in inventory.model_index.parameters():
+            reason = _NOT_IN_MODEL
+        elif inventory.runs_compiled:
+            reason = _UNKNOWN.format("no hook sees into compiled code")
+        elif end is not None:
+            reason = _describe_end(end)
+        elif called and owner_of(name) not in called:
+            reason = words.NEVER_CALLED
+        elif inventory.layout.shards_weights or not inspection.called:
+            reason = _UNKNOWN.format("its way through the graph could not be followed")
+        else:
+            reason = words.NEVER_USED
+        return Cause(NO_GRADIENT, reason, _PATIENCE_IF_UNUSED)
+
+    def _explain_zero(self, view: View, indices: list[int], after_backward: Norms) -> str | None:
+        """Return why the gradients of these parameters are all zero, or None if that is healthy."""
+        everything = self._track.watched.parameters()
+        parameters = [everything[index] for index in indices]
+        if after_backward.sum_squares[indices].any():
+            if not self._all_stalled:
+                return None  # The user masks these gradients on purpose.
+            norm, dtype = math.sqrt(after_backward.sum_squares.sum()), parameters[0].dtype
+            limit = torch.finfo(dtype).max
+            overflows = norm > (limit if dtype is torch.float16 else limit**0.5)
+            return _OVERFLOW.format(norm, dtype) if overflows else _ZEROED
+        if self._all_stalled and self._had_gradient[indices].any():
+            return None  # The loss is at a flat minimum, like a hinge loss that is satisfied.
+
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        if len(matrices) > 1 and not any(
+            is_dtensor(matrix) or scan(matrix).abs_max for matrix in matrices
+        ):
+            return words.ZERO_FACTORS
+        outputs = view.log.samples[-1].outputs if view.log.samples else {}
+        for module, output in outputs.items():
+            if module and not (output.max_finite or output.nonfinite):
+                hint = f"The output of {module} was all zero in the last sample."
+                return f"{hint} {words.ZERO_UNEXPLAINED}"
+        return words.ZERO_UNEXPLAINED
+
+
+def _pattern_of(name: str) -> str:
+    """Replace the last number in a name with "#", so that siblings in a ModuleList match."""
+    return re.sub(r"\d+(?=\D*$)", "#", name)
+
+
+def _describe_end(end: FlowEnd) -> str:
+    """Describe where the autograd graph from a parameter ends without reaching the loss."""
+    line = "" if end.line[0] is None else f" at {end.line[0]}:{end.line[1]}"
+    if end.cut is Cut.DETACHED:
+        return words.cut_off(f"by {end.name}{line}")
+    if end.cut is Cut.NO_GRAD:
+        return words.cut_off(f"by no_grad{line}, or by a reentrant checkpoint around that")
+    if end.cut is Cut.CHECKPOINT:
+        return (
+            f"It runs{line} in a reentrant checkpoint whose inputs need no gradient. Pass "
+            "use_reentrant=False."
+        )
+    return words.cut_off(f"after {end.name or 'the model'} has returned it{line}")

@@ -1,0 +1,73 @@
+"""Detects parameters that get gradients, but that no optimizer updates."""
+
+from collections.abc import Iterator
+
+from pystate._common import stall_words as words
+from pystate._common.distributed import local
+from pystate._common.stall_words import NOT_IN_OPTIMIZER
+from pystate.kernels._backend import checksums_of
+from pystate.kernels._unwrap import has_storage, unobserved
+from pystate.monitor._checks.check import Check, Event, View, are_weights_due, limits_for_weights
+from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.measures import Limits
+from pystate.monitor._records.options import Options
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
+
+_MIN_UPDATES = 2
+
+
+class UnoptimizedParameters(Check):
+    """Finds parameters that get gradients but belong to no watched optimizer.
+
+    A parameter that changes between two checks has some other optimizer, and is not reported.
+    """
+
+    kinds = (NOT_IN_OPTIMIZER,)
+    events = Event.UPDATE, Event.CLOSE
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._first: WatchedOptimizer | None = None  # This optimizer's updates set the pace.
+        self._checksums: dict[str, int] = {}
+        self._settled: set[str] = set()
+        self._checked_at = 0
+
+    def limits(self, view: View) -> Limits:
+        return limits_for_weights(view) if view.watched is self._first is not None else Limits()
+
+    def look(self, view: View) -> Iterator[Alert]:
+        is_last, step = view.event is Event.CLOSE, view.step_number
+        if are_weights_due(view):
+            self._first = self._first or view.watched
+        if self._first is None or not (
+            is_last or (view.watched is self._first and are_weights_due(view))
+        ):
+            return
+        with unobserved():
+            optimized_ids = set(map(id, view.inventory.parameters()))
+            candidates = {
+                name: values
+                for name, parameter in view.inventory.model_index.parameters().items()
+                if id(parameter) not in optimized_ids
+                and parameter.requires_grad
+                and name not in self._settled
+                if (parameter.is_leaf and parameter.grad is not None)
+                or (is_last and name in self._checksums)
+                if has_storage(values := local(parameter)) and values.numel()
+            }
+            checksums = dict(zip(candidates, checksums_of(list(candidates.values())), strict=True))
+        previous, self._checksums = self._checksums, checksums
+        updates = step - self._checked_at
+        self._checked_at = step
+        if updates < _MIN_UPDATES * len(view.inventory.optimizers):
+            return
+        self._settled |= previous.keys() & checksums.keys()
+        if names := [
+            name for name, checksum in checksums.items() if previous.get(name) == checksum
+        ]:
+            names.sort(key=lambda name: -candidates[name].numel())
+            message = (
+                f"{words.subject(names)} gets gradients, but no watched optimizer holds it, and it "
+                f"has not changed in {updates} steps. {words.NOT_HELD}"
+            )
+            yield Alert(NOT_IN_OPTIMIZER, step, names, message)

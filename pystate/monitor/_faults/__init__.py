@@ -1,0 +1,1 @@
+"""Decides which non-finite values are fatal, investigates a fault, and responds to it."""

@@ -1,0 +1,532 @@
+"""Follows the events of a training loop. It owns the `Step`, and alone decides when one ends."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from itertools import chain, repeat
+from types import FrameType
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from pystate._common import torch_internals
+from pystate._common.hooks import UncopiedHook
+from pystate._common.wrappers import unwrapped
+from pystate._instrument.copies import is_inexact
+from pystate._instrument.intercept import is_capturing, never_compiled, reporting_backward
+from pystate.kernels._frames import calling_lines
+from pystate.kernels._unwrap import unobserved
+from pystate.monitor._blame.raised import frames_of
+from pystate.monitor._faults.exits import examining_the_end
+from pystate.monitor._records.measures import Limits, Measures, Request
+from pystate.monitor._records.outputs import EndOfBackward, returned_losses
+from pystate.monitor._replay.probe import probe
+from pystate.monitor._review import REVIEW_NEXT, Ending, Outcome, Review
+from pystate.monitor._stacks.adapters import adapt_optimizers, may_be_taken_over
+from pystate.monitor._stacks.layout import StackLayout
+from pystate.monitor._stacks.meeting import Meeting
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._step.calls import Calls
+from pystate.monitor._step.clipping import Probes
+from pystate.monitor._step.kept_calls import KeptCalls
+from pystate.monitor._step.losses import LossSource
+from pystate.monitor._step.measure import measure
+from pystate.monitor._step.outputs import Outputs
+from pystate.monitor._step.proof import UpdateProof
+from pystate.monitor._step.rows import RowSurvey
+from pystate.monitor._step.run import Run
+from pystate.monitor._step.run_log import Track
+from pystate.monitor._step.step import Step
+from pystate.monitor._step.totals import numbers_after_backward, width_of_poll
+from pystate.monitor._tape.live import LiveTape
+
+T = TypeVar("T")
+
+_CAPTURED = (
+    "The optimizer's step is being captured in a CUDA graph. Its replays run no Python, so "
+    "they are not watched. Leave the step out of the graph, or give the loss to pystate.scan."
+)
+_PROVEN, _UNPROVEN = Outcome(), Outcome(must_scan=True)
+
+
+class Loop:
+    """The hooks behind a `Watch`. The model refers to it, so it lives on if the user drops that."""
+
+    on_creation: ClassVar[list[Callable[["Loop"], None]]] = []
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.step, self.previous = Step(), Step()
+        self.review = Review(run)
+        self.was_captured = False
+        self.replays_closures = True
+        """Whether an optimizer's closure goes through `run_step`. A trainer turns this off if it
+        passes its own step function."""
+        self.optimizer_count = len(run.inventory.optimizers)
+        self._end_of_backward = EndOfBackward(self._after_backward)
+        self._outputs = Outputs(run, self._end_of_backward.request)
+        self._calls = Calls(run, self, self._outputs)
+        self._limits: dict[WatchedOptimizer | None, Limits] = {}
+        self._proofs: dict[WatchedOptimizer, UpdateProof] = {}
+        # These optimizers have not updated since the last sampled step.
+        self._unscanned: set[WatchedOptimizer] = set()
+        self._outcome = _UNPROVEN
+        self._layout: StackLayout | None = None
+        self._is_new = True
+
+        # These checks may warn, and warnings can be set to raise, so no hook is set before them.
+        for watched in (*run.inventory.optimizers, None):
+            self.review.after_load(watched)
+        self.hooks = ExitStack()
+        self.hooks.callback(run.inventory.detach)
+        run.inventory.attach(self._calls.observe)
+        # nn.Module's method is called directly, because a TorchScript module's own refuses hooks.
+        model, on_load = run.inventory.model_index.model, UncopiedHook(self.after_load)
+        self.hooks.enter_context(nn.Module.register_load_state_dict_post_hook(model, on_load))
+        self._optimizer_hooks = self.hooks.enter_context(ExitStack())
+        self._hook_optimizers()
+        self.hooks.enter_context(examining_the_end(self))
+        if run.options.tape:
+            self.start_tape()
+        for listener in self.on_creation:
+            listener(self)
+
+    # The ordinary step: a call, a backward pass, and an update.
+
+    def before_call(self, module: nn.Module | None) -> Step:
+        """Return the step that an outermost call belongs to. None stands for a step function."""
+        run, step = self.run, self.step
+        if step.scope is not None and self._has_been_dropped(step):
+            self._end_step(None, Ending.DROPPED)
+            step = self.step
+        step.evaluations = step.failed_call = None
+        if step.scope is not None:
+            return step
+
+        inventory = run.inventory
+        step.is_sampled = run.sampler.is_due(run.step_number)
+        if step.is_sampled or run.inspections or run.options.probe_every:
+            self._begin_thoroughly(step)
+        if inventory.layout is not self._layout:
+            self._arrange_meeting()
+        if run.meeting is not None:
+            run.meeting.sums = None
+        if self.optimizer_count > 1 or self._calls.running:
+            self.previous.calls = None
+        # In inference each call is a step, which must not pay for the rest of the model.
+        root = inventory.model_index.model if inventory.optimizers or module is None else module
+        scope = inventory.scope_of(root)
+        with unobserved():
+            calls = KeptCalls(scope, run.max_kept_bytes, self.previous.scope is not None)
+        step.scaler_round = run.scaler and run.scaler_round()
+        step.calls, step.rows, step.scope = calls, calls.rows, scope
+        return step
+
+    @never_compiled
+    def _after_backward(self) -> None:
+        with unobserved():
+            for probes in self.run.probes.values():
+                probes.measure()
+            for inspection in self.run.inspections.values():
+                inspection.after_backward()
+
+    def before_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> Any:
+        """End the step before the optimizer applies it. This is the optimizer's pre-hook.
+
+        With a closure, the gradients do not exist yet. The hook then returns new arguments for
+        `step`, with a closure that ends a step after each evaluation.
+        """
+        if self.run.is_paused or (is_capturing() and self._note_capture()):
+            return None
+        if self._is_new and self.step.scope is None and self._follow_takeover():
+            return None
+        self._outcome = _UNPROVEN
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if callable(closure):
+            closure = self._watched_closure(watched, closure)
+            return (
+                (args, {**kwargs, "closure": closure})
+                if "closure" in kwargs
+                else ((args[0], closure, *args[2:]), kwargs)
+            )
+        self._end_step(watched, Ending.UPDATE)
+        if self.run.tape is not None:
+            self.run.tape.pause()
+        return None
+
+    def _end_step(self, watched: WatchedOptimizer | None, ending: Ending) -> None:
+        """Measure the step, and review it only if it is not within its limits."""
+        run, step, self.step = self.run, self.step, Step()
+        try:
+            if step.scope is None or step.is_sampled or self._unscanned:
+                self._prepare_unusual(step, watched, ending)
+            is_skipped = watched is None and run.scaler is not None and ending is not Ending.LATE
+            polls = watched is not None or (
+                ending is Ending.DROPPED and is_skipped and not run.inventory.layout.stacks
+            )
+            with unobserved():
+                measures = measure(
+                    run, step, watched, self.review.known.tolerances, is_skipped, polls
+                )
+                is_proven = watched is not None and self._proofs[watched].advance(
+                    measures.rates, measures.largest_gradient
+                )
+            is_update = ending is Ending.UPDATE and not measures.scaling.skips
+            run.log.append(measures, watched if is_update else None, step.saw_module)
+            outcome = _PROVEN
+            if ending is not Ending.UPDATE or not measures.within(
+                self._limits.get(watched, REVIEW_NEXT)
+            ):
+                outcome = self._review(step, watched, measures, ending)
+            self._outcome = outcome if is_proven else outcome._replace(must_scan=True)
+        finally:
+            # One backward may serve several optimizers, and a step function may have more to do.
+            if not (watched is not None and (self.optimizer_count > 1 or self._calls.running)):
+                step.trim()
+            self.previous = step
+            if run.tape is not None:
+                run.tape.end_step(is_update=watched is not None)
+
+    def after_update(self, watched: WatchedOptimizer, args: Any, kwargs: Any) -> None:
+        """Count the step, and check what the update has written unless it was proven finite."""
+        run, outcome = self.run, self._outcome
+        if run.is_paused or (self.was_captured and is_capturing()):
+            return
+        if run.tape is not None:
+            run.tape.resume()
+        run.step_number += outcome.is_counted
+        if outcome.is_dropped:
+            watched.return_gradients()
+        if outcome.must_scan and not self.review.after_update(
+            watched, self._proofs[watched], outcome
+        ):
+            self._limits.clear()
+
+    # What only some steps need.
+
+    def _review(
+        self, step: Step, watched: WatchedOptimizer | None, measures: Measures, ending: Ending
+    ) -> Outcome:
+        if ending is Ending.LATE:
+            self.run.log.fill_in_loss(measures.loss)
+        if step.survey is not None and step.calls is not None and step.calls.saw_backward:
+            self.run.inventory.use_row_source(step.survey.source(step.calls.outputs_have_rows))
+        self.run.inspections.pop(watched, None)
+        limits = self._limits.pop(watched, REVIEW_NEXT)  # The review may raise.
+        outcome, new_limits = self.review.before_update(
+            step, self.previous, watched, measures, ending
+        )
+        if new_limits is REVIEW_NEXT:
+            self._limits.clear()
+        self._limits[watched] = new_limits or limits
+        return outcome
+
+    def _has_been_dropped(self, step: Step) -> bool:
+        """Whether a GradScaler has skipped the step's update, or the user has abandoned it."""
+        if self.run.has_scaler_updated(step):
+            return True
+        if step.calls is None or not step.calls.saw_backward:
+            return False
+        return not any(watched.has_any_gradient() for watched in self.run.inventory.optimizers)
+
+    def _begin_thoroughly(self, step: Step) -> None:
+        run, inventory = self.run, self.run.inventory
+        if self._is_new:
+            self._follow_takeover()
+        inventory.stop_awaiting_wrappers()
+        step.wants_probe = bool(
+            run.options.probe_every and run.step_number % run.options.probe_every == 0
+        )
+        step.is_sampled |= step.wants_probe or bool(run.inspections)
+        if step.is_sampled:
+            inventory.refresh()
+            if (
+                inventory.row_source is None
+                and inventory.optimizers
+                and run.options.on_spike != "ignore"
+            ):
+                step.survey = RowSurvey()
+        for inspection in () if inventory.runs_compiled else run.inspections.values():
+            inspection.start()
+
+    def _prepare_unusual(
+        self, step: Step, watched: WatchedOptimizer | None, ending: Ending
+    ) -> None:
+        """Get a sampled step, or one without a call, ready to be measured."""
+        run, inventory = self.run, self.run.inventory
+        for inspection in run.inspections.values():
+            inspection.stop()
+        # A sharded model would gather its weights for the extra forward, and leave them gathered.
+        if step.probe is not None and not inventory.layout.shards_weights:
+            with run.paused():
+                probe(inventory.model_index, step.probe, run.scans)
+        if step.scope is None and (ending is Ending.LATE or (watched and self.optimizer_count > 1)):
+            step.calls, step.rows = self.previous.calls, self.previous.rows
+        if step.scope is None and watched is not None:
+            step.is_sampled = run.sampler.is_due(run.step_number)
+            if step.calls is None:
+                inventory.search_for_wrappers()
+            if inventory.layout is not self._layout:
+                self._arrange_meeting()
+        if step.is_sampled:
+            self._unscanned.update(inventory.optimizers)
+        if watched is not None and watched in self._unscanned:
+            self._unscanned.remove(watched)
+            step.is_sampled = True
+
+    def _arrange_meeting(self) -> None:
+        """Start the polls anew if the ranks or their stacks have changed."""
+        run, options, optimizers = self.run, self.run.options, self.run.inventory.optimizers
+        old, layout = self._layout, run.inventory.layout
+        self._layout = layout
+        self._end_of_backward.is_last = bool(layout.stacks)
+        names = [stack.name for stack in layout.stacks]
+        if old is not None and (old.ranks, [stack.name for stack in old.stacks]) == (
+            layout.ranks,
+            names,
+        ):
+            return
+        if run.meeting is not None:
+            run.meeting.leave(optimizers)
+        run.meeting = None
+        if layout.ranks is not None and optimizers:
+            is_at_update = (
+                layout.has_explicit_group
+                or options.on_fault == "skip"
+                or options.stops_spikes
+                or any(stack.meets_in_update for stack in layout.stacks)
+                or any(watched.splits_state for watched in optimizers)
+            )
+            terms = (
+                type(unwrapped(run.inventory.model_index.model)).__name__,
+                len(optimizers),
+                options.on_fault,
+                options.on_spike,
+                options.max_skips,
+            )
+            width = width_of_poll(len(optimizers), len(layout.ranks.members))
+            run.meeting = Meeting(layout, self, repr(terms), width, is_at_update=is_at_update)
+
+    def _watched_closure(
+        self, watched: WatchedOptimizer, closure: Callable[[], T]
+    ) -> Callable[[], T]:
+        endings = chain([Ending.UPDATE], repeat(Ending.REPEAT))
+
+        def watched_closure() -> T:
+            if (tape := self.run.tape) is not None:
+                tape.resume()
+            loss = self.run_step(closure, (), {}) if self.replays_closures else closure()
+            self._end_step(watched, next(endings))
+            if tape is not None:
+                tape.pause()
+            return loss
+
+        return watched_closure
+
+    def _note_capture(self) -> bool:
+        self.was_captured = True
+        self.run.notices.report_blind_spot(_CAPTURED)
+        return True
+
+    def _hook_optimizers(self) -> None:
+        run = self.run
+        run.probes = {watched: Probes(watched) for watched in run.inventory.optimizers}
+        run.log.tracks = {watched: Track(watched) for watched in run.inventory.optimizers}
+        self._proofs = {watched: UpdateProof(watched) for watched in run.inventory.optimizers}
+        for watched in run.inventory.optimizers:
+            for handle in watched.hook(self):
+                self._optimizer_hooks.enter_context(handle)
+            if watched.wrapper is not None:
+                run.inventory.add_wrapper(watched.wrapper)
+            for blind_spot in watched.blind_spots():
+                run.notices.report_blind_spot(blind_spot)
+
+    def _follow_takeover(self) -> bool:
+        """Move the hooks if a library has wrapped our optimizer since the watch began.
+
+        Returns whether the hooks were moved.
+        """
+        self._is_new, inventory = False, self.run.inventory
+        if not may_be_taken_over() or any(watched.wrapper for watched in inventory.optimizers):
+            return False
+        adapters = adapt_optimizers(
+            [watched.optimizer for watched in inventory.optimizers], inventory.model_index
+        )
+        if all(adapter.wrapper is None for adapter in adapters):
+            return False
+        self._optimizer_hooks.close()
+        inventory.optimizers = adapters
+        self._hook_optimizers()
+        return True
+
+    # What the user, the tape, an engine or the other ranks report.
+
+    def run_step(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Call a step function, keep the call for a replay, and record the loss that it returns."""
+        run, calls = self.run, self._calls
+        if run.is_paused or calls.running is not None or is_capturing():
+            return function(*args, **kwargs)
+
+        step, call = running = calls.keep_step_function(function, args, kwargs)
+        faults_before, earlier_losses = self.review.investigator.faults, set(map(id, step.losses))
+        # The ranks are polled before the function returns its loss.
+        is_polled_inside = run.meeting is not None and not run.meeting.is_at_update
+        try:
+            calls.running = running
+            with (
+                reporting_backward(self._before_inner_backward)
+                if is_polled_inside
+                else nullcontext()
+            ):
+                result = function(*args, **kwargs)
+        except BaseException as error:
+            self.after_exception(error)
+            if step.calls is not None:
+                step.calls.discard(call)
+            raise
+        finally:
+            calls.running = None
+
+        has_stepped = self.step is not step
+        is_checked = has_stepped and any(watched.sees_loss for watched in run.inventory.optimizers)
+        if self.review.investigator.faults != faults_before or run.is_paused or is_checked:
+            return result
+        if losses := returned_losses(result):  # The function may have repaired the model's loss.
+            step.losses = [
+                one
+                for one in step.losses
+                if one.source is not LossSource.MODEL or id(one) in earlier_losses
+            ]
+        counted = [
+            loss
+            for loss in losses
+            if self.optimizer_count or isinstance(loss, float) or not loss.ndim
+        ]
+        self._add_losses(counted, LossSource.STEP_FUNCTION)
+        if has_stepped and self.step.scope is None:
+            self._end_step(None, Ending.LATE)
+        elif not self.optimizer_count:
+            self.after_inference()
+        elif not call.reached:
+            self._outputs.of_outermost_call(step, call, None, result)
+        return result
+
+    def check(self, loss: Any) -> None:
+        if self.run.is_paused or is_capturing():
+            return
+        self._add_losses([loss], LossSource.CHECKED)
+        if self._calls.running is None:
+            self.step.loss_line = calling_lines()[0]
+            if not self.optimizer_count:
+                self._end_step(None, Ending.UPDATE)
+
+    def after_inference(self) -> None:
+        """Without an optimizer, each call is a step."""
+        try:
+            self._end_step(None, Ending.UPDATE)
+        finally:
+            self.run.step_number += 1
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        """Record the tensors that backward starts from. The tape calls this under `unobserved`.
+
+        If several watches share the tape, their losses cannot be told apart, so none is recorded.
+        """
+        tape = self.run.tape
+        if tape is not None and len(tape.users) == 1 and not self.run.is_paused:
+            for loss in losses:
+                self.step.add_loss(loss, LossSource.BACKWARD, not loss.ndim)
+
+    def _before_inner_backward(self, losses: list[Tensor]) -> None:
+        if not self.run.is_paused and torch_internals.current_graph_task_id() == -1:
+            with unobserved():
+                for loss in filter(is_inexact, losses):
+                    self.step.add_loss(loss, LossSource.STEP_BACKWARD)
+
+    def before_own_backward(self, loss: Tensor) -> None:
+        """Record the loss that is given to an engine's own `backward`, such as DeepSpeed's."""
+        if not (self.run.is_paused or is_capturing()):
+            with unobserved():
+                self.step.add_loss(loss, LossSource.ENGINE)
+            if self.run.tape is not None:
+                self.run.tape.record_backward(loss)
+
+    def _add_losses(self, losses: list[Any], source: LossSource) -> None:
+        for loss in losses:
+            with unobserved():
+                self.step.add_loss(loss, source, loss is losses[0])
+            if self.run.tape is not None:
+                self.run.tape.add_loss(loss)
+
+    def after_load(self, loaded: Any, *_: object) -> None:
+        """Forget what `load_state_dict` has made stale. `loaded` is the model or an optimizer."""
+        run = self.run
+        run.sampler.request(run.step_number)
+        run.log.loaded_at = run.step_number
+        self.review.known.after_load()
+        for proof in self._proofs.values():
+            proof.forget()
+        reloaded: list[Any] = [
+            one for one in run.inventory.optimizers if any(part is loaded for part in one.parts())
+        ]
+        self.step.follows_load |= bool(reloaded)
+        if not reloaded:
+            run.log.weights_loaded_at = run.step_number
+        for watched in reloaded or [None]:
+            self.review.after_load(watched)
+
+    def numbers_after_backward(self) -> Tensor:
+        return numbers_after_backward(self.run, self.step, self.review.known.tolerances)
+
+    def follow(self, request: Request) -> None:
+        self.review.follow(request)
+
+    def report_blind_spot(self, blind_spot: str) -> None:
+        self.run.notices.report_blind_spot(blind_spot)
+
+    @property
+    def last_call(self) -> int:
+        return self._calls.last_call
+
+    @never_compiled
+    def after_exception(self, error: BaseException) -> None:
+        """Examine an exception that the script may yet catch."""
+        self.review.examiner.examine(self.step, error, frames_of(error), False, True)
+
+    def examine(
+        self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True
+    ) -> None:
+        """Examine an exception that ends the watch or the program."""
+        self.review.examiner.examine(self.step, error, frames, True, is_printed)
+
+    def start_tape(self) -> None:
+        """Turn the tape on. The tape and the kept calls then get half of the budget each."""
+        run = self.run
+        if run.tape is None and self.optimizer_count:
+            run.options = run.options._replace(tape=True)
+            run.max_kept_bytes = run.options.max_replay_bytes / 2
+            run.tape = LiveTape.join(self, run.max_kept_bytes)
+            self.hooks.callback(run.tape.leave, self)
+
+    def use_scaler(self, scaler: Any) -> None:
+        if self.run.scaler is not scaler:
+            self.run.scaler = scaler
+            self.step.scaler_round = self.run.scaler_round()
+
+    def close(self) -> None:
+        try:
+            if not self.run.is_closed:
+                self._end_step(None, Ending.CLOSE)
+                self.review.finish()
+        finally:
+            self.detach()
+
+    def detach(self) -> None:
+        run = self.run
+        run.is_paused = run.is_closed = True
+        for inspection in run.inspections.values():
+            inspection.stop()
+        self.hooks.close()
+        meeting, run.meeting, run.tape = run.meeting, None, None
+        self.step, self.previous = Step(), Step()
+        if meeting is not None:
+            meeting.leave(run.inventory.optimizers)

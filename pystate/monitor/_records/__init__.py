@@ -1,0 +1,1 @@
+"""The plain data that the other parts of the monitor pass to each other."""

@@ -1,0 +1,91 @@
+"""The public `Alert` and `SpikeError`, and the kinds of alert that `pystate check` lacks."""
+
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pystate._common.distributed import own_rank
+
+SPIKE = "spike"
+BAD_STATE = "bad state"
+REPLICAS_DIFFER = "replicas differ"
+NOT_REPRODUCIBLE = "not reproducible"
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A sign that a run is going wrong, such as a loss spike or a weight that does not learn.
+
+    `watch` warns about each alert and appends it to `Watch.alerts`. Unlike a fault, an alert does
+    not affect training, unless it is a spike and `on_spike` is "skip" or "raise". `str(alert)`
+    formats it for printing.
+
+    Attributes:
+        kind: One of:
+            "spike": the loss or the gradient norm rose far above its recent range.
+            "no gradient": a trainable parameter has had no gradient for many updates.
+            "not in optimizer": a parameter gets gradients, but no watched optimizer holds it.
+            "zero gradient": a parameter's gradient has been all zeros for many updates.
+            "update lost": the updates of an fp16 or bf16 weight are lost to rounding.
+            "bad state": optimizer state or a running variance is invalid, as after a bad load.
+            "replicas differ": a replicated weight differs between ranks.
+            "not reproducible": two replays agree with each other, but not with the live step.
+        step: The number of optimizer steps, over all watched optimizers, before the alert.
+        names: The parameters, modules or tensors involved, the most affected first. May be empty.
+        message: What was measured, the cause if it is known, and what to do.
+        rows: The indices of the batch rows that caused a spike. None for other kinds, and if the
+            spike was not traced to any rows.
+        path: The folder in which the step was saved, for `load_incident`. None if it was not saved.
+        rank: The rank with the spike's batch, the differing replica or the suspect device.
+            Defaults to this process's rank.
+
+    Example:
+        >>> from pystate import Alert
+        >>> print(Alert("zero gradient", step=15, names=["fc.weight"], message="fc is stuck."))
+        Step 15, zero gradient: fc is stuck.
+    """
+
+    kind: str
+    step: int
+    names: list[str]
+    message: str
+    rows: list[int] | None = None
+    path: Path | None = None
+    rank: int = field(default_factory=own_rank)
+
+    def __str__(self) -> str:
+        text = f"Step {self.step}, {self.kind}: {self.message}"
+        text = textwrap.fill(
+            text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+        return text if self.path is None else f"{text}\n  Saved in {self.path}"
+
+
+class SpikeError(RuntimeError):
+    """The error that `watch` raises when the loss or the gradient norm spikes.
+
+    It is raised from `optimizer.step()`, before the update is applied, if `on_spike` is "raise".
+    With `on_spike="skip"`, it is raised once `max_skips` consecutive updates have been dropped.
+
+    Args:
+        alert: The `Alert` that describes the spike. `str(error)` is the same as `str(alert)`.
+
+    Attributes:
+        alert: The same `Alert`.
+    """
+
+    __module__ = "pystate"  # Tracebacks show the public name.
+
+    def __init__(self, alert: Alert) -> None:
+        super().__init__(alert)
+        self.alert = alert
+
+
+class Outlier(NamedTuple):
+    """A loss or gradient norm above its limit. `usual` is the recent median."""
+
+    label: str
+    value: float
+    usual: float
+    limit: float

@@ -1,0 +1,29 @@
+"""The options of `watch`, in the form in which the monitor passes them around."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+OnFault = Literal["raise", "skip", "warn"]
+OnSpike = Literal["warn", "skip", "raise", "ignore"]
+
+
+class Options(NamedTuple):
+    """The options of `watch`, checked. Its docstring describes them."""
+
+    out: Path | None
+    on_fault: OnFault
+    max_incidents: int
+    max_weight_bytes: float
+    history: int
+    probe_every: int | None
+    ranges_every: int | None
+    max_replay_bytes: float
+    tape: bool
+    group: Any
+    on_spike: OnSpike
+    max_skips: int | None
+    max_alerts: int
+
+    @property
+    def stops_spikes(self) -> bool:
+        return self.on_spike in ("skip", "raise")

@@ -1,0 +1,1 @@
+"""Finds what `pystate run` should watch in a script."""

@@ -1,0 +1,289 @@
+"""Watches each optimizer and its model as a script begins to use them, for `pystate run`."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from pystate._common import torch_internals
+from pystate._common.distributed import has_group, own_rank
+from pystate._common.model_index import ModelIndex
+from pystate._common.patches import patched
+from pystate._common.tracing import is_replaying
+from pystate._common.wrappers import unwrapped
+from pystate._instrument.intercept import never_inlined
+from pystate.monitor._attach import DEFAULT_REPLAY_BYTES, watch
+from pystate.monitor._blame.raised import frames_of
+from pystate.monitor._faults.exits import examine_everywhere
+from pystate.monitor._loop import Loop
+from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._script.roots import (
+    ModuleGroup,
+    as_one_model,
+    holders_of,
+    instances_of,
+    top_modules,
+)
+from pystate.monitor._stacks.adapters import (
+    adapt_optimizers,
+    refuse_unknown_gradients,
+    unwrap_optimizers,
+)
+from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._tape.boundaries import without_tape
+from pystate.monitor._tape.live import LiveTape
+from pystate.monitor._watch import Host
+
+# A search of the heap is slow, and a script may make an optimizer in every step. Searches are
+# rationed by steps and not by time, so that all ranks do the same.
+_INITIAL_SEARCHES = 16
+_STEPS_PER_EXTRA_SEARCH = 200
+
+
+class Discovery:
+    """Attaches a watch to each new optimizer, and to the model that holds its parameters.
+
+    `options` are keyword arguments for `watch`. `is_a_rank` says that a launcher such as torchrun
+    started this process.
+    """
+
+    # The tape asks each of its users for this count. Discovery has no optimizer of its own: it uses
+    # the tape only to learn of the model's first call.
+    optimizer_count = 0
+
+    def __init__(self, options: dict[str, Any], is_a_rank: bool) -> None:
+        torch_internals.require(torch_internals.WATCH)
+        torch_internals.require(torch_internals.TAPE)
+        self.has_found = False
+        self._options = options
+        self._is_a_rank = is_a_rank
+        self._process = os.getpid()
+        self._new: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._monitors: weakref.WeakKeyDictionary[Loop, bool] = weakref.WeakKeyDictionary()
+        """Each monitor maps to True if it was attached here, and to False if by the script."""
+        self._tape: LiveTape | None = None
+        self._printed: set[str] = set()
+        self._searches = self._steps = 0
+        self._is_attaching = self._has_given_up = False
+        self._hooks = ExitStack()
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._hooks.enter_context(patched("torch.amp:GradScaler.step", self._pairing_scalers))
+        Loop.on_creation.append(self._after_watch)
+
+    def after_new_optimizer(self, optimizer: Optimizer) -> None:
+        """Queue the optimizer. The search waits, as the script may yet wrap or move the model."""
+        if self._is_active() and self._may_search():
+            self._new.add(optimizer)
+            if self._tape is None:
+                budget = self._options.get("max_replay_bytes", DEFAULT_REPLAY_BYTES) / 2
+                self._tape = LiveTape.join(self, budget)
+                self._tape.before_call = self._before_call
+
+    def finish(self) -> None:
+        """Give the end-of-run warnings, since the script never calls `close` on our watches."""
+        if self._is_active():
+            for monitor in self._our_monitors():
+                monitor.review.finish()
+
+    def examine(self, error: SystemExit) -> None:
+        examine_everywhere(error, frames_of(error))
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        """The tape calls this on each of its users. Discovery has no use for the losses."""
+
+    def _is_active(self) -> bool:
+        return not (self._has_given_up or os.getpid() != self._process or is_replaying())
+
+    def _may_search(self) -> bool:
+        return self._searches < _INITIAL_SEARCHES + self._steps // _STEPS_PER_EXTRA_SEARCH
+
+    def _before_call(self, callee: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Attach to the queued optimizers, and return the callable to run in place of `call`."""
+        is_module = isinstance(callee, nn.Module)
+        self._attach_new(unwrapped(callee) if is_module else None)
+        # This call has already passed the point where the new watch intercepts it, so it is
+        # dispatched again from the start.
+        is_watched = is_module and "_compiled_call_impl" in vars(callee)
+        is_unseen = is_watched and getattr(call, "__self__", None) is callee
+        is_compiled = is_watched and vars(callee)["_compiled_call_impl"]
+        return callee._wrapped_call_impl if is_unseen or is_compiled else call
+
+    @never_inlined
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._steps += 1
+        if (
+            self._tape is None and optimizer in self._seen and not has_group()
+        ) or not self._is_active():
+            return
+        # An optimizer is unknown here if it was unpickled, or was made while no search was allowed.
+        if optimizer not in self._seen:
+            if self._may_search():
+                self._new.add(optimizer)
+            else:
+                self._print_once(
+                    "the script keeps making optimizers, so some of them are not watched."
+                )
+        self._attach_new(None)
+
+    def _pairing_scalers(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `GradScaler.step`, to pair each scaler with the watch of the optimizer it steps."""
+
+        @wraps(step)
+        def step_with_watch(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_active() and scaler.is_enabled() and isinstance(optimizer, Optimizer):
+                self._attach_new(None)
+                (inner,), _ = unwrap_optimizers(optimizer, None)
+                for monitor, is_ours in self._monitors.items():
+                    if is_ours and inner in _parts_of(monitor.run.inventory.optimizers):
+                        monitor.use_scaler(scaler)
+            return step(scaler, optimizer, *args, **kwargs)
+
+        return step_with_watch
+
+    def _after_watch(self, monitor: Loop) -> None:
+        """Register a new monitor. One that the script made gets the tape, and displaces ours."""
+        self._monitors[monitor] = self._is_attaching
+        if self._is_attaching or not self._is_active():
+            return
+        self.has_found = True
+        if self._options["tape"]:
+            monitor.start_tape()
+        for other, is_ours in list(self._monitors.items()):
+            if is_ours and _parts_of(other.run.inventory.optimizers) & _parts_of(
+                monitor.run.inventory.optimizers
+            ):
+                other.detach()
+                self._seen -= _parts_of(other.run.inventory.optimizers)
+        self._seen |= _parts_of(monitor.run.inventory.optimizers)
+        self._print_once(
+            "the script has a watch of its own, whose options apply to what it covers."
+        )
+
+    def _attach_new(self, called: nn.Module | None) -> None:
+        """Watch the queued optimizers. `called` is the module that is about to run, if any."""
+        if self._is_attaching:  # The new watch itself has made a call, which the tape reports.
+            return
+        if not self._is_a_rank and has_group() and dist.get_world_size() > 1:
+            self._give_up()
+        new = [optimizer for optimizer in self._new if optimizer not in self._seen]
+        tape = self._tape
+        self._new.clear()
+        self._seen |= set(new)
+        try:
+            if new and self._is_active():
+                self._searches += 1
+                self._is_attaching = True
+                with torch.inference_mode(False):
+                    self._attach(new, called)
+        except Exception as error:  # The script did not ask for a watch, so it must keep running.
+            self._print_once(f"an optimizer could not be watched: {describe_failure(error)}")
+        finally:
+            self._is_attaching = False
+            self._tape = None
+            if tape is not None:
+                tape.before_call = None
+                tape.leave(self)
+
+    def _attach(self, new: list[Optimizer], called: nn.Module | None) -> None:
+        """Group the optimizers by the modules that hold their parameters, and watch each group."""
+        models: dict[tuple[int, ...], tuple[list[nn.Module], list[WatchedOptimizer]]] = {}
+        with without_tape():
+            tops = top_modules()
+            if called is not None:
+                refuse_unknown_gradients(called)
+            adapters = adapt_optimizers(unwrap_optimizers(new, None)[0], ModelIndex(nn.Module()))
+            for optimizer in sorted(adapters, key=_sort_key):
+                holders = holders_of(optimizer.parameters(), tops, called)
+                _, optimizers = models.setdefault(tuple(map(id, holders)), (holders, []))
+                optimizers.append(optimizer)
+        monitors = [self._watch(holders, optimizers) for holders, optimizers in models.values()]
+        self.has_found = True
+        has_scaler = any(scaler.is_enabled() for scaler in instances_of(torch.amp.GradScaler))
+        out = self._options.get("out", "incidents")
+        self._print_once(
+            f"watching {'; '.join(map(_describe, monitors))}"
+            f"{', and a GradScaler' if has_scaler else ''}. Incidents go to {out}."
+        )
+
+    def _watch(self, holders: list[nn.Module], optimizers: list[WatchedOptimizer]) -> Loop:
+        """Watch one model. An earlier watch of it is replaced, and hands over its counts.
+
+        The earlier optimizers stay watched, unless a new one has taken over their parameters.
+        """
+        earlier = next(
+            (ours for ours in self._our_monitors() if _holders_in(ours) == holders), None
+        )
+        if earlier is not None:
+            taken = {id(parameter) for watched in optimizers for parameter in watched.parameters()}
+            was_replaced_before = not self._replaced.isdisjoint(_parts_of(optimizers))
+            for old in earlier.run.inventory.optimizers:
+                if was_replaced_before or taken.isdisjoint(map(id, old.parameters())):
+                    optimizers.append(old)
+                else:
+                    # The watch must not keep a replaced optimizer's state alive. If that optimizer
+                    # steps again, it is watched again.
+                    self._seen -= _parts_of([old])
+                    self._replaced |= _parts_of([old])
+        given = [watched.optimizer for watched in optimizers]
+        monitor = Host(watch(as_one_model(holders), given, **self._options)).loop
+        if earlier is not None:
+            monitor.run.step_number = earlier.run.step_number
+            monitor.review.investigator.faults = earlier.review.investigator.faults
+            earlier.detach()
+        return monitor
+
+    def _our_monitors(self) -> list[Loop]:
+        return [
+            monitor
+            for monitor, is_ours in self._monitors.items()
+            if is_ours and not monitor.run.is_closed
+        ]
+
+    def _give_up(self) -> None:
+        """Stop watching: the other ranks run without pystate, so our collectives would hang."""
+        self._has_given_up = self.has_found = True
+        for monitor in self._our_monitors():
+            monitor.detach()
+        self._print_once(
+            "nothing is watched, because the script has started its other ranks itself. Start them "
+            "all with: torchrun ... -m pystate run SCRIPT"
+        )
+
+    def _print_once(self, text: str) -> None:
+        if text not in self._printed and own_rank() == 0:
+            self._printed.add(text)
+            print(f"pystate: {text}", file=sys.stderr)
+
+
+def _parts_of(optimizers: list[WatchedOptimizer]) -> set[Any]:
+    """The optimizer objects behind these adapters, including those that they wrap."""
+    return {part for watched in optimizers for part in watched.parts()}
+
+
+def _sort_key(watched: WatchedOptimizer) -> tuple[int, str]:
+    """Order optimizers reproducibly. A set's order differs between runs and between ranks."""
+    return -len(watched.parameters()), type(watched.optimizer).__name__
+
+
+def _holders_in(monitor: Loop) -> list[nn.Module]:
+    model = monitor.run.inventory.model_index.model
+    return list(model.values()) if type(model) is ModuleGroup else [model]
+
+
+def _describe(monitor: Loop) -> str:
+    models = " and ".join(type(holder).__name__ for holder in _holders_in(monitor))
+    optimizers = " and ".join(
+        type(watched.optimizer).__name__ for watched in monitor.run.inventory.optimizers
+    )
+    return f"{models or 'tensors outside any module'} with {optimizers}"

@@ -1,0 +1,94 @@
+"""Finds the model that an optimizer trains.
+
+A parameter holds no reference to its module, so the search walks Python's heap.
+"""
+
+import gc
+from collections.abc import Iterable
+from itertools import compress, repeat
+from typing import Any, TypeVar
+
+from torch import nn
+
+from pystate._common.wrappers import unwrapped
+
+T = TypeVar("T")
+
+
+class ModuleGroup(nn.ModuleDict):
+    """Stands for the model if an optimizer trains several modules that have no common parent."""
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """Every live instance of `kind`. It tests `type(obj)`, as `isinstance` can run user code."""
+    objects = gc.get_objects()
+    # A profiler would record each call that a loop in Python made, for millions of objects.
+    return list(compress(objects, map(issubclass, map(type, objects), repeat(kind))))
+
+
+def top_modules() -> list[nn.Module]:
+    """Every live module that is no other module's child, unwrapped from DDP or torch.compile."""
+    modules = [module for module in instances_of(nn.Module) if _is_built(module)]
+    child_ids = {id(child) for module in modules for child in module._modules.values()}
+    tops = (unwrapped(module) for module in modules if id(module) not in child_ids)
+    return list({id(module): module for module in tops}.values())
+
+
+def holders_of(parameters: Iterable[Any], tops: list[nn.Module], called: Any) -> list[nn.Module]:
+    """Choose as few of `tops` as hold all of these parameters.
+
+    Several modules may hold the same parameters: a criterion, for example, may hold the model. A
+    tie goes to a module that contains `called`, which is being called now, and then to the one
+    with the fewest parameters.
+    """
+    wanted = set(map(id, parameters))
+    candidates = []
+    for top in tops:
+        tree = _tree_of(top)
+        held = {id(weight) for module in tree.values() for weight in module._parameters.values()}
+        candidates.append((top, held, id(called) in tree))
+
+    def merit(candidate: tuple[nn.Module, set[int], bool]) -> tuple[int, bool, int]:
+        _, held, contains_called = candidate
+        return len(held & wanted), contains_called, -len(held)
+
+    chosen = []
+    while wanted and candidates:
+        top, held, _ = max(candidates, key=merit)
+        if wanted.isdisjoint(held):
+            break
+        chosen.append(top)
+        wanted -= held
+    return chosen
+
+
+def as_one_model(holders: list[nn.Module]) -> nn.Module:
+    """The only holder, or a group of all of them keyed by class name: Linear, Linear_2, ..."""
+    if len(holders) == 1:
+        return holders[0]
+    group = ModuleGroup()
+    for holder in holders:
+        name = class_name = type(holder).__name__
+        number = 1
+        while name in group:
+            number += 1
+            name = f"{class_name}_{number}"
+        group[name] = holder
+    return group
+
+
+def _is_built(module: nn.Module) -> bool:
+    """Whether `nn.Module.__init__` has run on the module. pystate's own groups do not count."""
+    return "_modules" in vars(module) and type(module) is not ModuleGroup
+
+
+def _tree_of(top: nn.Module) -> dict[int, nn.Module]:
+    """`top` and its descendants, keyed by id because a dataclass module cannot be hashed."""
+    tree = {}
+    waiting = [top]
+    while waiting:
+        module = waiting.pop()
+        if id(module) not in tree and _is_built(module):
+            tree[id(module)] = module
+            waiting += [child for child in module._modules.values() if child is not None]
+    return tree

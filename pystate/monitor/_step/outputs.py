@@ -1,0 +1,196 @@
+"""Looks at what a call returns: records its losses, and hooks its outputs for their gradients.
+
+A replay cannot rerun a loss outside the call, so it needs the gradients that entered the call.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pystate._common import torch_internals
+from pystate._common.tracing import is_replaying
+from pystate._instrument.intercept import never_compiled
+from pystate.kernels._unwrap import has_storage, unobserved
+from pystate.monitor._records.outputs import (
+    GradientHook,
+    add_gradient_hook,
+    excerpt_of_output,
+    float_outputs,
+    gradient_anchor,
+    outputs_and_losses,
+)
+from pystate.monitor._records.scans import OUTPUT, OUTPUT_GRADIENT
+from pystate.monitor._step.kept_calls import KeptCall, KeptCalls
+from pystate.monitor._step.losses import LossSource
+from pystate.monitor._step.rows import MAX_ROW_SOURCE_BYTES, RowGradient, has_rows
+from pystate.monitor._step.run import Run
+from pystate.monitor._step.step import Step
+
+# About this many elements are scanned of a large gradient that a replay can recompute.
+_SAMPLE_SIZE = 1 << 16
+_MAX_ROW_GRADIENTS = 256
+
+
+class Outputs:
+    """`in_backward` is called when backward reaches an outermost call."""
+
+    def __init__(self, run: Run, in_backward: Callable[[], None]) -> None:
+        self._run, self._in_backward = run, in_backward
+
+    @never_compiled
+    def of_outermost_call(self, step: Step, call: KeptCall, module: Any, output: Any) -> None:
+        """`module` is None for a step function, whose caller may yet run backward."""
+        run, calls = self._run, step.calls
+        with unobserved():
+            tensors, losses = outputs_and_losses(output)
+            if module is None:
+                losses = []
+            elif step.is_sampled:
+                self._sample(step, call, module, tensors, is_outermost=True)
+            if not run.inventory.optimizers:
+                run.scans.add_each("output", [("", tensor) for tensor in tensors])
+                return
+            if calls is None:
+                return
+
+            source = run.inventory.row_source
+            is_time_first = source is not None and source.is_time_first
+            indices: dict[int, int] = {}
+            hook = None
+            for tensor in tensors:
+                if (anchor := gradient_anchor(tensor)) is None or id(anchor) in indices:
+                    continue
+                index = indices[id(anchor)] = len(indices)
+                is_by_row = bool(tensor.ndim) and has_rows(
+                    tensor, anchor, call.shape, is_time_first
+                )
+                is_by_row = is_by_row and tensor.nbytes <= MAX_ROW_SOURCE_BYTES
+                facts = call.reached, call.parent_reached, index, is_by_row, step.is_sampled
+                hook = GradientHook(self._keep, weakref.ref(calls), weakref.ref(call), *facts)
+                add_gradient_hook(anchor, hook)
+            calls.expect_backward(call, hook)
+
+            for loss in losses:
+                index, is_first = indices.get(id(gradient_anchor(loss)), -1), loss is losses[0]
+                value = step.add_loss(loss, LossSource.MODEL, is_first, call.reached, index)
+                call.loss_outputs += (index,)
+                if is_first and not loss.ndim:
+                    call.excerpt = value
+            if call.excerpt is None:
+                call.excerpt = excerpt_of_output(tensors, losses)
+        if run.meeting is not None and hook is not None and module is not None:
+            run.meeting.after_call(module, tensors)
+
+    @never_compiled
+    def of_inner_call(self, step: Step, call: KeptCall, module: nn.Module, output: Any) -> None:
+        """Outside a sampled step, only the module that has the rows is usually intercepted."""
+        with torch_internals.DisableTorchFunction():
+            tensors = [output] if type(output) is Tensor else float_outputs(output)
+            if step.is_sampled:
+                self._sample(step, call, module, tensors, is_outermost=False)
+            source = self._run.inventory.row_source
+            if source is not None and module is source.module and tensors and step.calls:
+                anchor = gradient_anchor(tensors[0])
+                if anchor is not None and has_rows(
+                    tensors[0], anchor, call.shape, source.is_time_first
+                ):
+                    calls = weakref.ref(step.calls)
+                    add_gradient_hook(
+                        anchor, GradientHook(self._keep_hidden_rows, calls, weakref.ref(call))
+                    )
+
+    def _sample(
+        self,
+        step: Step,
+        call: KeptCall,
+        module: nn.Module,
+        tensors: list[Tensor],
+        is_outermost: bool,
+    ) -> None:
+        """Scan a module's outputs and, in training, hook them to scan their gradients."""
+        inventory, scans = self._run.inventory, self._run.scans
+        if (name := call.module if is_outermost else inventory.names.get(module)) is None:
+            return
+        for tensor in tensors:
+            if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
+                scans.add(OUTPUT, name, tensor)
+                if inventory.optimizers and (anchor := gradient_anchor(tensor)) is not None:
+                    add_gradient_hook(anchor, GradientHook(self._scan_gradient, name))
+        if step.survey is not None and not is_outermost:
+            step.survey.after_module(module, tensors, call.shape)
+        for inspection in self._run.inspections.values():
+            inspection.after_module(module, name, tensors, is_outermost)
+
+    def _scan_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not self._run.is_paused:
+            self._run.scans.add(OUTPUT_GRADIENT, name, gradient)
+
+    @never_compiled
+    def _keep(
+        self,
+        calls_reference: "weakref.ref[KeptCalls]",
+        call_reference: "weakref.ref[KeptCall]",
+        reached: set[int],
+        parent_reached: set[int] | None,
+        index: int,
+        is_by_row: bool,
+        is_sampled: bool,
+        gradient: Tensor | None,
+    ) -> None:
+        """Keep the gradient of output `index`, or only scan it if there is no room for it."""
+        if gradient is None or not _is_live(gradient) or self._run.is_closed:
+            return
+        # A second backward, or one with `create_graph=True`, cannot be replayed from one gradient.
+        is_complete = index not in reached and not torch.is_grad_enabled()
+        reached.add(index)
+        if parent_reached is not None:
+            parent_reached.add(-1)
+        self._in_backward()
+        if (calls := calls_reference()) is None or (call := call_reference()) is None:
+            return
+        calls.saw_backward = True
+        call.has_complete_backward &= is_complete
+        with unobserved():
+            if is_by_row:
+                self._keep_rows(calls, call, gradient)
+            if calls.keep_output_grad(call, index, gradient):
+                return
+            # `KeptCalls.fill_in_magnitudes` replaces this placeholder once the scan has been read.
+            call.output_grads[index] = 0.0
+            # The replay recomputes this gradient from the model's own loss, so a sample is enough.
+            # Reading all of the logits' gradient could cost as much as reading all the parameters'.
+            can_sample = has_storage(gradient) and gradient.is_contiguous()
+            if call.loss_got_gradient and can_sample and not is_sampled:
+                gradient = gradient.detach().view(-1)[:: gradient.numel() // _SAMPLE_SIZE | 1]
+            if parent_reached is None:
+                self._run.scans.add("output grad", (id(call), index), gradient)
+
+    @never_compiled
+    def _keep_hidden_rows(
+        self, calls_reference: Any, call_reference: Any, gradient: Tensor | None
+    ) -> None:
+        calls, call = calls_reference(), call_reference()
+        if calls is not None and call is not None and gradient is not None and _is_live(gradient):
+            with unobserved():
+                self._keep_rows(calls, call, gradient)
+
+    def _keep_rows(self, calls: KeptCalls, call: KeptCall, gradient: Tensor) -> None:
+        source = self._run.inventory.row_source
+        if source is None:
+            calls.outputs_have_rows = True
+        elif len(calls.rows) < _MAX_ROW_GRADIENTS and has_storage(gradient):
+            calls.rows.append(
+                RowGradient.of(gradient, call.shape, source.is_time_first, call.module, call.number)
+            )
+
+
+def _is_live(gradient: Tensor) -> bool:
+    """Whether a gradient belongs to the step: not to a replay, nor to a Jacobian under vmap."""
+    return not (
+        torch_internals.is_legacy_batched(gradient)
+        or torch_internals.is_functorch_wrapped(gradient)
+        or (torch_internals.count_dispatch_modes() and is_replaying())
+    )

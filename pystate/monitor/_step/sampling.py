@@ -1,0 +1,47 @@
+"""Decides on which steps the modules' ranges, the weights and the optimizer's state are scanned."""
+
+import math
+
+USUAL_PERIOD = 100
+_LAST_EARLY_SAMPLE = 64
+STEPS_AFTER_TROUBLE = 8
+
+
+class Sampler:
+    """The schedule of sampled steps. With several optimizers, a sample spans one step of each."""
+
+    def __init__(self, period: int | None, optimizer_count: int) -> None:
+        self._period = period
+        self._sample_length = max(1, optimizer_count)
+        self._first_step: int | None = None
+        self._requested = range(0)
+        self._climb_gap = self._climb_sample_step = math.inf
+
+    def is_due(self, step: int) -> bool:
+        if self._first_step is None:
+            self._first_step = step  # A run that is resumed begins later than 0.
+        age = (step - self._first_step) // self._sample_length
+        return (
+            is_on_schedule(age, step, self._period, self._sample_length)
+            or step in self._requested
+            or step >= self._climb_sample_step
+        )
+
+    def request(self, step: int, count: int = 1) -> None:
+        """Sample from `step` on, for at least `count` steps of each optimizer."""
+        stop = self._requested.stop if step in self._requested else step
+        self._requested = range(step, max(stop, step + count * self._sample_length))
+
+    def follow_climb(self, step: int, safe_steps: float) -> None:
+        """Schedule the next sample within `safe_steps`. Each gap is at most twice the last."""
+        self._climb_gap = max(1, min(safe_steps, 2 * self._climb_gap))
+        if self._climb_gap >= (self._period or USUAL_PERIOD):
+            self._climb_gap = math.inf
+        self._climb_sample_step = step + self._climb_gap
+
+
+def is_on_schedule(age: int, step: int, period: int | None, length: int = 1) -> bool:
+    """Unless a period was given, the first samples are at the ages 0, 1, 2, 4, 8 and so on."""
+    if step % (period or USUAL_PERIOD) < length or age == 0:
+        return True
+    return period is None and 0 < age <= _LAST_EARLY_SAMPLE and age.bit_count() == 1

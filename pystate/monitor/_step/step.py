@@ -1,0 +1,66 @@
+"""`Step`: all that has happened since the last update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pystate._common.lines import NO_LINE, Line
+from pystate.monitor._records.recording import RecordedCall
+from pystate.monitor._step.buffers import SavedBuffers
+from pystate.monitor._step.evaluations import RecentEvaluations
+from pystate.monitor._step.kept_calls import KeptCall, KeptCalls
+from pystate.monitor._step.losses import MAX_LOSSES, Loss, LossSource, condensed, value_of
+from pystate.monitor._step.rows import RowGradient, RowSurvey
+from pystate.monitor._step.scope import Scope
+
+_MAX_PREVIOUS_STEP_BYTES = 4 << 20
+
+
+class Step:
+    """It is replaced at each update, and never reset.
+
+    The previous step stays for a while: a second optimizer replays its calls, and a spike is
+    compared with it.
+    """
+
+    scope: Scope | None = None
+    """The modules whose buffers its calls may change. It is None until its first call."""
+    calls: KeptCalls | None = None
+    """Its calls. Until it has one of its own, they may be those of the previous step."""
+    rows: Sequence[RowGradient] = ()
+    is_sampled = saw_module = follows_load = has_device_losses = False
+    scaler_round: object = None
+    loss_line: Line = NO_LINE
+    """Where a loss was passed to `check`."""
+    wants_probe = False
+    probe: RecordedCall | None = None
+    survey: RowSurvey | None = None
+    evaluations: RecentEvaluations | None = None
+    failed_call: KeptCall | None = None
+    """The latest call, if it has raised an exception."""
+
+    def __init__(self) -> None:
+        self.losses: list[Loss] = []
+
+    @property
+    def buffers_at_start(self) -> SavedBuffers | None:
+        return None if self.calls is None else self.calls.first_buffers
+
+    def add_loss(self, loss: Tensor | float, source: LossSource, *facts: Any) -> Any:
+        """Record a loss with the further fields of `Loss`, under `unobserved`. Return its value."""
+        if (value := value_of(loss)) is not None:
+            self.has_device_losses |= type(value) is Tensor
+            self.losses.append(Loss(value, source, *facts))
+            if len(self.losses) > MAX_LOSSES:
+                self.losses = condensed(self.losses)
+        return value
+
+    def trim(self) -> None:
+        """Free all that a spike in the next step would not look at."""
+        self.probe = self.evaluations = self.failed_call = None
+        if (calls := self.calls) is not None:
+            if not calls.is_worth_holding(min(_MAX_PREVIOUS_STEP_BYTES, calls.max_bytes / 8)):
+                self.calls = None
+            elif calls.inner or not self.saw_module:
+                calls.forget_step_functions()
