@@ -5,11 +5,23 @@
 namespace pystate::python {
 namespace {
 
+// A model's dicts have left the cache since the last step. Fetching a few ahead hides that.
+PyObject* dict_at(const py::tuple& dicts, size_t index) {
+  const size_t count = PyTuple_GET_SIZE(dicts.ptr());
+  if (index + 16 < count) __builtin_prefetch(PyTuple_GET_ITEM(dicts.ptr(), index + 16));
+  if (index + 8 < count && PyDict_Check(PyTuple_GET_ITEM(dicts.ptr(), index + 8))) {
+    const auto* const ahead = reinterpret_cast<PyDictObject*>(PyTuple_GET_ITEM(dicts.ptr(), index + 8));
+    __builtin_prefetch(ahead->ma_keys);
+    __builtin_prefetch(ahead->ma_values);
+  }
+  return PyTuple_GET_ITEM(dicts.ptr(), index);
+}
+
 // Returns the value under `key` in each dict, or None for a dict that lacks the key.
 py::list read_entries(const py::tuple& dicts, const py::str& key) {
   py::list values(dicts.size());
   for (size_t i = 0; i < dicts.size(); ++i) {
-    PyObject* value = PyDict_GetItemWithError(PyTuple_GET_ITEM(dicts.ptr(), i), key.ptr());
+    PyObject* value = PyDict_GetItemWithError(dict_at(dicts, i), key.ptr());
     if (!value && PyErr_Occurred()) throw py::error_already_set();
     PyList_SET_ITEM(values.ptr(), i, Py_NewRef(value ? value : Py_None));
   }
@@ -36,7 +48,7 @@ bool are_unchanged(const py::tuple& dicts, const py::tuple& sizes, const py::tup
   if (sizes.size() != dicts.size()) throw py::value_error("each dict needs one size");
   const size_t value_count = values.size();
   for (size_t i = 0, next = 0, count = dicts.size(); i < count; ++i) {
-    PyObject* const dict = PyTuple_GET_ITEM(dicts.ptr(), i);
+    PyObject* const dict = dict_at(dicts, i);
     if (!PyDict_Check(dict)) throw py::type_error("are_unchanged takes dicts");
     const Py_ssize_t size = PyDict_GET_SIZE(dict);
     if (size != PyLong_AsSsize_t(PyTuple_GET_ITEM(sizes.ptr(), i))) return false;

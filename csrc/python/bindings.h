@@ -17,6 +17,7 @@ void bind_norms(py::module_& module);
 void bind_checksums(py::module_& module);
 void bind_scan(py::module_& module);
 void bind_scan_log(py::module_& module);
+void bind_tape(py::module_& module);
 void bind_flat_kernels(py::module_& module);
 
 }  // namespace pystate::python

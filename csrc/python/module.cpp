@@ -12,5 +12,6 @@ PYBIND11_MODULE(_native, module) {
   python::bind_checksums(module);
   python::bind_scan(module);
   python::bind_scan_log(module);
+  python::bind_tape(module);
   python::bind_flat_kernels(module);
 }

@@ -26,6 +26,8 @@ struct Tensor {
 };
 
 bool is_tensor(py::handle object);
+// Returns whether the object's type is Tensor itself.
+bool is_plain_tensor(py::handle object);
 
 // Returns a non-owning view of `object`. Returns nullopt unless it is a strided CPU or CUDA tensor,
 // of type Tensor or Parameter exactly, whose storage holds all of its elements.

@@ -28,6 +28,8 @@ PATCHES = {
     "torch.nn.utils.clip_grad:_get_total_norm": "No loss depends on clipping.",
     "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "It makes calls for every parameter.",
     "torch.optim:Optimizer.zero_grad": "So does this.",
+    "torch.distributions:Distribution.__init__": "It only validates, with many calls.",
+    "torch.distributions:Distribution._validate_sample": "So does this.",
     # Under `pystate run`.
     "torch.optim:Optimizer.__init__": "There is no hook for a new optimizer.",
     "torch.optim:Optimizer.__setstate__": "Nor is there one for an optimizer that is unpickled.",

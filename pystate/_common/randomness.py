@@ -4,7 +4,7 @@ import ctypes
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,41 +23,53 @@ def get_random_state(devices: Iterable[torch.device]) -> dict[str, Any]:
     }
 
 
-class RandomStateReader:
-    """Does what `get_random_state` does, for a caller that must not change the result.
+class RandomSnapshot:
+    """What `get_random_state` returns, taken in a tenth of the time. `state()` completes it.
 
-    Python and NumPy take 30 microseconds to build their states, and most steps draw from neither.
-    Each generator holds its state inside its object, so unchanged bytes mean an unchanged state.
+    Python and NumPy take 30 microseconds to build their states. But each generator holds its state
+    inside its object, so Python's bytes are copied, and NumPy is asked only if its have changed.
+    `gpus` is a result of `accelerators`.
     """
 
-    def __init__(self) -> None:
-        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
-        self._bits: Any = None
-        self._memory: list[Any] = []
-        self._seen: tuple[Any, dict[str, Any]] = None, {}
+    __slots__ = "_devices", "_gauss", "_numpy", "_python", "_torch", "gpus"
+    # NumPy's bit generator, views of it and of its owner, their bytes, and the state for those.
+    _known: ClassVar[tuple[Any, ...]] = (None,) * 5
 
-    def read(self, gpus: Sequence[torch.device]) -> dict[str, Any]:
-        """`gpus` is a result of `accelerators`."""
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if bits is not self._bits:
-            numpy = np.random.get_state.__self__  # type: ignore[attr-defined]
-            self._memory, self._bits = list(map(_memory_of, (self._python, numpy, bits))), bits
-        memory = *map(bytes, self._memory), self._python.gauss_next
-        seen, state = self._seen
-        if memory != seen:
-            state = get_random_state(())
-            self._seen = memory, state
-        devices = [torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus] if gpus else []
-        return {**state, "torch": torch.default_generator.get_state(), "devices": devices}
+    def __init__(self, gpus: Sequence[torch.device]) -> None:
+        bits, first, second, seen, self._numpy = self._known
+        if _bit_generator() is not bits or first.raw + second.raw != seen:
+            bits, self._numpy = _bit_generator(), np.random.get_state(legacy=False)
+            first, second = (_fields_of(one, type(one)) for one in (_NUMPY, bits))
+            RandomSnapshot._known = bits, first, second, first.raw + second.raw, self._numpy
+        self.gpus, self._python, self._gauss = gpus, _PYTHON_FIELDS.raw, _PYTHON.gauss_next
+        self._torch = torch.default_generator.get_state()
+        self._devices = (
+            [torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus] if gpus else []
+        )
+
+    def state(self) -> dict[str, Any]:
+        scratch = random.Random(0)
+        _fields_of(scratch, _NATIVE_RANDOM).raw = self._python
+        python = *scratch.getstate()[:2], self._gauss
+        return {
+            "python": python,
+            "numpy": self._numpy,
+            "torch": self._torch,
+            "devices": self._devices,
+        }
 
 
-def _memory_of(value: object) -> Any:
-    """A view of an object's own fields, without its reference count and its class."""
+def _fields_of(value: object, kind: type) -> Any:
+    """A view of the fields that a native class gives an object."""
     header = object.__basicsize__
-    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
+    return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(value) + header)
 
 
-read_random_state = RandomStateReader().read
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+_NATIVE_RANDOM = random.Random.__mro__[1]  # Its fields are numbers, without any pointer.
+_PYTHON_FIELDS = _fields_of(_PYTHON, _NATIVE_RANDOM)
+_bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 def set_random_state(state: dict[str, Any], devices: Iterable[torch.device]) -> None:

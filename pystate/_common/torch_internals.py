@@ -98,6 +98,7 @@ INTERNALS: dict[str, Internal] = {
         "torch._C:",
         (WATCH,),
         get_dispatch_mode="_get_dispatch_mode",
+        is_jit_tracing="_is_tracing",
         PROXY_MODE="_TorchDispatchModeKey.PROXY",
         FAKE_MODE="_TorchDispatchModeKey.FAKE",
     ),
@@ -150,6 +151,8 @@ INTERNALS: dict[str, Internal] = {
     **_group(
         "torch._C:",
         (TAPE,),
+        count_function_modes="_len_torch_function_stack",
+        function_mode_at="_get_function_stack_at",
         pop_function_mode="_pop_torch_function_stack",
         push_function_mode="_push_on_torch_function_stack",
     ),

@@ -8,6 +8,7 @@ copied with it, turn off TransformerEncoderLayer's fast path, and do not run aft
 """
 
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +33,15 @@ Listener = Callable[..., Any]
 """A listener gets the module, the function that makes the call, and the call's arguments."""
 
 _SLOT = "_compiled_call_impl"
+# An intercepted call takes more of Python's stack, so modules nested deeper are not intercepted.
+MAX_DEPTH = 16
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+_nesting = _Nesting()
 
 
 def never_compiled(function: F) -> F:
@@ -118,7 +128,16 @@ class _Interceptor:
 def _intercept_any_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or (around := _Interceptor.around) is None:
         return module._call_impl(*args, **kwargs)
-    return around(module, module._call_impl, *args, **kwargs)
+    depth = _nesting.depth
+    try:
+        _nesting.depth = depth + 1
+        if depth == MAX_DEPTH:
+            setattr(nn.Module, _SLOT, None)
+        return around(module, module._call_impl, *args, **kwargs)
+    finally:
+        _nesting.depth = depth
+        if depth == MAX_DEPTH and _Interceptor.around is not None:
+            setattr(nn.Module, _SLOT, _intercept_any_module)
 
 
 @contextmanager
@@ -262,11 +281,24 @@ def is_traced() -> bool:
     """Whether the tensors of a call that is made now would not hold a step's values."""
     return bool(
         torch_internals.are_transforms_active()
-        or torch.jit.is_tracing()
-        or is_capturing()
-        or torch_internals.get_dispatch_mode(torch_internals.PROXY_MODE)
-        or torch_internals.get_dispatch_mode(torch_internals.FAKE_MODE)
+        or torch_internals.is_jit_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or (
+            torch_internals.count_dispatch_modes()
+            and any(
+                map(
+                    torch_internals.get_dispatch_mode,
+                    (torch_internals.PROXY_MODE, torch_internals.FAKE_MODE),
+                )
+            )
+        )
     )
+
+
+def is_real_call() -> bool:
+    """Whether the current call is not traced, replayed or recomputed by checkpointing."""
+    is_replayed = torch_internals.count_dispatch_modes() and is_replaying()
+    return torch_internals.current_graph_task_id() == -1 and not (is_replayed or is_traced())
 
 
 def reporting_backward(listener: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
@@ -283,9 +315,3 @@ def reporting_backward(listener: Callable[[list[Tensor]], None]) -> AbstractCont
         return report_and_run
 
     return patched("torch.autograd:_engine_run_backward", reporting)
-
-
-def is_real_call() -> bool:
-    """Whether the current call is not traced, replayed or recomputed by checkpointing."""
-    is_replayed = torch_internals.count_dispatch_modes() and is_replaying()
-    return torch_internals.current_graph_task_id() == -1 and not (is_replayed or is_traced())

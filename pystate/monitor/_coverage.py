@@ -104,7 +104,7 @@ def coverage_of(loop: Loop) -> Coverage:
         optimizer_state=is_on and all(watched.shows_state for watched in optimizers),
         can_stop_update=is_on and all(watched.can_stop_update for watched in optimizers),
         ranks=[own_rank()] if ranks is None else list(ranks.members),
-        stacks=list(dict.fromkeys(stack.name for stack in layout.stacks)),
+        stacks=layout.stack_names,
         blind_spots=spots,
         alerts=[] if run.is_closed else loop.review.checks.watched_kinds(),
     )

@@ -10,20 +10,18 @@ from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._common.hooks import UncopiedHook
-from pystate._common.wrappers import unwrapped
 from pystate._instrument.copies import is_inexact
 from pystate._instrument.intercept import is_capturing, never_compiled, reporting_backward
 from pystate.kernels._frames import calling_lines
 from pystate.kernels._unwrap import unobserved
+from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._faults.exits import examining_the_end
-from pystate.monitor._records.measures import Limits, Measures, Request
+from pystate.monitor._records.measures import Limits, Measures
 from pystate.monitor._records.outputs import EndOfBackward, returned_losses
 from pystate.monitor._replay.probe import probe
 from pystate.monitor._review import REVIEW_NEXT, Ending, Outcome, Review
 from pystate.monitor._stacks.adapters import adapt_optimizers, may_be_taken_over
-from pystate.monitor._stacks.layout import StackLayout
-from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.calls import Calls
 from pystate.monitor._step.clipping import Probes
@@ -36,7 +34,6 @@ from pystate.monitor._step.rows import RowSurvey
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.run_log import Track
 from pystate.monitor._step.step import Step
-from pystate.monitor._step.totals import numbers_after_backward, width_of_poll
 from pystate.monitor._tape.live import LiveTape
 
 T = TypeVar("T")
@@ -70,7 +67,7 @@ class Loop:
         # These optimizers have not updated since the last sampled step.
         self._unscanned: set[WatchedOptimizer] = set()
         self._outcome = _UNPROVEN
-        self._layout: StackLayout | None = None
+        self._attendance = Attendance(run, self.review, self)
         self._is_new = True
 
         # These checks may warn, and warnings can be set to raise, so no hook is set before them.
@@ -106,8 +103,8 @@ class Loop:
         step.is_sampled = run.sampler.is_due(run.step_number)
         if step.is_sampled or run.inspections or run.options.probe_every:
             self._begin_thoroughly(step)
-        if inventory.layout is not self._layout:
-            self._arrange_meeting()
+        if inventory.layout is not self._attendance.layout:
+            self._follow_layout()
         if run.meeting is not None:
             run.meeting.sums = None
         if self.optimizer_count > 1 or self._calls.running:
@@ -115,8 +112,7 @@ class Loop:
         # In inference each call is a step, which must not pay for the rest of the model.
         root = inventory.model_index.model if inventory.optimizers or module is None else module
         scope = inventory.scope_of(root)
-        with unobserved():
-            calls = KeptCalls(scope, run.max_kept_bytes, self.previous.scope is not None)
+        calls = KeptCalls(scope, run.max_kept_bytes, self.previous.scope is not None)
         step.scaler_round = run.scaler and run.scaler_round()
         step.calls, step.rows, step.scope = calls, calls.rows, scope
         return step
@@ -245,8 +241,9 @@ class Loop:
                 and run.options.on_spike != "ignore"
             ):
                 step.survey = RowSurvey()
-        for inspection in () if inventory.runs_compiled else run.inspections.values():
-            inspection.start()
+        for inspection in run.inspections.values():
+            if not inventory.runs_compiled:
+                inspection.start()
 
     def _prepare_unusual(
         self, step: Step, watched: WatchedOptimizer | None, ending: Ending
@@ -265,46 +262,17 @@ class Loop:
             step.is_sampled = run.sampler.is_due(run.step_number)
             if step.calls is None:
                 inventory.search_for_wrappers()
-            if inventory.layout is not self._layout:
-                self._arrange_meeting()
+            if inventory.layout is not self._attendance.layout:
+                self._follow_layout()
         if step.is_sampled:
             self._unscanned.update(inventory.optimizers)
         if watched is not None and watched in self._unscanned:
             self._unscanned.remove(watched)
             step.is_sampled = True
 
-    def _arrange_meeting(self) -> None:
-        """Start the polls anew if the ranks or their stacks have changed."""
-        run, options, optimizers = self.run, self.run.options, self.run.inventory.optimizers
-        old, layout = self._layout, run.inventory.layout
-        self._layout = layout
-        self._end_of_backward.is_last = bool(layout.stacks)
-        names = [stack.name for stack in layout.stacks]
-        if old is not None and (old.ranks, [stack.name for stack in old.stacks]) == (
-            layout.ranks,
-            names,
-        ):
-            return
-        if run.meeting is not None:
-            run.meeting.leave(optimizers)
-        run.meeting = None
-        if layout.ranks is not None and optimizers:
-            is_at_update = (
-                layout.has_explicit_group
-                or options.on_fault == "skip"
-                or options.stops_spikes
-                or any(stack.meets_in_update for stack in layout.stacks)
-                or any(watched.splits_state for watched in optimizers)
-            )
-            terms = (
-                type(unwrapped(run.inventory.model_index.model)).__name__,
-                len(optimizers),
-                options.on_fault,
-                options.on_spike,
-                options.max_skips,
-            )
-            width = width_of_poll(len(optimizers), len(layout.ranks.members))
-            run.meeting = Meeting(layout, self, repr(terms), width, is_at_update=is_at_update)
+    def _follow_layout(self) -> None:
+        self._end_of_backward.is_last = bool(self.run.inventory.layout.stacks)
+        self._attendance.arrange()
 
     def _watched_closure(
         self, watched: WatchedOptimizer, closure: Callable[[], T]
@@ -358,7 +326,7 @@ class Loop:
         self._hook_optimizers()
         return True
 
-    # What the user, the tape, an engine or the other ranks report.
+    # What the user, the tape or an engine reports.
 
     def run_step(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         """Call a step function, keep the call for a replay, and record the loss that it returns."""
@@ -445,8 +413,7 @@ class Loop:
     def before_own_backward(self, loss: Tensor) -> None:
         """Record the loss that is given to an engine's own `backward`, such as DeepSpeed's."""
         if not (self.run.is_paused or is_capturing()):
-            with unobserved():
-                self.step.add_loss(loss, LossSource.ENGINE)
+            self._add_losses([loss], LossSource.ENGINE)
             if self.run.tape is not None:
                 self.run.tape.record_backward(loss)
 
@@ -473,15 +440,6 @@ class Loop:
             run.log.weights_loaded_at = run.step_number
         for watched in reloaded or [None]:
             self.review.after_load(watched)
-
-    def numbers_after_backward(self) -> Tensor:
-        return numbers_after_backward(self.run, self.step, self.review.known.tolerances)
-
-    def follow(self, request: Request) -> None:
-        self.review.follow(request)
-
-    def report_blind_spot(self, blind_spot: str) -> None:
-        self.run.notices.report_blind_spot(blind_spot)
 
     @property
     def last_call(self) -> int:
@@ -526,7 +484,5 @@ class Loop:
         for inspection in run.inspections.values():
             inspection.stop()
         self.hooks.close()
-        meeting, run.meeting, run.tape = run.meeting, None, None
-        self.step, self.previous = Step(), Step()
-        if meeting is not None:
-            meeting.leave(run.inventory.optimizers)
+        self.step, self.previous, run.tape = Step(), Step(), None
+        self._attendance.leave()

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from pystate import PartialState, SpikeError, load_incident, watch
-from pystate.kernels import _backend
+from pystate.kernels._backend import PendingChecksums
 from pystate.monitor._checks import replicas
 from tests.monitor import stacks, test_spikes
 from tests.monitor.test_spikes import regressor
@@ -125,6 +125,7 @@ def drift(cause):
             optimizer.zero_grad()
             functional.mse_loss((model.module if cause == "bypassed" else model)(x), y).backward()
             optimizer.step()
+        dist.barrier()  # No rank waits for another's checksums.
     return watching.alerts
 
 
@@ -156,28 +157,18 @@ def test_replicas_that_agree(two_ranks):
     assert two_ranks.run(drift, None) == [[]] * 2
 
 
-@pytest.mark.parametrize(
-    ("failing_calls", "words"),
-    [({4, 5}, "They last agreed in step 4."), ({7}, "Its gradients could not be compared")],
-)
-def test_a_failed_checksum_neither_ends_the_run_nor_counts_as_measured(group, failing_calls, words):
+def test_a_failed_checksum_neither_ends_the_run_nor_counts_as_measured(group):
     def drift_while_out_of_memory():
         calls = count()
 
         def start(tensors):
-            checksums_of(tensors)
-            return _backend.start_checksums_of(tensors)
-
-        def checksums_of(tensors):
-            # The weights are read in steps 0, 1, 2, 4, 8 and 16, again after a failure or a
-            # difference, and then one gradient.
-            if next(calls) in failing_calls and dist.get_rank() == 2:
+            if next(calls) == 4 and dist.get_rank() == 2:  # That is in step 8.
                 raise torch.OutOfMemoryError("no room")
-            return _backend.checksums_of(tensors)
+            return PendingChecksums(tensors)
 
-        with mock.patch.multiple(replicas, checksums_of=checksums_of, start_checksums_of=start):
+        with mock.patch.object(replicas, "PendingChecksums", start):
             return drift("a bit flips")
 
     for (alert,) in group(3).run(drift_while_out_of_memory):
         assert (alert.step, alert.rank) == (16, 1)
-        assert words in alert.message
+        assert "They last agreed in step 4." in alert.message

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pystate import NonFiniteError, load_incident, watch
-from pystate.monitor import _steps
+from pystate.monitor import _loop
 from tests.monitor.stacks import Model, adam, batch
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -192,7 +192,7 @@ def test_megatron_is_refused():
 def test_the_capture_of_a_step_in_a_cuda_graph_is_said_once(monkeypatch):
     model = Model()
     with watch(model, optimizer := adam(model), out=None) as watching:
-        monkeypatch.setattr(_steps, "is_capturing", lambda: True)
+        monkeypatch.setattr(_loop, "is_capturing", lambda: True)
         with pytest.warns(RuntimeWarning, match="captured in a CUDA graph") as caught:
             train(model, optimizer, None, None)
         monkeypatch.undo()

@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 from pystate import NonFiniteError, watch
+from pystate._common.lines import is_pystate_file
 from pystate.kernels._extension import native
 from pystate.kernels._log import ScanLog
+from tests.monitor import healthy
 from tests.monitor.cases import BY_NAME, INF, Block, Net, backward, half
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -376,7 +378,8 @@ def test_the_steps_that_are_sampled():
     assert samples(301) == [0, 1, 2, 4, 8, 16, 32, 64, 100, 200, 300]
     assert samples(12, start=1095) == [1095, 1096, 1097, 1099, 1100, 1103]
     assert samples(25, ranges_every=10) == samples(25, ranges_every=10, history=2) == [0, 10, 20]
-    assert samples(9, history=3) == samples(9, ranges_every=1) == list(range(9))
+    assert samples(9, history=3) == [0, 1, 2, 4, 8]
+    assert samples(9, ranges_every=1) == list(range(9))
 
 
 def test_clearing_the_history_clears_the_summary(capsys):
@@ -464,3 +467,38 @@ def test_a_steady_climb_is_warned_of_before_it_overflows(begins, rate, hidden):
             optimizer.step()
             optimizer.zero_grad()
     assert watching.faults == 0
+
+
+def frames_in_steps(step, count):
+    """The number of pystate's Python frames in each of the next steps."""
+    frames = []
+
+    def note(frame, event, _):
+        frames[-1] += event == "call" and is_pystate_file(frame.f_code.co_filename)
+
+    for _ in range(count):
+        frames.append(0)
+        sys.setprofile(note)
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+    return frames
+
+
+@pytest.mark.parametrize(("tape", "ceiling"), [(False, 100), (True, 150)])
+def test_the_python_frames_of_an_ordinary_step(tape, ceiling):
+    """No feature may raise these ceilings. They also hold where the limits are renewed."""
+    model, ids = healthy.llama(), torch.randint(16, (2, 8))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def step():
+        model(input_ids=ids, labels=ids).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with watch(model, optimizer, out=None, tape=tape):
+        frames = frames_in_steps(step, 100)[70:]
+    print(frames)
+    assert 20 < min(frames) <= max(frames) <= ceiling

@@ -88,20 +88,24 @@ def test_an_optimizer_fault_in_one_shard_reaches_every_rank(group):
         model, _ = wrap(Net(nn.Embedding(4, 4)).half(), "fsdp")
         optimizer = torch.optim.Adam(model.parameters())
         with watch(model, optimizer, out=None):
-            (model(torch.tensor([0, 1])) * 100).backward()
-            optimizer.step()
+            for _ in range(2):  # The other rank hears of it in the next step's poll.
+                (model(torch.tensor([0, 1])) * 100).backward()
+                optimizer.step()
 
     for error in group(2).attempt(sharded):
         assert (error.incident.rank, error.incident.op) == (1, "aten.addcdiv_.default")
 
 
-@pytest.mark.parametrize(("how", "extra"), [("ddp", 1), ("fsdp", 1), (None, 0)])
-def test_the_collectives_that_an_ordinary_step_adds(group, how, extra):
+@pytest.mark.parametrize("how", ["ddp", "fsdp", None])
+@pytest.mark.parametrize("on_fault", ["raise", "skip"])
+def test_only_skipping_adds_a_collective_to_the_update(group, how, on_fault):
+    extra = how is not None and on_fault == "skip"
+
     def count():
         model = Net(nn.Linear(4, 4))
         model = wrap(model, how)[0] if how else model
         optimizer = torch.optim.Adam(model.parameters())
-        with watch(model, optimizer, out=None):
+        with watch(model, optimizer, out=None, on_fault=on_fault):
             for _ in range(4):
                 model(torch.ones(2, 4)).backward()
                 with torch.profiler.profile(acc_events=True) as profile:

@@ -1,7 +1,9 @@
-"""Spikes: what is said of them, what is done, and that a replay leaves no trace."""
+"""Spikes: what is said of them, what is done, and what a rerun adds."""
 
 import math
+import random
 import warnings
+from collections import deque
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +13,7 @@ from torch.nn import functional
 
 from pystate import NonFiniteError, SpikeError, load_incident, watch
 from pystate.cli import main
+from pystate.monitor._checks.spike_rule import HORIZON, LOSS, NORM, Series
 from tests.helpers import default_type, to_default
 from tests.monitor import healthy
 
@@ -103,17 +106,21 @@ def test_after_a_change_of_rate_the_batch_is_innocent(how):
 
     alert = train(how, between=raise_the_rate)[0].alerts[0]
     assert (alert.kind, alert.step, alert.rows) == ("spike", 51, None)
-    assert "The batch is not the cause" in alert.message
     assert "The learning rate went from 0.01 to 2 in step 50." in alert.message
+    with pytest.raises(SpikeError, match=r"(?s)batch\s+is\s+not\s+the\s+cause.*to\s+2\s+in"):
+        train(how, between=raise_the_rate, on_spike="raise")
 
 
-def test_weights_that_were_written_to_are_blamed():
+def test_weights_that_were_written_to_are_blamed_by_a_replay(tmp_path):
     def spoil(number, model, optimizer):
         model[3].weight.data *= 20 if number == 50 else 1
 
-    alert = train("plain", between=spoil)[0].alerts[0]
+    alert = train("plain", between=spoil, out=tmp_path)[0].alerts[0]
     assert (alert.step, alert.rows) == (50, None)
-    assert "The last update did it" in alert.message
+    assert "the whole batch or the weights" in alert.message
+    assert f"pystate replay {alert.path} --model" in alert.message
+    again = load_incident(alert.path).replay(regressor())
+    assert (again.rows, "The last update did it" in again.explanation) == (None, True)
 
 
 @WAYS
@@ -212,7 +219,7 @@ def test_capture_saves_the_step_before_or_after_its_update(tmp_path):
 class Glitch(nn.Module):
     """Stands for a faulty device: one call gives another result than its replays."""
 
-    calls = 0  # A replay restores the attributes of a module, but not those of its class.
+    calls = 0
 
     def __init__(self, factor, backward):
         super().__init__()
@@ -226,21 +233,33 @@ class Glitch(nn.Module):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("factor", [300, math.nan])
-def test_a_step_that_does_not_repeat_is_not_reproducible(factor, backward):
-    model = regressor().insert(2, Glitch(factor, backward))
-    options = {"on_fault": "skip", "on_spike": "skip", "max_skips": 1}
+def test_a_fault_that_does_not_repeat_is_not_reproducible(backward):
+    model = regressor().insert(2, Glitch(math.nan, backward))
     with pytest.warns(RuntimeWarning):
-        watching, _ = train("plain", model=model, **options)
-    kinds = ["spike"] * math.isfinite(factor) + ["not reproducible"]
-    assert [(one.kind, one.step) for one in watching.alerts] == [(kind, 50) for kind in kinds]
-    assert "Suspect a kernel or the device" in watching.alerts[-1].message
+        (alert,) = train("plain", model=model, on_fault="skip", max_skips=1)[0].alerts
+    assert (alert.kind, alert.step) == ("not reproducible", 50)
+    assert "Suspect a kernel or the device" in alert.message
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_only_a_rerun_shows_that_a_spike_does_not_repeat(backward, tmp_path):
+    def model():
+        return regressor().insert(2, Glitch(300, backward))
+
+    (alert,) = train("plain", model=model(), out=tmp_path)[0].alerts
+    assert (alert.kind, alert.step, "device" in alert.message) == ("spike", 50, False)
+    assert "Suspect a kernel" in load_incident(alert.path).replay(model()).explanation
+    with pytest.raises(SpikeError) as caught, pytest.warns(RuntimeWarning, match="not reprod"):
+        train("plain", model=model(), on_spike="raise")
+    assert "Suspect a kernel" in caught.value.alert.message
 
 
 def test_a_compiled_step_is_never_called_not_reproducible():
     model = regressor().insert(2, Glitch(300, backward=False))
     model[0].compile(backend="eager")
-    assert [one.kind for one in train("plain", model=model)[0].alerts] == ["spike"]
+    with pytest.raises(SpikeError) as caught:
+        train("plain", model=model, on_spike="raise")
+    assert "Suspect a kernel" not in caught.value.alert.message
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -295,50 +314,47 @@ def test_a_bad_option_is_named(options):
         watch(regressor(), **options)
 
 
-class Normaliser:
-    def __init__(self):
-        self.mean = torch.zeros(8)
-
-    def __call__(self, x):
-        self.mean = 0.99 * self.mean + 0.01 * x.mean(0)
-        return x - self.mean
-
-
-PENALTIES = []
-
-
-class Stateful(nn.Module):
-    """Its forward changes a helper, a weight's `.data`, and a list outside the model."""
-
+class OnlyTheLoss(nn.Module):
     def __init__(self):
         super().__init__()
-        self.net, self.normaliser = regressor(), Normaliser()
-        self.average = nn.Parameter(torch.zeros(32, 8), requires_grad=False)
+        self.net = regressor()
 
-    def forward(self, x):
-        self.average.data = 0.9 * self.average.data + 0.1 * self.net[0].weight.data
-        PENALTIES.append(self.net[3].weight.square().mean())
-        return self.net(self.normaliser(x)) + (x @ self.average.T).mean()
+    def forward(self, x, y):
+        return functional.mse_loss(self.net(x), y)
 
 
-@pytest.mark.parametrize("tape", [False, True])
-def test_a_replay_puts_back_the_python_state_that_forward_and_hooks_change(tape):
-    def run(on_spike):
-        model, sizes = Stateful(), []
-        model.net[1].register_forward_hook(lambda _, __, output: sizes.append(output.mean()))
-        optimizer = torch.optim.AdamW(model.net.parameters(), 1e-2)
-        with watch(model, optimizer, out=None, on_spike=on_spike, tape=tape) as watching:
-            for number in range(60):
-                x, y = batch(number, [5] if number == 50 else ())
-                (functional.mse_loss(model(x), y) + sum(sizes + PENALTIES) / 100).backward()
-                sizes.clear(), PENALTIES.clear()
-                optimizer.step()
-                optimizer.zero_grad()
-        return [(one.kind, one.rows) for one in watching.alerts], model.state_dict()
+@pytest.mark.parametrize(("is_compiled", "size"), [(False, 16), (False, 20_000), (True, 16)])
+def test_a_hidden_state_has_the_rows_of_a_model_that_returns_only_its_loss(
+    is_compiled, size, tmp_path
+):
+    model = OnlyTheLoss()
+    if is_compiled:
+        model.compile(backend="eager")
+    optimizer, rows = torch.optim.AdamW(model.parameters(), 1e-2), list(range(5, size, 2000))
+    with watch(model, optimizer, out=tmp_path) as watching:
+        for number in range(51):
+            model(*batch(number, rows if number == 50 else (), size)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (alert,) = watching.alerts
+    assert (alert.rows, "pystate replay" in alert.message) == (
+        None if is_compiled else rows,
+        is_compiled,
+    )
+    assert load_incident(alert.path).replay(OnlyTheLoss()).rows == rows
 
-    alerts, weights = run("warn")
-    assert alerts == [("spike", [5])]
-    same(weights, run("ignore")[1])
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_limits_never_hide_a_spike_from_the_rule(seed):
+    draw = random.Random(seed)
+    series, bounds = Series("loss", draw.choice([LOSS, NORM])), deque(maxlen=HORIZON)
+    level, sign = 1.0, draw.choice([1, 1, -1])
+    for _ in range(400):
+        bounds.append(series.bound())
+        level *= draw.choice([1, 1, 1, 0.9, 0.2, 1.1])
+        value = sign * level * draw.lognormvariate(0, draw.choice([0.01, 0.01, 0.3, 3]))
+        assert series.check(value, 1) is None or value > max(bounds)
+        series.add(value, is_short=False)
 
 
 def test_an_outlier_among_the_first_steps_hides_no_later_spike():

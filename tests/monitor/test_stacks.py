@@ -344,7 +344,7 @@ def test_damage_that_no_poll_has_foreseen_raises_on_all_a_step_later(group):
                 optimizer.step()
 
     for error in group(2).attempt(spoil_a_mask):
-        assert (error.incident.step, error.incident.damage[0]) == (3, ("buffer", "mask"))
+        assert (error.incident.step, error.incident.damage[0]) == (2, ("buffer", "mask"))
 
 
 def test_a_climb_that_all_ranks_see_is_warned_of_by_one(group):

@@ -213,7 +213,7 @@ def test_a_buffer_may_be_reset_to_inf_and_an_output_may_be_masked():
 def test_the_history_is_bounded_and_holds_each_modules_ranges():
     model = nn.Sequential(Block(None, gain=2).fc, nn.ReLU(inplace=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    with watch(model, optimizer, history=3) as watching:
+    with watch(model, optimizer, history=3, ranges_every=1) as watching:
         for step in range(5):
             (model(torch.full((2, 3, 4), step + 1.0)).sum() * 7).backward()
             optimizer.step()

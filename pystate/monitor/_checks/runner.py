@@ -1,6 +1,7 @@
 """Runs the checks when they are due, and reports their alerts."""
 
 from collections import Counter, defaultdict
+from operator import le
 from typing import Any
 
 from pystate.monitor._checks.check import Check, Event, View
@@ -53,8 +54,9 @@ class Checks:
         """Show an event to the checks that it concerns. After an update, return its new limits."""
         is_update = view.event is Event.UPDATE
         limits = self._limits[view.watched] if is_update else {}
+        levels = is_update and view.measures.is_ordinary and view.measures.levels()
         for check in self._by_event[view.event]:
-            if check in limits and view.measures.within(limits[check]):
+            if check in limits and levels and all(map(le, levels, limits[check])):
                 continue
             alerts: list[Alert] = []
             try:

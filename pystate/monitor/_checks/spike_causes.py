@@ -9,6 +9,7 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._checks.check import View
 from pystate.monitor._records.measures import Measures
 from pystate.monitor._replay.rows import BatchRows, find_spike_rows
+from pystate.monitor._step.rows import RowGradient
 from pystate.monitor._step.run_log import Track
 from pystate.monitor._step.step import Step
 
@@ -61,11 +62,11 @@ def _batches_of(step: Step, measures: Measures) -> list[BatchRows]:
     """The squared norm of each call's rows, without the loss scale."""
     batches: dict[int, BatchRows] = {}
     with unobserved():
-        for gradient in step.rows:
+        for gradient in map(RowGradient.reduced, step.rows):
             batch = batches.setdefault(
-                gradient.call, BatchRows(((), {}), gradient.module, gradient.rows, ())
+                gradient.call, BatchRows(((), {}), gradient.module, gradient.shape[0], ())
             )
-            squares = gradient.squares() / measures.scaling.scale**2
+            squares = (gradient.values.cpu().double() / measures.scaling.scale).square()
             batch.squares[True] = batch.squares.get(True, 0) + squares
     return [batches[call] for call in sorted(batches)]
 

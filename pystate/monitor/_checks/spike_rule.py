@@ -7,7 +7,9 @@ count its false alarms.
 
 import math
 from collections import deque
+from functools import partial
 from itertools import islice
+from operator import is_not
 from statistics import median
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ _NEIGHBOURS, _OUTLIER_RATIO = 4, 4
 _SETTLED_STEPS = 64  # Before this many steps, an outlier cannot be told from a heavy tail.
 _SHORT_BATCH = 0.75  # A batch is short if it has less than this fraction of the usual rows.
 _SPIKES_UNTIL_NEW_LEVEL = 16  # After this many consecutive spikes, the run is at a new level.
+_IS_KNOWN = partial(is_not, None)
 HORIZON = 8  # A bound on what can be a spike holds for this many steps.
 _CALM_STEPS = 8  # Spikes with fewer steps between them are one episode.
 
@@ -176,8 +179,8 @@ class SpikeDetector:
         self._batch_sizes.extend(rows)
         self.consecutive_spikes = 0
         self._calm_steps += len(steps)
-        self._loss.add_all([loss for loss in losses if loss is not None])
-        self._norm.add_all([norm for norm in norms if norm is not None])
+        self._loss.add_all(list(filter(_IS_KNOWN, losses)))
+        self._norm.add_all(list(norms))
 
     def judge(self, levels: Measures) -> list[Outlier]:
         """Return the step's outliers, the loss first. If there are none, record its values."""

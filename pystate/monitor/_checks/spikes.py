@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from pystate._common.distributed import own_rank
@@ -29,6 +30,7 @@ _RECURRING = (
     "Spikes keep coming: {} in {} updates. If they come from rare but valid data, or from a "
     'periodic event, the run may be healthy{}. Then pass on_spike="ignore".'
 )
+_IS_ORDINARY = attrgetter("is_ordinary")
 _RECURRING_AT = 8  # After this many spikes, a warning says that they may be harmless.
 
 
@@ -45,6 +47,7 @@ class Spikes(Check):
         self._detectors: dict[Any, SpikeDetector] = defaultdict(
             partial(SpikeDetector, not is_limited)
         )
+        self._bounds: dict[Any, Limits] = {}
         self._next_numbers: Counter[Any] = Counter()
         self._count = self._explained = 0
         # This is another rank's spike: where its alert will be posted, and this rank's own version.
@@ -58,23 +61,32 @@ class Spikes(Check):
         return any(watched.has_gradient_norm for watched in inventory.optimizers)
 
     def limits(self, view: View) -> Limits:
-        if view.watched is None:
+        if view.measures.gradient_norm is None:
             return Limits()
-        if self._awaited or self._polls_under_join(view):
+        if self._awaited or (self.options.stops_spikes and self._polls_under_join(view)):
+            self._bounds.clear()
             return Limits(due=0)
-        return Limits(view.track.count + HORIZON, *self._detectors[view.watched].bounds())
+        # The last step within the horizon is the one to renew the bounds.
+        due = view.measures.number + HORIZON
+        bounds = self._bounds[view.watched] = Limits(
+            due + 1, *self._detectors[view.watched].bounds()
+        )
+        return Limits(due, *bounds[1:])
 
     def look(self, view: View) -> Iterator[Alert]:
         if self._awaited is not None:  # The loudest rank has been through its update by now.
             (board, own), self._awaited = self._awaited, None
             yield board.read(f"spike/{own.step}") or own
-        if view.watched is None or not view.watched.has_gradient_norm:
+        if view.measures is None or view.measures.gradient_norm is None:
             return
         measures, detector = view.measures, self._detectors[view.watched]
         # A step that is not ordinary has been looked at, unless it had a fault.
-        missed = view.track.since(self._next_numbers[view.watched])[:-1]
-        detector.add_calm([one for one in missed if one.is_ordinary])
+        track, is_calm = view.track, measures.within(self._bounds.get(view.watched, Limits(0)))
+        missed = track.since(self._next_numbers[view.watched])
+        detector.add_calm(list(filter(_IS_ORDINARY, missed if is_calm else missed[:-1])))
         self._next_numbers[view.watched] = measures.number + 1
+        if is_calm:
+            return
         for other in self._detectors.values() if measures.follows_load else ():
             other.restart()
         outliers = detector.judge(measures) if measures.request in (None, Request.NONE) else []

@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from operator import le
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,14 +104,11 @@ class Measures(NamedTuple):
         """Each gradient's sum of squares, as the optimizer got it."""
         return self.norms.sum_squares[: self.gradient_count]
 
+    def levels(self) -> tuple[float, ...]:
+        """The values that the fields of `Limits` apply to."""
+        loss = -math.inf if self.loss is None else self.loss
+        norm = -math.inf if self.gradient_norm is None else self.gradient_norm
+        return self.number + 1, loss, norm, self.largest_gradient, self.largest_result, self.idle
+
     def within(self, limits: Limits) -> bool:
-        due, loss, gradient_norm, largest_gradient, largest_result, idle = limits
-        return (
-            self.is_ordinary
-            and self.number < due
-            and (self.loss is None or self.loss <= loss)
-            and (self.gradient_norm is None or self.gradient_norm <= gradient_norm)
-            and self.largest_gradient <= largest_gradient
-            and self.largest_result <= largest_result
-            and self.idle <= idle
-        )
+        return self.is_ordinary and all(map(le, self.levels(), limits))

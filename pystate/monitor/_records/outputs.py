@@ -69,7 +69,7 @@ def excerpt_of(tensor: Tensor) -> Tensor | None:
     """
     if not (has_storage(tensor) and tensor.is_contiguous()):
         return None
-    if not tensor.ndim:
+    if tensor.numel() < 2 * _EXCERPT_LENGTH:
         return tensor.detach().clone()
     return tensor.detach().view(-1)[:: tensor.numel() // _EXCERPT_LENGTH | 1].clone()
 

@@ -81,10 +81,10 @@ def _relative_error(other: Tensor | None, replayed: Tensor | None) -> float:
 
     It is 0 if they cannot be compared, as when a wrapper casts the output.
     """
-    if other is None or replayed is None or other.shape != replayed.shape or other.is_complex():
+    if other is None or replayed is None or other.numel() != replayed.numel() or other.is_complex():
         return 0.0
     with unobserved():
-        other, replayed = other.cpu().double(), replayed.cpu().double()
+        other, replayed = (one.cpu().double().flatten() for one in (other, replayed))
         is_finite = replayed.isfinite()  # A mask's infs are in both, and do not count.
         distance = float((other - replayed)[is_finite].norm())
         size = float(replayed[is_finite].norm())

@@ -18,11 +18,14 @@ from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.wrappers import input_device_of, wrapped_by
 from pystate._instrument.autocast import current_autocast
+from pystate._instrument.intercept import never_compiled
+from pystate.kernels._tape import link
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._blame.tracer import BlameTracer
 from pystate.monitor._records.relocation import as_placed_by
 from pystate.monitor._tape import boundaries
 from pystate.monitor._tape.entries import ExternalValue, TapeEntry, results_in
+from pystate.monitor._tape.functions import Effect, traits_of
 from pystate.monitor._tape.portable import NotPortable, to_data
 from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 from pystate.monitor._tape.registry import TensorRegistry
@@ -47,7 +50,7 @@ class _CopyingRegistry(TensorRegistry):
             return value
         external = self._hold(value.detach())
         external.requires_grad = value.requires_grad
-        self._register(value, external)
+        link(self, value, external, self._on_release)
         entry.sources.append(external)
         return external
 
@@ -101,7 +104,8 @@ class Transcriber(TapeRecorder):
         except NotPortable as reason:
             return str(reason)
 
-    def records_inside(self, callee: Any, arguments: Any) -> bool:
+    @never_compiled
+    def records_inside(self, callee: Any, args: Any, kwargs: Any) -> bool:
         if not isinstance(callee, nn.Module):
             return isinstance(callee, boundaries.CompiledFunction)
         if self._replicated_by(callee) is not None:
@@ -110,7 +114,7 @@ class Transcriber(TapeRecorder):
             return wrapped_by(callee) is not None or not _runs_its_own_forward(callee)
         with torch_internals.DisableTorchFunction():
             weights = list(callee.parameters())
-            inputs = [*weights, *tensors_in(arguments)]
+            inputs = [*weights, *tensors_in((args, kwargs))]
             nbytes = sum(weight.numel() * weight.element_size() for weight in weights)
             return (
                 (nbytes <= _MAX_INLINED_BYTES and not _may_take_the_fast_path(callee))
@@ -145,9 +149,16 @@ class Transcriber(TapeRecorder):
         is_parallel = isinstance(callee, nn.DataParallel) and bool(callee.device_ids)
         return callee.module if is_parallel and id(callee.module) in self._module_ids else None
 
-    def _position(self) -> dict[str, Any]:
-        module, line, own_line = self._blame.position()
-        return {"module": module, "line": line, "own_line": own_line}
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Every entry is made in Python here, since its position comes from the replay."""
+        if traits_of(func).effect is Effect.NONE:
+            return func(*args, **kwargs or {})
+        return self.record(func, args, kwargs)
+
+    def _new_entry(self, func: Any, args: Any, kwargs: Any, state: dict[str, Any]) -> TapeEntry:
+        entry = super()._new_entry(func, args, kwargs, state)
+        entry.module, entry.line, entry.own_line = self._blame.position()
+        return entry
 
 
 def _may_take_the_fast_path(module: nn.Module) -> bool:

@@ -45,6 +45,10 @@ class StackLayout:
         return any(stack.shards_weights for stack in self.stacks)
 
     @property
+    def stack_names(self) -> list[str]:
+        return list(dict.fromkeys(stack.name for stack in self.stacks))
+
+    @property
     def may_join(self) -> bool:
         return any(stack.may_join for stack in self.stacks)
 

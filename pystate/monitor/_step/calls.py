@@ -11,6 +11,7 @@ from torch import nn
 from pystate._common import torch_internals
 from pystate._common.wrappers import is_redirection, unwrapped
 from pystate._instrument.intercept import (
+    MAX_DEPTH,
     Bypass,
     is_real_call,
     never_compiled,
@@ -18,13 +19,11 @@ from pystate._instrument.intercept import (
 )
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._step.evaluations import RecentEvaluations
-from pystate.monitor._step.kept_calls import KeptCall
+from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
 
-# An intercepted call takes more of Python's stack, so modules nested deeper are not intercepted.
-_MAX_DEPTH = 16
 _call_numbers = count(1)
 
 
@@ -86,7 +85,7 @@ class Calls:
             thread.depth = depth + 1
             if is_outermost:
                 bypass = self._begin(module, args, kwargs)
-            elif depth == _MAX_DEPTH:
+            elif depth == MAX_DEPTH:
                 bypass = self._bypass_all()
             interceptors = bypass and bypass.begin()
             output = call(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from pystate._common import torch_internals
@@ -85,7 +86,7 @@ class Inventory:
         """
         self._has_searched = False
         # A DDP that was created in mid-run is not intercepted, but it shows while it is running.
-        if (running := running_wrapper_of(module)) is not None:
+        if DistributedDataParallel._active_ddp_module and (running := running_wrapper_of(module)):
             self._note_wrapper(running)
         inner: nn.Module | None = module
         while inner is not None and inner not in self.names:

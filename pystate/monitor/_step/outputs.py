@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._common.tracing import is_replaying
+from pystate._instrument.copies import SMALL_BYTES
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._records.outputs import (
@@ -23,7 +24,8 @@ from pystate.monitor._records.outputs import (
     outputs_and_losses,
 )
 from pystate.monitor._records.scans import OUTPUT, OUTPUT_GRADIENT
-from pystate.monitor._step.kept_calls import KeptCall, KeptCalls
+from pystate.monitor._step.kept_call import KeptCall
+from pystate.monitor._step.kept_calls import KeptCalls
 from pystate.monitor._step.losses import LossSource
 from pystate.monitor._step.rows import MAX_ROW_SOURCE_BYTES, RowGradient, has_rows
 from pystate.monitor._step.run import Run
@@ -79,7 +81,7 @@ class Outputs:
                 call.loss_outputs += (index,)
                 if is_first and not loss.ndim:
                     call.excerpt = value
-            if call.excerpt is None:
+            if call.excerpt is None and hook is not None:
                 call.excerpt = excerpt_of_output(tensors, losses)
         if run.meeting is not None and hook is not None and module is not None:
             run.meeting.after_call(module, tensors)
@@ -141,7 +143,7 @@ class Outputs:
         gradient: Tensor | None,
     ) -> None:
         """Keep the gradient of output `index`, or only scan it if there is no room for it."""
-        if gradient is None or not _is_live(gradient) or self._run.is_closed:
+        if gradient is None or self._run.is_closed or not _is_live(gradient):
             return
         # A second backward, or one with `create_graph=True`, cannot be replayed from one gradient.
         is_complete = index not in reached and not torch.is_grad_enabled()
@@ -181,10 +183,10 @@ class Outputs:
         source = self._run.inventory.row_source
         if source is None:
             calls.outputs_have_rows = True
-        elif len(calls.rows) < _MAX_ROW_GRADIENTS and has_storage(gradient):
-            calls.rows.append(
-                RowGradient.of(gradient, call.shape, source.is_time_first, call.module, call.number)
-            )
+        elif len(calls.rows) < _MAX_ROW_GRADIENTS and gradient.layout is torch.strided:
+            kept = RowGradient(gradient, call.shape, source.is_time_first, call.module, call.number)
+            is_small = gradient.nbytes <= SMALL_BYTES and not gradient.requires_grad
+            calls.rows.append(kept if is_small else kept.reduced())
 
 
 def _is_live(gradient: Tensor) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pystate._instrument.copies import SMALL_BYTES
 from pystate.kernels._unwrap import has_storage
 from pystate.monitor._records.outputs import GradientHook, add_gradient_hook, gradient_anchor
 
@@ -24,32 +23,27 @@ class RowSource(NamedTuple):
 
 
 class RowGradient(NamedTuple):
-    """A small gradient, or the norms of a larger one's rows, with the rows first."""
+    """A small gradient, or the norms of a larger one's rows."""
 
     values: Tensor
-    rows: int
+    shape: tuple[int, ...]
+    """It begins like the batch's first tensor."""
+    is_time_first: bool
     module: str | None
     """The outermost call's module."""
     call: int
     """That call's number in its step."""
 
-    @classmethod
-    def of(cls, gradient: Tensor, shape: Any, is_time_first: bool, *call: Any) -> "RowGradient":
-        """`shape` begins like the batch's first tensor. Call this under `unobserved`."""
-        rows = shape[is_time_first]
-        if gradient.requires_grad:
-            gradient = gradient.detach()
-        if is_time_first:
-            gradient = gradient.reshape(shape[0], rows, -1).transpose(0, 1)
-        if gradient.nbytes > SMALL_BYTES:
-            by_row = gradient if len(gradient) == rows else gradient.reshape(rows, -1)
-            wide = torch.promote_types(gradient.dtype, torch.float32)
-            inner = list(range(1, by_row.ndim))
-            gradient = torch.linalg.vector_norm(by_row, dim=inner, dtype=wide) if inner else by_row
-        return cls(gradient, rows, *call)
-
-    def squares(self) -> Tensor:
-        return self.values.cpu().reshape(self.rows, -1).abs().double().square().sum(1)
+    def reduced(self) -> "RowGradient":
+        """The same, with only a norm for each row. Call this under `unobserved`."""
+        values, rows = self.values.detach(), self.shape[self.is_time_first]
+        if self.is_time_first:
+            values = values.reshape(self.shape[0], rows, -1).transpose(0, 1)
+        elif values.ndim < 2 or len(values) != rows:
+            values = values.reshape(rows, -1)
+        wide = torch.promote_types(values.dtype, torch.float32)
+        norms = torch.linalg.vector_norm(values, dim=list(range(1, values.ndim)), dtype=wide)
+        return RowGradient(norms, (rows,), False, self.module, self.call)
 
 
 def has_rows(output: Tensor, anchor: Tensor, shape: Any, is_time_first: bool) -> bool:

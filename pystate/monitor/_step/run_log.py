@@ -24,14 +24,25 @@ class Track:
         self.watched = watched
         self.count = 0
         self.recent: deque[Measures] = deque(maxlen=_STEPS_IN_DETAIL)
-        self.ring: NDArray[np.float64] | None = None
-        """The step, the rate, the loss and the gradient norm of each update, in turn."""
+        self.late_losses: dict[int, float | None] = {}
+        """By update, the losses that a step function has returned only after making it."""
+        self._curve: NDArray[np.float64] = np.zeros((0, 4))
+        self._curve_end = 0
 
     def curve(self) -> NDArray[np.float64]:
-        """The rows of `ring`, oldest first. NaN marks a missing value."""
-        assert self.ring is not None
-        rows = np.roll(self.ring[: self.count], -self.count, axis=0)
-        return rows[~np.isnan(rows[:, 0])]
+        """The step, the rate, the loss and the gradient norm of each update. NaN marks a gap.
+
+        This also moves the latest updates into the curve, before `recent` forgets them.
+        """
+        rows = [
+            (one.step, one.rate, self.late_losses.pop(one.number, one.loss), one.gradient_norm)
+            for one in self.since(self._curve_end)
+        ]
+        # Where each parameter has an optimizer of its own, one curve stands for them all.
+        if rows := [row for row in rows if row[2:] != (None, None)]:
+            self._curve = np.concatenate([self._curve, np.array(rows, float)])[-_CURVE_LENGTH:]
+        self._curve_end = self.count
+        return self._curve
 
     def since(self, number: int) -> list[Measures]:
         """The updates from the one with this number on, as far as they are kept."""
@@ -83,7 +94,7 @@ class RunLog:
         """The step before which the model's weights were last loaded."""
         self.has_seen_loss: bool | None = None
         """Whether a loss was seen in the latest update. It is None before the first update."""
-        self._late_loss: float | None = None
+        self._late_loss: tuple[Measures | None, float | None] = None, None
 
     def append(
         self, measures: Measures, updating: WatchedOptimizer | None, saw_module: bool
@@ -99,28 +110,26 @@ class RunLog:
             )
         if updating is not None:
             track = self.tracks[updating]
+            if not track.count % _STEPS_IN_DETAIL:
+                track.curve()
             track.count += 1
             track.recent.append(measures)
             self.has_seen_loss = measures.largest_result >= 0 or measures.loss is not None
-            # Where each parameter has an optimizer of its own, one curve stands for them all.
             if measures.gradient_norm is not None or measures.loss is not None:
-                if track.ring is None:
-                    track.ring = np.full((_CURVE_LENGTH, 4), np.nan)
-                track.ring[measures.number % _CURVE_LENGTH] = measures[:4]
-                self.latest, self._late_loss = track, None
+                self.latest = track
 
     def fill_in_loss(self, loss: float | None) -> None:
         """Set the loss of the latest update, which a step function has returned after making it."""
-        track = self.latest
-        if track is not None and track.ring is not None and track.recent[-1].loss is None:
-            track.ring[(track.count - 1) % _CURVE_LENGTH, 2] = self._late_loss = loss
+        if self.latest is not None and (latest := self.latest.recent[-1]).loss is None:
+            self.latest.late_losses[latest.number] = loss
+            self._late_loss = latest, loss
 
     def levels(self) -> dict[str, float]:
         """Whichever of the latest loss, gradient norm and learning rate have been seen."""
         if self.latest is None:
             return {}
         latest = self.latest.recent[-1]
-        loss = self._late_loss if latest.loss is None else latest.loss
+        loss = self._late_loss[1] if self._late_loss[0] is latest else latest.loss
         levels = {"loss": loss, "grad_norm": latest.gradient_norm, "lr": latest.rate}
         return {key: value for key, value in levels.items() if value is not None}
 
@@ -134,8 +143,6 @@ class RunLog:
     def curves(self) -> dict[str, Any]:
         """The curves as plain data, as an incident stores them. NaN marks a missing value."""
         return {
-            "optimizers": [
-                track.as_data() for track in self.tracks.values() if track.ring is not None
-            ],
+            "optimizers": [track.as_data() for track in self.tracks.values() if len(track.curve())],
             "alerts": [[alert.kind, alert.step, alert.message] for alert in self.alerts],
         }

@@ -15,20 +15,30 @@ class Sampler:
         self._sample_length = max(1, optimizer_count)
         self._first_step: int | None = None
         self._requested = range(0)
+        self._quiet = range(0)  # These steps are known not to be due.
         self._climb_gap = self._climb_sample_step = math.inf
 
     def is_due(self, step: int) -> bool:
+        if step in self._quiet:
+            return False
         if self._first_step is None:
             self._first_step = step  # A run that is resumed begins later than 0.
         age = (step - self._first_step) // self._sample_length
-        return (
+        is_due = (
             is_on_schedule(age, step, self._period, self._sample_length)
             or step in self._requested
             or step >= self._climb_sample_step
         )
+        if not is_due and age > _LAST_EARLY_SAMPLE and step >= self._requested.stop:
+            period = self._period or USUAL_PERIOD
+            self._quiet = range(
+                step, int(min(step - step % period + period, self._climb_sample_step))
+            )
+        return is_due
 
     def request(self, step: int, count: int = 1) -> None:
         """Sample from `step` on, for at least `count` steps of each optimizer."""
+        self._quiet = range(0)
         stop = self._requested.stop if step in self._requested else step
         self._requested = range(step, max(stop, step + count * self._sample_length))
 
@@ -37,7 +47,7 @@ class Sampler:
         self._climb_gap = max(1, min(safe_steps, 2 * self._climb_gap))
         if self._climb_gap >= (self._period or USUAL_PERIOD):
             self._climb_gap = math.inf
-        self._climb_sample_step = step + self._climb_gap
+        self._climb_sample_step, self._quiet = step + self._climb_gap, range(0)
 
 
 def is_on_schedule(age: int, step: int, period: int | None, length: int = 1) -> bool:

@@ -9,7 +9,8 @@ from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._step.buffers import SavedBuffers
 from pystate.monitor._step.evaluations import RecentEvaluations
-from pystate.monitor._step.kept_calls import KeptCall, KeptCalls
+from pystate.monitor._step.kept_call import KeptCall
+from pystate.monitor._step.kept_calls import KeptCalls
 from pystate.monitor._step.losses import MAX_LOSSES, Loss, LossSource, condensed, value_of
 from pystate.monitor._step.rows import RowGradient, RowSurvey
 from pystate.monitor._step.scope import Scope

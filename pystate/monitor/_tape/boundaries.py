@@ -20,10 +20,9 @@ from torch.compiler import is_compiling
 from pystate._common.patches import patched
 from pystate._instrument.intercept import (
     intercepting_all_modules,
-    never_compiled,
     passes_to_the_compiler,
 )
-from pystate.monitor._tape.recorder import TapeRecorder, this_thread
+from pystate.monitor._tape.recorder import this_thread
 
 _WRAPPER_NAME = "compile_wrapper"  # This is the name of the function that torch.compile returns.
 _UNTAPED = (
@@ -31,6 +30,8 @@ _UNTAPED = (
     "torch.nn.utils.clip_grad:_get_total_norm",
     "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
     "torch.optim:Optimizer.zero_grad",
+    "torch.distributions:Distribution.__init__",
+    "torch.distributions:Distribution._validate_sample",
 )
 
 
@@ -56,30 +57,34 @@ def without_tape() -> Iterator[None]:
 def _as_one_entry(callee: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs `call` with the mode off, and records it as a single entry for `callee`."""
     recorder = this_thread.recorder
-    if recorder is None or not _deactivate_for_call(recorder, callee, args, kwargs):
+    if (
+        recorder is None
+        or recorder.records_inside(callee, args, kwargs)
+        or not recorder.deactivate()
+    ):
         return call(*args, **kwargs)
     try:
         call, entry = recorder.begin_call(callee, call, args, kwargs)
         result = call(*args, **kwargs)
+        recorder.end_call(entry, result)
     finally:
         recorder.activate()
-    recorder.end_call(entry, result)
     return result
-
-
-@never_compiled
-def _deactivate_for_call(recorder: TapeRecorder, callee: Any, args: Any, kwargs: Any) -> bool:
-    """Returns whether the mode was on and has been turned off for this call."""
-    return not recorder.records_inside(callee, (args, kwargs)) and recorder.deactivate()
 
 
 def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def untaped(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if (
+            is_compiling()
+            or (recorder := this_thread.recorder) is None
+            or not recorder.deactivate()
+        ):
             return function(*args, **kwargs)
-        with without_tape():
+        try:
             return function(*args, **kwargs)
+        finally:
+            recorder.activate()
 
     return untaped
 
@@ -172,9 +177,8 @@ class _CompiledCallInterceptor:
 def _stop_in_a_forked_child() -> None:
     """A DataLoader's worker would fill its copy of the tape, and no update would ever empty it."""
     if (recorder := this_thread.recorder) is not None:
-        recorder.is_stopped = True
         this_thread.recorder = None
-        recorder.deactivate()
+        recorder.stop()
 
 
 os.register_at_fork(after_in_child=_stop_in_a_forked_child)

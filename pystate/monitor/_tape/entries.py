@@ -1,6 +1,6 @@
 """A tape and its entries: calls whose arguments are earlier results or external values."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from types import ModuleType
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
-from pystate._common.nested import Children, walk
-from pystate._instrument.containers import Outline, stored_children
+from pystate._common.randomness import RandomSnapshot
+from pystate._instrument.containers import PLAIN_VALUES, Outline, stored_children
 from pystate._instrument.copies import Copy
 from pystate.kernels import scan
 from pystate.kernels._unwrap import unobserved
@@ -26,6 +26,7 @@ class TapeEntry:
 
     An entry lives as long as something that depends on it does. So the entries of an evaluation
     die with its tensors, and only those that lead to a backward last until the update.
+    The extension makes entries without `__init__`, so it sets the fields that have no class default.
     """
 
     number: int
@@ -41,17 +42,18 @@ class TapeEntry:
     module: str | None = None
     """The module whose code made the call, if that is known."""
     grad_enabled: bool = True
-    autocast: dict[str, torch.dtype] = field(default_factory=dict)
-    random: dict[str, Any] | None = None
-    """The global random state before the call, if the call may draw random numbers."""
-    devices: list[torch.device] = field(default_factory=list)
+    autocast: Any = ()
+    """The dtype for each device type with autocast on, as a dict or as pairs."""
+    random: Any = None
+    """The global random state before the call, if it may draw. Until a cut, it is a snapshot."""
+    devices: Sequence[torch.device] = ()
     """The devices whose generators `random` covers."""
     generator: tuple[torch.device, Tensor] | None = None
     """The device and the state of the generator that was passed to the call."""
     training: bool = True
     forward: Any = None
     """A `forward` that was set on the module, as Lightning sets `training_step` under DDP."""
-    dtypes: list[tuple[ResultPath, torch.dtype]] = field(default_factory=list)
+    dtypes: Sequence[tuple[ResultPath, torch.dtype]] = ()
     """The results' dtypes, if a wrapper that a replay will not have may have cast them."""
     content: "ExternalValue | None" = None
     """The live result of an allocation, which a kernel may have filled where no mode sees it."""
@@ -140,6 +142,9 @@ class Tape:
                 overwritten.add(entry)
             else:
                 entries.append(entry)
+                entry.autocast = dict(entry.autocast)
+                if isinstance(entry.random, RandomSnapshot):
+                    entry.devices, entry.random = entry.random.gpus, entry.random.state()
         return cls(entries, dropped=len(dropped), overwritten=len(overwritten))
 
     @property
@@ -162,25 +167,30 @@ def restored(argument: Any, restore: Callable[[Any], Any]) -> Any:
     return argument.rebuild(restore) if isinstance(argument, Outline) else restore(argument)
 
 
-def results_in(value: Any) -> Iterator[tuple[ResultPath, Any]]:
-    """Yields the tensors that a call returns, including those in an object such as a distribution.
+def results_in(value: Any) -> list[tuple[ResultPath, Any]]:
+    """The tensors that a call returns, including those in an object such as a distribution.
 
-    Such an object is yielded too, since it may itself be passed to a later call.
+    Such an object is listed too, since it may itself be passed to a later call.
     """
-
-    def children_of(value: Any) -> Children | None:
-        if isinstance(value, Tensor):
-            return None
-        return list(vars(value).items()) if _is_plain_object(value) else stored_children(value)
-
-    for path, item, _ in islice(walk(value, children_of), _MAX_VALUES_IN_A_RESULT):
-        if isinstance(item, Tensor) or _is_plain_object(item):
-            yield path, item
+    results: list[tuple[ResultPath, Any]] = []
+    pending: list[tuple[ResultPath, Any]] = [((), value)]
+    opened = set()
+    for path, item in islice(pending, _MAX_VALUES_IN_A_RESULT):  # The list grows meanwhile.
+        if isinstance(item, Tensor):
+            results.append((path, item))
+        elif type(item) not in PLAIN_VALUES and id(item) not in opened:
+            opened.add(id(item))
+            if (children := stored_children(item)) is None and _is_plain_object(item):
+                results.append((path, item))
+                children = list(vars(item).items())
+            for key, child in children or ():
+                pending.append(((*path, key), child))
+    return results
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether this is a plain object that has attributes and allows a weak reference."""
+    """Whether this is a plain object, if it is no container: one that has attributes and allows a weak reference."""
     kind = type(value)
     if not (kind.__dictoffset__ and kind.__weakrefoffset__) or issubclass(kind, ModuleType):
         return False
-    return not callable(value) and stored_children(value) is None
+    return not callable(value)

@@ -95,3 +95,21 @@ def _may_be_random(name: str) -> bool:
         overloads.append(packet.default)
     is_tagged = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
     return is_tagged or any(word in name for word in _RANDOM_WORDS)
+
+
+class Kinds(dict[Any, int]):
+    """Tells the extension what each function does, by its place in the extension's `enum`."""
+
+    def __missing__(self, function: Any) -> int:
+        if len(self) > 4096:
+            self.clear()
+        order = [
+            Effect.NONE,
+            Effect.COMPUTES,
+            Effect.SELECTS,
+            (Effect.COMPUTES, True),
+            Effect.IMPORTS,
+        ]
+        effect, is_random = traits = traits_of(function)
+        kind = traits if is_random else effect
+        return self.setdefault(function, order.index(kind) if kind in order else len(order))

@@ -73,8 +73,10 @@ class LiveTape(TapeRecorder):
             self._is_paused = False
             self.activate()
 
-    def records_inside(self, callee: Any, arguments: Any) -> bool:
-        self.resume()  # An exception in an optimizer's step may have left the tape paused.
+    @never_compiled
+    def records_inside(self, callee: Any, args: Any, kwargs: Any) -> bool:
+        if self._is_paused:  # An exception in an optimizer's step has left it so.
+            self.resume()
         if not self.users:
             self._stop()
         return False
@@ -83,7 +85,7 @@ class LiveTape(TapeRecorder):
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> Any:
         if self.before_call is not None:
             call = self.before_call(callee, call)
-        call, entry = super().begin_call(callee, call, args, kwargs)
+        entry = self.unfinished = self._safely(self._begin_call, callee, args, kwargs)
         # A compiled function may run backward inside, where no mode sees it.
         if entry and isinstance(callee, boundaries.CompiledFunction) and entry.grad_enabled:
             self.add_root(entry)
@@ -126,10 +128,9 @@ class LiveTape(TapeRecorder):
             user.before_backward(losses)
 
     def _stop(self) -> None:
-        self.is_stopped = True
+        self.stop()
         self.roots = []
         self.unfinished = None
-        self.deactivate()
         if this_thread.recorder is self:
             this_thread.recorder = None
         self._patches.close()

@@ -92,7 +92,7 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
             "args": [restored(arg, encode_leaf) for arg in entry.args],
             "kwargs": {name: restored(arg, encode_leaf) for name, arg in entry.kwargs.items()},
             "generator": entry.generator,
-            "devices": entry.devices,
+            "devices": list(entry.devices),
             "content": encode_leaf(entry.unseen_content()),
             **{name: getattr(entry, name) for name in _PLAIN_FIELDS},
         }

@@ -1,7 +1,8 @@
 """The function mode that records the tape."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
-from pystate._common.randomness import get_random_state
-from pystate._common.wrappers import unwrapped
+from pystate._common.randomness import RandomSnapshot, accelerators
+from pystate._common.wrappers import INNER_KEYS, unwrapped
 from pystate._instrument.autocast import current_autocast
 from pystate._instrument.copies import SMALL_BYTES
-from pystate._instrument.intercept import is_traced, never_compiled
-from pystate.kernels._frames import calling_lines
+from pystate._instrument.intercept import is_capturing, is_traced, never_compiled
+from pystate.kernels._tape import add_result, new_entry, torch_function
 from pystate.kernels._unwrap import has_storage, unobserved
-from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry, results_in
-from pystate.monitor._tape.functions import Effect, traits_of
+from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry
+from pystate.monitor._tape.functions import Effect, Kinds, traits_of
 from pystate.monitor._tape.registry import TensorRegistry
+
+_KINDS = Kinds()
+_GPU = partial(torch.device, "cuda")
 
 
 class _TapeThreadState(threading.local):
@@ -46,18 +50,40 @@ class TapeRecorder(TorchFunctionMode):
         self.losses: list[EntryOutput] = []
         """The losses that a replay must compute even if no backward follows."""
         self.is_stopped = False
+        obstacles = (
+            torch_internals.count_dispatch_modes,
+            torch_internals.are_transforms_active,
+            torch_internals.is_jit_tracing,
+        )
+        asking = torch.is_grad_enabled, torch_internals.is_any_autocast_enabled, current_autocast
+        self.parts: tuple[Any, ...] = _KINDS, *asking, is_capturing, _random_state, *obstacles
+        """What the extension works with, in the order of its `enum`."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    __torch_function__ = torch_function
+
+    def stop(self) -> None:
+        """Another thread cannot take the mode off this one's stack, so it is made to do nothing."""
+        self.is_stopped = True
+        self.parts = *self.parts, object
+        self.deactivate()
+
+    def record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs and records a call that needs something done beforehand, or an unusual one."""
         kwargs = kwargs or {}
-        if is_compiling() or self.is_stopped or traits_of(func).effect is Effect.NONE:
+        if self.is_stopped or is_compiling():
             return func(*args, **kwargs)
         entry, state = self._safely(self._before_function, func, args, kwargs) or (None, None)
         result = func(*args, **kwargs)
         if entry is not None:
-            self._safely(self._add_results, entry, result)
+            self._safely(self.registry.add_results, entry, result)
         elif state is not None:
             self._safely(self._after_function, func, args, kwargs, result, state)
         return result
+
+    def finish_call(self, func: Any, args: Any, kwargs: Any, result: Any, random: Any) -> None:
+        """Records a call that has turned out not to be the most ordinary kind."""
+        state = _current_state(args, {}, False) | {"random": random}
+        self._safely(self._after_function, func, args, kwargs or {}, result, state)
 
     @never_compiled
     def deactivate(self) -> bool:
@@ -65,8 +91,12 @@ class TapeRecorder(TorchFunctionMode):
 
         It is not there while it handles a call, since torch itself removes it for that time.
         """
-        modes = torch_internals.function_modes()
-        is_on = any(mode is self for mode in modes)
+        depth = torch_internals.count_function_modes()
+        if depth == 1 and torch_internals.function_mode_at(0) is self:
+            torch_internals.pop_function_mode()
+            return True
+        modes = torch_internals.function_modes() if depth else ()
+        is_on = id(self) in map(id, modes)
         if is_on:
             _set_modes(modes, [mode for mode in modes if mode is not self])
         return is_on
@@ -78,12 +108,16 @@ class TapeRecorder(TorchFunctionMode):
         Only the mode of `set_default_device` stays beneath, since torch looks for it at the bottom.
         `with torch.device(...)` makes a mode of the same class, but removes whatever is on top.
         """
-        modes = torch_internals.function_modes()
-        if not self.is_stopped and not any(mode is self for mode in modes):
-            index = 1 if modes and _is_default_device(modes[0]) else 0
+        if self.is_stopped:
+            return
+        if not torch_internals.count_function_modes():
+            torch_internals.push_function_mode(self)
+        elif id(self) not in map(id, modes := torch_internals.function_modes()):
+            index = 1 if _is_default_device(modes[0]) else 0
             _set_modes(modes, [*modes[:index], self, *modes[index:]])
 
-    def records_inside(self, callee: Any, arguments: Any) -> bool:
+    @never_compiled
+    def records_inside(self, callee: Any, args: Any, kwargs: Any) -> bool:
         """Whether to record the calls inside `callee`, and not a single entry for it."""
         return False
 
@@ -95,9 +129,16 @@ class TapeRecorder(TorchFunctionMode):
 
     @never_compiled
     def end_call(self, entry: TapeEntry | None, result: Any) -> None:
+        """Call this before the mode is activated again."""
         self.unfinished = None
-        if entry is not None:
-            self._safely(self._add_results, entry, result)
+        if (
+            entry is not None
+            and type(result) is Tensor
+            and not torch_internals.count_function_modes()
+        ):
+            add_result(self.registry, result, entry, ())
+        elif entry is not None:
+            self._safely(self.registry.add_results, entry, result)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -118,7 +159,7 @@ class TapeRecorder(TorchFunctionMode):
         """
         with unobserved():
             last = TapeEntry(-1, None)  # This only collects the sources of `returned`.
-            kept = self.registry.keep(returned, last)
+            kept = None if returned is None else self.registry.keep_other(returned, last)
             results = list(filter(None, map(self.registry.result_for, suspects)))
             roots = [*self.roots, self.unfinished if has_raised else None, *last.sources]
             roots += [result.entry for result in (*results, *self.losses)]
@@ -127,10 +168,6 @@ class TapeRecorder(TorchFunctionMode):
         tape.suspects = results
         tape.losses = list(self.losses)
         return tape
-
-    def _position(self) -> dict[str, Any]:
-        """The fields of an entry that say where the current call is made."""
-        return dict(zip(("line", "own_line"), calling_lines(), strict=True))
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
         """Called with the tensors that a backward is about to start from."""
@@ -143,7 +180,8 @@ class TapeRecorder(TorchFunctionMode):
             # `unobserved` may turn autograd off, but an entry must record the user's setting.
             grad_enabled = torch.is_grad_enabled()
             with unobserved():
-                torch.set_grad_enabled(grad_enabled)
+                if grad_enabled and not torch.is_grad_enabled():
+                    torch.set_grad_enabled(True)
                 return record(*args)
         except Exception:  # An unknown subclass of Tensor must not end the run.
             return None
@@ -200,7 +238,7 @@ class TapeRecorder(TorchFunctionMode):
         elif not outputs[0].requires_grad and self._stays_external(effect, first, outputs[0]):
             return
         entry = self._new_entry(func, args, kwargs, state)
-        self._add_results(entry, result)
+        self.registry.add_results(entry, result)
         if effect is Effect.ALLOCATES:
             self.registry.hold_content(entry, outputs[0])
 
@@ -218,28 +256,26 @@ class TapeRecorder(TorchFunctionMode):
 
     def _begin_call(self, callee: Any, args: Any, kwargs: Any) -> TapeEntry | None:
         gpus = callee.device_ids if isinstance(callee, nn.DataParallel) else ()
-        state = _current_state(args, kwargs, True, [torch.device("cuda", gpu) for gpu in gpus])
+        state = {
+            "grad_enabled": torch.is_grad_enabled(),
+            "autocast": current_autocast(),
+            "random": _random_state(args, kwargs, gpus),
+        }
         if isinstance(callee, nn.Module):
             state["training"] = callee.training
-            state["forward"] = vars(unwrapped(callee)).get("forward")
+            core = callee if callee._modules.keys().isdisjoint(INNER_KEYS) else unwrapped(callee)
+            state["forward"] = vars(core).get("forward")
         return self._new_entry(callee, args, kwargs, state)
 
     def _new_entry(self, func: Any, args: Any, kwargs: Any, state: dict[str, Any]) -> TapeEntry:
         if "generator" in state:
             kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
-        return self.registry.new_entry(func, args, kwargs, **state, **self._position())
-
-    def _add_results(self, entry: TapeEntry, result: Any) -> None:
-        if isinstance(result, Tensor):
-            self.registry.add_result(result, entry, ())
-            return
-        for path, value in results_in(result):
-            self.registry.add_result(value, entry, path)
+        entry: TapeEntry = new_entry(self.registry, func, args, kwargs)
+        vars(entry).update(state)
+        return entry
 
 
-def _current_state(
-    args: Any, kwargs: Any, is_random: bool, others: Iterable[torch.device] = ()
-) -> dict[str, Any]:
+def _current_state(args: Any, kwargs: Any, is_random: bool) -> dict[str, Any]:
     """The fields of an entry that hold the grad mode, autocast and random state before its call."""
     state: dict[str, Any] = {
         "grad_enabled": torch.is_grad_enabled(),
@@ -248,12 +284,22 @@ def _current_state(
     if isinstance(generator := kwargs.get("generator"), torch.Generator):
         state["generator"] = generator.device, generator.get_state()
     if is_random:
-        devices = {arg.device for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)}
-        devices.update(others)
-        if torch.cuda.is_initialized():
-            devices.add(torch.device("cuda", torch.cuda.current_device()))
-        state |= {"devices": list(devices), "random": get_random_state(devices)}
+        state["random"] = _random_state(args, kwargs)
     return state
+
+
+def _random_state(args: Any, kwargs: Any, more_gpus: Iterable[int] = ()) -> RandomSnapshot | None:
+    """The state of the generators that a call may draw from. It cannot be read during a capture."""
+    devices = set()
+    with torch_internals.DisableTorchFunction():
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor) and not value.is_cpu:
+                devices.add(value.device)
+        if torch.cuda.is_initialized():
+            if torch.cuda.is_current_stream_capturing():
+                return None
+            devices.update(map(_GPU, (*more_gpus, torch.cuda.current_device())))
+        return RandomSnapshot(accelerators(devices) if devices else ())
 
 
 def _is_default_device(mode: Any) -> bool:
@@ -261,7 +307,7 @@ def _is_default_device(mode: Any) -> bool:
     return isinstance(mode, torch_internals.DeviceContext) and hasattr(mode, "old_device")
 
 
-def _set_modes(current: list[Any], wanted: list[Any]) -> None:
+def _set_modes(current: Sequence[Any], wanted: list[Any]) -> None:
     for _ in current:
         torch_internals.pop_function_mode()
     for mode in wanted:

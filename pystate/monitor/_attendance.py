@@ -1,0 +1,61 @@
+"""Decides where a watch meets the other ranks, and answers their polls for it."""
+
+from torch import Tensor
+
+from pystate._common.wrappers import unwrapped
+from pystate.monitor._review import Review
+from pystate.monitor._stacks.layout import StackLayout
+from pystate.monitor._stacks.meeting import Meeting
+from pystate.monitor._step.calls import StepOwner
+from pystate.monitor._step.run import Run
+from pystate.monitor._step.totals import numbers_after_backward, width_of_poll
+
+
+class Attendance:
+    """One watch's part in its `Meeting`."""
+
+    def __init__(self, run: Run, review: Review, owner: StepOwner) -> None:
+        self.layout: StackLayout | None = None
+        """The layout that the meeting was arranged for."""
+        self.follow = review.follow
+        self.report_blind_spot = run.notices.report_blind_spot
+        self._run, self._known, self._owner = run, review.known, owner
+
+    def arrange(self) -> None:
+        """Start the polls anew if the ranks or their stacks have changed."""
+        run, options, optimizers = self._run, self._run.options, self._run.inventory.optimizers
+        old, layout = self.layout, run.inventory.layout
+        self.layout = layout
+        if old is not None and (old.ranks, old.stack_names) == (layout.ranks, layout.stack_names):
+            return
+        self.leave()
+        if layout.ranks is None or not optimizers:
+            return
+        # Ranks that may drop an update must agree before it, and some stacks meet there anyway.
+        is_at_update = (
+            layout.has_explicit_group
+            or options.on_fault == "skip"
+            or options.stops_spikes
+            or any(stack.meets_in_update for stack in layout.stacks)
+            or any(watched.splits_state for watched in optimizers)
+        )
+        model = type(unwrapped(run.inventory.model_index.model)).__name__
+        name = repr(
+            (
+                model,
+                len(optimizers),
+                options.on_fault,
+                is_at_update and options.on_spike,
+                options.max_skips,
+            )
+        )
+        width = width_of_poll(len(optimizers), len(layout.ranks.members))
+        run.meeting = Meeting(layout, self, name, width, is_at_update=is_at_update)
+
+    def leave(self) -> None:
+        meeting, self._run.meeting = self._run.meeting, None
+        if meeting is not None:
+            meeting.leave(self._run.inventory.optimizers)
+
+    def numbers_after_backward(self) -> Tensor:
+        return numbers_after_backward(self._run, self._owner.step, self._known.tolerances)
