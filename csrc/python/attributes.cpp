@@ -60,9 +60,25 @@ bool are_unchanged(const py::tuple& dicts, const py::tuple& sizes, const py::tup
   return true;
 }
 
+// A descriptor's `__get__`. It returns the descriptor's `function` as a method while its `is_on()`
+// is true, and otherwise None.
+PyObject* method_while_on(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  static PyObject* const is_on = PyUnicode_InternFromString("is_on");
+  if (count < 2 || given[1] == Py_None) Py_RETURN_NONE;
+  const auto answer = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(given[0], is_on));
+  if (!answer) return nullptr;
+  if (PyObject_IsTrue(answer.ptr()) != 1) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  const auto function = py::reinterpret_steal<py::object>(PyObject_GetAttrString(given[0], "function"));
+  return function ? PyMethod_New(function.ptr(), given[1]) : nullptr;
+}
+
+PyMethodDef get_method = {"__get__", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(method_while_on)), METH_FASTCALL, nullptr};
+
 }  // namespace
 
 void bind_attributes(py::module_& module) {
+  const auto get = py::reinterpret_steal<py::object>(PyCFunction_New(&get_method, nullptr));
+  module.attr("method_while_on") = py::reinterpret_steal<py::object>(PyInstanceMethod_New(get.ptr()));
   module.def("are_unchanged", &are_unchanged);
   module.def("read_entries", &read_entries);
   module.def("swap_entries", &swap_entries);

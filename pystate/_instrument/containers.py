@@ -33,7 +33,7 @@ class _ContainerLayout(NamedTuple):
 def stored_children(value: Any, attributes: bool = True) -> Children | None:
     """The items and attributes of a dict, list, tuple, other mapping or dataclass, or None."""
     kind: type = type(value)
-    layout = None if type(kind).__hash__ is None else _layout_of(kind)
+    layout = None if type(kind).__hash__ is None else layout_of(kind)
     if layout is None:
         return None
     children: Children = []
@@ -97,7 +97,7 @@ def _build(nodes: Iterator[_Node], built: dict[int, Any]) -> tuple[Any, Any]:
     key, identity, kind, count = next(nodes)
     if kind is None:
         return key, built.get(identity)
-    layout = _layout_of(kind)
+    layout = layout_of(kind)
     assert layout is not None
     base = layout.base
     if base is not tuple:
@@ -134,7 +134,7 @@ def _is_plain_list(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _layout_of(kind: type) -> _ContainerLayout | None:
+def layout_of(kind: type) -> _ContainerLayout | None:
     """The layout of a container class, or None if its instances are treated as leaves."""
     classes = kind.__mro__[:-1]
     base = next((cls for cls in _BUILT_IN if cls in classes), object)

@@ -8,7 +8,6 @@ copied with it, turn off TransformerEncoderLayer's fast path, and do not run aft
 """
 
 import sys
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +24,7 @@ from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
 from pystate._common.patches import patched
 from pystate._common.tracing import is_replaying
-from pystate.kernels._attributes import swap_entries
+from pystate.kernels._attributes import MethodWhileOn, swap_entries
 from pystate.kernels._unwrap import unobserved
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,15 +32,6 @@ Listener = Callable[..., Any]
 """A listener gets the module, the function that makes the call, and the call's arguments."""
 
 _SLOT = "_compiled_call_impl"
-# An intercepted call takes more of Python's stack, so modules nested deeper are not intercepted.
-MAX_DEPTH = 16
-
-
-class _Nesting(threading.local):
-    depth = 0
-
-
-_nesting = _Nesting()
 
 
 def never_compiled(function: F) -> F:
@@ -128,33 +118,24 @@ class _Interceptor:
 def _intercept_any_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or (around := _Interceptor.around) is None:
         return module._call_impl(*args, **kwargs)
-    depth = _nesting.depth
-    try:
-        _nesting.depth = depth + 1
-        if depth == MAX_DEPTH:
-            setattr(nn.Module, _SLOT, None)
-        return around(module, module._call_impl, *args, **kwargs)
-    finally:
-        _nesting.depth = depth
-        if depth == MAX_DEPTH and _Interceptor.around is not None:
-            setattr(nn.Module, _SLOT, _intercept_any_module)
+    return around(module, module._call_impl, *args, **kwargs)
 
 
 @contextmanager
 def intercepting_all_modules(listener: Listener) -> Iterator[None]:
-    """Pass the calls of every module that is not bypassed to `listener`."""
+    """Pass the calls of every module that is not bypassed to `listener`, while a mode is on."""
     _hide_from_torchscript()
     try:
         with patched(f"torch.nn:Module.{_SLOT}", _as_any_modules_slot):
             _Interceptor.around = listener
             yield
     finally:
-        if getattr(nn.Module, _SLOT) is None:
+        if vars(nn.Module)[_SLOT] is None:
             _Interceptor.around = None
 
 
 def _as_any_modules_slot(_: None) -> Any:
-    return _intercept_any_module
+    return MethodWhileOn(_intercept_any_module, torch_internals.count_function_modes)
 
 
 class Interception:

@@ -1,8 +1,8 @@
 """Records the Python state that a model's forward can change, and restores it afterwards.
 
-That state is everything reachable from the modules' attributes and from the user's own classes, plus
-the variables that hooks and the user's own methods refer to. The search does not enter most objects
-of libraries, nor one that holds a thread, lock or queue, because other code may be using it.
+That state is everything reachable from the modules' attributes and the user's own classes, plus the
+variables that hooks and the user's own methods refer to. The search does not enter most objects of
+libraries, nor one that holds a thread, lock or queue, because other code may be using it.
 """
 
 import ast

@@ -119,7 +119,7 @@ def _with_stand_in_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def _undoing_writes(tensors: list[Tensor], may_trace: bool, must_fit: bool) -> Iterator[None]:
-    """Undo the writes to these tensors. With `must_fit`, large ones are left out, and not traced."""
+    """Undo the writes to these tensors. With `must_fit`, large ones are left out."""
     by_storage = defaultdict(list)
     with unobserved():
         for tensor in filter(has_storage, tensors):

@@ -159,5 +159,6 @@ def watch(
         on_spike=on_spike,
         max_skips=optional(max_skips, "max_skips", 0),
         max_alerts=whole_number(max_alerts, "watch: max_alerts", 0),
+        stops_spikes=on_spike in ("skip", "raise"),
     )
     return Watch(Loop(Run(model, optimizers, scaler, options)))

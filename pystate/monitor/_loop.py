@@ -112,7 +112,8 @@ class Loop:
         # In inference each call is a step, which must not pay for the rest of the model.
         root = inventory.model_index.model if inventory.optimizers or module is None else module
         scope = inventory.scope_of(root)
-        calls = KeptCalls(scope, run.max_kept_bytes, self.previous.scope is not None)
+        with unobserved():
+            calls = KeptCalls(scope, run.max_kept_bytes, self.previous.scope is not None)
         step.scaler_round = run.scaler and run.scaler_round()
         step.calls, step.rows, step.scope = calls, calls.rows, scope
         return step

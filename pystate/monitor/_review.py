@@ -294,7 +294,7 @@ class Review:
         )
 
     def _raise(self, incident: Incident, watched: WatchedOptimizer | None, may_hold: bool) -> None:
-        """If the other ranks are on their way to the next poll, this rank raises with them there."""
+        """If the other ranks are on their way to the next poll, raise with them there."""
         if (meeting := self._run.meeting) is None or not (
             may_hold and self._is_in_step_with_others()
         ):
@@ -308,7 +308,7 @@ class Review:
         self.response.warn(incident, _HELD)
 
     def _is_stopping(self, watched: WatchedOptimizer | None, ending: Ending) -> bool:
-        """Raise an incident that any rank holds. Return True if that must wait for the next poll."""
+        """Raise an incident that any rank holds. Return True if that waits for the next poll."""
         self._raise_if_stopped(watched, is_closing=ending is Ending.CLOSE)
         if (held := self._held) is None:
             return False

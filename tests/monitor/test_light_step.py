@@ -500,5 +500,4 @@ def test_the_python_frames_of_an_ordinary_step(tape, ceiling):
 
     with watch(model, optimizer, out=None, tape=tape):
         frames = frames_in_steps(step, 100)[70:]
-    print(frames)
     assert 20 < min(frames) <= max(frames) <= ceiling

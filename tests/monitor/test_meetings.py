@@ -78,7 +78,10 @@ def test_a_job_that_runs_bare_runs_watched(two_ranks, how, oddity):
     bare, watched = (two_ranks.run(train, how, oddity, x) for x in (False, True))
     assert [one[0] for one in watched] == [one[0] for one in bare]
     said = [text for _, texts in watched for text in texts]
-    assert ["Not every rank" in text for text in said] == [True] * (oddity in LOSES_TOUCH)
+    assert {"Not every rank" in text for text in said} == (
+        {True} if oddity in LOSES_TOUCH else set()
+    )
+    assert all(len(texts) <= 1 for _, texts in watched)
 
 
 @pytest.mark.parametrize("oddity", LOSES_TOUCH)

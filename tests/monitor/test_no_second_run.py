@@ -97,10 +97,11 @@ def test_a_stall_gets_its_line_without_a_second_call():
 
     model = Net(Block(forward, head=nn.Linear(4, 4)))
     optimizer = torch.optim.SGD(model.parameters())
-    with pytest.warns(RuntimeWarning, match="by\\s+detach\\s+at"), watch(model, optimizer):
+    with warnings.catch_warnings(record=True), watch(model, optimizer) as watching:
         for _ in range(30):
             model(torch.ones(2, 4)).backward()
             optimizer.step()
+    assert f"by detach at {__file__}" in watching.alerts[0].message
     assert (len(calls), sum(map(bool, calls)), sys.getprofile()) == (30, 1, None)
 
 
@@ -230,7 +231,7 @@ def test_a_module_may_recurse_as_deep_as_it_can_unwatched(tape):
                     optimizer.step()
             print(watching.step)
     """
-    assert run_python(program).split() == ["4", "4"]
+    assert run_python(program).stdout.split() == ["4", "4"]
 
 
 @pytest.mark.cpu_only
@@ -256,7 +257,7 @@ def test_every_patch_is_undone_by_the_last_close():
             watching.close()
         print([name for name, old, new in zip(PATCHES, before, look()) if old is not new])
     """
-    assert run_python(program).split() == ["True", "True", "[]"]
+    assert run_python(program).stdout.split() == ["True", "True", "[]"]
 
 
 def test_a_patch_that_other_code_has_wrapped_is_not_torn_out(monkeypatch):

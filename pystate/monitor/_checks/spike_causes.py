@@ -47,15 +47,12 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
         return f"No gradient that was seen has the rows of the batch{of_rank}.", None
     if stand_out or (found.rows and not found.stand_out and not are_most_high):
         return found.describe(rank), found.rows
+    place = found.place + of_rank
     if are_most_high:
-        return (
-            f"Most rows of {found.place}{of_rank} have large gradients, so the cause is the whole batch or the weights.",
-            None,
-        )
-    return (
-        f"No row of {found.place}{of_rank} stands out. Look at penalty terms, at the inputs, and at the last updates.",
-        None,
-    )
+        cause = "so the cause is the whole batch or the weights"
+        return f"Most rows of {place} have large gradients, {cause}.", None
+    advice = "Look at penalty terms, at the inputs, and at the last updates."
+    return f"No row of {place} stands out. {advice}", None
 
 
 def _batches_of(step: Step, measures: Measures) -> list[BatchRows]:

@@ -180,7 +180,7 @@ class _IdleParameters:
         with unobserved():
             for index in indices:
                 parameter, name = parameters[index], names[index]
-                # A shard's zero gradient says nothing about the full weight, but a missing one does.
+                # A shard's zero gradient says nothing of the full weight, but a missing one does.
                 is_known = (
                     all_stalled
                     or not is_sharded

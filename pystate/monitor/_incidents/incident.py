@@ -149,8 +149,8 @@ class Incident:
         """Load the saved weights into `model`, and run the saved step again to find the culprit.
 
         This works in any process that can build the model. For a spike or a capture, it measures
-        the gradient norm, and finds the rows that dominate it or a spike's other cause. For a fault in the optimizer,
-        it repeats one parameter's update and loads no weights.
+        the gradient norm, and finds the rows that dominate it or a spike's other cause. For a fault
+        in the optimizer, it repeats one parameter's update and loads no weights.
 
         Args:
             model: A model of the same architecture. Its weights are overwritten. For weights that

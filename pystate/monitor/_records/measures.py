@@ -55,7 +55,7 @@ class Limits(NamedTuple):
 
 
 class Measures(NamedTuple):
-    """The result of a step's one wait. With several ranks, the loss and the norm are of them all."""
+    """The result of a step's one wait. With several ranks, the loss and norm are of them all."""
 
     step: int
     rate: float | None
@@ -98,17 +98,13 @@ class Measures(NamedTuple):
     """Each `Loss` of the step, with its value as a number."""
     probed_norm: float
     """The norm of the clipping probes at the end of backward."""
+    levels: tuple[float, ...]
+    """The values that the fields of `Limits` apply to."""
 
     @property
     def squares(self) -> NDArray[np.float64]:
         """Each gradient's sum of squares, as the optimizer got it."""
         return self.norms.sum_squares[: self.gradient_count]
 
-    def levels(self) -> tuple[float, ...]:
-        """The values that the fields of `Limits` apply to."""
-        loss = -math.inf if self.loss is None else self.loss
-        norm = -math.inf if self.gradient_norm is None else self.gradient_norm
-        return self.number + 1, loss, norm, self.largest_gradient, self.largest_result, self.idle
-
     def within(self, limits: Limits) -> bool:
-        return self.is_ordinary and all(map(le, self.levels(), limits))
+        return self.is_ordinary and all(map(le, self.levels, limits))

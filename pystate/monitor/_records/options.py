@@ -23,7 +23,5 @@ class Options(NamedTuple):
     on_spike: OnSpike
     max_skips: int | None
     max_alerts: int
-
-    @property
-    def stops_spikes(self) -> bool:
-        return self.on_spike in ("skip", "raise")
+    stops_spikes: bool
+    """Whether `on_spike` is "skip" or "raise"."""

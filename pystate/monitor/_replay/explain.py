@@ -114,8 +114,8 @@ def explain(
         return Explanation(f"{facts.rate_jump} Raise it gradually, or less far.")
     if found is None:
         return Explanation(
-            "The rows that caused it are not known: no layer's gradient has the batch's rows as its "
-            "first dimension, or the gradient that entered the model was too large to keep."
+            "The rows that caused it are not known: no layer's gradient has the batch's rows as "
+            "its first dimension, or the gradient that entered the model was too large to keep."
         )
     return Explanation(found.describe(), found.rows or None, found.stand_out)
 

@@ -78,7 +78,7 @@ class _ReducerMirror:
     """Follows DDP's own rule for the backward passes that reduce the gradients.
 
     Such a pass gives the weights a gradient, and follows a forward of the wrapper outside
-    `no_sync()`. Its loss need not come from the outputs: a rank without data may sum up the weights.
+    `no_sync()`. Its loss need not come from the outputs: a rank without data may sum the weights.
     """
 
     def __init__(self, wrapper: DistributedDataParallel, passes: Passes) -> None:

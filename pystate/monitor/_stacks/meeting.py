@@ -25,9 +25,9 @@ from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 _MAX_RANKS = 2.0**20
 _NOT_ALL = (
-    "Not every rank that trains this model {}. So the others are not stopped with this one, and the "
-    "loss, the rows and any culprit are this rank's own. To change that, watch on every rank from the "
-    "same step on, with the same options."
+    "Not every rank that trains this model {}. So the others are not stopped with this one, and "
+    "the loss, the rows and any culprit are this rank's own. To change that, watch on every rank "
+    "from the same step on, with the same options."
 )
 
 
@@ -182,7 +182,7 @@ class Meeting:
         self.board.post(self._topic_now(topic), False)
 
     def leave(self, optimizers: list[WatchedOptimizer]) -> None:
-        """Close. If the others may expect another poll, enough stays behind to announce it there."""
+        """Close. If the others may expect another poll, enough stays to announce it there."""
         self._attendee = None
         if not (self.is_on or (self.is_on is None and self._has_signed)):
             return self.end_polls()

@@ -11,7 +11,6 @@ from torch import nn
 from pystate._common import torch_internals
 from pystate._common.wrappers import is_redirection, unwrapped
 from pystate._instrument.intercept import (
-    MAX_DEPTH,
     Bypass,
     is_real_call,
     never_compiled,
@@ -24,6 +23,8 @@ from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
 
+# An intercepted call takes more of Python's stack, so modules nested deeper are not intercepted.
+_MAX_DEPTH = 16
 _call_numbers = count(1)
 
 
@@ -85,7 +86,7 @@ class Calls:
             thread.depth = depth + 1
             if is_outermost:
                 bypass = self._begin(module, args, kwargs)
-            elif depth == MAX_DEPTH:
+            elif depth == _MAX_DEPTH:
                 bypass = self._bypass_all()
             interceptors = bypass and bypass.begin()
             output = call(*args, **kwargs)

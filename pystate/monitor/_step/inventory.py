@@ -104,7 +104,7 @@ class Inventory:
         return self._scopes.setdefault(module, Scope(module, self.names, row_module))
 
     def refresh(self) -> None:
-        """Find what `scope_of` misses: a replaced `_modules`, new shards, or a new process group."""
+        """Find what `scope_of` misses: a replaced `_modules`, new shards or a process group."""
         self.model_index.refresh()
         if self.model_index.names is not self.names:
             self._rebuild()

@@ -77,8 +77,8 @@ class KeptCall:
     ) -> RecordedCall | None:
         """Convert the call for a replay. Call this under `unobserved`.
 
-        Returns None if a borrowed tensor has been freed or changed. If `whole_model` gives the whole
-        model's buffers, the recording also covers the modules outside the call.
+        Returns None if a borrowed tensor has been freed or changed. If `whole_model` gives the
+        whole model's buffers, the recording also covers the modules outside the call.
         """
         if any(isinstance(leaf, Borrowed) and leaf.restored is None for leaf in self.leaves()):
             return None

@@ -26,7 +26,7 @@ from pystate._instrument.copies import (
 from pystate.kernels import Scan
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._records.recording import RecordedCall
-from pystate.monitor._step.buffers import NO_BUFFERS, SavedBuffers, save_buffers
+from pystate.monitor._step.buffers import NO_BUFFERS, save_buffers
 from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.rows import RowGradient
 from pystate.monitor._step.scope import Scope
@@ -60,7 +60,9 @@ class KeptCalls:
         self.rows: list[RowGradient] = []
         self._graphless: deque[Any] = deque()
         self._lock = threading.RLock()  # Hooks in backward may run in other threads.
-        self.first_buffers = self._save_buffers(scope) if scope.buffer_names else NO_BUFFERS
+        self.first_buffers = (
+            save_buffers(scope, self._get_copier) if scope.buffer_names else NO_BUFFERS
+        )
         """The buffers as they were when the step began. Skipping the step restores them."""
         self.nbytes = self.first_buffers.packed_bytes
 
@@ -75,7 +77,7 @@ class KeptCalls:
             else:
                 self._tidy()
                 if call.scope.buffer_names:
-                    call.buffers = self._save_buffers(call.scope)
+                    call.buffers = save_buffers(call.scope, self._get_copier)
                     nbytes += call.buffers.packed_bytes
             copies: dict[int, Any] = {}
             try:
@@ -180,10 +182,6 @@ class KeptCalls:
                 whole_model = None if recordings else self.first_buffers
                 recordings += filter(None, [call.to_recording(model_index, whole_model)])
         return recordings
-
-    def _save_buffers(self, scope: Scope) -> SavedBuffers:
-        with unobserved():
-            return save_buffers(scope, self._get_copier)
 
     def _get_copier(self) -> Copier:
         if self._copier is None:

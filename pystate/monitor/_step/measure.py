@@ -132,16 +132,19 @@ def measure(
         norm = math.sqrt(squares) * (1 / scale if is_before_clipping else multiplier)
         if factor is None:
             probes.note_miss(norms.largest)
+    number = 0 if watched is None else run.log.tracks[watched].count
+    loss = loss / scale if is_loss_scaled and loss is not None else loss
+    largest /= divisor
     return Measures(
         run.step_number,
         max(rates if has_plain_rates else filter(float.__instancecheck__, rates), default=None),
-        loss / scale if is_loss_scaled and loss is not None else loss,
+        loss,
         norm,
-        0 if watched is None else run.log.tracks[watched].count,
+        number,
         is_finite and not (step.is_sampled or scaling.skips or follows_load or request),
         factor is None and not is_before_clipping,
         rows,
-        largest / divisor,
+        largest,
         largest_result,
         idle,
         count,
@@ -156,6 +159,14 @@ def measure(
         is_finite,
         losses,
         math.sqrt(sum(squares_before)),
+        (
+            number + 1,
+            -math.inf if loss is None else loss,
+            -math.inf if norm is None else norm,
+            largest,
+            largest_result,
+            idle,
+        ),
     )
 
 

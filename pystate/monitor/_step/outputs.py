@@ -76,7 +76,8 @@ class Outputs:
             calls.expect_backward(call, hook)
 
             for loss in losses:
-                index, is_first = indices.get(id(gradient_anchor(loss)), -1), loss is losses[0]
+                anchor = loss if id(loss) in indices else gradient_anchor(loss)
+                index, is_first = indices.get(id(anchor), -1), loss is losses[0]
                 value = step.add_loss(loss, LossSource.MODEL, is_first, call.reached, index)
                 call.loss_outputs += (index,)
                 if is_first and not loss.ndim:

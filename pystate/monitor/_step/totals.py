@@ -94,7 +94,7 @@ class Riders:
             self._probes = list(map(to_host, self._probes))
 
     def result(self) -> tuple[list[Loss], bytes | None, Totals | None]:
-        """The losses as numbers, the table of the probes, and the totals. Call it after the wait."""
+        """The losses as numbers, the table of the probes, and the totals, after the wait."""
         losses = [loss._replace(value=float(loss.value)) for loss in self._losses]
         probes = self._probes
         if type(probes) is list:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.randomness import RandomSnapshot
-from pystate._instrument.containers import PLAIN_VALUES, Outline, stored_children
+from pystate._instrument.containers import PLAIN_VALUES, Outline, layout_of, stored_children
 from pystate._instrument.copies import Copy
 from pystate.kernels import scan
 from pystate.kernels._unwrap import unobserved
@@ -93,7 +93,7 @@ class ExternalValue:
         """Whether code that the tape cannot see has computed it. A replay's backward ends here."""
         self.values = value.detach() if type(value) is Tensor else value
         self.is_copy = False
-        self._version = version_of(value)
+        self._version = value._version if is_tensor and not value.is_inference() else None
 
     def make_copy(self) -> None:
         """Replaces the values with a copy. Call it under `unobserved`."""
@@ -180,17 +180,16 @@ def results_in(value: Any) -> list[tuple[ResultPath, Any]]:
             results.append((path, item))
         elif type(item) not in PLAIN_VALUES and id(item) not in opened:
             opened.add(id(item))
-            if (children := stored_children(item)) is None and _is_plain_object(item):
+            # An object with attributes is opened too, if it allows a weak reference.
+            kind = type(item)
+            children = stored_children(item) if type(kind).__hash__ and layout_of(kind) else None
+            if children is None and (
+                kind.__dictoffset__
+                and kind.__weakrefoffset__
+                and not (callable(item) or issubclass(kind, ModuleType))
+            ):
                 results.append((path, item))
                 children = list(vars(item).items())
             for key, child in children or ():
                 pending.append(((*path, key), child))
     return results
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Whether this is a plain object, if it is no container: one that has attributes and allows a weak reference."""
-    kind = type(value)
-    if not (kind.__dictoffset__ and kind.__weakrefoffset__) or issubclass(kind, ModuleType):
-        return False
-    return not callable(value)

@@ -63,8 +63,8 @@ _NAMES = {
 }
 # fmt: on
 _EFFECTS = {name: effect for effect, names in _NAMES.items() for name in names}
-# Optimizers, scalers and clipping call these, with an argument for each parameter.
-_UPDATE_PREFIXES = "_foreach_", "_fused_", "_amp_"
+# Optimizers, scalers and clipping call these, most with an argument for each parameter.
+_UPDATE_PREFIXES = "_foreach_", "_fused_", "_amp_", "_record_function"
 _RANDOM_WORDS = "dropout", "gumbel", "attention", "rrelu", "fractional", "normal", "uniform"
 
 

@@ -4,11 +4,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from pystate._instrument.copies import is_inexact
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._tape import boundaries
@@ -17,6 +17,7 @@ from pystate.monitor._tape.recorder import TapeRecorder, this_thread
 from pystate.monitor._tape.registry import TensorRegistry
 
 _MAX_LOSSES = 256
+_OPTIMIZER_COUNT = attrgetter("optimizer_count")
 
 
 class TapeUser(Protocol):
@@ -103,9 +104,9 @@ class LiveTape(TapeRecorder):
 
     def add_root(self, entry: TapeEntry) -> None:
         if self._roots_are_old:
-            self.roots = []
-            self._roots_are_old = False
-        super().add_root(entry)
+            self.roots, self._roots_are_old = [entry], False
+        else:
+            super().add_root(entry)
 
     def end_step(self, *, is_update: bool) -> None:
         """Drops what the finished step has recorded, unless it may still be needed.
@@ -113,7 +114,7 @@ class LiveTape(TapeRecorder):
         With several optimizers, one backward may serve the next update too. A step without an
         update is judged only at the next step's first call, whose entries must stay.
         """
-        other_optimizers = max(0, sum(user.optimizer_count for user in self.users) - 1)
+        other_optimizers = max(0, sum(map(_OPTIMIZER_COUNT, self.users)) - 1)
         self._roots_are_old = True
         self.losses = []
         if not other_optimizers:
@@ -123,7 +124,10 @@ class LiveTape(TapeRecorder):
                 self.registry.end_step(other_optimizers)
 
     def _before_backward(self, outputs: list[Tensor]) -> None:
-        losses = [output for output in outputs if is_inexact(output) and output.numel() == 1]
+        losses = []
+        for output in outputs:
+            if output.numel() == 1 and (output.is_floating_point() or output.is_complex()):
+                losses.append(output)
         for user in list(self.users):
             user.before_backward(losses)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from pystate._common.wrappers import INNER_KEYS, unwrapped
 from pystate._instrument.autocast import current_autocast
 from pystate._instrument.copies import SMALL_BYTES
 from pystate._instrument.intercept import is_capturing, is_traced, never_compiled
-from pystate.kernels._tape import add_result, new_entry, torch_function
+from pystate.kernels._tape import new_entry, torch_function
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry
 from pystate.monitor._tape.functions import Effect, Kinds, traits_of
@@ -129,16 +130,10 @@ class TapeRecorder(TorchFunctionMode):
 
     @never_compiled
     def end_call(self, entry: TapeEntry | None, result: Any) -> None:
-        """Call this before the mode is activated again."""
         self.unfinished = None
-        if (
-            entry is not None
-            and type(result) is Tensor
-            and not torch_internals.count_function_modes()
-        ):
-            add_result(self.registry, result, entry, ())
-        elif entry is not None:
-            self._safely(self.registry.add_results, entry, result)
+        if entry is not None:
+            with suppress(Exception), torch_internals.DisableTorchFunction():
+                self.registry.add_results(entry, result)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -203,7 +198,7 @@ class TapeRecorder(TorchFunctionMode):
             return None
         state = _current_state(args, kwargs, is_random)
         if effect is Effect.DIFFERENTIATES:
-            self._before_backward(tensors_in(args[0]))
+            self._before_backward([args[0]] if type(args[0]) is Tensor else tensors_in(args[0]))
             self.add_root(self._new_entry(func, args, kwargs, state))
             return None
         target = kwargs.get("out")
