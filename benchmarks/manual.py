@@ -12,10 +12,10 @@ from pystate._common.files import replacing, write_text
 HEADLINES = [
     ("`watch` on a t5-small training step", "watch, t5-small step, 4x128", "no monitor"),
     ("`watch` on a step that is all Python overhead", "watch, launch-bound Llama", "no monitor"),
-    ("`pystate run` on that step", "watch with the tape, launch-bound Llama", "no monitor"),
+    ("`pystate run` on that step", "pystate run, launch-bound Llama with clipping", "no monitor"),
     (
-        "`watch` at its worst, on a short step of a tiny ResNet",
-        "watch, ResNet-50 at 1/8 of its width, the same images",
+        "`watch` on a step of 0.2 ms, as in reinforcement learning",
+        "watch, MLP of three layers",
         "no monitor",
     ),
     (

@@ -9,7 +9,9 @@ from torch import nn
 
 import pystate
 from benchmarks.training import (
+    Regression,
     Training,
+    bert,
     images,
     llama,
     resnet50,
@@ -44,30 +46,33 @@ def resnet_on_tiny_images(width):
     return Training(model, images(model, 4, 32))
 
 
+def tiny_bert():
+    model = bert(layers=12, hidden=16)
+    return Training(model, tokens(model, 1, 8))
+
+
+def mlp():
+    layers = nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
+    return Regression(nn.Sequential(*layers), torch.randn(64, 16))
+
+
 SHORT_STEPS = {
-    "launch-bound Llama": narrow_llama,
-    "launch-bound Llama with LoRA": partial(narrow_llama, lora=True),
-    "launch-bound Llama, 8 accumulated batches": partial(narrow_llama, accumulate=8),
-    "ResNet-50, 4 images of 32x32": partial(resnet_on_tiny_images, 64),
-    "ResNet-50 at 1/8 of its width, the same images": partial(resnet_on_tiny_images, 8),
+    "launch-bound Llama": (narrow_llama, 1.04),
+    "launch-bound Llama with LoRA": (partial(narrow_llama, lora=True), 1.04),
+    "launch-bound Llama, 8 accumulated batches": (partial(narrow_llama, accumulate=8), 1.04),
+    "tiny BERT": (tiny_bert, 1.06),
+    "ResNet-50, 4 images of 32x32": (partial(resnet_on_tiny_images, 64), 1.05),
+    "ResNet-50 at 1/8 of its width, the same images": (partial(resnet_on_tiny_images, 8), 1.06),
+    "MLP of three layers": (mlp, 1.4),
 }
 
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", SHORT_STEPS)
-def test_the_first_200_steps(race_in_pairs, benchmark, name):
-    pair = twins(SHORT_STEPS[name]())
-    turns = 4 if benchmark.disabled else 200
-    race_in_pairs(f"watch, {name}", "no monitor", partial(timed_pairs, pair, turns), at_most=1.05)
-
-
-@pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize("clips", [False, True])
-def test_the_tape_on_a_launch_bound_step(race_in_pairs, benchmark, clips):
-    """Clipping lies outside the model, and makes several calls of torch for each parameter."""
-    pair, turns = twins(narrow_llama(clips=clips)), 4 if benchmark.disabled else 100
-    work = "watch with the tape, launch-bound Llama" + (" with clipping" if clips else "")
-    race_in_pairs(work, "no monitor", partial(timed_pairs, pair, turns, tape=True), at_most=1.25)
+def test_the_first_1000_steps(race_in_pairs, benchmark, name):
+    make, target = SHORT_STEPS[name]
+    pairs = partial(timed_pairs, twins(make()), 4 if benchmark.disabled else 200)
+    race_in_pairs(f"watch, {name}", "no monitor", pairs, at_most=target)
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -4,14 +4,13 @@ import copy
 import gc
 import random
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 import pystate
-from pystate._common.patches import replaced
 from pystate.monitor._tape.boundaries import without_tape
 
 transformers = pytest.importorskip("transformers")
@@ -53,6 +52,15 @@ class Training:
         return pystate.watch(self.model, self.optimizer, out=None, **options)
 
 
+class Regression(Training):
+    """The loss is computed outside the model, as in reinforcement learning."""
+
+    def step(self):
+        self.model(self.batch).square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
 def twins(training):
     training.seconds()  # This makes the optimizer's state.
     other = copy.deepcopy(training)
@@ -60,11 +68,9 @@ def twins(training):
     return training, other
 
 
-@contextmanager
-def untaped():
-    """The tape covers the whole thread and every module, but the bare twin must pay nothing."""
-    with without_tape(), replaced(nn.Module, "_compiled_call_impl", None):
-        yield
+def weight_among_1000(step):
+    """Steps 100 to 199 have one sample among them, and stand for each later hundred."""
+    return 1 if step < 100 else 9
 
 
 def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, tape=False):
@@ -81,9 +87,9 @@ def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, ta
                 sides = order.sample([watched, bare], 2)
                 seconds = {}
                 for side in sides:
-                    with untaped() if tape and side is bare else nullcontext():
+                    with without_tape() if tape and side is bare else nullcontext():
                         seconds[side] = side.seconds(steps_per_turn, turn)
-                weight = 1
+                weight = weight_among_1000(turn)
                 if steady and turn > 0:
                     weight = (100 / steps_per_turn - 1) / (turns - 1)
                 pairs.append(
@@ -107,6 +113,17 @@ def llama(layers, hidden, heads, mlp, vocabulary):
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+def bert(layers, hidden):
+    config = transformers.BertConfig(
+        vocab_size=64,
+        hidden_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        intermediate_size=2 * hidden,
+    )
+    return transformers.BertForMaskedLM(config)
 
 
 def t5(**sizes):

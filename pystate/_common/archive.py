@@ -283,7 +283,7 @@ def _sparse_tensor(
     layout: torch.layout, shape: list[int], is_coalesced: bool, requires_grad: bool, *parts: Any
 ) -> Tensor:
     # Unchecked indices could point anywhere in memory.
-    options: dict[str, Any] = {"size": shape, "check_invariants": True}
+    options: dict[str, Any] = {"size": shape, "check_invariants": True, "device": parts[0].device}
     if layout is torch.sparse_coo:
         tensor = torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, **options)
     else:

@@ -218,7 +218,7 @@ ATTRIBUTES: dict[str, str] = {
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_overlap_with_ddp",
     # FSDP1 has no public map from its flat parameter to the original ones.
     "torch.distributed.fsdp:FullyShardedDataParallel": "_flat_param _handle _fsdp_wrapped_module",
-    "torch.distributed.fsdp._common_utils:_FSDPState": "_inter_node_pg",
+    "torch.distributed.fsdp._init_utils:_init_process_group_state": "_inter_node_pg",
     "torch.distributed.fsdp._flat_param:FlatParameter": "_params _param_infos _shapes",
 }
 

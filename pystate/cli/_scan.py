@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from pystate._common.checkpoint_files import files_in, is_safetensors, load_pickled
 from pystate._common.nested import tensor_leaves
 from pystate._common.text import describe_counts
-from pystate.debugger._checkpoints import files_in, is_safetensors, load_pickled
 from pystate.debugger._stored import index_safetensors
 from pystate.kernels import Scan, scan
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pystate._common.files import write_text
-from pystate._common.pages import render_page
+from pystate._common.pages import LogAxis, render_page
 
 _WIDTH, _HEIGHT = 720, 240
 _LOWEST_ORDER = -2  # The axis is logarithmic, and smaller errors are drawn at its bottom.
@@ -28,24 +28,20 @@ def write_page(
     path: str | os.PathLike[str], title: str, text: str, points: Sequence[Point]
 ) -> None:
     orders = [math.log10(point.error) for point in points if 0 < point.error < math.inf]
-    top = math.ceil(max([1, *orders])) + 0.5
-
-    def y_of(error: float) -> float:
-        order = min(max(math.log10(error), _LOWEST_ORDER), top) if error else _LOWEST_ORDER
-        return round(_HEIGHT * (top - order) / (top - _LOWEST_ORDER), 1)
+    axis = LogAxis(_LOWEST_ORDER, math.ceil(max([1, *orders])) + 0.5, _HEIGHT)
 
     # Too many points are thinned out, but the first of each stretch beyond rounding is kept.
     stride = math.ceil(len(points) / _MAX_POINTS) or 1
     dots = [
-        (round(_WIDTH * index / max(1, len(points) - 1), 1), y_of(point.error), point)
+        (round(_WIDTH * index / max(1, len(points) - 1), 1), axis.y_of(point.error), point)
         for index, point in enumerate(points)
         if index % stride == 0
         or (point.is_beyond_rounding and not points[index - 1].is_beyond_rounding)
     ]
-    tick_orders = range(0, math.floor(top) + 1, math.ceil(top / 6))
-    ticks = [(f"1e{order}", y_of(10.0**order)) for order in tick_orders]
     phases = list(dict.fromkeys(point.phase for point in points))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     template = Path(__file__).with_name("plot.html")
-    page = render_page(template, title=title, text=text, dots=dots, ticks=ticks, phases=phases)
+    page = render_page(
+        template, title=title, text=text, dots=dots, ticks=axis.ticks(0), phases=phases
+    )
     write_text(path, page)

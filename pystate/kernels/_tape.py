@@ -12,7 +12,7 @@ new_entry = native.new_entry
 add_result = native.add_result
 """`add_result(registry, value, entry, path)` notes that `entry` has returned `value`."""
 link = native.link
-"""`link(registry, value, stand_in, on_release)` gives a value a stand-in for as long as it lives."""
+"""`link(registry, value, stand_in, on_release)` gives a value a stand-in while it lives."""
 stand_in_of = native.stand_in_of
 """Returns a value's stand-in, or None if it has none, or that was dropped or is out of date."""
 keep_known = native.keep_known

@@ -20,7 +20,7 @@ from pystate.monitor._faults.exits import examining_the_end
 from pystate.monitor._records.measures import Limits, Measures
 from pystate.monitor._records.outputs import EndOfBackward, returned_losses
 from pystate.monitor._replay.probe import probe
-from pystate.monitor._review import REVIEW_NEXT, Ending, Outcome, Review
+from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.adapters import adapt_optimizers, may_be_taken_over
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.calls import Calls
@@ -42,7 +42,7 @@ _CAPTURED = (
     "The optimizer's step is being captured in a CUDA graph. Its replays run no Python, so "
     "they are not watched. Leave the step out of the graph, or give the loss to pystate.scan."
 )
-_PROVEN, _UNPROVEN = Outcome(), Outcome(must_scan=True)
+_PROVEN, _UNPROVEN = Aftermath(), Aftermath(must_scan=True)
 
 
 class Loop:
@@ -202,7 +202,7 @@ class Loop:
 
     def _review(
         self, step: Step, watched: WatchedOptimizer | None, measures: Measures, ending: Ending
-    ) -> Outcome:
+    ) -> Aftermath:
         if ending is Ending.LATE:
             self.run.log.fill_in_loss(measures.loss)
         if step.survey is not None and step.calls is not None and step.calls.saw_backward:

@@ -62,7 +62,7 @@ class Ending(Enum):
     CLOSE = auto()
 
 
-class Outcome(NamedTuple):
+class Aftermath(NamedTuple):
     """What a review leaves for the time after the update."""
 
     is_counted: bool = True
@@ -94,10 +94,10 @@ class Review:
         watched: WatchedOptimizer | None,
         measures: Measures,
         ending: Ending,
-    ) -> tuple[Outcome, Limits | None]:
+    ) -> tuple[Aftermath, Limits | None]:
         """Return what is left to do, and the optimizer's new limits. None keeps the old ones."""
         run, skips = self._run, measures.scaling.skips
-        outcome = Outcome(not skips, step.is_sampled or skips, step.is_sampled)
+        outcome = Aftermath(not skips, step.is_sampled or skips, step.is_sampled)
         if not measures.is_ordinary or ending is Ending.CLOSE or self._held is not None:
             if self._is_stopping(watched, ending):
                 return outcome._replace(is_dropped=True), REVIEW_NEXT
@@ -136,7 +136,9 @@ class Review:
         self.response.drop(watched, step.buffers_at_start)
         return outcome._replace(is_dropped=True), limits
 
-    def after_update(self, watched: WatchedOptimizer, proof: UpdateProof, outcome: Outcome) -> bool:
+    def after_update(
+        self, watched: WatchedOptimizer, proof: UpdateProof, outcome: Aftermath
+    ) -> bool:
         """Scan the weights and the state that an update has written. Return whether all is well."""
         run = self._run
         with unobserved():

@@ -58,8 +58,8 @@ class Watch:
         (3, 0, [])
     """
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._run = loop, loop.run
+    def __init__(self, monitor: Loop) -> None:
+        self._loop, self._run = monitor, monitor.run
 
     @property
     def step(self) -> int:

@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import init_device_mesh
 
-from pystate.parallel._layouts import REPLICATED, Layout, Mesh, Port, Step, devices_along, route
+from pystate.parallel._layouts import (
+    REPLICATED,
+    Layout,
+    Mesh,
+    Port,
+    RouteStep,
+    devices_along,
+    route,
+)
 
 # Process groups are expensive to create, so plans on the same mesh share them.
 _grids: "weakref.WeakKeyDictionary[Any, dict[Any, Grid]]" = weakref.WeakKeyDictionary()
@@ -62,12 +70,12 @@ class Grid:
         backward = route(target.gradient, source.gradient, self.mesh)
         return _Conversion.apply(tensor, self, forward, backward)
 
-    def run_route(self, steps: tuple[Step, ...], tensor: Tensor) -> Tensor:
+    def run_route(self, steps: tuple[RouteStep, ...], tensor: Tensor) -> Tensor:
         for step in steps:
             tensor = self._run_step(step, tensor)
         return tensor
 
-    def _run_step(self, step: Step, tensor: Tensor) -> Tensor:
+    def _run_step(self, step: RouteStep, tensor: Tensor) -> Tensor:
         count = devices_along(step.axes, self.mesh)
         position = self.position(step.axes)
         group = self._groups[step.axes]
@@ -95,7 +103,11 @@ class _Conversion(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, grid: Grid, forward: tuple[Step, ...], backward: tuple[Step, ...]
+        ctx: Any,
+        tensor: Tensor,
+        grid: Grid,
+        forward: tuple[RouteStep, ...],
+        backward: tuple[RouteStep, ...],
     ) -> Tensor:
         ctx.grid = grid
         ctx.steps = backward

@@ -26,7 +26,7 @@ class Port(NamedTuple):
     gradient: Layout
 
 
-class Step(NamedTuple):
+class RouteStep(NamedTuple):
     """One step of a conversion between layouts, over the mesh axes `axes`.
 
     Its `kind` is one of COLLECTIVES, or one of two that need no communication. "slice" takes the
@@ -64,7 +64,7 @@ def local_shape(shape: Shape, layout: Layout, mesh: Mesh) -> Shape:
 
 
 @lru_cache(maxsize=1 << 17)
-def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
+def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[RouteStep, ...]:
     """The steps that convert a tensor from the layout `source` to `target`.
 
     The cost model and the ranks both follow this route, so what is predicted is what runs.
@@ -101,7 +101,7 @@ def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
     for kind, axes, dim in moves:
         if kind == "all_gather":
             share *= devices_along(axes, mesh)
-        steps.append(Step(kind, axes, dim, share))
+        steps.append(RouteStep(kind, axes, dim, share))
         if kind in ("slice", "reduce_scatter"):
             share /= devices_along(axes, mesh)
     return tuple(steps)

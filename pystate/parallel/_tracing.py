@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 
 from pystate._common import torch_internals
 from pystate._common.nested import Path, describe_path, flatten, rebuilder
-from pystate.monitor._underflow.hooks import ModuleHooks
 from pystate.parallel._checkpointing import recording_checkpoints, warn_of_lost_checkpointing
 from pystate.parallel._copies import copy_with, named_tensors, owner_and_key
 
@@ -169,7 +168,7 @@ def _prepare(clone: nn.Module) -> dict[str, str]:
             config.use_cache = False  # type: ignore[union-attr]
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for hook_id, hook in list(hooks.items()):
-                if isinstance(getattr(hook, "__self__", None), ModuleHooks):
+                if type(getattr(hook, "__self__", None)).__module__.startswith("pystate.monitor."):
                     del hooks[hook_id]
     return names
 

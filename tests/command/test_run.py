@@ -248,3 +248,37 @@ def test_a_script_that_starts_its_own_ranks_is_left_alone_and_told(tmp_path):
     result = run_script(tmp_path, code, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=100)
     (notice,) = own_lines(result)
     assert "torchrun ... -m pystate run" in notice
+
+
+def test_a_profile_is_not_flooded_by_the_search_for_the_model(tmp_path):
+    code = """
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with torch.profiler.profile(with_stack=True) as profile:
+            train(model, optimizer, 1, 1, 1)
+        print(len(profile.events()))
+    """
+    assert int(run_script(tmp_path, code).stdout) < 20_000
+
+
+@pytest.mark.parametrize("ending", ["reaches the loss", "raises in the rollout"])
+def test_a_nan_that_is_born_under_no_grad_gets_its_line(tmp_path, ending):
+    code = f"""
+        policy = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(policy.parameters(), 0.01)
+        for update in range(4):
+            targets = torch.zeros(300)
+            for turn in range(300):
+                with torch.no_grad():
+                    spread = torch.tensor(float((update, turn) != (3, 7)))
+                    logits = policy(torch.randn(4)) * spread / spread  # the culprit
+                    if {ending == "raises in the rollout"}:
+                        torch.distributions.Categorical(logits=logits).sample()
+                    targets[turn] = logits.max()
+            (policy(torch.randn(300, 4))[:, 0] - targets).square().mean().backward()
+            optimizer.step()
+    """
+    assert run_script(tmp_path, code, check=False).returncode == 1
+    (incident,) = incidents_in(tmp_path / "incidents")
+    assert (incident.step, incident.kind) == (3, "0/0")
+    assert "the culprit" in incident.details["code"]

@@ -323,3 +323,43 @@ def test_a_step_under_ddp_waits_once_and_a_sampled_one_twice(group):
             return counts[4:], watching.alerts
 
     assert group(2).run(count) == [([2, 1, 1, 1, 2, 1], [])] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("tape", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD])
+def test_an_ordinary_step_adds_one_wait_and_a_few_launches(kind, tape):
+    """No feature may raise these counts."""
+    import cudasim
+
+    def added(layers):
+        model = Net(
+            nn.Sequential(nn.BatchNorm1d(4), *(nn.Linear(4, 4) for _ in range(layers)))
+        ).cuda()
+        optimizer, x = kind(model.parameters(), 1e-6), torch.randn(8, 4, device="cuda")
+
+        def count(work):
+            with cudasim.counting() as counts:
+                work()
+            return torch.tensor([counts.syncs, counts.ops + counts.launches], device="cpu")
+
+        def step():
+            model(x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def validate():
+            with torch.no_grad():
+                model.eval()(x)
+
+        step()
+        bare, bare_validation = count(step), count(validate)
+        model.train()
+        with watch(model, optimizer, out=None, tape=tape, ranges_every=1000):
+            steps = torch.stack([count(step) - bare for _ in range(15)][1:])
+            assert (count(validate) - bare_validation).tolist() == [0, 0]
+        return steps.amax(0).tolist()
+
+    waits, launches = added(2)
+    assert (waits, launches <= 10) == (1, True), launches
+    assert added(2 + 63) == [1, launches + 1]

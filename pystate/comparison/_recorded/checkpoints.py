@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pystate._common.checkpoint_files import files_in, is_safetensors, load_pickled
 from pystate._common.nested import leaves
 from pystate.comparison._naming import Names, renamer
 from pystate.comparison._plot import Point
 from pystate.comparison._recorded.distance import distance_between, have_same_bits
 from pystate.comparison._recorded.result import Diff, DiffEntry
-from pystate.debugger._checkpoints import files_in, is_safetensors, load_pickled
 from pystate.debugger._stored import StoredTensor, index_safetensors
 from pystate.kernels._unwrap import dense_values
 

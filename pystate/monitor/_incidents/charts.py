@@ -1,4 +1,4 @@
-"""Lays out a report's curves and its heat map of gradient norms, from `Curves.as_data`."""
+"""Lays out a report's curves and its heat map of gradient norms, from `RunLog.curves`."""
 
 import math
 from collections import defaultdict
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pystate._common.pages import LogAxis
 
 Values = NDArray[np.float64]
 
@@ -105,16 +107,19 @@ def _panel(label: str, xs: list[list[Any]], series: list[Values]) -> Panel | Non
         return None
     lowest, highest = float(finite.min()), float(finite.max())
     is_logarithmic = lowest > 0 and highest > _LOG_AXIS_RATIO * lowest
-    scale = math.log if is_logarithmic else float
-    bottom, top = scale(lowest), scale(highest)
+    span = highest - lowest
+
+    def y_of(value: float) -> float:
+        if is_logarithmic:
+            return LogAxis(math.log10(lowest), math.log10(highest), _HEIGHT).y_of(value)
+        return _HEIGHT * ((highest - value) / span if span else 0.5)
 
     def path(positions: list[float], values: Values) -> str:
         parts, command = [], "M"
         for x, value in zip(positions, values.tolist(), strict=True):
             if math.isfinite(value):
-                share = (top - scale(value)) / (top - bottom) if top > bottom else 0.5
                 # A line of no length shows a value that stands alone between two gaps.
-                parts.append(f"{command}{x} {_HEIGHT * share:.1f}{'h0' if command == 'M' else ''}")
+                parts.append(f"{command}{x} {y_of(value):.1f}{'h0' if command == 'M' else ''}")
             command = "L" if math.isfinite(value) else "M"
         return "".join(parts)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pystate._common.pages import render_page
+from pystate._common.pages import LogAxis, render_page
 from pystate._common.text import dtype_name
 from pystate.monitor._incidents.charts import charts_of
 from pystate.monitor._incidents.incident import Incident, advice_for
@@ -91,22 +91,22 @@ def _chart(series: list[tuple[int, Range]]) -> dict[str, Any] | None:
     limit = torch.finfo(dtype).max
     highs = [span.max_finite for _, span in series if span.max_finite]
     bottom = math.floor(math.log10(min([*highs, 1]))) - 0.3
-    top = math.log10(max([limit, *highs])) + 0.3
-
-    def height(value: float) -> float:
-        order = math.log10(value) if value else bottom
-        return round(_HEIGHT * (top - order) / (top - bottom), 1)
-
+    axis = LogAxis(bottom, math.log10(max([limit, *highs])) + 0.3, _HEIGHT)
     points = [
         {
             "x": round(_WIDTH * (step - first) / max(1, last - first), 1),
-            "y": height(limit if span.nonfinite and not span.max_finite else span.max_finite),
+            "y": axis.y_of(limit if span.nonfinite and not span.max_finite else span.max_finite),
             "step": step,
             "range": span,
         }
         for step, span in series
     ]
-    orders = range(math.ceil(bottom), math.floor(top) + 1, math.ceil((top - bottom) / 6))
-    ticks = [(f"1e{order}", height(10.0**order)) for order in orders]
+    ticks = axis.ticks(math.ceil(bottom))
     name = dtype_name(dtype)
-    return {"points": points, "ticks": ticks, "limit": limit, "top": height(limit), "dtype": name}
+    return {
+        "points": points,
+        "ticks": ticks,
+        "limit": limit,
+        "top": axis.y_of(limit),
+        "dtype": name,
+    }

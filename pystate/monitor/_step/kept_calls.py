@@ -44,7 +44,7 @@ class KeptCalls:
     Small things are added up in `nbytes`. Only a step with a large tensor needs a `Budget`.
     """
 
-    nbytes = smallest_batch = _count = 0
+    nbytes = row_bytes = smallest_batch = _count = 0
     dropped = _dropped_without_backward = 0
     saw_backward = outputs_have_rows = False
     _has_dropped_inner = False

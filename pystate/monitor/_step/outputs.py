@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._common.tracing import is_replaying
-from pystate._instrument.copies import SMALL_BYTES
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._records.outputs import (
@@ -33,7 +32,8 @@ from pystate.monitor._step.step import Step
 
 # About this many elements are scanned of a large gradient that a replay can recompute.
 _SAMPLE_SIZE = 1 << 16
-_MAX_ROW_GRADIENTS = 256
+_MAX_UNREDUCED_BYTES = 16 << 10
+_MAX_BYTES_OF_ROWS = 2 << 20  # That is for a whole step.
 
 
 class Outputs:
@@ -184,10 +184,16 @@ class Outputs:
         source = self._run.inventory.row_source
         if source is None:
             calls.outputs_have_rows = True
-        elif len(calls.rows) < _MAX_ROW_GRADIENTS and gradient.layout is torch.strided:
+        elif gradient.layout is torch.strided:
             kept = RowGradient(gradient, call.shape, source.is_time_first, call.module, call.number)
-            is_small = gradient.nbytes <= SMALL_BYTES and not gradient.requires_grad
-            calls.rows.append(kept if is_small else kept.reduced())
+            is_small = gradient.nbytes <= _MAX_UNREDUCED_BYTES and not gradient.requires_grad
+            calls.row_bytes += 1024 + (
+                gradient.nbytes if is_small else 4 * call.shape[source.is_time_first]
+            )
+            if calls.row_bytes <= _MAX_BYTES_OF_ROWS:
+                calls.rows.append(kept if is_small else kept.reduced())
+            else:  # Some rows alone could put the blame on the wrong ones.
+                calls.rows.clear()
 
 
 def _is_live(gradient: Tensor) -> bool:

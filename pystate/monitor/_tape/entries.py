@@ -26,7 +26,7 @@ class TapeEntry:
 
     An entry lives as long as something that depends on it does. So the entries of an evaluation
     die with its tensors, and only those that lead to a backward last until the update.
-    The extension makes entries without `__init__`, so it sets the fields that have no class default.
+    The extension makes entries without `__init__`, so it sets the fields without a class default.
     """
 
     number: int
@@ -181,8 +181,12 @@ def results_in(value: Any) -> list[tuple[ResultPath, Any]]:
         elif type(item) not in PLAIN_VALUES and id(item) not in opened:
             opened.add(id(item))
             # An object with attributes is opened too, if it allows a weak reference.
-            kind = type(item)
-            children = stored_children(item) if type(kind).__hash__ and layout_of(kind) else None
+            kind: Any = type(item)
+            children = (
+                stored_children(item)
+                if type(kind).__hash__ is not None and layout_of(kind)
+                else None
+            )
             if children is None and (
                 kind.__dictoffset__
                 and kind.__weakrefoffset__

@@ -64,7 +64,7 @@ def loss_weight(
     if not isinstance(targets, Tensor):
         return sample_count(targets, step.x, output)
     counts_tokens = not targets.is_floating_point() and targets.dtype != torch.bool
-    if isinstance(function, torch_internals.Loss):
+    if isinstance(function, torch_internals.get("Loss", default=())):
         if isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)):
             if counts_tokens:
                 return _token_weight(host, loss, targets, function.ignore_index, function.weight)

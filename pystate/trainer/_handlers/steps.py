@@ -88,7 +88,7 @@ class LossHandler(Handler):
         self._divisor = None
         if function is NOTHING:
             loss = batches.loss_in(output)
-        elif isinstance(function, torch_internals.Loss):
+        elif isinstance(function, torch_internals.get("Loss", default=())):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
         else:
