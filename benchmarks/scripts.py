@@ -1,5 +1,6 @@
 """Training scripts that know nothing of pystate. Each line on stdin makes one take a turn."""
 
+import gc
 import sys
 import time
 
@@ -55,7 +56,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, take_turn = globals()[sys.argv[1]]()
-    for _ in sys.stdin:
+    for turn, _ in enumerate(sys.stdin):
+        if turn == 1:
+            gc.collect()  # Otherwise either side might pay for the garbage of its imports.
         start = time.perf_counter()
         take_turn()
         print(time.perf_counter() - start, flush=True)

@@ -10,7 +10,8 @@ PyObject* dict_at(const py::tuple& dicts, size_t index) {
   const size_t count = PyTuple_GET_SIZE(dicts.ptr());
   if (index + 16 < count) __builtin_prefetch(PyTuple_GET_ITEM(dicts.ptr(), index + 16));
   if (index + 8 < count && PyDict_Check(PyTuple_GET_ITEM(dicts.ptr(), index + 8))) {
-    const auto* const ahead = reinterpret_cast<PyDictObject*>(PyTuple_GET_ITEM(dicts.ptr(), index + 8));
+    const auto* const ahead =
+        reinterpret_cast<PyDictObject*>(PyTuple_GET_ITEM(dicts.ptr(), index + 8));
     __builtin_prefetch(ahead->ma_keys);
     __builtin_prefetch(ahead->ma_values);
   }
@@ -68,17 +69,21 @@ PyObject* method_while_on(PyObject*, PyObject* const* given, Py_ssize_t count) {
   const auto answer = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(given[0], is_on));
   if (!answer) return nullptr;
   if (PyObject_IsTrue(answer.ptr()) != 1) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
-  const auto function = py::reinterpret_steal<py::object>(PyObject_GetAttrString(given[0], "function"));
+  const auto function =
+      py::reinterpret_steal<py::object>(PyObject_GetAttrString(given[0], "function"));
   return function ? PyMethod_New(function.ptr(), given[1]) : nullptr;
 }
 
-PyMethodDef get_method = {"__get__", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(method_while_on)), METH_FASTCALL, nullptr};
+PyMethodDef get_method = {
+    "__get__", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(method_while_on)),
+    METH_FASTCALL, nullptr};
 
 }  // namespace
 
 void bind_attributes(py::module_& module) {
   const auto get = py::reinterpret_steal<py::object>(PyCFunction_New(&get_method, nullptr));
-  module.attr("method_while_on") = py::reinterpret_steal<py::object>(PyInstanceMethod_New(get.ptr()));
+  module.attr("method_while_on") =
+      py::reinterpret_steal<py::object>(PyInstanceMethod_New(get.ptr()));
   module.def("are_unchanged", &are_unchanged);
   module.def("read_entries", &read_entries);
   module.def("swap_entries", &swap_entries);

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <vector>
 
@@ -212,8 +213,9 @@ bool is_row_major(const TensorView& view) {
 }
 
 // Copies small contiguous tensors into one block of memory. It packs only those on the same device
-// as the first tensor that qualifies. `allocate(like, bytes)` returns the block, or None. Returns
-// the block, its layout, and the indices of the unpacked items other than None and bool tensors.
+// as the first tensor that qualifies. `allocate(like, bytes)` returns a GPU's block, or None.
+// Returns the block, its layout, and the indices of the unpacked items other than None and bool
+// tensors.
 py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function& allocate) {
   constexpr int64_t kUnit = 2, kOne = 1;  // Every packed dtype's size is a multiple of kUnit bytes.
   struct Piece {
@@ -222,16 +224,18 @@ py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function&
   };
   std::vector<Piece> pieces;
   std::vector<int64_t> layout(objects.size());
+  pieces.reserve(objects.size());
+  layout.reserve(5 * objects.size());
   py::list left;
   Device device;
   int64_t bytes = 0;
   for (int64_t place = 0; place < int64_t(objects.size()); ++place) {
     const py::handle object = PyTuple_GET_ITEM(objects.ptr(), place);
-    const auto tensor = torch::borrow(object);
+    const auto tensor = torch::borrow_in_use(object);
     if (object.is_none() || (tensor && tensor->dtype == DType::Bool)) continue;
     const auto dtype = tensor ? packed_dtype(tensor->dtype) : std::nullopt;
     const int64_t size = dtype ? tensor->view.numel() * tensor->view.itemsize : 0;
-    if (!dtype || size > most_bytes || tensor->negated || !is_row_major(tensor->view) ||
+    if (!dtype || size > most_bytes || !is_row_major(tensor->view) ||
         !(pieces.empty() || tensor->device == device)) {
       left.append(place);
       continue;
@@ -245,6 +249,16 @@ py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function&
     bytes += (size + kWidestItem - 1) / kWidestItem * kWidestItem;
   }
 
+  const py::bytes records(reinterpret_cast<const char*>(layout.data()),
+                          layout.size() * sizeof(int64_t));
+  if (!pieces.empty() && !device.is_cuda()) {  // Making a tensor would take longer than the copy.
+    py::bytearray block(nullptr, bytes + kWidestItem);
+    for (const Piece& piece : pieces) {
+      char* const target = PyByteArray_AS_STRING(block.ptr()) + piece.offset;
+      if (piece.units) std::memcpy(target, piece.data, piece.units * kUnit);
+    }
+    return py::make_tuple(block, records, left);
+  }
   const py::object block = pieces.empty() ? py::none() : allocate(objects[pieces[0].place], bytes);
   if (block.is_none()) {
     for (const Piece& piece : pieces) left.append(piece.place);
@@ -261,8 +275,7 @@ py::tuple pack(const py::tuple& objects, int64_t most_bytes, const py::function&
             {piece.data, 1, &piece.units, &kOne, kUnit}, {}, 0);
   }
   run(job, device);
-  const auto* const text = reinterpret_cast<const char*>(layout.data());
-  return py::make_tuple(block, py::bytes(text, layout.size() * sizeof(int64_t)), left);
+  return py::make_tuple(block, records, left);
 }
 
 }  // namespace

@@ -40,12 +40,31 @@ const Name kParts("parts"), kRegistry("registry"), kKey("key"), kStandIn("stand_
     kArgs("args"), kKwargs("kwargs"), kSources("sources"), kLine("line"), kOwnLine("own_line"),
     kGradEnabled("grad_enabled"), kTensorVersion("_version"), kIsInference("is_inference"),
     kIsCpu("is_cpu"), kStorage("untyped_storage"), kKeepOther("keep_other"), kTidy("tidy"),
-    kTidyAt("tidy_at"), kRecord("record"), kFinish("finish_call"),
-    kRandom("random"), kAutocast("autocast");
+    kTidyAt("tidy_at"), kRecord("record"), kFinish("finish_call"), kRandom("random"),
+    kAutocast("autocast");
 
 // These are the positions in `TensorRegistry.parts` and in `TapeRecorder.parts`.
-enum { kSlots, kWrites, kEntries, kNumbers, kRelease, kEntryType, kOutputType, kSlotType, kPlain, kOwners };
-enum { kKinds, kIsGradEnabled, kIsAnyAutocastOn, kAutocastNow, kIsCapturing, kRandomNow, kObstacles };
+enum {
+  kSlots,
+  kWrites,
+  kEntries,
+  kNumbers,
+  kRelease,
+  kEntryType,
+  kOutputType,
+  kSlotType,
+  kPlain,
+  kOwners
+};
+enum {
+  kKinds,
+  kIsGradEnabled,
+  kIsAnyAutocastOn,
+  kAutocastNow,
+  kIsCapturing,
+  kRandomNow,
+  kObstacles
+};
 // These are the values of `kinds`.
 enum { kIgnored, kComputes, kSelects, kDraws, kImports, kOther };
 
@@ -96,7 +115,8 @@ class Registry {
 
   void link(py::handle value, py::handle stand_in, py::handle on_release) const {
     PyObject* const arguments[] = {value.ptr(), on_release.ptr()};
-    const auto slot = Name::checked(PyObject_Vectorcall(part(kSlotType).ptr(), arguments, 2, nullptr));
+    const auto slot =
+        Name::checked(PyObject_Vectorcall(part(kSlotType).ptr(), arguments, 2, nullptr));
     const py::object key = id_of(value);
     kKey.set(slot, key);
     kStandIn.set(slot, stand_in);
@@ -184,17 +204,21 @@ bool has_special_keyword(py::handle kwargs) {
 
 // The mode's `__torch_function__`. It records a call that returns one plain tensor, and leaves
 // every other call that matters to the recorder's Python.
-py::object record_call(py::handle recorder, py::handle function, py::handle args, py::handle kwargs) {
+py::object record_call(py::handle recorder, py::handle function, py::handle args,
+                       py::handle kwargs) {
   const py::object parts = kParts.of(recorder);
   const auto call = [&] {
-    return Name::checked(PyObject_Call(function.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
+    return Name::checked(
+        PyObject_Call(function.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
   };
-  const long kind = PyLong_AsLong(Name::checked(PyObject_GetItem(at(parts, kKinds).ptr(), function.ptr())).ptr());
+  const long kind =
+      PyLong_AsLong(Name::checked(PyObject_GetItem(at(parts, kKinds).ptr(), function.ptr())).ptr());
   const py::handle first = PyTuple_GET_SIZE(args.ptr()) ? at(args, 0) : Py_None;
   const bool takes_tensor = torch::is_tensor(first);
   if (kind == kIgnored || (kind == kImports && !takes_tensor)) return call();
 
-  bool is_ordinary = kind != kOther && takes_tensor == torch::is_plain_tensor(first) && !has_special_keyword(kwargs);
+  bool is_ordinary = kind != kOther && takes_tensor == torch::is_plain_tensor(first) &&
+                     !has_special_keyword(kwargs);
   for (Py_ssize_t i = kObstacles; is_ordinary && i < PyTuple_GET_SIZE(parts.ptr()); ++i) {
     is_ordinary = !is_true(at(parts, i));
   }
@@ -216,7 +240,8 @@ py::object record_call(py::handle recorder, py::handle function, py::handle args
     }
     const py::object entry = registry.new_entry(function, args, kwargs);
     if (!is_true(at(parts, kIsGradEnabled))) kGradEnabled.set(entry, py::handle(Py_False));
-    if (!is_on_cpu || is_true(at(parts, kIsAnyAutocastOn))) kAutocast.set(entry, at(parts, kAutocastNow)());
+    if (!is_on_cpu || is_true(at(parts, kIsAnyAutocastOn)))
+      kAutocast.set(entry, at(parts, kAutocastNow)());
     if (!random.is_none()) kRandom.set(entry, random);
     registry.add_result(result, entry, py::tuple());
   } catch (py::error_already_set& error) {
@@ -230,7 +255,8 @@ py::object record_call(py::handle recorder, py::handle function, py::handle args
 PyObject* torch_function(PyObject*, PyObject* const* given, Py_ssize_t count) {
   try {
     if (count < 3 || count > 5) throw py::type_error("__torch_function__ takes 2 to 4 arguments");
-    const py::tuple args = count > 3 ? py::tuple(py::reinterpret_borrow<py::object>(given[3])) : py::tuple();
+    const py::tuple args =
+        count > 3 ? py::tuple(py::reinterpret_borrow<py::object>(given[3])) : py::tuple();
     const bool has_kwargs = count > 4 && PyDict_Check(given[4]);
     return record_call(given[0], given[1], args, has_kwargs ? given[4] : Py_None).release().ptr();
   } catch (py::error_already_set& error) {
@@ -252,7 +278,10 @@ PyObject* release_slot(PyObject* slots, PyObject* slot) {
   }
 }
 
-PyMethodDef torch_function_method = {"__torch_function__", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(torch_function)), METH_FASTCALL, nullptr};
+PyMethodDef torch_function_method = {
+    "__torch_function__",
+    reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(torch_function)), METH_FASTCALL,
+    nullptr};
 PyMethodDef release_method = {"release_slot", release_slot, METH_O, nullptr};
 
 py::object or_none(const py::object& value) { return value ? value : py::none(); }
@@ -272,15 +301,18 @@ void bind_tape(py::module_& module) {
   module.def("keep_known", [](py::handle registry, py::handle value, py::list sources) {
     return or_none(Registry(registry).keep_known(value, sources));
   });
-  module.def("link", [](py::handle registry, py::handle value, py::handle stand_in, py::handle on_release) {
-    Registry(registry).link(value, stand_in, on_release);
-  });
-  module.def("add_result", [](py::handle registry, py::handle value, py::handle entry, py::handle path) {
-    Registry(registry).add_result(value, entry, path);
-  });
-  module.def("new_entry", [](py::handle registry, py::handle function, py::handle args, py::handle kwargs) {
-    return Registry(registry).new_entry(function, args, kwargs);
-  });
+  module.def("link",
+             [](py::handle registry, py::handle value, py::handle stand_in, py::handle on_release) {
+               Registry(registry).link(value, stand_in, on_release);
+             });
+  module.def("add_result",
+             [](py::handle registry, py::handle value, py::handle entry, py::handle path) {
+               Registry(registry).add_result(value, entry, path);
+             });
+  module.def("new_entry",
+             [](py::handle registry, py::handle function, py::handle args, py::handle kwargs) {
+               return Registry(registry).new_entry(function, args, kwargs);
+             });
 }
 
 }  // namespace pystate::python

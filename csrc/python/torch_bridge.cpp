@@ -172,7 +172,9 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(known.tensor_type.ptr()));
 }
 
-bool is_plain_tensor(py::handle object) { return py::type::handle_of(object).is(known.tensor_type); }
+bool is_plain_tensor(py::handle object) {
+  return py::type::handle_of(object).is(known.tensor_type);
+}
 
 std::optional<Tensor> borrow(py::handle object) { return checked_view(object, Devices::Readable); }
 

@@ -25,9 +25,10 @@ PATCHES = {
     "torch._dynamo.eval_frame:_TorchDynamoContext.__call__": "A mode would cause recompiling.",
     "torch.utils:swap_tensors": "It refuses a tensor that has a weak reference.",
     "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "No replay can repeat loading.",
-    "torch.nn.utils.clip_grad:_get_total_norm": "No loss depends on clipping.",
-    "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "It makes calls for every parameter.",
-    "torch.optim:Optimizer.zero_grad": "So does this.",
+    "torch.nn.utils:clip_grad_norm_": "No loss depends on it, and it calls torch for each weight.",
+    "torch.nn.utils.clip_grad:_get_total_norm": "A script may have imported that name earlier.",
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "This is the other half of its work.",
+    "torch.optim:Optimizer.zero_grad": "It calls torch for each weight too.",
     "torch.distributions:Distribution.__init__": "It only validates, with many calls.",
     "torch.distributions:Distribution._validate_sample": "So does this.",
     # Under `pystate run`.

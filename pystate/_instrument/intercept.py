@@ -96,6 +96,8 @@ class _Interceptor:
         module = caller.f_locals["self"] if is_module_call else self.module
         if module is not self.module:
             return (self.inner or module._call_impl)(*args, **kwargs)
+        if len(self.listeners) == 1 and _Interceptor.around is None:
+            return self.listeners[0](module, call, *args, **kwargs)
         for listener in self.listeners:
             call = partial(listener, module, call)
         if (around := _Interceptor.around) is not None:

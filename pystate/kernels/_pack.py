@@ -18,7 +18,7 @@ _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int
 class Pack(NamedTuple):
     """Copies of several tensors in one block of bytes."""
 
-    block: Tensor
+    block: Tensor | bytearray
     layout: bytes
     """An array of int64. It begins with one entry for each input: the index at which its record
     starts, or 0 if it was not packed. A record holds the copy's offset in bytes, its dtype, its
@@ -31,9 +31,10 @@ class Pack(NamedTuple):
             return None
         offset, dtype, ndim = numbers[start], _DTYPES[numbers[start + 1]], numbers[start + 2]
         shape = numbers[start + 3 : start + 3 + ndim].tolist()
-        return (
-            self.block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-        )
+        block = self.block
+        if isinstance(block, bytearray):
+            block = torch.frombuffer(block, dtype=torch.uint8)
+        return block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def pack_small(tensors: list[Any], max_bytes: int) -> tuple[list[Pack], list[int]]:
@@ -82,6 +83,6 @@ def _pack_in_plain_torch(
 
 
 def _allocate(like: Tensor, nbytes: int) -> Tensor | None:
-    if like.is_cpu or kernels_work(like.device):
+    if kernels_work(like.device):
         return torch.empty(nbytes, dtype=torch.uint8, device=like.device)
     return None

@@ -341,7 +341,7 @@ def test_an_ordinary_step_adds_one_wait_and_a_few_launches(kind, tape):
         def count(work):
             with cudasim.counting() as counts:
                 work()
-            return torch.tensor([counts.syncs, counts.ops + counts.launches], device="cpu")
+            return torch.tensor([counts["syncs"], counts["ops"] + counts["launches"]], device="cpu")
 
         def step():
             model(x).backward()

@@ -56,7 +56,7 @@ def save_buffers(scope: Scope, get_copier: Callable[[], Copier]) -> SavedBuffers
     packs, unpacked = pack_small(buffers, SMALL_BYTES)
     saved = SavedBuffers(scope.buffer_names, packs)
     for pack in packs:
-        saved.packed_bytes += pack.block.nbytes
+        saved.packed_bytes += len(pack.block)
     if not unpacked:
         return saved
 

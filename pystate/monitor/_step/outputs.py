@@ -90,20 +90,18 @@ class Outputs:
     @never_compiled
     def of_inner_call(self, step: Step, call: KeptCall, module: nn.Module, output: Any) -> None:
         """Outside a sampled step, only the module that has the rows is usually intercepted."""
+        source = self._run.inventory.row_source
         with torch_internals.DisableTorchFunction():
             tensors = [output] if type(output) is Tensor else float_outputs(output)
             if step.is_sampled:
                 self._sample(step, call, module, tensors, is_outermost=False)
-            source = self._run.inventory.row_source
             if source is not None and module is source.module and tensors and step.calls:
                 anchor = gradient_anchor(tensors[0])
                 if anchor is not None and has_rows(
                     tensors[0], anchor, call.shape, source.is_time_first
                 ):
-                    calls = weakref.ref(step.calls)
-                    add_gradient_hook(
-                        anchor, GradientHook(self._keep_hidden_rows, calls, weakref.ref(call))
-                    )
+                    references = weakref.ref(step.calls), weakref.ref(call)
+                    add_gradient_hook(anchor, GradientHook(self._keep_hidden_rows, *references))
 
     def _sample(
         self,
@@ -114,17 +112,17 @@ class Outputs:
         is_outermost: bool,
     ) -> None:
         """Scan a module's outputs and, in training, hook them to scan their gradients."""
-        inventory, scans = self._run.inventory, self._run.scans
-        if (name := call.module if is_outermost else inventory.names.get(module)) is None:
+        run = self._run
+        if (name := call.module if is_outermost else run.inventory.names.get(module)) is None:
             return
         for tensor in tensors:
             if (dtype := tensor.dtype).is_floating_point or dtype.is_complex:
-                scans.add(OUTPUT, name, tensor)
-                if inventory.optimizers and (anchor := gradient_anchor(tensor)) is not None:
+                run.scans.add(OUTPUT, name, tensor)
+                if run.inventory.optimizers and (anchor := gradient_anchor(tensor)) is not None:
                     add_gradient_hook(anchor, GradientHook(self._scan_gradient, name))
         if step.survey is not None and not is_outermost:
             step.survey.after_module(module, tensors, call.shape)
-        for inspection in self._run.inspections.values():
+        for inspection in run.inspections.values():
             inspection.after_module(module, name, tensors, is_outermost)
 
     def _scan_gradient(self, name: str, gradient: Tensor | None) -> None:

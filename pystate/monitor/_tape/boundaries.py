@@ -27,6 +27,7 @@ from pystate.monitor._tape.recorder import this_thread
 _WRAPPER_NAME = "compile_wrapper"  # This is the name of the function that torch.compile returns.
 _UNTAPED = (
     "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+    "torch.nn.utils:clip_grad_norm_",
     "torch.nn.utils.clip_grad:_get_total_norm",
     "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
     "torch.optim:Optimizer.zero_grad",
