@@ -217,7 +217,11 @@ ATTRIBUTES: dict[str, str] = {
     "torch.distributed.algorithms.join:Join": "_get_num_nonjoined_procs _joinables _join_config",
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_overlap_with_ddp",
     # FSDP1 has no public map from its flat parameter to the original ones.
-    "torch.distributed.fsdp:FullyShardedDataParallel": "_flat_param _handle _fsdp_wrapped_module",
+    "torch.distributed.fsdp:FullyShardedDataParallel": "_flat_param _handle _fsdp_wrapped_module "
+    # These three show whether a backward pass reduces the gradients, so that the ranks meet in it.
+    "_sync_gradients",
+    "torch.distributed.fsdp._fully_shard._fully_shard:FSDPModule": "_get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": "_fsdp_param_group",
     "torch.distributed.fsdp._init_utils:_init_process_group_state": "_inter_node_pg",
     "torch.distributed.fsdp._flat_param:FlatParameter": "_params _param_infos _shapes",
 }

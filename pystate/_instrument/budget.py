@@ -53,10 +53,6 @@ class Budget:
         self._charges[reference] = self._charges.get(reference, 0) + nbytes
         self._used += nbytes
 
-    def refund(self, holder: object) -> None:
-        """Take back the charge of a holder that is still alive, but no longer holds the memory."""
-        self._used -= self._charges.pop(weakref.ref(holder), 0)
-
 
 class Uncopied:
     """Holds an object that cannot be copied.

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from operator import is_not
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from pystate._common import torch_internals
 from pystate._common.lines import is_pystate_file, is_user_code
 
-_CONTAINERS = list, dict, set, deque, OrderedDict, defaultdict, Counter
+_CONTAINERS = list, bytearray, dict, set, deque, OrderedDict, defaultdict, Counter
 _PLAIN_HOLDERS = SimpleNamespace, Namespace, torch.quasirandom.SobolEngine
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys() | {"_compiled_call_impl"}
 # Anything beyond these limits is taken to be data, not the state of a forward.
@@ -89,11 +89,12 @@ class PythonState:
         elif (state := _generator_state(value)) is not None:
             self._restore_steps.append(partial(self._restore_generator, value, state))
         elif self._record_class(kind) or kind in _PLAIN_HOLDERS:
-            attributes = getattr(value, "__dict__", {})
+            attributes, slots = getattr(value, "__dict__", {}), _slots_of(value)
             if _THREADING_MODULES.isdisjoint(
-                type(attribute).__module__ for attribute in attributes.values()
+                type(part).__module__ for part in (*attributes.values(), *slots.values())
             ):
-                self._to_visit.append(attributes)
+                self._to_visit += attributes, *slots.values()
+                self._restore_steps += [partial(slot.__set__, value, slots[slot]) for slot in slots]
 
     def _record_class(self, kind: type) -> bool:
         """Record the user's own classes among a class's bases, and return whether there are any."""
@@ -181,6 +182,16 @@ class PythonState:
             generator.set_state(state)
         else:
             generator.setstate(state)
+
+
+def _slots_of(value: Any) -> dict[Any, Any]:
+    slots = {}
+    for base in filter(_is_the_users, type(value).__mro__):
+        for slot in vars(base).values():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # The slot is still empty.
+                    slots[slot] = slot.__get__(value)
+    return slots
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -120,6 +120,8 @@ class Loop:
 
     @never_compiled
     def _after_backward(self) -> None:
+        if self._end_of_backward.is_last:
+            self.step.has_hidden_gradients = self.run.inventory.layout.holds_gradients_back
         with unobserved():
             for probes in self.run.probes.values():
                 probes.measure()
@@ -221,7 +223,7 @@ class Loop:
         """Whether a GradScaler has skipped the step's update, or the user has abandoned it."""
         if self.run.has_scaler_updated(step):
             return True
-        if step.calls is None or not step.calls.saw_backward:
+        if step.calls is None or not step.calls.saw_backward or step.has_hidden_gradients:
             return False
         return not any(watched.has_any_gradient() for watched in self.run.inventory.optimizers)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 
 from pystate._common import torch_internals
@@ -106,7 +107,10 @@ class Review:
                 damage, notes = self.known.before_update(
                     step, watched, measures, ending is Ending.CLOSE
                 )
-            ranks = None if ending is Ending.CLOSE else self._ranks_at_fault(measures, bool(damage))
+            ranks, elsewhere = self._meet(measures, damage, ending)
+            if ending is Ending.DROPPED and not damage:
+                # This rank has cleared its gradients, but may be the one that has spoilt them.
+                damage = [entry for entry in elsewhere if entry.target == "gradient"]
             if ranks is not None or damage:
                 dropped = self.response.dropped
                 if self._handle_fault(
@@ -175,7 +179,7 @@ class Review:
         if (
             is_suspected
             and run.meeting.convene("step", _PATIENCE)
-            and run.meeting.ranks.flag(False)
+            and any(run.meeting.ranks.share([]))
         ):
             provisional = incident_from_scans(run.step_number, [], NO_READINGS, False)
             fault = Fault(provisional, None, NO_READINGS, [], None, is_alone=False)
@@ -200,8 +204,11 @@ class Review:
         self._is_stopping(None, Ending.CLOSE)
 
     def _report_blind_spots(self, watched: WatchedOptimizer | None) -> None:
-        if watched is not None and self._run.inventory.layout.lacks_ranks:
-            self._run.notices.report_blind_spot(UNKNOWN_RANKS)
+        inventory = self._run.inventory
+        if watched is not None and inventory.layout.lacks_ranks:
+            inventory.refresh()  # After an evaluation, FSDP2 shows no shards until backward.
+            if inventory.layout.lacks_ranks:
+                self._run.notices.report_blind_spot(UNKNOWN_RANKS)
         if (
             watched is not None
             and watched.can_stop_update
@@ -210,14 +217,16 @@ class Review:
             watched.can_stop_update = False
             self._run.notices.report_blind_spot(_STEPS_IN_BACKWARD)
 
-    def _ranks_at_fault(self, measures: Measures, has_damage: bool) -> RankGroup | None:
-        """The ranks, if there is a fault and all of them are here to investigate it."""
+    def _meet(
+        self, measures: Measures, damage: list[Damage], ending: Ending
+    ) -> tuple[RankGroup | None, list[Damage]]:
+        """The ranks, if there is a fault and all are here to investigate it; and their damage."""
         meeting = self._run.meeting
-        if meeting is None or not meeting.is_on:
-            return None
+        if meeting is None or not meeting.is_on or ending is Ending.CLOSE:
+            return None, []
         may_join, scaling = self._run.inventory.layout.may_join, measures.scaling
         if measures.request not in (Request.OVERFLOW, Request.DAMAGE):
-            are_here = has_damage and meeting.convene("step", _SHORT_PATIENCE)
+            are_here = bool(damage) and meeting.convene("step", _SHORT_PATIENCE)
         elif meeting.is_at_update and not may_join:
             are_here = True
         elif measures.request is Request.OVERFLOW and scaling.skips and not scaling.is_lowest:
@@ -226,7 +235,10 @@ class Review:
                 meeting.dismiss("step")
         else:
             are_here = meeting.convene("step", _PATIENCE)
-        return meeting.ranks if are_here and meeting.ranks.flag(has_damage) else None
+            if not are_here and (held := meeting.board.read("fault")):
+                return None, held.damage
+        anywhere = list(chain(*meeting.ranks.share(damage))) if are_here else []
+        return meeting.ranks if anywhere else None, anywhere
 
     def _handle_fault(
         self,

@@ -29,6 +29,10 @@ class Settings:
     calls = 0
 
 
+class Slotted:
+    __slots__ = "calls", "unset"
+
+
 class Stateful(nn.Linear):
     """Its forward keeps state in each way that programs do, and its output depends on them all."""
 
@@ -42,7 +46,8 @@ class Stateful(nn.Linear):
         self.counter, self.count = collections.Counter(), itertools.count()
         with torch.device("cpu"):
             self.sobol, self.generator = torch.quasirandom.SobolEngine(1), torch.Generator()
-        self.mean = torch.zeros(8)
+        self.mean, self.slotted, self.marks = torch.zeros(8), Slotted(), bytearray()
+        self.slotted.calls = 0
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
@@ -53,6 +58,8 @@ class Stateful(nn.Linear):
         self.args.calls += 1
         self.counter["calls"] += 1
         self.total += 1
+        self.slotted.calls += 1
+        self.marks.append(1)
         self.mean.lerp_(x.detach().nan_to_num().mean(0), 0.01)
         with torch.no_grad():
             self.weight.mul_(0.999)
@@ -60,6 +67,7 @@ class Stateful(nn.Linear):
             drawn = self.sobol.draw(1).item() + torch.rand((), generator=self.generator).item()
         counts = Stateful.calls, self.own_calls, self.settings.calls, self.array[0], self.args.calls
         warm_up = sum(counts) + self.counter["calls"] + next(self.count) + drawn + self.total
+        warm_up += self.slotted.calls + len(self.marks)
         return super().forward(x - self.mean) * (1 + warm_up / 1e4)
 
 
@@ -187,9 +195,27 @@ def test_optimizer_state_may_start_at_inf_unless_it_is_a_moment(key, is_fault):
         step_with(model, Keeping(model.parameters(), 0.1))
 
 
+@pytest.mark.parametrize("first_inf_at", [0, 5])
+def test_a_running_minimum_may_start_at_inf_but_other_state_may_not_reach_it(first_inf_at):
+    class Keeping(torch.optim.SGD):
+        def step(self):
+            state = self.state[self.param_groups[0]["params"][0]]
+            state["updates"] = state.get("updates", -1) + 1
+            state.setdefault("low", torch.ones(4))[1:] = 1
+            if state["updates"] >= first_inf_at:
+                state["low"][state["updates"] % 3 + 1 :] = torch.tensor(1e30).square()
+            super().step()
+
+    model = Net(nn.Linear(4, 4))
+    with pytest.raises(NonFiniteError, match="low") if first_inf_at else nullcontext():
+        step_with(model, Keeping(model.parameters(), 0.001), steps=9)
+
+
+WORST = math.inf
 WRITES = {
     "log(0)": lambda table: table.copy_(torch.tensor([1.0, 0, 1, 0]).log()),
     "a reset": lambda table: table.fill_(math.inf),
+    "a reset to a constant": lambda table: table.fill_(WORST),
 }
 
 

@@ -404,3 +404,66 @@ def test_the_rows_of_a_batch_that_has_time_first():
             optimizer.step()
             optimizer.zero_grad()
     assert [one.rows for one in watching.alerts] == [[4]]
+
+
+def spikes_of(loss_of, optimizers=1, before_step_50=None, out=None):
+    model = regressor()
+    weights = list(model.parameters())
+    each = [torch.optim.SGD(weights[start::optimizers], 0.01) for start in range(optimizers)]
+    with watch(model, each, out=out) as watching:
+        for number in range(51):
+            if number == 50 and before_step_50:
+                before_step_50(model)
+            watching.check(loss_of(model, number)).backward()
+            for optimizer in each:
+                optimizer.step()
+            model.zero_grad()
+    return watching.alerts
+
+
+def with_a_bad_label(model, number):
+    x, y = batch(number, [5] * (number == 50))
+    return functional.mse_loss(model(x), y)
+
+
+@pytest.mark.parametrize("weight_of_row_2", [1, 30])
+def test_a_huge_input_is_found_although_the_loss_bounds_its_gradient(weight_of_row_2):
+    def loss_of(model, number):
+        (x, y), weights = batch(number), torch.ones(16, 1)
+        if number == 50:
+            x[7] *= 1000
+            weights[2] = weight_of_row_2
+        return ((model(x) - y).abs() * weights).mean()
+
+    assert [alert.rows for alert in spikes_of(loss_of)] == [[7]]
+
+
+def test_two_optimizers_that_share_a_backward_name_the_same_row():
+    assert [alert.rows for alert in spikes_of(with_a_bad_label, optimizers=2)] == [[5], [5]]
+
+
+def test_a_harmless_load_hides_no_bad_row():
+    def reload(model):
+        model.load_state_dict(model.state_dict())
+
+    assert [alert.rows for alert in spikes_of(with_a_bad_label, 1, reload)] == [[5]]
+
+
+def test_a_replay_does_not_blame_the_weights_for_a_change_of_a_small_output(tmp_path):
+    def loss_of(model, number):
+        x, y = batch(number, [0, 1] * (number == 50), size=2)
+        return functional.mse_loss(model(x), y - x[:, :1])
+
+    def nudge(model):
+        model[-1].bias.data += 0.3
+
+    *_, alert = spikes_of(loss_of, 1, nudge, tmp_path)
+    assert "All rows" in load_incident(alert.path).replay(regressor()).explanation
+
+
+def test_one_bad_row_of_two_is_not_most_rows():
+    def loss_of(model, number):
+        x, y = batch(number, [1] * (number == 50), size=2)
+        return functional.mse_loss(model(x), y)
+
+    assert spikes_of(loss_of)[-1].rows == [1]

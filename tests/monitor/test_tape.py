@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 from pystate import NonFiniteError, load_incident, watch
+from pystate.monitor._tape.recorder import this_thread
 from tests.helpers import default_type
 from tests.monitor.cases import BY_NAME, same
 from tests.monitor.test_blame import line_of
@@ -511,3 +512,15 @@ def test_a_division_in_a_hook_is_no_derivative_and_its_saved_replay_says_what_it
     assert "Keep the divisor from 0" in str(incident)
     again = load_incident(incident.path).replay(Policy())
     assert "Only the model's own calls could be saved" in again.explanation
+
+
+def test_a_tape_that_an_interrupt_has_left_off_is_back_after_the_next_update():
+    model = Policy()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, out=None, tape=True):
+        this_thread.recorder.deactivate()
+        model(torch.ones(3, 4)).sum().backward()
+        optimizer.step()
+        model.entropy(torch.ones(3, 4)).backward()
+        with pytest.raises(NonFiniteError, match=r"aten\.log"):
+            optimizer.step()

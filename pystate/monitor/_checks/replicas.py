@@ -20,6 +20,7 @@ from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._stacks.base import Shard
 from pystate.monitor._stacks.board import Board
+from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.sampling import is_on_schedule
 
@@ -32,6 +33,7 @@ _NOT_REDUCED = (
 _LEARNING_RATES_DIFFER = (
     "The ranks' learning rates differ too. Step the scheduler on every rank, with the same metric."
 )
+_DROPPED_ALONE = "They have made different numbers of updates. Drop a step on all ranks or on none."
 _NEVER_AGREED = "Load or initialise the weights on every rank, or before the model is wrapped."
 _UNEXPLAINED = (
     "Its gradients' norms and the learning rates agree. Look for code that steps, loads or writes "
@@ -43,6 +45,8 @@ class _Sample(NamedTuple):
     """One rank's weights before an update. Each dict is by name."""
 
     step: int
+    polls: int
+    """How many polls there have been. At any moment, that is the same on all ranks."""
     rate: float | None
     checksums: Any
     shards: dict[str, Shard | None]
@@ -99,12 +103,12 @@ class Replicas(Check):
             with unobserved():
                 self._unposted = (
                     view.measures.number,
-                    *_take_sample(view, len(meeting.ranks.members)),
+                    *_take_sample(view, meeting),
                 )
 
 
-def _take_sample(view: View, rank_count: int) -> tuple[_Sample, PendingChecksums]:
-    weights, shards = [], {}
+def _take_sample(view: View, meeting: Meeting) -> tuple[_Sample, PendingChecksums]:
+    weights, shards, rank_count = [], {}, len(meeting.ranks.members)
     for name, parameter in view.inventory.model_index.parameters().items():
         shard = view.inventory.layout.local_shards.get(id(parameter))
         if (shard is None or shard.out_of < rank_count) and has_storage(values := local(parameter)):
@@ -114,9 +118,8 @@ def _take_sample(view: View, rank_count: int) -> tuple[_Sample, PendingChecksums
     if weights and view.watched.has_gradients_by_parameter:
         names = view.watched.names_of(view.watched.parameters())
         gradients = dict(zip(names, view.measures.squares.tolist(), strict=True))
-    return _Sample(
-        view.measures.step, view.measures.rate, None, shards, gradients
-    ), PendingChecksums(weights)
+    sample = _Sample(view.measures.step, meeting.polls, view.measures.rate, None, shards, gradients)
+    return sample, PendingChecksums(weights)
 
 
 def _compare(board: Board, samples: dict[int, _Sample]) -> None:
@@ -165,6 +168,8 @@ def _describe(
     if agreed_at is None:
         when = "They have never been seen to agree."
         cause = _NEVER_AGREED
+    elif len({sample.polls for sample in samples.values()}) > 1:
+        cause = _DROPPED_ALONE
     elif any(map(math.isnan, gradients)):
         cause = "Its gradients could not be compared, so the cause is unknown."
     elif not math.isclose(min(gradients), max(gradients), rel_tol=1e-5):

@@ -2,10 +2,13 @@
 
 import math
 from itertools import pairwise
+from statistics import median_low
 
 import numpy as np
+from torch import Tensor
 
-from pystate.kernels._unwrap import unobserved
+from pystate._common.nested import tensors_in
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import View
 from pystate.monitor._records.measures import Measures
 from pystate.monitor._replay.rows import BatchRows, find_spike_rows
@@ -24,24 +27,30 @@ _FAR_ABOVE = 10  # If most rows are high, one stands out only at this many times
 def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     """The cause and the advice as text, and the rows that are to blame."""
     track = view.track
-    if view.measures.step == view.log.weights_loaded_at:
-        return "The model's weights were loaded just before this step. Look at those.", None
     batches = _batches_of(view.step, view.measures)
-    before = _batches_of(view.previous, track.recent[-2])
-    modules = {batch.module for batch in batches}
-    healthy = max((one.norms.max() for one in before if one.module in modules), default=None)
-    found = find_spike_rows(batches, healthy * _NOISE if healthy else math.inf)
+    # A second optimizer shares the previous step's backward, so that is no healthy batch.
+    is_shared = view.previous.rows is view.step.rows
+    before = {} if is_shared else _batches_of(view.previous, track.recent[-2])
+    _weigh_by_inputs(batches, view.step, None if is_shared else view.previous)
+    modules = {batch.module for batch in batches.values()}
+    healthy = max(
+        (one.norms.max() for one in before.values() if one.module in modules), default=None
+    )
+    found = find_spike_rows(list(batches.values()), healthy * _NOISE if healthy else math.inf)
 
     are_most_high = stand_out = False
     if found is not None:
-        peers = [batch.norms for batch in batches if batch.module == found.batch.module]
-        typical = np.median(np.concatenate(peers))
+        peers = [batch.norms for batch in batches.values() if batch.module == found.batch.module]
+        typical = median_low(np.concatenate(peers))
         are_most_high = bool(healthy and typical > healthy)
         is_high = not healthy or found.batch.norms.max() > healthy
         is_far_above = found.batch.norms.max() >= _FAR_ABOVE * typical
         stand_out = found.stand_out and is_high and (is_far_above or not are_most_high)
-    if (jump := describe_rate_jump(track)) is not None and (are_most_high or not stand_out):
-        return f"{jump} Raise it gradually, or less far.", None
+    if are_most_high or not stand_out:
+        if view.measures.step == view.log.weights_loaded_at:
+            return "The model's weights were loaded just before this step. Look at those.", None
+        if (jump := describe_rate_jump(track)) is not None:
+            return f"{jump} Raise it gradually, or less far.", None
     of_rank = "" if rank is None else f" of rank {rank}"
     if found is None:
         return f"No gradient that was seen has the rows of the batch{of_rank}.", None
@@ -55,17 +64,47 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     return f"No row of {place} stands out. {advice}", None
 
 
-def _batches_of(step: Step, measures: Measures) -> list[BatchRows]:
-    """The squared norm of each call's rows, without the loss scale."""
+def _batches_of(step: Step, measures: Measures) -> dict[int, BatchRows]:
+    """The squared norm of each call's rows, without the loss scale, by the call's number."""
     batches: dict[int, BatchRows] = {}
     with unobserved():
         for gradient in map(RowGradient.reduced, step.rows):
             batch = batches.setdefault(
-                gradient.call, BatchRows(((), {}), gradient.module, gradient.shape[0], ())
+                gradient.call, BatchRows(gradient.module, gradient.shape[0], ())
             )
             squares = (gradient.values.cpu().double() / measures.scaling.scale).square()
             batch.squares[True] = batch.squares.get(True, 0) + squares
-    return [batches[call] for call in sorted(batches)]
+    return dict(sorted(batches.items()))
+
+
+def _weigh_by_inputs(batches: dict[int, BatchRows], step: Step, previous: Step | None) -> None:
+    """A weight's gradient grows with a row's input too, which the output's gradient may not show.
+
+    Only an input far beyond the others counts, since a norm layer evens out small differences.
+    """
+    earlier = _input_norms(previous, None).values() if previous else ()
+    largest_before = max((float(norms.max()) for norms in earlier), default=0.0)
+    for number, norms in _input_norms(step, batches).items():
+        if (typical := float(norms.median())) > 0:
+            is_huge = norms >= _FAR_ABOVE * max(typical, largest_before / 2)
+            batches[number].squares[True] *= (norms / typical).where(is_huge, 1).square()
+
+
+def _input_norms(step: Step, batches: dict[int, BatchRows] | None) -> dict[int, Tensor]:
+    """The norm of each row of each call's first tensor, if that holds real numbers."""
+    norms = {}
+    with unobserved():
+        for call in (*step.calls.outermost, *step.calls.inner) if step.calls else ():
+            first = next((one for one in tensors_in(call.restored_batch()) if one.ndim), None)
+            is_real = first is not None and has_storage(first) and first.is_floating_point()
+            if first is None or not (is_real and first.numel() and call.module is not None):
+                continue
+            if batches is None or (
+                call.number in batches and batches[call.number].size == len(first)
+            ):
+                rows = RowGradient(first, tuple(first.shape), False, None, 0).reduced()
+                norms[call.number] = rows.values.cpu().double().nan_to_num(0, 0, 0)
+    return norms
 
 
 def layers_with_largest_rise(track: Track) -> list[tuple[str, float]]:

@@ -178,7 +178,12 @@ class Spikes(Check):
             cause = f"Its cause is not known: {describe_failure(error)}"
 
         shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
-        sentences = [alert.message, cause, shares and f"The rise of the gradient is {shares}."]
+        whose = f" in rank {own_rank()}'s shards" if layout.shards_weights else ""
+        sentences = [
+            alert.message,
+            cause,
+            shares and f"The rise of the gradient{whose} is {shares}.",
+        ]
         if self.options.on_spike == "skip":
             sentences.append(view.obstacle_to_dropping or "The update was dropped.")
         names = [name for name, _ in layers]

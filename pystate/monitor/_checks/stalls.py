@@ -32,6 +32,7 @@ _PATIENCE_IF_UNUSED = 64
 
 _CLEARED = "Backward gives a gradient, but it is gone at the step. Call zero_grad() after step()."
 _NO_BACKWARD = "No backward reaches the model between two steps. Call backward() before step()."
+_NEVER_USED = f"Its module is called, but does not use it, or only detached. {words.IF_MEANT}"
 _NOT_IN_MODEL = (
     "The optimizer holds it, but the model does not. If the model's parameters were replaced, "
     "create the optimizer after that."
@@ -263,7 +264,7 @@ class _IdleParameters:
         elif inventory.layout.shards_weights or not inspection.called:
             reason = _UNKNOWN.format("its way through the graph could not be followed")
         else:
-            reason = words.NEVER_USED
+            reason = _NEVER_USED
         return Cause(NO_GRADIENT, reason, _PATIENCE_IF_UNUSED)
 
     def _explain_zero(self, view: View, indices: list[int], after_backward: Norms) -> str | None:

@@ -32,6 +32,7 @@ from pystate.monitor._step.run import Run, buffers_of
 from pystate.monitor._step.step import Step
 
 _MOMENT = re.compile(r"avg|moment|sum|sq|var|exp_inf|delta|state[12]|scale|absmax")
+_HALF_LIMIT = torch.finfo(torch.float16).max
 _NORM_STATISTICS = "running_mean", "running_var"
 _NOT_SKIPPED = (
     "The GradScaler's found_inf is {:g}, as it adds up several devices. A fused optimizer skips "
@@ -106,6 +107,7 @@ class KnownNonFinite:
             trained = watched.trained()
             state = list(chain(*watched.state_of(trained)))
             self._state |= _survey(state, _state_names(watched, trained, state)).nonfinite
+        self._keys_with_inf = {key for _, key in self._state}
 
     def after_load(self) -> None:
         self.huge_moment_advice = self.first_largest_weight = None
@@ -173,13 +175,10 @@ class KnownNonFinite:
         )
 
         worse: list[Any] = [name for _, name in _worsened("", state.nonfinite, self._state)]
-        # A custom entry that is inf throughout, such as a best loss so far, has been set to that.
         entries = [
-            (name, key)
-            for name, key in worse
-            if (scan := state.nonfinite[name, key]).nan_count
-            or nonfinite_count(scan) < scan.numel
-            or _MOMENT.search(str(key))
+            entry
+            for entry in worse
+            if not self._is_meant(watched, entry[1], state.nonfinite[entry])
         ]
         self._state = _updated(self._state, state)
         if weight_norms.nonfinite() or state.nonfinite:
@@ -200,6 +199,19 @@ class KnownNonFinite:
         names = [name for _, name in damage] + [name for name, _ in entries]
         damage += [Damage("optimizer state", f"{key} of {name}") for name, key in entries]
         return damage, names[0] if names else None
+
+    def _is_meant(self, watched: WatchedOptimizer, key: Any, scan: Scan) -> bool:
+        """Whether the inf in an entry of a custom optimizer's state is a value, as in a minimum.
+
+        It is, if such entries are inf throughout, or start with inf while no square can overflow.
+        """
+        if scan.nan_count or _MOMENT.search(str(key)):
+            return False
+        track = self._run.log.tracks[watched]
+        is_first = track.count == 1 and track.recent[-1].largest_gradient < _HALF_LIMIT**0.5
+        if is_first or nonfinite_count(scan) == scan.numel:
+            self._keys_with_inf.add(key)
+        return key in self._keys_with_inf
 
     def _judge_weights(
         self,
@@ -264,7 +276,7 @@ class KnownNonFinite:
         """Whether a new inf is a mask or a reset, and no overflow.
 
         A -inf is what log(0) and masks give. A +inf needs a sign: the buffer has held inf before,
-        or its module's code names inf.
+        or its module has inf as an attribute or in its code.
         """
         model_index = self._run.inventory.model_index
         slots = {slot[0]: slot[1:] for slot in model_index.buffer_slots()}
@@ -280,17 +292,14 @@ class KnownNonFinite:
 
 
 def _names_inf(module: nn.Module) -> bool:
-    members = chain(
-        *(vars(kind).values() for kind in type(module).__mro__ if kind is not nn.Module),
-        vars(module).values(),
-    )
-    codes = (
-        getattr(getattr(member, "__func__", member), "__code__", None)
-        for member in members
-        if inspect.isroutine(member)
-    )
-    words = (word for code in filter(None, codes) for word in (*code.co_names, *code.co_consts))
-    return any(re.search(r"(^|[^a-z])inf(inity)?$", str(word), re.I) for word in words)
+    kinds = (kind for kind in type(module).__mro__ if kind is not nn.Module)
+    values = list(chain(*(vars(kind).values() for kind in kinds), vars(module).values()))
+    for member in filter(inspect.isroutine, values.copy()):
+        function: Any = getattr(member, "__func__", member)
+        if (code := getattr(function, "__code__", None)) is not None:
+            values += *code.co_names, *code.co_consts, *map(function.__globals__.get, code.co_names)
+    words = (str(value) for value in values if type(value) in (str, float))
+    return any(re.search(r"(^|[^a-z])inf(inity)?$", word, re.I) for word in words)
 
 
 def _survey(

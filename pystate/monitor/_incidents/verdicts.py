@@ -26,7 +26,7 @@ _SPECIAL_VERDICTS = {
     ("clean", "dropped_calls"): "The calls that were kept replayed clean, so the fault may have "
     "arisen in one that was dropped. Raise max_replay_bytes.",
     ("clean", "was_alone"): "This rank's own calls replayed clean, so the fault may have come from "
-    "another rank. After an exception, each rank looks into its own step.",
+    "another rank, or from code that is not replayed. The other ranks took no part in this replay.",
     ("outside", "lacks_step"): "The calls that were saved did not produce the value. {lacks_step}",
     ("clean", "lacks_step"): "The calls that were saved replayed clean. {lacks_step}",
     ("clean", "only_gradients"): "The replay was clean: its backward gave finite gradients. Look "

@@ -6,6 +6,8 @@ from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from pystate._common.model_index import ModelIndex
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._records.alert import Outlier
@@ -22,6 +24,7 @@ from pystate.monitor._stacks.base import Stack
 # The previous batch shows the spike too if its value rises by this fraction of the spike's rise.
 _MIN_RISE_FRACTION = 0.3
 _LARGE_CHANGE = 0.3  # No healthy update changes the model's output by this fraction of its norm.
+_FAR_SHORT = 100  # This leaves room for other losses, and for one that is divided for accumulation.
 _OUTSIDE_THE_MODEL = (
     "The model's own calls give a gradient norm of only {:.3g}, so a term of the loss that does "
     "not come from them caused the spike. Look at penalty terms and their coefficients."
@@ -120,6 +123,18 @@ def explain(
     return Explanation(found.describe(), found.rows or None, found.stand_out)
 
 
+def _is_too_small(change: float, call: RecordedCall, facts: SpikeFacts) -> bool:
+    """Whether a change of each output by about `change` falls far short of the loss's rise.
+
+    An output near 0 changes by its own size in a healthy step. The bound is that of a square loss.
+    """
+    outlier, gradient = Outlier(*facts.outliers[0]), next(iter(call.output_grads.values()), None)
+    if outlier.label != "loss" or outlier.usual <= 0 or not isinstance(gradient, Tensor):
+        return False
+    linear: float = change * float(gradient.double().norm()) * gradient.numel() ** 0.5 / facts.scale
+    return _FAR_SHORT * (linear + linear**2 / (4 * outlier.usual)) < outlier.value - outlier.usual
+
+
 def _evidence_of_bad_weights(
     previous: Sequence[RecordedCall], again: Rerun, facts: SpikeFacts, norm: float
 ) -> str | None:
@@ -140,6 +155,8 @@ def _evidence_of_bad_weights(
             then, now = pairs[-1]
             change = float((now - then).norm() / then.norm())
             if again.has_own_state or not (facts.is_repeatable and change > _LARGE_CHANGE):
+                return None
+            if _is_too_small(float((now - then).square().mean().sqrt()), previous[-1], facts):
                 return None
             return f"the output for the previous batch has changed by {change:.3g} times its size."
         loss_then = mean(float(then) for then, _ in pairs)

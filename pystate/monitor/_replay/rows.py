@@ -26,9 +26,8 @@ from pystate._instrument.copies import is_inexact
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._records.outputs import float_outputs, gradient_anchor
 
-_OUTLIER_FACTOR = (
-    2.5  # Rows are clear outliers if they have this many times the norm of the next row.
-)
+# Rows are clear outliers if they have this many times the norm of the next row.
+_OUTLIER_FACTOR = 2.5
 _NEGLIGIBLE = 0.1  # A row with less than this fraction of the largest norm is never blamed.
 # Without clear outliers, a row is blamed if its norm is this many times the baseline.
 _ABOVE_THE_MEDIAN, _ABOVE_A_HEALTHY_BATCH = 1.5, 1.2
@@ -38,7 +37,6 @@ _ABOVE_THE_MEDIAN, _ABOVE_A_HEALTHY_BATCH = 1.5, 1.2
 class BatchRows:
     """One call's batch, and the estimates for its rows."""
 
-    batch: tuple[Any, Any]
     module: str | None
     size: int
     """The number of rows."""
@@ -98,7 +96,7 @@ class RowMeter:
             shapes = (tuple(tensor.shape[:2]) for tensor in tensors_in(batch) if tensor.ndim)
             shape = next(shapes, (0,))
         size = shape[-1] if self.is_time_first else shape[0]
-        self.batches.append(BatchRows(batch, module, size, shape))
+        self.batches.append(BatchRows(module, size, shape))
 
     def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         if id(module) not in self._layers or not self.batches or not self.batches[-1].size:

@@ -104,7 +104,7 @@ def stacks_of_wrappers(modules: Iterable[nn.Module]) -> list[Stack]:
 def stacks_of(model_index: ModelIndex, wrappers: Iterable[nn.Module]) -> list[Stack]:
     """Return the stacks of the wrappers around and inside the model, and of its DTensors."""
     shards = list(filter(is_dtensor, model_index.model.parameters()))
-    meshes = [MeshStack(shards)] if shards else []
+    meshes = [MeshStack(shards, model_index.names)] if shards else []
     return [*stacks_of_wrappers(dict.fromkeys([*wrappers, *model_index.names])), *meshes]
 
 

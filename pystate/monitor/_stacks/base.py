@@ -24,6 +24,8 @@ class Passes(Protocol):
 
     def after_backward(self) -> None: ...
 
+    def end_polls(self, blind_spot: str | None = None) -> None: ...
+
 
 class Span(NamedTuple):
     """A set of ranks, and the process groups that connect them.
@@ -79,10 +81,15 @@ class Stack:
         """Whether a rank may run out of inputs before the others, under torch's `Join`."""
         return False
 
+    @property
+    def reduces_gradients(self) -> bool:
+        """False while a sharded model only accumulates each rank's own gradients."""
+        return True
+
     def report_synchronised_passes(self, passes: "Passes") -> AbstractContextManager[Any] | None:
         """Return a context in which `passes` hears of the passes that all ranks make together.
 
-        None means that they make every pass together.
+        None means that they make every pass together, as long as it `reduces_gradients`.
         """
         return None
 

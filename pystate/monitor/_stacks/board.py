@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from pystate._common import torch_internals
 from pystate._common.distributed import own_rank
-from pystate.monitor._stacks.ranks import RankGroup
+from pystate.monitor._stacks.ranks import RankGroup, count_collectives
 
 _boards_by_key: Counter[str] = Counter()
 
@@ -27,9 +27,7 @@ class Board:
 
     def __init__(self, ranks: RankGroup, name: str) -> None:
         self._members = ranks.members
-        point = 0
-        with suppress(RuntimeError):  # Not every backend counts its collectives.
-            point = ranks.groups[0]._get_sequence_number_for_group()
+        point = count_collectives(ranks.groups[0])
         key = f"pystate/watch/{zlib.crc32(repr((ranks.members, name)).encode())}/{point}"
         _boards_by_key[key] += 1
         self._store = dist.PrefixStore(

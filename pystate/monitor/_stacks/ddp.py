@@ -1,5 +1,6 @@
 """Adapters for DistributedDataParallel, also under `Join`, and for ZeroRedundancyOptimizer."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from pystate._common.hooks import UncopiedHook
 from pystate._common.model_index import ModelIndex
@@ -20,6 +23,12 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._records.outputs import EndOfBackward
 from pystate.monitor._stacks.base import Passes, Shard, Span, Stack
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._stacks.ranks import count_collectives
+
+_SHARED_JOIN = (
+    "Another model follows this one in Join, so a rank that has run out of inputs cannot hear from "
+    "this watch. Each rank decides alone. To change that, watch only the last model of the Join."
+)
 
 
 class DataParallelStack(Stack):
@@ -79,11 +88,14 @@ class _ReducerMirror:
 
     Such a pass gives the weights a gradient, and follows a forward of the wrapper outside
     `no_sync()`. Its loss need not come from the outputs: a rank without data may sum the weights.
+    A communication hook, such as that of local SGD, may keep the ranks from meeting in it.
     """
 
     def __init__(self, wrapper: DistributedDataParallel, passes: Passes) -> None:
-        self._passes = passes
+        self._passes, self._group = passes, wrapper.process_group
         self._expects_backward = False
+        self._collectives: int | None = None
+        self._join_config: Any = None
         self._end = EndOfBackward(self._after_backward)
         # Its `append` is a hook that runs no Python.
         self._with_gradient: deque[Tensor] = deque(maxlen=1)
@@ -102,6 +114,12 @@ class _ReducerMirror:
     @never_inlined
     def _after_forward(self, wrapper: Any, _: Any, output: Any) -> None:
         if torch.is_grad_enabled() and wrapper.require_backward_grad_sync and not is_replaying():
+            if (config := wrapper._join_config).enable and config is not self._join_config:
+                self._join_config = config
+                joins = (one for one in gc.get_referrers(Join) if type(one) is Join)
+                if any(_comes_too_early(wrapper, join) for join in joins):
+                    return self._passes.end_polls(_SHARED_JOIN)
+            self._collectives = count_collectives(self._group) if wrapper._comm_hooks else None
             self._expects_backward = True
             self._with_gradient.clear()
             self._end.await_outputs(output)
@@ -110,7 +128,15 @@ class _ReducerMirror:
     def _after_backward(self) -> None:
         if self._expects_backward and self._with_gradient:
             self._expects_backward = False
-            self._passes.after_backward()
+            if self._collectives is None or count_collectives(self._group) != self._collectives:
+                self._passes.after_backward()
+
+
+def _comes_too_early(wrapper: DistributedDataParallel, join: Any) -> bool:
+    """Whether a joined rank awaits another model's collectives after those of `wrapper`."""
+    joinables = vars(join).get("_joinables", ())
+    models = [id(joinable) for joinable in joinables if not isinstance(joinable, Optimizer)]
+    return id(wrapper) in models[:-1]
 
 
 class WatchedRedundancyOptimizer(WatchedOptimizer):
@@ -139,20 +165,23 @@ class WatchedRedundancyOptimizer(WatchedOptimizer):
 
 
 def answering_polls(
-    stacks: Collection[Stack], answer: Callable[[float], None]
+    stacks: Collection[Stack], passes: Passes, answer: Callable[[float], None]
 ) -> AbstractContextManager[None]:
     """A context in which `answer` gets the sum of each poll, once this rank has joined, and then 0.
 
     A joined rank waits in an all-reduce of one number, which counts the active ranks. A poll
     matches that all-reduce, and is recognised by its negative sum.
     """
-    wrappers = {id(stack._wrapper) for stack in stacks if isinstance(stack, DataParallelStack)}
+    wrappers = [stack._wrapper for stack in stacks if isinstance(stack, DataParallelStack)]
 
     def answering(count_active_ranks: Any) -> Any:
         def count_and_answer(join: Any) -> Any:
             while True:
                 total = count_active_ranks(join)
-                if total > 0 or wrappers.isdisjoint(map(id, join._joinables)):
+                if any(_comes_too_early(wrapper, join) for wrapper in wrappers):
+                    passes.end_polls(_SHARED_JOIN)
+                    return total
+                if total > 0 or set(map(id, wrappers)).isdisjoint(map(id, join._joinables)):
                     return total
                 answer(total)
                 if not total:

@@ -1,13 +1,18 @@
 """Adapters for FSDP1, FSDP2 and tensor parallelism."""
 
+from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from pystate._common.distributed import is_dtensor, own_rank
 from pystate._common.model_index import ModelIndex, qualified
+from pystate._common.wrappers import loaded_class
 from pystate.monitor._stacks.base import FullWeight, Shard, Span, Stack
+
+_REDUCTIONS = attrgetter("reduce_grads", "all_reduce_grads")
 
 
 class MeshStack(Stack):
@@ -16,11 +21,24 @@ class MeshStack(Stack):
     name = "FSDP2 or tensor parallel"
     shards_weights = True
 
-    def __init__(self, dtensors: list[Any]) -> None:
+    def __init__(self, dtensors: list[Any], modules: Iterable[Any]) -> None:
         self._dtensors = dtensors
+        kind = loaded_class("FSDPModule")
+        sharded: list[Any] = [module for module in modules if isinstance(module, kind)]
+        # In older versions of torch, a state has at most one group.
+        self._groups = [
+            group
+            for state in (module._get_fsdp_state() for module in sharded)
+            for group in vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]
+            if group is not None
+        ]
         self._meshes = list(
             {id(dtensor.device_mesh): dtensor.device_mesh for dtensor in dtensors}.values()
         )
+
+    @property
+    def reduces_gradients(self) -> bool:
+        return not self._groups or (True, True) in map(_REDUCTIONS, self._groups)
 
     def spans(self) -> list[Span]:
         return [
@@ -48,6 +66,10 @@ class FlatStack(Stack):
 
     def __init__(self, unit: Any) -> None:
         self._unit = unit
+
+    @property
+    def reduces_gradients(self) -> bool:
+        return bool(self._unit._sync_gradients)
 
     def spans(self) -> list[Span]:
         shards = Span.of(self._unit.process_group)

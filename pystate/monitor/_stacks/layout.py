@@ -45,6 +45,12 @@ class StackLayout:
         return any(stack.shards_weights for stack in self.stacks)
 
     @property
+    def holds_gradients_back(self) -> bool:
+        """Whether a sharded model only accumulates now. Its ranks need not meet in backward."""
+        sharding = (stack for stack in self.stacks if stack.shards_weights)
+        return self.shards_weights and not any(stack.reduces_gradients for stack in sharding)
+
+    @property
     def stack_names(self) -> list[str]:
         return list(dict.fromkeys(stack.name for stack in self.stacks))
 

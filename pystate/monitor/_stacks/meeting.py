@@ -24,6 +24,8 @@ from pystate.monitor._stacks.layout import StackLayout
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 _MAX_RANKS = 2.0**20
+# Before an update, a rank that has closed waits this many seconds for the others to close too.
+_CLOSING_PATIENCE = 2
 _NOT_ALL = (
     "Not every rank that trains this model {}. So the others are not stopped with this one, and "
     "the loss, the rows and any culprit are this rank's own. To change that, watch on every rank "
@@ -56,7 +58,7 @@ class Attendee(Protocol):
 
 
 class Meeting:
-    """The polls of one model's ranks. It outlives its watch by one poll, to announce the closing.
+    """The polls of one model's ranks. It may outlive its watch by one poll, to announce that.
 
     `name` and `width`, which is the count of numbers in a poll, are equal on ranks that can meet.
     """
@@ -87,11 +89,12 @@ class Meeting:
         self._world = dist.group.WORLD
         self._has_signed = self._is_joining = False
         self._unread: Tensor | None = None
-        self._polls = self._updates = 0
+        self.polls = self._updates = 0
+        self._signed_off_at: int | None = None
         self._callees: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._end = EndOfBackward(self.after_backward)
         self._hooks, self._join_patch = ExitStack(), ExitStack()
-        self._join_patch.enter_context(answering_polls(layout.stacks, self._answer))
+        self._join_patch.enter_context(answering_polls(layout.stacks, self, self._answer))
         self._follows_every_call = bool(layout.stacks)
         for stack in () if layout.shards_weights else layout.stacks:
             if (hooks := stack.report_synchronised_passes(self)) is not None:
@@ -115,7 +118,7 @@ class Meeting:
 
     @never_compiled
     def after_backward(self) -> None:
-        if not self.is_at_update and self.is_due():
+        if not (self.is_at_update or self._layout.holds_gradients_back) and self.is_due():
             numbers = None
             try:
                 if self._attendee is not None:
@@ -131,14 +134,16 @@ class Meeting:
         elif self.is_on is None and not self._has_signed:
             self.after_forward()
         elif self.is_on is None:
-            if self.ranks.device.type != "cpu":  # The host may be ahead of the other ranks.
-                torch.accelerator.synchronize(self.ranks.device)
-            self.is_on = self.board.have_all_signed("roll", patience=0)
+            self.is_on = self._have_all_signed("roll", patience=0)
             if not self.is_on:
-                self.end_polls("is watched")
+                self.end_polls(_NOT_ALL.format("is watched"))
         elif self._unread is not None:  # No update has followed the last poll.
             with unobserved():
                 self.note(request_of(self._unread[0].item()))
+        if self.is_on and self._attendee is None:
+            patience = _CLOSING_PATIENCE if self.is_at_update else 0
+            if self._have_all_signed(f"closed/{self.polls}", patience):
+                self.end_polls()
         return bool(self.is_on)
 
     def poll(self, numbers: Tensor | None) -> None:
@@ -152,7 +157,7 @@ class Meeting:
             # A rank that has joined waits in an all-reduce of a single float32.
             numbers = numbers[:1].float() if self._is_joining else numbers.clone()
             self.sums = self._unread = self.ranks.reduce(numbers)
-        self._polls, self._updates = self._polls + 1, 0
+        self.polls, self._updates = self.polls + 1, 0
         if is_last:
             self.end_polls()
 
@@ -169,7 +174,7 @@ class Meeting:
         self._updates += 1
         self.must_stop |= request is Request.STOP
         if request >= Request.CLOSING:
-            self.end_polls(None if self.must_stop else "is still watched")
+            self.end_polls(None if self.must_stop else _NOT_ALL.format("is still watched"))
 
     def convene(self, topic: str, patience: float) -> bool:
         """Whether all ranks come here within `patience` seconds, so that collectives are safe."""
@@ -186,6 +191,8 @@ class Meeting:
         self._attendee = None
         if not (self.is_on or (self.is_on is None and self._has_signed)):
             return self.end_polls()
+        if self._sign_off():
+            return
         if not self._is_joining:
             self._join_patch.close()
         if self.is_at_update:
@@ -203,24 +210,44 @@ class Meeting:
         self._end.await_outputs(output)
         return output
 
+    def _sign_off(self) -> bool:
+        """Tell the ranks that close too that they need no last poll. Return whether that is all."""
+        if self._signed_off_at != self.polls:
+            self._signed_off_at = self.polls
+            self.board.sign(f"closed/{self.polls}")
+        have_all_closed = self.board.read(f"closed/{self.polls}")
+        if (
+            have_all_closed is False and self.is_on
+        ):  # One has given up waiting, and is in that poll.
+            self.poll(None)
+        elif have_all_closed:
+            self.end_polls()
+        return self.is_on is False
+
+    def _have_all_signed(self, topic: str, patience: float) -> bool:
+        if self.ranks.device.type != "cpu":  # The host may be ahead of the other ranks.
+            torch.accelerator.synchronize(self.ranks.device)
+        return self.board.have_all_signed(topic, patience)
+
     def _topic_now(self, topic: str) -> str:
-        return f"{topic}/{self._polls}/{self._updates}"
+        return f"{topic}/{self.polls}/{self._updates}"
 
     def _answer(self, total: float) -> None:
         self._is_joining = bool(total)
         if total:
-            self._polls, self._updates = self._polls + 1, 0
+            self.polls, self._updates = self.polls + 1, 0
             self.note(request := request_of(total))
             if self._attendee is not None:
                 self._attendee.follow(request)
             elif request is not Request.NONE:
                 self.dismiss("step")
         elif self._attendee is None:
+            self._sign_off()
             self._join_patch.close()
 
-    def end_polls(self, because_not_every_rank: str | None = None) -> None:
+    def end_polls(self, blind_spot: str | None = None) -> None:
         self.is_on = False
         self._hooks.close()
         self._join_patch.close()
-        if because_not_every_rank and self._attendee is not None:
-            self._attendee.report_blind_spot(_NOT_ALL.format(because_not_every_rank))
+        if blind_spot and self._attendee is not None:
+            self._attendee.report_blind_spot(blind_spot)

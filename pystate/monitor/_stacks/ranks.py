@@ -1,5 +1,6 @@
 """The ranks that train one model, and their collectives. `Meeting` says when those may be made."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +11,13 @@ from torch import Tensor
 from pystate._common.distributed import own_rank, reduce_number, share_objects
 
 T = TypeVar("T")
+
+
+def count_collectives(group: Any) -> int | None:
+    """How many collectives this rank has begun in `group`, if its backend counts them."""
+    with suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return None
 
 
 @dataclass(frozen=True)

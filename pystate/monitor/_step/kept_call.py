@@ -72,19 +72,24 @@ class KeptCall:
     def leaves(self) -> Collection[Any]:
         return self.batch.leaves.values() if type(self.batch) is Outline else ()
 
+    def restored_batch(self) -> Any:
+        """`(args, kwargs)`, or None if a borrowed tensor has been freed or changed."""
+        if any(isinstance(leaf, Borrowed) and leaf.restored is None for leaf in self.leaves()):
+            return None
+        if type(self.batch) is not Outline:
+            return self.batch
+        return self.batch.rebuild(lambda leaf: leaf.restored if type(leaf) in _HOLDERS else leaf)
+
     def to_recording(
         self, model_index: ModelIndex, whole_model: SavedBuffers | None
     ) -> RecordedCall | None:
         """Convert the call for a replay. Call this under `unobserved`.
 
-        Returns None if a borrowed tensor has been freed or changed. If `whole_model` gives the
-        whole model's buffers, the recording also covers the modules outside the call.
+        Returns None if its batch is gone. If `whole_model` gives the whole model's buffers, the
+        recording also covers the modules outside the call.
         """
-        if any(isinstance(leaf, Borrowed) and leaf.restored is None for leaf in self.leaves()):
+        if (batch := self.restored_batch()) is None:
             return None
-        batch = self.batch
-        if type(batch) is Outline:
-            batch = batch.rebuild(lambda leaf: leaf.restored if type(leaf) in _HOLDERS else leaf)
         names = model_index.names
         modes = dict(zip(self.scope.modules, self.modes, strict=True))
         covered = names if whole_model else filter(names.__contains__, modes)

@@ -31,6 +31,8 @@ class Step:
     """Its calls. Until it has one of its own, they may be those of the previous step."""
     rows: Sequence[RowGradient] = ()
     is_sampled = saw_module = follows_load = has_device_losses = False
+    has_hidden_gradients = False
+    """Whether its last backward has left the gradients inside FSDP, where `grad` shows none."""
     scaler_round: object = None
     loss_line: Line = NO_LINE
     """Where a loss was passed to `check`."""

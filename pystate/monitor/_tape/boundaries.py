@@ -8,6 +8,7 @@ and gradient clipping are not recorded at all.
 
 import gc
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
@@ -71,6 +72,10 @@ def _as_one_entry(callee: Any, call: Callable[..., Any], /, *args: Any, **kwargs
     finally:
         recorder.activate()
     return result
+
+
+def is_inside_an_entry() -> bool:
+    return any(frame.f_code is _as_one_entry.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:

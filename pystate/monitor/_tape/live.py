@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from pystate._common import torch_internals
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._tape import boundaries
@@ -66,8 +67,13 @@ class LiveTape(TapeRecorder):
 
     def pause(self) -> None:
         """Stops recording for an optimizer's step, whose thousands of calls no replay needs."""
-        if self.deactivate():
+        if self.deactivate() or self._was_lost():
             self._is_paused = True
+
+    def _was_lost(self) -> bool:
+        """Whether the mode is off although nothing holds it off, as Ctrl-C can leave it."""
+        is_own = this_thread.recorder is self and torch_internals.current_graph_task_id() == -1
+        return is_own and not self._is_paused and not boundaries.is_inside_an_entry()
 
     def resume(self) -> None:
         if self._is_paused and threading.get_ident() == self._thread:
