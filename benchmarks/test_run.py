@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.training import weight_among_1000
-
 SCRIPT = Path(__file__).with_name("scripts.py")
 # Each script has a name in the table, a number of turns, and a target.
 SCRIPTS = {
-    "llama": ("launch-bound Llama with clipping", 200, 1.07),
+    "llama": ("launch-bound Llama with clipping", 1000, 1.07),
     "ppo": ("stable-baselines3's PPO on CartPole", 12, 1.4),
     "actions": ("a loop that mostly samples actions", 100, 1.4),
 }
@@ -26,12 +24,12 @@ def timed_pairs(script, turns, flags, folder):
     ours = start([sys.executable, "-m", "pystate", "run", *flags, SCRIPT, script])
     with ours, start([sys.executable, SCRIPT, script]) as bare:
         pairs, order = [], random.Random(0)
-        for turn in range(turns):
+        for _ in range(turns):
             seconds = {}
             for side in order.sample([ours, bare], 2):
                 print(file=side.stdin, flush=True)
                 seconds[side] = float(side.stdout.readline())
-            pairs.append((weight_among_1000(turn), seconds[ours], seconds[bare]))
+            pairs.append((1, seconds[ours], seconds[bare]))
         (our_weights, said), (bare_weights, _) = ours.communicate(), bare.communicate()
     assert (our_weights, "pystate: watching" in said) == (bare_weights, True)
     return pairs[1:]

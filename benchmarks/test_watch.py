@@ -41,7 +41,7 @@ def narrow_llama(lora=False, **options):
     return Training(with_lora(model, 4) if lora else model, tokens(model, 1, 8), **options)
 
 
-def resnet_on_tiny_images(width):
+def resnet_on_images(width):
     model = resnet50(width)
     return Training(model, images(model, 4, 32))
 
@@ -56,22 +56,23 @@ def mlp():
     return Regression(nn.Sequential(*layers), torch.randn(64, 16))
 
 
+# Each has a target, and the number of steps that are timed.
 SHORT_STEPS = {
-    "launch-bound Llama": (narrow_llama, 1.04),
-    "launch-bound Llama with LoRA": (partial(narrow_llama, lora=True), 1.04),
-    "launch-bound Llama, 8 accumulated batches": (partial(narrow_llama, accumulate=8), 1.04),
-    "tiny BERT": (tiny_bert, 1.06),
-    "ResNet-50, 4 images of 32x32": (partial(resnet_on_tiny_images, 64), 1.05),
-    "ResNet-50 at 1/8 of its width, the same images": (partial(resnet_on_tiny_images, 8), 1.06),
-    "MLP of three layers": (mlp, 1.4),
+    "launch-bound Llama": (narrow_llama, 1.04, 1000),
+    "launch-bound Llama with LoRA": (partial(narrow_llama, lora=True), 1.04, 500),
+    "launch-bound Llama, 8 accumulated batches": (partial(narrow_llama, accumulate=8), 1.04, 200),
+    "tiny BERT": (tiny_bert, 1.06, 1000),
+    "ResNet-50, 4 images of 32x32": (partial(resnet_on_images, 64), 1.05, 200),
+    "ResNet-50 at 1/8 of its width, the same images": (partial(resnet_on_images, 8), 1.06, 1000),
+    "MLP of three layers": (mlp, 1.4, 1000),
 }
 
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", SHORT_STEPS)
 def test_the_first_1000_steps(race_in_pairs, benchmark, name):
-    make, target = SHORT_STEPS[name]
-    pairs = partial(timed_pairs, twins(make()), 4 if benchmark.disabled else 200)
+    make, target, steps = SHORT_STEPS[name]
+    pairs = partial(timed_pairs, twins(make()), 4 if benchmark.disabled else steps)
     race_in_pairs(f"watch, {name}", "no monitor", pairs, at_most=target)
 
 

@@ -68,9 +68,9 @@ def twins(training):
     return training, other
 
 
-def weight_among_1000(step):
-    """Steps 100 to 199 have one sample among them, and stand for each later hundred."""
-    return 1 if step < 100 else 9
+def weight_among_1000(step, steps):
+    """Each hundred steps after the first have one sample, so any stands for the later ones."""
+    return 900 / (steps - 100) if step >= 100 else 1
 
 
 def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, tape=False):
@@ -89,7 +89,7 @@ def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, ta
                 for side in sides:
                     with without_tape() if tape and side is bare else nullcontext():
                         seconds[side] = side.seconds(steps_per_turn, turn)
-                weight = weight_among_1000(turn)
+                weight = weight_among_1000(turn, turns)
                 if steady and turn > 0:
                     weight = (100 / steps_per_turn - 1) / (turns - 1)
                 pairs.append(
