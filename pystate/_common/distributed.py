@@ -1,7 +1,10 @@
 """Helpers for process groups and DTensors. Nothing here creates a group."""
 
+import atexit
 import sys
+import time
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +35,17 @@ def backends_of(group: Any = None) -> dict[str, str]:
 
 def uses_nccl() -> bool:
     return "nccl" in backends_of().values()
+
+
+@cache
+def yield_to_gloo_at_exit() -> None:
+    """Give gloo's threads a turn before Python ends.
+
+    After a collective has returned, its thread needs the GIL to free the tensors, and aborts the
+    process if Python ends first. The threads cannot be joined: they live as long as any reference
+    to the group, and torch keeps some in default arguments, even after the group is destroyed.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 def is_first_rank_to_ask(key: str) -> bool:

@@ -17,7 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pystate._common.distributed import collective_device, has_group, share_objects
+from pystate._common.distributed import (
+    collective_device,
+    has_group,
+    share_objects,
+    yield_to_gloo_at_exit,
+)
 from pystate._common.text import listing
 from pystate.state import PartialState
 from pystate.state._barriers import open_block
@@ -62,7 +67,9 @@ class _Header(NamedTuple):
 
 def has_ranks(operation: str) -> bool:
     """Return whether there is a process group. Under a launcher, this creates it on first use."""
-    if not has_group() and PartialState().num_processes > 1 and not has_group():
+    if has_group():
+        yield_to_gloo_at_exit()
+    elif PartialState().num_processes > 1 and not has_group():
         raise DistributedOperationException(
             f"{operation} needs the process group, but it has been destroyed, or this is a child "
             "process of a rank. Call it earlier, or in the rank itself."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pystate._common.distributed import backends_of, has_group
+from pystate._common.distributed import backends_of, has_group, yield_to_gloo_at_exit
 from pystate.state._environment import (
     TORCHRUN,
     Launch,
@@ -71,6 +71,8 @@ def set_up(cpu: bool, options: dict[str, Any]) -> dict[str, Any]:
         if not held_by_parent(launch):
             launch = create_group(launch, backend, options)
             _share_cores(launch, device)
+    if backend is not None:
+        yield_to_gloo_at_exit()
     if uses_group and device.type != "cpu" and device.index is None:
         count = torch.get_device_module(device).device_count()
         device = torch.device(device.type, (launch.local_rank or 0) % count)

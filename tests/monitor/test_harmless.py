@@ -328,13 +328,18 @@ def test_ctrl_c_at_any_moment_leaves_a_watch_that_works(run, sampled):
         watching.run(backward(model), batch) if run else backward(model)(batch)
         optimizer.step()
 
-    handler, times = signal.signal(signal.SIGALRM, signal.default_int_handler), random.Random(0)
+    # The timer runs out before its signal is handled, so only the handler can end the loop.
+    def interrupt(*_):
+        interrupts.append(None)
+        raise KeyboardInterrupt
+
+    handler, times, interrupts = signal.signal(signal.SIGALRM, interrupt), random.Random(0), []
     unraisable, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
-        for _ in range(300):
+        for attempt in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, times.uniform(1e-4, 3e-3))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                while len(interrupts) == attempt:
                     step(batch)
             except KeyboardInterrupt:
                 torch.set_grad_enabled(True)  # torch's own optimizer may leave it off.

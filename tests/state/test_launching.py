@@ -232,3 +232,28 @@ fabric.barrier()
 """)
     run(sys.executable, script, env=clean_environment(), cwd=tmp_path, timeout=90)
     assert [(tmp_path / f"{rank}.txt").read_text() for rank in range(2)] == ["0", "1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start",
+    [
+        "pystate.PartialState(True)",
+        "dist.init_process_group('gloo'); pystate.gather(torch.ones(1))",
+    ],
+)
+def test_a_rank_is_not_aborted_at_exit_while_a_thread_of_gloo_waits_for_the_gil(start):
+    code = f"""
+        import sys, time, torch, torch.distributed as dist, pystate
+        {start}
+        sys.kept = dist.group.WORLD  # torch's own modules keep it, if they are imported this late.
+        sys.setswitchinterval(100)
+        # Nothing else holds these tensors, so gloo's thread has to free them.
+        dist.all_gather([torch.empty(2**22)], torch.ones(2**22), async_op=True)
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            pass
+    """
+    variables = torchrun_variables(1)[0] | {"MASTER_PORT": free_port()}
+    env = clean_environment() | {name: str(value) for name, value in variables.items()}
+    assert run_python(code, env=env, check=False).returncode == 0

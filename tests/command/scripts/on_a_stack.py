@@ -6,10 +6,12 @@ import warnings
 
 import torch.distributed as dist
 
+from pystate._common.distributed import yield_to_gloo_at_exit
 from tests.integrations.stacked import TRAINERS, samples
 from tests.monitor.stacks import STACKS, train
 
 warnings.simplefilter("ignore")
+yield_to_gloo_at_exit()  # The trainers make their own groups.
 trainer, stack, fault, *numbers = sys.argv[1:]
 numbers = list(map(int, numbers))
 if trainer == "loop":
