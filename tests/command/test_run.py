@@ -256,9 +256,10 @@ def test_a_profile_is_not_flooded_by_the_search_for_the_model(tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         with torch.profiler.profile(with_stack=True) as profile:
             train(model, optimizer, 1, 1, 1)
-        print(len(profile.events()))
+        # profile.events() would read the names of code that torch's lazy imports have freed.
+        print(len(profile.profiler.kineto_results.events()))
     """
-    assert int(run_script(tmp_path, code).stdout) < 20_000
+    assert 1_000 < int(run_script(tmp_path, code).stdout) < 20_000
 
 
 @pytest.mark.parametrize("ending", ["reaches the loss", "raises in the rollout"])
