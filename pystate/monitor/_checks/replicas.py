@@ -101,10 +101,7 @@ class Replicas(Check):
                 return
         if is_scheduled and self._posted - board.count("replicas compared") < _MAX_UNCOMPARED:
             with unobserved():
-                self._unposted = (
-                    view.measures.number,
-                    *_take_sample(view, meeting),
-                )
+                self._unposted = view.measures.number, *_take_sample(view, meeting)
 
 
 def _take_sample(view: View, meeting: Meeting) -> tuple[_Sample, PendingChecksums]:

@@ -54,6 +54,7 @@ class Checks:
         """Show an event to the checks that it concerns. After an update, return its new limits."""
         is_update = view.event is Event.UPDATE
         limits = self._limits[view.watched] if is_update else {}
+        # This is `Measures.within`, without a Python frame for each check.
         levels = is_update and view.measures.is_ordinary and view.measures.levels
         for check in self._by_event[view.event]:
             if check in limits and levels and all(map(le, levels, limits[check])):

@@ -107,11 +107,12 @@ def _panel(label: str, xs: list[list[Any]], series: list[Values]) -> Panel | Non
         return None
     lowest, highest = float(finite.min()), float(finite.max())
     is_logarithmic = lowest > 0 and highest > _LOG_AXIS_RATIO * lowest
+    axis = LogAxis(math.log10(lowest), math.log10(highest), _HEIGHT) if is_logarithmic else None
     span = highest - lowest
 
     def y_of(value: float) -> float:
-        if is_logarithmic:
-            return LogAxis(math.log10(lowest), math.log10(highest), _HEIGHT).y_of(value)
+        if axis is not None:
+            return axis.y_of(value)
         return _HEIGHT * ((highest - value) / span if span else 0.5)
 
     def path(positions: list[float], values: Values) -> str:

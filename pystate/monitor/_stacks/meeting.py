@@ -216,10 +216,8 @@ class Meeting:
             self._signed_off_at = self.polls
             self.board.sign(f"closed/{self.polls}")
         have_all_closed = self.board.read(f"closed/{self.polls}")
-        if (
-            have_all_closed is False and self.is_on
-        ):  # One has given up waiting, and is in that poll.
-            self.poll(None)
+        if have_all_closed is False and self.is_on:
+            self.poll(None)  # One has given up waiting, and is in that poll.
         elif have_all_closed:
             self.end_polls()
         return self.is_on is False

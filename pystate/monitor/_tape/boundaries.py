@@ -79,6 +79,8 @@ def is_inside_an_entry() -> bool:
 
 
 def _untaped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """These run in every step, where `without_tape` would cost several more Python frames."""
+
     @wraps(function)
     def untaped(*args: Any, **kwargs: Any) -> Any:
         if (

@@ -166,10 +166,8 @@ class TensorRegistry:
             else:
                 kept.append(weakref.ref(entry))
         self._entries[:] = kept
-        self._first_kept, self._entry_bytes = (
-            0,
-            min(self._entry_bytes, len(kept) * _BYTES_OF_A_RANDOM_STATE),
-        )
+        self._first_kept = 0
+        self._entry_bytes = min(self._entry_bytes, len(kept) * _BYTES_OF_A_RANDOM_STATE)
         for key, slot in list(self._slots.items()):
             is_result = (
                 type(slot.stand_in) is EntryOutput and slot.stand_in.entry.function is not None

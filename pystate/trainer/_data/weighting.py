@@ -17,6 +17,7 @@ from pystate.trainer._core.labels import HostLabels
 from pystate.trainer._data.batches import IGNORED, predictions_in, sample_count
 from pystate.trainer._torch_lib.base import NOTHING
 
+TorchLoss: Any = torch_internals.get("Loss", default=())
 _LOSS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
 
 
@@ -64,7 +65,7 @@ def loss_weight(
     if not isinstance(targets, Tensor):
         return sample_count(targets, step.x, output)
     counts_tokens = not targets.is_floating_point() and targets.dtype != torch.bool
-    if isinstance(function, torch_internals.get("Loss", default=())):
+    if isinstance(function, TorchLoss):
         if isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)):
             if counts_tokens:
                 return _token_weight(host, loss, targets, function.ignore_index, function.weight)

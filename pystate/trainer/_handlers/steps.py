@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pystate._common import torch_internals
 from pystate.trainer._core.context import Context
 from pystate.trainer._core.handler import Handler, HandlerContainer
 from pystate.trainer._data import batches
 from pystate.trainer._data.weighting import (
+    TorchLoss,
     empty_loss,
     is_summed,
     loss_and_divisor,
@@ -88,7 +88,7 @@ class LossHandler(Handler):
         self._divisor = None
         if function is NOTHING:
             loss = batches.loss_in(output)
-        elif isinstance(function, torch_internals.get("Loss", default=())):
+        elif isinstance(function, TorchLoss):
             output = output if type(output) is Tensor else getattr(output, "logits", output)
             loss = function(output, step.y_true)
         else:
