@@ -32,9 +32,7 @@ def main():
     prompts = [f"translate English to German: {sentence}" for sentence in SENTENCES]
     sampler = DistributedSampler(prompts, state.num_processes, state.process_index, shuffle=False)
     pad = tokenizer.pad_token_id
-    gatherer = DistributedTensorGatherer(
-        state.num_processes, len(prompts), padding_index=pad, interleaved=True
-    )
+    gatherer = DistributedTensorGatherer(sampler=sampler, padding_index=pad)
     for batch in DataLoader(prompts, batch_size=2, sampler=sampler):
         inputs = tokenizer(batch, padding=True, return_tensors="pt").to(state.device)
         with torch.inference_mode():

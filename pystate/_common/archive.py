@@ -113,12 +113,14 @@ def read_archive(
         raise ValueError(describe_damaged(files[0], error)) from None
 
 
-def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+def save_tensors(
+    tensors: dict[str, Tensor], file: Path, metadata: dict[str, str] | None = None
+) -> None:
     """Write a safetensors file with the usual permissions. A failure raises an OSError."""
     file.touch()
     mode = file.stat().st_mode  # This mode follows the umask, which safetensors ignores.
     try:
-        safetensors.torch.save_file(tensors, file)
+        safetensors.torch.save_file(tensors, file, metadata)
         file.chmod(mode)
     except SafetensorError as error:
         raise OSError(f"{file} could not be written: {error}") from None

@@ -1,6 +1,7 @@
 """Finds and opens the files of a checkpoint, without running any code from them."""
 
 import json
+import os
 import pickle
 import re
 import struct
@@ -15,6 +16,8 @@ from pystate._common.fields import read_fields
 from pystate._common.formats import parsing
 
 _SUFFIXES = ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"
+# A scan cannot read a .distcp file, but must not pass over it in silence.
+_ALL_SUFFIXES = *_SUFFIXES, ".npy", ".npz", ".distcp"
 
 
 class _ShardIndex(TypedDict):
@@ -37,12 +40,38 @@ def files_in(path: Path) -> list[Path]:
     return files
 
 
-def _direct_files(folder: Path) -> list[Path]:
+def files_below(path: Path) -> list[Path]:
+    """Like `files_in`, but with NumPy's files, and with every subfolder that is not hidden.
+
+    An incident in a subfolder is left out, since it is meant to hold the batch with the NaN.
+    """
+    if not path.is_dir():
+        return files_in(path)
+    files: list[Path] = []
+    visited = set()
+    for name, subfolders, names in os.walk(path, onerror=_raise, followlinks=True):
+        folder = Path(name)
+        if folder.resolve() in visited or (folder != path and "incident.json" in names):
+            subfolders.clear()
+            continue
+        visited.add(folder.resolve())
+        subfolders[:] = sorted(one for one in subfolders if not one.startswith("."))
+        files += _direct_files(folder, _ALL_SUFFIXES)
+    if not files:
+        raise ValueError(f"it holds no file that ends in {', '.join(_ALL_SUFFIXES)}")
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _direct_files(folder: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> list[Path]:
     # transformers' training_args.bin holds a pickled object, and no tensors.
     files = [
         file
         for file in folder.glob("*")
-        if file.name.endswith(_SUFFIXES) and file.name != "training_args.bin"
+        if file.name.endswith(suffixes) and file.name != "training_args.bin" and not file.is_dir()
     ]
     files += folder.glob("*-shards/*.safetensors")  # A Checkpoint saves a sharded model there.
     indexed = [file for index in folder.glob("*.index.json") for file in files_in(index)]
@@ -54,7 +83,7 @@ def load_pickled(file: Path) -> Any:
 
     Checkpoints often hold a metric or a random state in those types.
     """
-    dtypes = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    dtypes = [np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdFD"]
     builders: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.float64(0))]
     modules = "numpy.core.multiarray", "numpy._core.multiarray"  # in NumPy 1 and in NumPy 2
     named = [

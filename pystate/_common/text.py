@@ -1,6 +1,7 @@
-"""Formats tables, lists and dtypes for reports and error messages."""
+"""Formats tables, lists and dtypes for reports and error messages, and matches names."""
 
 from collections.abc import Container, Iterable, Sequence
+from fnmatch import fnmatchcase
 
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
@@ -32,3 +33,8 @@ def describe_counts(nans: int, posinfs: int, neginfs: int) -> str:
     """Describe non-finite counts, as in "2 NaN, 1 -inf". The text is empty if all are 0."""
     counts = {"NaN": nans, "+inf": posinfs, "-inf": neginfs}
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+
+
+def matches_name(name: str, pattern: str) -> bool:
+    """Whether `pattern` covers whole parts of a dotted name, as "pool*" does in "a.pooler.bias"."""
+    return f".{pattern}." in f".{name}." or fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -15,6 +15,7 @@ _WORD = re.compile(
 )
 _OPENS_A_QUOTE = re.compile(r"""(-[\w-]+=)?["'“”‘’]""")  # noqa: RUF001
 _LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212\uff0d]+-?(?P<letter>[A-Za-z]|$)")
+_NUMBER_OR_COLOUR = re.compile(r"#(\d+|(?=.*\d)[\da-f]{3,8}|[a-f]{6}|([a-f])\2\2)", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z_][\w-]*")
 _LINE_END = re.compile(r"[ \t]*\n(?P<indent>\s|-|#|$)?")
 
@@ -49,7 +50,20 @@ def _read_quoted(match: re.Match[str]) -> str:
             "opens a quote that is not closed before the next flag. Close it. Inside a value, "
             f"write a quote as \\{quote}, and indent a line that begins with --."
         )
+    if _has_a_lone_quote(value, quote):
+        raise ValueError(
+            "opens a quote, but the quotes in this value do not pair up. Close it before the next "
+            f"value. Inside a value, write a quote as \\{quote}."
+        )
     return (match["flag"] or "") + value.replace(f"\\{quote}", quote)
+
+
+def _has_a_lone_quote(value: str, quote: str) -> bool:
+    """Whether a quote inside a value opens more than is closed. An apostrophe opens nothing."""
+    bare = re.sub(r"\\.", "_", value)
+    opening = len(re.findall(rf"(?<=\s){quote}(?![\s,:}}\]])|(?<=\s){quote}$", bare))
+    inner = len(re.findall(r"(?<!\w)'|'(?!\w)" if quote == "'" else quote, bare))
+    return inner % 2 == 1 or 2 * opening > inner
 
 
 def _read_unquoted(match: re.Match[str], before: list[str]) -> str:
@@ -63,7 +77,8 @@ def _read_unquoted(match: re.Match[str], before: list[str]) -> str:
     follows_a_flag = any(map(_FLAG.fullmatch, before))
     if (dash := _LONG_DASH.match(word)) and (dash["letter"] or not follows_a_flag):
         raise ValueError("begins with a long dash. Type a flag with --, or put a value in quotes.")
-    if word[0] == "#" and not (follows_a_flag or any(previous[:1] == "#" for previous in before)):
+    may_be_a_value = follows_a_flag or any(previous[:1] == "#" for previous in before)
+    if word[0] == "#" and not (may_be_a_value and _NUMBER_OR_COLOUR.fullmatch(word)):
         raise ValueError(
             "may be a comment or a value. Put a space after the #, or put the value in quotes."
         )

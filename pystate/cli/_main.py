@@ -63,7 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a safetensors or torch file, the index of a sharded checkpoint, or a folder",
+        help="a safetensors, torch or NumPy file, the index of a sharded checkpoint, or a folder",
+    )
+    scan.add_argument(
+        "--ignore",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="pass over the tensors with this in their name, such as a mask of -inf; * is a "
+        "wildcard; may be repeated",
     )
     scan.add_argument("--json", action="store_true", help="print the result as JSON")
 

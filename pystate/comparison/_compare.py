@@ -44,7 +44,8 @@ def compare(
 
     At each call of a module, the candidate's inputs and outputs are measured and then replaced by
     the reference's. So no error propagates, and independent faults are all listed. Parameters and
-    buffers are compared too. Both models are left as they were.
+    buffers are compared too, and so is what forward writes to them. Both models are left as they
+    were.
 
     The reference's activations are all kept in memory, so choose a small batch.
 
@@ -71,7 +72,8 @@ def compare(
         ValueError: If `tolerance` is negative, a prefix in `names` matches nothing, a model has
             lazy modules or weights without values, or `inputs` cannot be copied. Also if weights
             of different shapes keep a model from running, or if `backward` is set but no output of
-            the reference requires a gradient.
+            the reference requires a gradient. Also if nothing differs, but the reference returns no
+            values, or a tensor that cannot be read.
 
     Example:
         >>> import copy
@@ -136,6 +138,9 @@ def _compare(
     divergences += _compiler_faults(replace(candidate, hooked=candidate.names), search, notes)
     divergences.sort(key=lambda divergence: divergence.phase != "forward")
 
+    if not (weights.divergences or divergences):
+        _refuse_empty_agreement(search)
+
     renamed = {rename(name) for name in in_reference}
     return Comparison(
         divergences=weights.divergences + divergences,
@@ -144,6 +149,22 @@ def _compare(
         notes=list(dict.fromkeys(notes)) + _notes_on(search, report_names, weights.transposed),
         _points=weights.points + _points_of(search, report_names),
     )
+
+
+def _refuse_empty_agreement(search: DivergenceSearch) -> None:
+    """Raise if the models seem to agree only because their results could not be compared."""
+    if search.unreadable_outputs:
+        raise ValueError(
+            f"compare: the reference's {search.unreadable_outputs[0]} is sparse, nested, sharded "
+            "or without values, so it cannot be compared. Wrap both models in a module that "
+            "returns it as a dense tensor."
+        )
+    if not any(output.numel() for output in search.reference_outputs):
+        raise ValueError(
+            "compare: the reference returns no tensor, array or number, so its result cannot be "
+            "compared. Use a batch that is not empty, or wrap both models in a module that returns "
+            "the tensors that matter."
+        )
 
 
 def _checked_model(model: Any, role: str) -> ComparedModel:
@@ -253,6 +274,8 @@ def _divergence(error: Measurement, names: dict[str, str], culprit: Culprit | No
     if error.description is None:
         if error.phase == "backward":
             subject = f"its gradient for {subject}"
+        elif error.is_of_a_buffer:
+            subject = f"what it writes to the buffer {subject}"
         message = f"{subject} differs {describe_error(error.relative, error.eps)}."
     elif error.phase == "forward":
         message = error.description
@@ -324,8 +347,6 @@ def _notes_on(search: DivergenceSearch, names: dict[str, str], transposed: list[
         "Equal, but stored transposed by a module of another class": transposed,
     }
     notes = [f"{heading}: {listing(items, 4)}." for heading, items in lists.items() if items]
-    if not any(output.numel() for output in search.reference_outputs):
-        notes.append("The reference returns no values that can be read, so none were compared.")
     if any(output.isnan().any() for output in search.reference_outputs):
         notes.append("The reference's output holds NaN, which hides any difference in its place.")
     return notes

@@ -4,6 +4,7 @@ Expressions such as `value + ""` and `value + 0` check the types of JSON values:
 raises, and `reading` turns that into a DumpError.
 """
 
+import hashlib
 import json
 import re
 from bisect import bisect_left
@@ -31,6 +32,10 @@ def folder_name(iteration: int) -> str:
     return f"iteration-{iteration:06d}"
 
 
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class RecordedRank:
     """The `Source` for a recorded dump.
 
@@ -49,6 +54,7 @@ class RecordedRank:
         # For each graph file: each node's position in the order of execution.
         self._times: dict[str, dict[str, int]] = {}
         self._facts: dict[int, dict[str, Any]] = {}
+        self._digests: dict[str, str] = {}  # by graph file
         self._index = lru_cache(4)(self._read_index)
         self._summaries = lru_cache(4)(self._read_summaries)
         vertices: dict[str, Vertex] = {}
@@ -70,6 +76,11 @@ class RecordedRank:
             file = self._folder_of(iteration) / FACTS
             with reading(file):
                 facts = self._json(file)
+                for name in facts["files"]:
+                    inside(self._root, file.parent / name)
+                _verify(facts, digest := facts.pop("digest", None))
+                if digest is not None:  # In an older dump, a graph's name is no more than a name.
+                    self._digests[facts["graph"]] = facts["graph"].removeprefix("graph-")[:-5]
                 self._facts[iteration] = {
                     "graph": facts["graph"] + "",
                     "files": [name + "" for name in facts["files"]],
@@ -139,6 +150,7 @@ class RecordedRank:
     def _merge_graph(self, file: str, vertices: dict[str, Vertex]) -> None:
         """Add the nodes and edges of one graph file to `vertices`."""
         graph = self._json(self._folder / file)
+        _verify(graph, self._digests.get(file))
         frames = [
             StackFrame(path + "", line + 0, code + "") for path, line, code in graph["frames"]
         ]
@@ -160,3 +172,8 @@ class RecordedRank:
             operands = [(vertices[producer], slot + 0) for producer, slot in node["inputs"]]
             vertex.operands += [operand for operand in operands if operand not in vertex.operands]
             vertex.inputs = [producer for producer, _ in vertex.operands]
+
+
+def _verify(content: Any, digest: str | None) -> None:
+    if digest not in (None, digest_of(json.dumps(content))):
+        raise ValueError("it has changed since it was recorded")

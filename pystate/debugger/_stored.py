@@ -4,8 +4,10 @@ import json
 import math
 import mmap
 import warnings
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from pystate._common.formats import MALFORMED, NewerFormat, describe_damaged
 from pystate.debugger._errors import DumpError
+from pystate.kernels._backend import checksums_of
 
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -36,6 +39,8 @@ _SAFETENSORS_DTYPES = {
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _MAX_HEADER_BYTES = 100 << 20
 _MIN_MAPPED_BYTES = 256 << 10
+_VERIFIED_PIECE_BYTES = 64 << 20
+_CHECKSUMS = "pystate_checksums"
 
 
 class StoredTensor(NamedTuple):
@@ -47,6 +52,8 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
     """None if the tensor is contiguous."""
+    verify: Callable[[], None] | None = None
+    """Raises DumpError if the stored tensor that this one lies in fails its checksum."""
 
     @property
     def numel(self) -> int:
@@ -82,8 +89,8 @@ class StoredTensor(NamedTuple):
     def view(self, start: int, shape: list[int], strides: list[int] | None) -> "StoredTensor":
         """A view into this tensor's elements, which begins at element `start`."""
         offset = self.offset + start * self.dtype.itemsize
-        view = StoredTensor(
-            self.file, offset, self.dtype, tuple(shape), tuple(strides) if strides else None
+        view = self._replace(
+            offset=offset, shape=tuple(shape), strides=tuple(strides) if strides else None
         )
         numbers = start, *shape, *(strides or ())
         are_valid = all(type(number) is int and number >= 0 for number in numbers)
@@ -96,6 +103,8 @@ class StoredTensor(NamedTuple):
         size = count * self.dtype.itemsize
         if size == 0:
             return torch.empty(0, dtype=self.dtype)
+        if self.verify is not None:
+            self.verify()
         with reading(self.file), self.file.open("rb", buffering=0) as file:
             if size < _MIN_MAPPED_BYTES:
                 file.seek(offset)
@@ -140,17 +149,49 @@ def index_safetensors(file: Path) -> dict[str, StoredTensor]:
         header_size = int.from_bytes(stream.read(8), "little")
         if not 2 <= header_size <= min(file_size - 8, _MAX_HEADER_BYTES):
             raise ValueError("it has no safetensors header")
+        header = {**json.loads(stream.read(header_size))}
+        metadata = header.pop("__metadata__", None) or {}
         index = {}
-        for name, entry in json.loads(stream.read(header_size)).items():
-            if name != "__metadata__":
-                begin, end = entry["data_offsets"]
-                dtype, shape = _dtype_and_shape(name, entry["dtype"], tuple(entry["shape"]))
-                index[name] = _checked(
-                    StoredTensor(file, 8 + header_size + begin, dtype, shape), file_size
-                )
-                if begin < 0 or end - begin != index[name].numel * dtype.itemsize:
-                    raise ValueError(f"the size of {name} does not match its shape")
-        return index
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            dtype, shape = _dtype_and_shape(name, entry["dtype"], tuple(entry["shape"]))
+            index[name] = _checked(
+                StoredTensor(file, 8 + header_size + begin, dtype, shape), file_size
+            )
+            if begin < 0 or end - begin != index[name].numel * dtype.itemsize:
+                raise ValueError(f"the size of {name} does not match its shape")
+        spans = sorted(entry["data_offsets"] for entry in header.values())
+        starts, ends = [start for start, _ in spans], [end for _, end in spans]
+        if [*starts, file_size - 8 - header_size] != [0, *ends]:
+            raise ValueError("its tensors overlap, or do not fill it")
+        if _CHECKSUMS not in metadata:
+            return index
+        if (checksums := json.loads(metadata[_CHECKSUMS])).keys() != index.keys():
+            raise ValueError("its tensors are not those that were recorded")
+        return {
+            name: stored._replace(verify=cache(partial(_verify, stored, name, checksums[name])))
+            for name, stored in index.items()
+        }
+
+
+def checksums_as_metadata(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """The metadata of a dump's safetensors file, which `index_safetensors` has each read verify."""
+    sums = zip(tensors.items(), checksums_of(list(tensors.values())), strict=True)
+    return {_CHECKSUMS: json.dumps({name: _seal(one, total) for (name, one), total in sums})}
+
+
+def _seal(tensor: Tensor | StoredTensor, total: int) -> int:
+    return zlib.crc32(f"{tensor.dtype} {list(tensor.shape)} {total % 2**64}".encode())
+
+
+def _verify(stored: StoredTensor, name: str, expected: int) -> None:
+    count = _VERIFIED_PIECE_BYTES // stored.dtype.itemsize
+    starts = range(0, stored.numel, count)
+    pieces = (stored._read(start, min(count, stored.numel - start)) for start in starts)
+    total = sum(checksums_of([piece])[0] for piece in pieces)
+    with reading(stored.file):
+        if _seal(stored, total) != expected:
+            raise ValueError(f"the values of {name} have changed since they were recorded")
 
 
 def index_npy(file: Path) -> StoredTensor | None:
@@ -183,6 +224,8 @@ def _checked(stored: StoredTensor, file_size: int) -> StoredTensor:
     sizes: Any = stored.offset, *stored.shape
     if not all(type(size) is int and size >= 0 for size in sizes):
         raise ValueError("a shape or an offset is not a non-negative integer")
+    if math.prod(filter(None, stored.shape)) >= 1 << 60:  # An empty tensor still has strides.
+        raise ValueError("a shape is too large")
     if stored.offset + stored.numel * stored.dtype.itemsize > file_size:
         raise ValueError("it has been cut short")
     return stored

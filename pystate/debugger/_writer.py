@@ -1,7 +1,6 @@
 """Writes one rank's dump. An iteration's folder gets its final name only when it is complete."""
 
 import errno
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -13,7 +12,15 @@ from torch import Tensor
 from pystate._common.archive import save_tensors
 from pystate._common.files import publish_folder, write_text
 from pystate._common.text import dtype_name
-from pystate.debugger._recorded import FACTS, FORMAT_VERSION, HEADER, SKETCHES, folder_name
+from pystate.debugger._recorded import (
+    FACTS,
+    FORMAT_VERSION,
+    HEADER,
+    SKETCHES,
+    digest_of,
+    folder_name,
+)
+from pystate.debugger._stored import checksums_as_metadata
 from pystate.kernels._backend import sketch_of
 from pystate.kernels._flat import as_real
 from pystate.kernels._unwrap import has_storage
@@ -98,11 +105,12 @@ class Writer:
         """Write the rest of the iteration, and give its folder its final name."""
         self._flush()
         text = json.dumps(graph)
-        name = f"graph-{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
+        name = f"graph-{digest_of(text)}.json"
         if not (self.folder / name).exists():  # Most iterations have the same graph.
             write_text(self.folder / name, text)
         facts = {"graph": name, "files": self._files, "views": self._views, **facts}
-        (self._draft / FACTS).write_text(json.dumps(facts) + "\n")
+        digest = digest_of(json.dumps(facts))
+        (self._draft / FACTS).write_text(json.dumps(facts | {"digest": digest}) + "\n")
         publish_folder(self._draft, self._name)
 
     def abandon(self) -> None:
@@ -147,7 +155,8 @@ class Writer:
         self._draft.mkdir(exist_ok=True)
         if self._buffered:
             self._files.append(Path(self._next_file()).name)
-            save_tensors(self._buffered, self._draft / self._files[-1])
+            metadata = checksums_as_metadata(self._buffered)
+            save_tensors(self._buffered, self._draft / self._files[-1], metadata)
             self._buffered = {}
             self._buffered_bytes = 0
 

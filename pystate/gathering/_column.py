@@ -60,6 +60,7 @@ class Column:
         self._done = 0
         self._result: NDArray | None = None
         self._reservation: NDArray | None = None  # The result lies here while it may be widened.
+        self._is_handed_out = False  # The caller may hold the result, so no batch is written there.
         self._moves: list[Move] = []  # A widening has yet to make these moves.
         if settings.length is not None:
             self._result = self._allocate_with_room_to_widen()
@@ -111,7 +112,7 @@ class Column:
     def result(self) -> NDArray:
         """Return all rows in order. Rows that have not arrived yet are filled with padding."""
         result = self._write_waiting_rows()
-        self._reservation = None  # Widening would now scramble an array that the caller holds.
+        self._reservation, self._is_handed_out = None, True
         with self._naming_errors():
             self._pad_missing_rows(result)
         return result
@@ -146,7 +147,8 @@ class Column:
             can_widen = self._reservation is not None and form.dtype == result.dtype
             # Padding takes memory, so only a result that can grow in place accepts narrower rows.
             row_shape = form.widest if can_widen else shape[1:]
-            if not self._waiting and (row_shape, form.dtype) == (result.shape[1:], result.dtype):
+            fits = (row_shape, form.dtype) == (result.shape[1:], result.dtype)
+            if fits and not (self._waiting or self._is_handed_out):
                 out = torch.from_numpy(result) if isinstance(values, Tensor) else result
                 reorder(out, [values], settings.order, self._done, settings.padding, settings.left)
                 return form, rows, None

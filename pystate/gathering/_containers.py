@@ -11,8 +11,9 @@ from pystate._common.checks import whole_number
 from pystate._common.nested import Path, describe_path, map_leaves
 from pystate.gathering._arena import Arena, private_copy
 from pystate.gathering._layout import ColumnSettings
-from pystate.gathering._leaves import ARRAYS, values_of
-from pystate.gathering._memory import prepare_folder
+from pystate.gathering._leaves import ARRAYS, NDArray, values_of
+from pystate.gathering._memory import allocate, prepare_folder
+from pystate.gathering._order import layout_of, order_of, refuse_unstated_order, sizes_of
 from pystate.gathering._table import Table
 from pystate.kernels._copy import RowOrder, Side, pads_left
 
@@ -117,8 +118,8 @@ class EvalLoopContainer(_Collector):
     def get_arrays(self) -> Any:
         """Return everything that has been added, as NumPy arrays.
 
-        The arrays share memory with the container. If you will add more batches, copy them before
-        you change them.
+        Adding more batches leaves the arrays as they are. But the next result is built from them,
+        so copy them before you change them.
 
         Returns:
             The structure of one batch, with each leaf concatenated over all batches, or without
@@ -126,7 +127,7 @@ class EvalLoopContainer(_Collector):
         """
         with self._table.lock:
             self.to_cpu_and_numpy()
-            return self._table.result() if self.do_nested_concat else self._batches or None
+            return self._table.result() if self.do_nested_concat else self._batches[:] or None
 
     @property
     def arrays(self) -> Any:
@@ -181,14 +182,16 @@ class DistributedTensorGatherer(_Collector):
     whole result, so a lack of memory shows early.
 
     Args:
-        world_size: The number of ranks.
-        num_samples: The length of the dataset.
+        world_size: The number of ranks. It is not needed with `sampler`.
+        num_samples: The length of the dataset. It is not needed with `sampler`.
         make_multiple_of: The number that the sampler rounded each rank's share up to a multiple of,
             usually the batch size. None means 1.
         padding_index: The value that pads each dimension after the first to its largest size.
-        interleaved: True if the samples were dealt to the ranks round-robin, as by an unshuffled
-            `DistributedSampler`. False if each rank got one contiguous range, as from
-            `SequentialDistributedSampler`.
+        sampler: This rank's `DistributedSampler`, shuffled or not, or its
+            `SequentialDistributedSampler`. Its order is read when the first batch is added.
+        interleaved: The order, if there is no `sampler`. True if the samples were dealt to the
+            ranks round-robin, and False if each rank got one contiguous range. None is like False,
+            but is an error if this process seems to use a `DistributedSampler` for the dataset.
         padding_side: "right" puts the padding after the data, and "left" before it.
         spill_dir: A folder in which to keep the data, so that the results are memory-mapped. None
             keeps the data in memory.
@@ -198,6 +201,8 @@ class DistributedTensorGatherer(_Collector):
         total_samples: The number of rows that all ranks contribute, including duplicates.
 
     Raises:
+        TypeError: `sampler` does not share a dataset out among ranks.
+        ValueError: `sampler` drops samples, or contradicts another argument.
         OSError: `spill_dir` cannot be written to.
 
     Example:
@@ -212,27 +217,30 @@ class DistributedTensorGatherer(_Collector):
 
     def __init__(
         self,
-        world_size: int,
-        num_samples: int,
+        world_size: int | None = None,
+        num_samples: int | None = None,
         make_multiple_of: int | None = None,
         padding_index: Any = -100,
         *,
-        interleaved: bool = False,
+        sampler: Any = None,
+        interleaved: bool | None = None,
         padding_side: Side = "right",
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         name = "DistributedTensorGatherer"
+        if sampler is not None:
+            world_size, num_samples = sizes_of(sampler, world_size, num_samples, interleaved)
         self.world_size = whole_number(world_size, f"{name}: world_size", 1)
         self.num_samples = whole_number(num_samples, f"{name}: num_samples", 0)
         multiple = 1 if make_multiple_of is None else make_multiple_of
         multiple = whole_number(multiple, f"{name}: make_multiple_of", 1)
         self.process_length = -(-self.num_samples // (self.world_size * multiple)) * multiple
+        self.process_length = self.process_length if sampler is None else len(sampler)
         self.total_samples = self.process_length * self.world_size
 
-        if interleaved:
-            order = RowOrder(self.world_size, rank_step=1, row_step=self.world_size)
-        else:
-            order = RowOrder(self.world_size, rank_step=self.process_length, row_step=1)
+        self._sampler, self._is_order_known = sampler, interleaved is not None
+        self._places: NDArray | None = None  # With a shuffle, this has each sample's row.
+        order = order_of(self.world_size, self.process_length, bool(interleaved))
         left = pads_left(padding_side, name)
         folder = prepare_folder(spill_dir)
         settings = ColumnSettings(
@@ -252,12 +260,15 @@ class DistributedTensorGatherer(_Collector):
                 with the earlier batches.
             ValueError: The leaves differ in their number of rows, that number is not a multiple of
                 `world_size`, the rows exceed `total_samples`, or the batch does not match the first
-                in the way that `EvalLoopContainer.add` requires.
+                in the way that `EvalLoopContainer.add` requires. Or the order of a
+                `DistributedSampler` seems to be in use, but was not given.
             OSError: The disk of `spill_dir` is full.
         """
         if arrays is None:
             return
         with self._table.lock:
+            if not self._is_order_known:
+                self._find_order()
             leaves = self._table.arrays_in(arrays)
             self._check_rows(leaves)
             self._table.add(arrays, leaves)
@@ -265,8 +276,8 @@ class DistributedTensorGatherer(_Collector):
     def finalize(self) -> Any:
         """Return the `num_samples` rows in the dataset's order.
 
-        If some batches are missing, this logs a warning and fills their rows with padding. The
-        arrays share memory with the gatherer, so copy them if you will add more batches.
+        If some batches are missing, this logs a warning and fills their rows with padding.
+        Adding those batches later leaves the arrays as they are.
 
         Returns:
             The structure of one batch with NumPy arrays as leaves, or None if nothing has been
@@ -274,7 +285,25 @@ class DistributedTensorGatherer(_Collector):
         """
         if self._table.columns and self._received < self.total_samples:
             logger.warning("Not all data has been set. Are you sure you passed all values?")
-        return self._table.result()
+        return self._table.result() if self._places is None else self._table.result(self._unshuffle)
+
+    def _find_order(self) -> None:
+        """This waits for the first batch, which comes after the sampler's `set_epoch`."""
+        settings = self._table.settings
+        if self._sampler is None:
+            refuse_unstated_order(self.world_size, self.num_samples)
+        else:
+            settings.order, self._places = layout_of(self._sampler)
+            settings.length = self.num_samples if self._places is None else self.total_samples
+        self._sampler, self._is_order_known = None, True
+
+    def _unshuffle(self, path: Path, rows: NDArray) -> NDArray:
+        shape = self.num_samples, *rows.shape[1:]
+        result = allocate(shape, rows.dtype, self._table.settings.folder)
+        assert self._places is not None
+        # The default mode would write to a buffer first.
+        rows.take(self._places, 0, result, "clip")
+        return result
 
     @property
     def _received(self) -> int:

@@ -120,7 +120,8 @@ class Proxy(Builder):
             max_steps: Stop after this many steps, if the epochs have not ended before.
             eval_every: Also validate every this many steps.
             resume_from: The directory of a `Checkpoint`, or one checkpoint in it. The newest intact
-                checkpoint is used. If the directory has none at all, training starts afresh.
+                checkpoint is used. A directory that has none is an error, unless this run's
+                `Checkpoint` saves into it. Then training starts afresh.
             watch: True runs the steps under `pystate.watch`. A dict does too, and holds its
                 options.
             split_data: How the ranks share the data. True deals the batches out round-robin, unless

@@ -51,7 +51,7 @@ def test_a_folder_of_checkpoints_with_numpy_values_in_them(tmp_path, capsys):
     state = {"numpy": np.random.get_state(), "best": np.float32(1), "cpu": torch.get_rng_state()}
     torch.save(state, checkpoint / "rng_state.pth")
     assert main(["scan", str(tmp_path)]) == 0
-    assert "0 of 1 tensors" in capsys.readouterr().err
+    assert "0 of 2 tensors" in capsys.readouterr().err
     torch.save(torch.nn.Linear(1, 1), checkpoint / "rng_state.pth")
     assert main(["scan", str(tmp_path)]) == 2
     assert capsys.readouterr().err.endswith(
@@ -82,3 +82,32 @@ def test_a_deeply_nested_index_is_refused(tmp_path, capsys):
     (index := tmp_path / "m.index.json").write_text("[" * 100_000)
     assert main(["scan", str(index)]) == 2
     assert "nested too deeply" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.pt", "deep/er/a.pt", "a.npy", "sub/a.npz"])
+@pytest.mark.parametrize("dtype", ["<f2", ">f4", "c16"])
+def test_a_nan_in_an_array_is_found_at_any_depth(tmp_path, capsys, name, dtype):
+    torch.save({"w": torch.ones(2)}, tmp_path / "clean.pt")
+    (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    array = np.array([[1, np.nan], [2, 3]], dtype).T
+    savers = {".pt": lambda f, a: torch.save({"mean": a}, f), ".npy": np.save, ".npz": np.savez}
+    savers[file.suffix](file, array)
+    assert main(["scan", str(tmp_path)]) == 1
+    (line,) = capsys.readouterr().out.splitlines()
+    assert (line.startswith(str(file)), line.endswith("1 NaN among 4")) == (True, True)
+
+
+@pytest.mark.parametrize(("name", "status"), [("mask", 0), ("h.*.mask", 0), ("mas", 1), ("w", 1)])
+def test_a_deliberate_inf_can_be_ignored_by_name(tmp_path, name, status):
+    torch.save({"h.0.mask": torch.tensor([-torch.inf]), "w": torch.ones(1)}, tmp_path / "a.pt")
+    assert main(["scan", "--ignore", name, str(tmp_path)]) == status
+
+
+def test_shards_that_cannot_be_read_are_not_passed_over(tmp_path, capsys):
+    torch.save({"w": torch.ones(2)}, tmp_path / "clean.pt")
+    (tmp_path / "__0_0.distcp").write_bytes(b"PK")
+    assert (main(["scan", str(tmp_path)]), "dcp_to_torch_save" in capsys.readouterr().err) == (
+        2,
+        True,
+    )

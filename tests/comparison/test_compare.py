@@ -320,7 +320,8 @@ def test_any_kind_of_output_is_compared(wrap):
 
 def test_what_could_not_be_compared_is_said():
     assert "holds NaN" in str(compare(nn.ReLU(), nn.Tanh(), (X * math.nan,)))
-    assert "no values" in str(compare(nn.ReLU(), nn.Tanh(), (X[:0],)))
+    with pytest.raises(ValueError, match="returns no tensor"):
+        compare(nn.ReLU(), nn.Tanh(), (X[:0],))
     with pytest.raises(ValueError, match=r"cannot run on one batch. weight is \[2, 7\]"):
         compare(nn.Linear(8, 2), nn.Linear(7, 2), (X,))
 
@@ -376,3 +377,30 @@ def test_tf32_is_off_for_the_comparison_and_on_again_after_it(request):
     assert [one.module for one in result.divergences] == ["2"]
     assert "TF32 was turned off" in str(result)
     assert torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("finish", [torch.Tensor.to_sparse, str, lambda x: (X, x.to_sparse())])
+def test_results_that_cannot_be_read_are_no_agreement(finish):
+    class Scale(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.inner, self.factor = nn.Tanh(), factor
+
+        def forward(self, x):
+            return finish(self.inner(x) * self.factor)
+
+    with pytest.raises(ValueError, match="cannot be compared"):
+        compare(Scale(1), Scale(5), (X,))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_what_forward_writes_to_a_buffer_is_compared(backward):
+    reference = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.BatchNorm1d(8))
+    candidate = nn.Sequential(*copy.deepcopy(reference))
+    assert compare(reference, candidate, (X,), backward=backward)
+    candidate[2].momentum = 0.9
+    result = compare(reference, candidate, (X,), backward=backward)
+    assert [(one.module, one.phase) for one in result.divergences] == [("2", "forward")]
+    assert "writes to the buffer 2.running_" in result.first.message
+    assert compare(reference.eval(), candidate.eval(), (X,), backward=backward)

@@ -122,7 +122,7 @@ def test_filters_and_bf16_and_previous_is_the_last_recorded(tmp_path):
     )
 
 
-def test_a_tensor_is_read_once_in_pieces_for_all_watchpoints(dump, monkeypatch):
+def test_a_tensor_is_judged_once_in_pieces_for_all_watchpoints(dump, monkeypatch):
     tensors, reads = dump.select_tensors("Gradients/first.weight", iterations=2), []
     conditions = [debugger.TensorRangeCondition(0, high, None, 0) for high in (0.01, 9)]
     watchpoints = [
@@ -257,6 +257,9 @@ def test_each_rank_has_its_folder(group, tmp_path):
         ("*/*0/*.safetensors", lambda data: data[:-1], r"tensors-0\.safetensors is damaged"),
         ("*/*0/*.safetensors", lambda data: b"PK" * 50, "no safetensors header"),
         ("*/*0/*.json", lambda data: data.replace(b"tensors-0", b"../../../x"), "leads outside"),
+        ("*/*0/*.json", lambda data: data.replace(b'before": 0', b'before": 8'), "has changed"),
+        ("*/graph-*", lambda data: data.replace(b"first", b"fyrst"), "has changed"),
+        ("*/*0/*.safetensors", lambda data: data.replace(b"bias:0", b"bias:1", 1), "not those"),
         ("*/graph-*", lambda data: data[:99], r"graph-\w+\.json is damaged"),
         ("*/dump.json", lambda data: data.replace(b": 2", b": 3"), "Upgrade pystate"),
     ],
@@ -420,3 +423,19 @@ def test_two_recorders_leave_torch_as_it_was_whichever_ends_first(tmp_path):
         for _ in range(3):
             second(first(torch.ones(2))).sum().backward()
     assert patched() == before
+
+
+@pytest.mark.parametrize("values", ["full", "summary"])
+@pytest.mark.parametrize("width", [4, 300])
+def test_damaged_values_are_never_read_as_valid(tmp_path, values, width):
+    for folder in ("intact", "damaged"):
+        torch.manual_seed(0)
+        with record(model := torch.nn.Linear(width, width), tmp_path / folder, values=values):
+            model(torch.randn(width, width)).sum().backward()
+    (file,) = (tmp_path / "damaged").rglob("*.safetensors")
+    data = bytearray(file.read_bytes())
+    data[-9] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(DumpError, match="have changed since they were recorded"):
+        [one.summary() for one in DumpAnalyzer(tmp_path / "damaged").select_tensors("")]
+    assert main(["diff", str(tmp_path / "intact"), str(tmp_path / "damaged")]) == 2

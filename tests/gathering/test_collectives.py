@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from pystate import (
     DistributedOperationException,
+    DistributedTensorGatherer,
     PartialState,
+    SequentialDistributedSampler,
     broadcast,
     distributed_concat,
     gather,
@@ -318,3 +320,21 @@ def test_the_example_prints_the_same_on_1_2_and_3_ranks():
     alone = output(1)
     assert "Das Haus ist wunderbar." in alone
     assert output(2) == output(3) == alone
+
+
+def test_a_distributed_samplers_order_must_be_stated(two_ranks):
+    def check(rank):
+        def collect(sampler, **options):
+            gatherer = DistributedTensorGatherer(2, 37, **options)
+            for batch in DataLoader(torch.arange(37), 4, sampler=sampler):
+                gatherer.add_arrays(gather(batch))
+            return gatherer.finalize().tolist()
+
+        dealing = DistributedSampler(range(37), shuffle=False)
+        with pytest.raises(ValueError, match=r"sampler=.*interleaved=True"):
+            collect(dealing)
+        assert collect(dealing, interleaved=True) == list(range(37))
+        assert collect(dealing, interleaved=False) != list(range(37))
+        assert collect(SequentialDistributedSampler(range(37))) == list(range(37))
+
+    two_ranks.run(on_each(check))

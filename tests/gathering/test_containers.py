@@ -5,6 +5,7 @@ import random
 import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from unittest.mock import Mock
 
@@ -523,3 +524,61 @@ def test_adding_does_not_wait_for_the_gpu():
     with cuda_synchronisations() as waits:
         container.add(batch)
     assert not waits
+
+
+@pytest.mark.parametrize("width", [3, 300_000])
+@pytest.mark.parametrize("kind", ["gatherer", "container", "list"])
+def test_a_result_never_changes(kind, width):
+    if kind == "gatherer":
+        collector = DistributedTensorGatherer(2, 8)
+        add, result = collector.add_arrays, collector.finalize
+    else:
+        collector = EvalLoopContainer(kind == "container")
+        add, result = collector.add, collector.get_arrays
+    results = []
+    for number in range(4):
+        add(torch.full((2, width), float(number)))
+        results.append((result(), np.array(result())))
+    assert all(np.array_equal(held, copied) for held, copied in results)
+    assert np.sort(np.ravel(np.array(result())[..., 0])).tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+class Backwards(DistributedSampler):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+@pytest.mark.parametrize("count", [1, 7, 12])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        DistributedSampler,
+        partial(DistributedSampler, shuffle=False),
+        partial(SequentialDistributedSampler, batch_size=3),
+        Backwards,
+    ],
+)
+def test_the_sampler_gives_the_order(kind, count, tmp_path):
+    samplers = [kind(range(count), 3, rank) for rank in range(3)]
+    gatherer = DistributedTensorGatherer(sampler=samplers[1], spill_dir=tmp_path)
+    for sampler in samplers:
+        getattr(sampler, "set_epoch", int)(5)
+    for parts in zip(*(torch.tensor(list(one)).split(2) for one in samplers), strict=True):
+        gatherer.add_arrays({"index": torch.cat(parts)})
+    result = gatherer.finalize()["index"]
+    assert (result.tolist(), type(result)) == (list(range(count)), np.memmap)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampler": range(7)}, "pass its .sampler"),
+        ({"sampler": DistributedSampler(range(7), 2, 0, drop_last=True)}, "drops 1 of the 7"),
+        ({"sampler": DistributedSampler(range(7), 2, 0), "world_size": 3}, "sampler's is 2"),
+        ({"sampler": DistributedSampler(range(7), 2, 0), "interleaved": True}, "Leave interleaved"),
+        ({}, "world_size"),
+    ],
+)
+def test_a_sampler_that_does_not_fit_is_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        DistributedTensorGatherer(**options)

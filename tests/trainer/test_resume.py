@@ -205,3 +205,14 @@ def test_a_checkpoint_of_each_format_version_resumes(tmp_path, name):
     resumed = run(folder, during=lambda ctx: seen.append(ctx.global_step))[0]
     assert seen[0] == 2
     torch.testing.assert_close(resumed, run(tmp_path / "whole")[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "problem"), [("rnu", "does not exist"), ("", "holds no check")])
+def test_a_mistyped_folder_does_not_start_from_scratch(tmp_path, name, problem):
+    proxy = proxy_for()
+    before = weights(proxy.model)
+    with pytest.raises((FileNotFoundError, ValueError), match=f"{problem}.*saves into .*run"):
+        proxy.train(
+            loader(), 1, callbacks=Checkpoint(tmp_path / "run"), resume_from=tmp_path / name
+        )
+    torch.testing.assert_close(weights(proxy.model), before, rtol=0, atol=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from pystate._common.nested import (
     Children,
     Path,
+    describe_path,
     is_cache,
     items_or_fields_of,
     tensors_with_fields,
@@ -46,6 +47,15 @@ def results_of(output: Any) -> dict[Path, Tensor]:
             if array.dtype.kind in "iufc":
                 tensors.append((path, torch.from_numpy(array)))
     return _with_values(tensors)
+
+
+def unreadable_in(output: Any) -> list[str]:
+    """Names the tensors in a model's output that `results_of` has to leave out."""
+    return [
+        describe_path("output", path)
+        for path, tensor in tensors_with_fields(output)
+        if not has_storage(tensor) and tensor.numel()
+    ]
 
 
 def items_or_attributes_of(value: Any) -> Children | None:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pystate._common.model_index import owner_of
 from pystate._common.nested import Path, describe_path
 from pystate._instrument.copies import is_inexact
 from pystate.comparison._live.compared_model import ComparedModel
-from pystate.comparison._live.leaves import pair_up, results_of
+from pystate.comparison._live.leaves import are_comparable, pair_up, results_of
 from pystate.comparison._live.masks import relative_error
 from pystate.comparison._live.reference_run import ReferenceRun
 from pystate.comparison._live.runs import (
@@ -37,11 +38,11 @@ _get_tensor = attrgetter("tensor")
 
 @dataclass(frozen=True)
 class TensorLocation:
-    """Identifies an input or an output of a module's call, or a parameter."""
+    """Identifies an input or an output of a module's call, a parameter or a buffer."""
 
     call: CallKey
     role: str
-    """Either "input" or "output", or the name of the parameter."""
+    """Either "input" or "output", or the name of the parameter or the buffer."""
     path: Path = ()
     """Where the tensor lies in the nested arguments or results."""
 
@@ -67,6 +68,10 @@ class Measurement:
     is_integer: bool = False
     description: str | None = None
     """What differs, if a number cannot express it. `relative` is then inf."""
+
+    @property
+    def is_of_a_buffer(self) -> bool:
+        return self.phase == "forward" and self.location.role not in ("input", "output")
 
 
 @dataclass
@@ -103,6 +108,8 @@ class PatchedRun(ModelRun):
         self.shape_mismatches: list[CallKey] = []
         """The calls whose first input had another shape than in the reference."""
         self.after_forward: Callable[[PatchedRun, dict[Path, Tensor]], None] | None = None
+        self.rename: Callable[[str], str] = str
+        """Maps a name in the reference to that in this run's model."""
         self._paired_modules = paired_modules
         self._patched = WeakIdKeyDictionary()
         """Maps a tensor to its version when it was patched, and to the value that it got."""
@@ -147,6 +154,25 @@ class PatchedRun(ModelRun):
         if self.add_noise is not None:
             for output in filter(is_inexact, outputs.values()):
                 self._overwrite(output, self.add_noise(output.detach()))
+
+    def after_buffers(self, buffers: dict[str, Tensor], written: set[str]) -> None:
+        """Measures each buffer that either model has changed, as the work of its module."""
+        last_calls = {call.key[0]: call for call in self.calls.values()}
+        for reference_name, expected in self.recording.buffers.items():
+            actual = buffers.get(name := self.rename(reference_name))
+            is_written = name in written or reference_name in self.recording.written_buffers
+            if actual is None or not (is_written and are_comparable(expected, actual)):
+                continue
+            owner = owner_of(reference_name)
+            while owner not in last_calls:
+                owner = owner_of(owner)
+            if (call := last_calls[owner]).is_measured:
+                location = TensorLocation(call.key, name)
+                relative = relative_error(expected, actual.detach(), None)
+                eps, is_integer = self.eps_of(call.key), not is_inexact(actual)
+                self.measurements.append(
+                    Measurement(call.key, "forward", location, relative, eps, is_integer)
+                )
 
     def run_backward(self, output: Any) -> None:
         if self.after_forward is not None:

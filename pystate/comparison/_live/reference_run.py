@@ -36,7 +36,15 @@ class ReferenceRun(ModelRun):
         """Each of those gradients, split by the calls whose own code has used the tensor."""
         self.gradients: dict[str, Tensor | None] = {}
         """The parameters' gradients, by name."""
+        self.buffers: dict[str, Tensor] = {}
+        """The buffers after forward, by name. They are the sandbox's copies."""
+        self.written_buffers: set[str] = set()
         self._copies = ValueCopies()
+
+    def after_buffers(self, buffers: dict[str, Tensor], written: set[str]) -> None:
+        # A checkpoint's forward writes to its buffers again during backward.
+        self.buffers = buffers | {name: buffers[name].detach().clone() for name in written}
+        self.written_buffers = written
 
     def enter(self, call: ModuleCall, module: nn.Module, inputs: dict[Path, Tensor]) -> bool:
         call.inputs = self._copies.take(inputs)

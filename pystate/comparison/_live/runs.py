@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pystate._common import torch_internals
 from pystate._common.lines import NO_LINE
+from pystate._common.model_index import qualified
 from pystate._common.nested import Path
 from pystate._common.tracing import Tracer
 from pystate._common.wrappers import unwrapped
@@ -21,9 +22,10 @@ from pystate._instrument.autocast import current_autocast
 from pystate._instrument.intercept import never_compiled, passes_to_the_compiler
 from pystate.comparison._live.compared_model import Batch, ComparedModel
 from pystate.comparison._live.dropout import WithoutDropout
-from pystate.comparison._live.leaves import leaves_of, results_of
+from pystate.comparison._live.leaves import leaves_of, results_of, unreadable_in
 from pystate.comparison._rounding import coarsest_eps, eps_of
-from pystate.kernels._unwrap import unobserved
+from pystate.kernels._backend import checksums_of
+from pystate.kernels._unwrap import has_storage, unobserved
 
 CallKey = tuple[str, int]
 """A module's name in the reference, and the index of its call."""
@@ -84,6 +86,7 @@ class ModelRun:
         self.dropouts: list[float] = []
         """The probabilities of the dropouts that were turned off."""
         self.used_randomness = False
+        self.unreadable_outputs: list[str] = []
         self._owners: list[tuple[int, CallKey]] = []
         """Each change of the running call, with the sequence number of the next autograd node."""
 
@@ -91,6 +94,8 @@ class ModelRun:
         model, settings = self.model, self.settings
         with model.isolated(self._on_call, settings.backward), ExitStack() as stack:
             args, kwargs = model.copy_of_batch(settings.batch, self.other_model, settings.backward)
+            with unobserved():
+                checksums = _checksums_of(buffers_of(model))
             self.before_forward(stack)
             initial_state = self.random_state()
             if not settings.keeps_dropout:
@@ -101,11 +106,18 @@ class ModelRun:
                 output = stack.enter_context(tracer).call(NO_LINE, model.root, *args, **kwargs)
             with unobserved():
                 self.used_randomness = not all(map(torch.equal, initial_state, self.random_state()))
+                buffers = buffers_of(model)
+                written = _checksums_of(buffers).items() - checksums.items()
+                self.after_buffers(buffers, {name for name, _ in written})
             if settings.backward:
                 self.run_backward(output)
 
     def before_forward(self, cleanup: ExitStack) -> None:
         """Prepares the run. `cleanup` is closed when the run ends."""
+
+    def after_buffers(self, buffers: dict[str, Tensor], written: set[str]) -> None:
+        """Gets the buffers as forward has left them, and the names of those that it has changed."""
+        raise NotImplementedError
 
     def enter(self, call: ModuleCall, module: nn.Module, inputs: dict[Path, Tensor]) -> bool:
         """Returns whether to track the call. An untracked call counts as its caller's own code."""
@@ -175,7 +187,10 @@ class ModelRun:
         if torch_internals.current_graph_task_id() != -1:
             return
         with unobserved():
-            outputs = results_of(output) if call and call.key == ROOT else leaves_of(output)
+            is_root = call is not None and call.key == ROOT
+            outputs = results_of(output) if is_root else leaves_of(output)
+            if is_root:
+                self.unreadable_outputs = unreadable_in(output)
             if call is None:
                 self.leave_untracked(outputs)
                 return
@@ -221,6 +236,19 @@ class ValueCopies:
             self._known[tensor] = version_of(tensor), value
         assert isinstance(value, BoundaryValue)
         return value
+
+
+def buffers_of(model: ComparedModel) -> dict[str, Tensor]:
+    return {
+        qualified(name, key): buffer
+        for module, name in model.names.items()
+        for key, buffer in unwrapped(module)._buffers.items()
+        if buffer is not None and has_storage(buffer)
+    }
+
+
+def _checksums_of(buffers: dict[str, Tensor]) -> dict[str, int]:
+    return dict(zip(buffers, checksums_of(list(buffers.values())), strict=True))
 
 
 def version_of(tensor: Tensor) -> int:

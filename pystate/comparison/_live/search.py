@@ -41,6 +41,7 @@ class DivergenceSearch:
     first_errors: list[Measurement] = field(default_factory=list)
     """Each module's first measurement that is beyond rounding."""
     reference_outputs: list[Tensor] = field(default_factory=list)
+    unreadable_outputs: list[str] = field(default_factory=list)
     paired_modules: set[str] = field(default_factory=set)
     """The modules whose calls correspond in the two models."""
     unequal_calls: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -60,6 +61,7 @@ class DivergenceSearch:
         self.measurements = run.measurements
         self.used_randomness = recording.used_randomness or run.used_randomness
         self.reference_outputs = [value.tensor for value in recording.calls[ROOT].outputs.values()]
+        self.unreadable_outputs = recording.unreadable_outputs
         self.beyond_rounding = self._find_beyond_rounding(recording)
         first_by_module: dict[str, Measurement] = {}
         for error in self.beyond_rounding:
@@ -118,7 +120,7 @@ class DivergenceSearch:
     ) -> PatchedRun:
         run = PatchedRun(model, recording, paired_modules, add_noise)
         # A run with noise is one of the reference, whose names stay as they are.
-        rename = self.rename if add_noise is None else str
+        rename = run.rename = self.rename if add_noise is None else str
         run.after_forward = lambda patched, outputs: PatchedBackward(patched, rename).run(outputs)
         return run
 
@@ -191,8 +193,9 @@ def _tolerance_for(measurement: Measurement) -> float:
     """The relative error that always counts as rounding."""
     if measurement.is_integer:
         return 0
-    is_float64 = measurement.eps == FINEST_EPS
-    return measurement.eps * (_MAX_SUMMATION_ERROR if is_float64 else TOLERANCE)
+    # A rerun in float64 cannot clear these two: a statistic is still summed into its own buffer.
+    is_final = measurement.eps <= (_FLOAT32_EPS if measurement.is_of_a_buffer else FINEST_EPS)
+    return measurement.eps * (_MAX_SUMMATION_ERROR if is_final else TOLERANCE)
 
 
 def _may_be_summation_error(error: Measurement) -> bool:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common import torch_internals
 from pystate._common.distributed import has_group, own_rank
+from pystate._common.heap import instances_of
 from pystate._common.model_index import ModelIndex
 from pystate._common.patches import patched
 from pystate._common.tracing import is_replaying
@@ -30,7 +31,6 @@ from pystate.monitor._script.roots import (
     ModuleGroup,
     as_one_model,
     holders_of,
-    instances_of,
     top_modules,
 )
 from pystate.monitor._stacks.adapters import (

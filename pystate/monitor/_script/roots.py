@@ -3,27 +3,17 @@
 A parameter holds no reference to its module, so the search walks Python's heap.
 """
 
-import gc
 from collections.abc import Iterable
-from itertools import compress, repeat
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
+from pystate._common.heap import instances_of
 from pystate._common.wrappers import unwrapped
-
-T = TypeVar("T")
 
 
 class ModuleGroup(nn.ModuleDict):
     """Stands for the model if an optimizer trains several modules that have no common parent."""
-
-
-def instances_of(kind: type[T]) -> list[T]:
-    """Every live instance of `kind`. It tests `type(obj)`, as `isinstance` can run user code."""
-    objects = gc.get_objects()
-    # A profiler would record each call that a loop in Python made, for millions of objects.
-    return list(compress(objects, map(issubclass, map(type, objects), repeat(kind))))
 
 
 def top_modules() -> list[nn.Module]:

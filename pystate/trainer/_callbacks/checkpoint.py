@@ -66,7 +66,7 @@ class Checkpoint(LastCallback):
         monitor: str | None = None,
         mode: str | None = None,
     ) -> None:
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         self.every_steps = every_steps and whole_number(every_steps, "Checkpoint: every_steps", 1)
         self.keep_last = keep_last and whole_number(keep_last, "Checkpoint: keep_last", 1)
         if 0 in (every_steps, keep_last):

@@ -9,6 +9,7 @@ from typing import Any
 from pystate._common.archive import read_archive
 from pystate._common.randomness import seeded_random_state, set_random_state
 from pystate.trainer._callbacks import shards
+from pystate.trainer._callbacks.checkpoint import Checkpoint
 from pystate.trainer._callbacks.checkpoint_folder import newest_intact, read_index, read_start
 from pystate.trainer._callbacks.stateful import class_names, stateful_callbacks, stateful_parts
 from pystate.trainer._callbacks.weights import archive_name, load_model
@@ -22,14 +23,27 @@ from pystate.trainer._handlers.results import merged_sums
 
 
 def resume(ctx: Context, source: str | os.PathLike[str]) -> None:
-    """Load the newest intact checkpoint. Without any, load only the callbacks' initial states."""
+    """Load the newest intact checkpoint. A run that has yet to save one starts from scratch."""
     ranks = ctx._run_state.ranks
-    path = Path(source).absolute()
+    path = Path(source).expanduser().absolute()
     folder = ranks.on_main(lambda: newest_intact(path))
     if folder is None:
+        ranks.on_main(lambda: _refuse_other_folder(ctx, path))
         _load_callbacks(ctx, ranks.on_main(lambda: read_start(path)))
     else:
         ranks.on_all(lambda: _load(ctx, folder))
+
+
+def _refuse_other_folder(ctx: Context, path: Path) -> None:
+    callbacks = ctx.run.callbacks.flattened()
+    own = [callback.directory for callback in callbacks if isinstance(callback, Checkpoint)]
+    if path.resolve() not in map(Path.resolve, own):
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
+        saves = f"This run saves into {own[0]}" if own else "This run has no Checkpoint"
+        raise (ValueError if path.exists() else FileNotFoundError)(
+            f"resume_from: {path} {problem}. {saves}. Correct the path, or leave resume_from out "
+            "to start from scratch."
+        )
 
 
 def _load(ctx: Context, folder: Path) -> None:
