@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -70,6 +71,23 @@ def test_a_mindspore_graph_is_read_or_refused():
             with reading(Path("graph.pb")):
                 graph = parse_graph(mutated(rng, rng.choice(graphs)))
             assert all(type(vertex.name) is str for vertex in graph.vertices)
+
+
+def test_a_float_of_the_wrong_size_in_a_graph_is_refused():
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    constant = field(1, b"c") + field(2, field(5, b"abc"))
+    with pytest.raises(DumpError, match=r"graph\.pb is damaged"), reading(Path("graph.pb")):
+        parse_graph(field(4, field(2, b"g") + field(5, constant)))
+
+
+@pytest.mark.parametrize(("shape", "data"), [([0, 2**70], b""), ([1], bytes(5))])
+def test_a_safetensors_file_with_a_huge_shape_or_spare_bytes_is_refused(tmp_path, shape, data):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * shape[0]]}})
+    (file := tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+    with pytest.raises(DumpError, match=r"too large|do not fill it"):
+        index_safetensors(file)
 
 
 def test_a_safetensors_file_is_read_as_its_library_does_or_refused(tmp_path):

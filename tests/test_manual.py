@@ -202,7 +202,7 @@ def test_run(reader):
 
 def test_stacks(reader):
     reader.follow("stacks.md")
-    assert [one.name for one in Path("incidents").iterdir()] == ["step-000003-rank-1"]
+    assert [one.name for one in Path("incidents").glob("step*")] == ["step-000003-rank-1"]
 
 
 def test_compare(reader):

@@ -41,7 +41,8 @@ const Name kParts("parts"), kRegistry("registry"), kKey("key"), kStandIn("stand_
     kGradEnabled("grad_enabled"), kTensorVersion("_version"), kIsInference("is_inference"),
     kIsCpu("is_cpu"), kStorage("untyped_storage"), kKeepOther("keep_other"), kTidy("tidy"),
     kTidyAt("tidy_at"), kRecord("record"), kFinish("finish_call"), kRandom("random"),
-    kAutocast("autocast");
+    kAutocast("autocast"), kCollectors("collectors"), kCollect("collect"), kNdim("ndim"),
+    kIsFloat("is_floating_point");
 
 // These are the positions in `TensorRegistry.parts` and in `TapeRecorder.parts`.
 enum {
@@ -244,6 +245,10 @@ py::object record_call(py::handle recorder, py::handle function, py::handle args
       kAutocast.set(entry, at(parts, kAutocastNow)());
     if (!random.is_none()) kRandom.set(entry, random);
     registry.add_result(result, entry, py::tuple());
+    if (py::len(kCollectors.of(recorder)) && !kNdim.of(result).cast<int>() &&
+        kIsFloat.call(result).ptr() == Py_True) {
+      kCollect.call(recorder, result, entry, args);
+    }
   } catch (py::error_already_set& error) {
     // A call that cannot be recorded leaves a gap in the tape, and must not end the run.
     if (!error.matches(PyExc_Exception)) throw;

@@ -2,12 +2,19 @@
 
 import itertools
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+_HOST = f"{zlib.crc32(platform.node().encode()):x}"
+_SECONDS_UNTIL_STALE = 3600
 
 
 @contextmanager
@@ -36,17 +43,28 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 @contextmanager
-def new_folder(parent: Path, name: str) -> Iterator["FolderDraft"]:
+def new_folder(parent: Path, name: str, mode: int = 0o777) -> Iterator["FolderDraft"]:
     """Yield a temporary folder, which `publish_folder` renames if the block succeeds."""
     parent.mkdir(parents=True, exist_ok=True)
-    draft = FolderDraft(parent / f".{name}.{uuid.uuid4().hex[:8]}.tmp")
-    draft.path.mkdir()
+    draft = FolderDraft(parent / f".{name}.{_HOST}-{os.getpid()}.{uuid.uuid4().hex[:8]}.tmp")
+    draft.path.mkdir(mode)
     unfinished = draft.path
     try:
         yield draft
         draft.path = publish_folder(unfinished, name)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def is_abandoned(draft: Path) -> bool:
+    """Whether the process that was writing this folder has died. It may run on another host."""
+    if writer := re.search(rf"\.{_HOST}-(\d{{1,9}})\.", draft.name):
+        try:
+            os.getpgid(int(writer[1]))
+        except ProcessLookupError:
+            return True
+    written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
+    return time.time() - written > _SECONDS_UNTIL_STALE
 
 
 def publish_folder(draft: Path, name: str) -> Path:

@@ -1,6 +1,7 @@
 """Reads the JSON index that every stored format has, and checks its version, which starts at 1."""
 
 import json
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,15 @@ from typing import Any, TypedDict
 
 from pystate._common.fields import WrongField, read_fields
 
-MALFORMED = AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError
+MALFORMED = (
+    AttributeError,
+    EOFError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
 """The exceptions that parsing malformed content can raise."""
 
 

@@ -5,8 +5,10 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -52,8 +54,30 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def warn_user(message: str) -> None:
-    """Issue a RuntimeWarning that points at the user's line, even from inside torch's hooks."""
-    level, frame = 2, sys._getframe(1)
-    while not is_outside_torch_and_pystate(frame.f_code.co_filename) and frame.f_back is not None:
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    """Issue a RuntimeWarning that points at the user's line, even from inside torch's hooks.
+
+    Many scripts ignore all warnings, which does not mean that they would not hear of a bad run. So
+    only a filter that names the message hides it.
+    """
+    frame = sys._getframe(1)
+    frame = next(user_frames(frame), frame)
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    module = frame.f_globals.get("__name__", "<string>")
+    if not _is_ignored_unread(message, module, line):
+        warnings.warn_explicit(message, RuntimeWarning, file, line, module)
+    elif sys.stderr is not None:
+        with suppress(OSError, ValueError):  # It may have been closed.
+            sys.stderr.write(warnings.formatwarning(message, RuntimeWarning, file, line))
+
+
+def _is_ignored_unread(message: str, module: str, line: int) -> bool:
+    """Whether the filter that applies would ignore the warning whatever it said."""
+
+    def fits(pattern: Any, text: str) -> bool:
+        return pattern in (None, text) or (not isinstance(pattern, str) and pattern.match(text))
+
+    for action, words, category, modules, number in warnings.filters:
+        applies = issubclass(RuntimeWarning, category) and number in (0, line)
+        if applies and fits(words, message) and fits(modules, module):
+            return action == "ignore" and bool(fits(words, ""))
+    return False

@@ -1,6 +1,8 @@
 """Renders HTML reports from Jinja templates, escaping all inserted text."""
 
 import math
+import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +27,18 @@ class LogAxis(NamedTuple):
 
 def render_page(template: Path, /, **variables: Any) -> str:
     page: str = _compiled(template).render(**variables)
+    page = _without_home(page)
     return page.encode("utf-8", "replace").decode()  # A file's name may hold a lone surrogate.
+
+
+def _without_home(page: str) -> str:
+    """A page gets passed around, and the path of a home folder names its user."""
+    from markupsafe import escape
+
+    home = Path(os.path.expanduser("~"))
+    for path in {home, home.resolve()} - {Path("/"), Path("~")}:
+        page = re.sub(rf"(?<![\w<]){re.escape(escape(str(path)))}(?![\w.-])", "~", page)
+    return page
 
 
 @cache

@@ -8,11 +8,6 @@ import torch
 
 from pystate._common.text import dtype_name
 
-NO_GRADIENT = "no gradient"
-NOT_IN_OPTIMIZER = "not in optimizer"
-ZERO_GRADIENT = "zero gradient"
-UPDATE_LOST = "update lost"
-
 HALF_DTYPES = torch.float16, torch.bfloat16
 PATIENCE = 16
 """A gradient is reported once it has been missing or zero for this many updates."""

@@ -37,4 +37,5 @@ def describe_counts(nans: int, posinfs: int, neginfs: int) -> str:
 
 def matches_name(name: str, pattern: str) -> bool:
     """Whether `pattern` covers whole parts of a dotted name, as "pool*" does in "a.pooler.bias"."""
-    return f".{pattern}." in f".{name}." or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    parts, wanted = (f".{text.replace(' ', '.')}." for text in (name, pattern))
+    return wanted in parts or fnmatchcase(parts, f"*{wanted}*")

@@ -11,13 +11,13 @@ import random
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from operator import is_not
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,25 @@ _THREADING_MODULES = {"threading", "_thread", "queue", "_queue", "concurrent.fut
 _UNSET = object()
 
 
+class Counted(NamedTuple):
+    """A number that a block has changed, with its values before and after."""
+
+    scope: dict[Any, Any]
+    name: Any
+    before: float
+    after: float
+
+
+@contextmanager
+def set_back(counters: Iterable[Counted]) -> Iterator[None]:
+    """A context in which each number is as it would have been one such block earlier."""
+    with ExitStack() as stack:
+        for scope, name, before, after in counters:
+            stack.callback(scope.__setitem__, name, before)
+            scope[name] = before - (after - before)
+        yield
+
+
 class PythonState:
     """A context manager that records the state on entry, and on exit restores it and sets flags."""
 
@@ -44,6 +63,9 @@ class PythonState:
         """Whether the block drew from a random generator that is part of the state."""
         self.had_new_tensors = False
         """Whether the block replaced a tensor in the state, such as an RNN's hidden state."""
+        self.changed: list[str] = []
+        """The names of the other attributes and variables that the block has changed."""
+        self.counters: list[Counted] = []
         self.tensors: list[Tensor] = []
         """The tensors in the state. Their values are not recorded."""
         self._restore_steps: list[Callable[[], Any]] = []
@@ -102,7 +124,7 @@ class PythonState:
             own_classes = list(filter(_is_the_users, kind.__mro__))
             for base in own_classes:
                 members = {name: member for name, member in vars(base).items() if name[:2] != "__"}
-                self._restore_steps.append(partial(_restore_class, base, members))
+                self._restore_steps.append(partial(self._restore_class, base, members))
                 self._to_visit += *members.values(), vars(base).get("__call__")
             self._is_user_class[kind] = bool(own_classes)
         return self._is_user_class[kind]
@@ -153,11 +175,20 @@ class PythonState:
         for name, value in values.items():
             if (current := scope.get(name, _UNSET)) is not value:
                 self.had_new_tensors |= _holds_tensors(value) and _holds_tensors(current)
+                self._note_change(name, value, current)
+                if {type(value), type(current)} <= {int, float} and value != current:
+                    self.counters.append(Counted(scope, name, value, current))
                 scope[name] = value
+
+    def _note_change(self, name: Any, before: Any, after: Any) -> None:
+        """A cache that is filled with the same value, or with a new object, changes no result."""
+        if {type(before), type(after)} <= {bool, int, float, str} and before != after:
+            self.changed.append(str(name))
 
     def _restore_cell(self, cell: CellType, value: Any) -> None:
         with suppress(ValueError):
             self.had_new_tensors |= cell.cell_contents is not value and _holds_tensors(value)
+            self._note_change("a variable", value, cell.cell_contents)
         cell.cell_contents = value
 
     def _restore_container(self, container: Any, content: Any) -> None:
@@ -167,11 +198,18 @@ class PythonState:
                 del container[key]
             self._rebind(container, content)
         elif len(container) != len(content) or any(map(is_not, container, content)):
+            self.changed.append(f"a {type(container).__name__}")
             container.clear()
             if isinstance(container, set):
                 container.update(content)
             else:
                 container.extend(content)
+
+    def _restore_class(self, kind: type, members: dict[str, Any]) -> None:
+        for name, member in members.items():
+            if (current := vars(kind).get(name, _UNSET)) is not member:
+                self._note_change(name, member, current)
+                type.__setattr__(kind, name, member)
 
     def _restore_generator(self, generator: Any, state: Any) -> None:
         now = _generator_state(generator)
@@ -217,12 +255,6 @@ def _is_the_users(kind: type) -> bool:
     return kind.__module__ == "__main__" or any(
         is_user_code(method.__code__.co_filename) for method in methods
     )
-
-
-def _restore_class(kind: type, members: dict[str, Any]) -> None:
-    for name, member in members.items():
-        if vars(kind).get(name, _UNSET) is not member:
-            type.__setattr__(kind, name, member)
 
 
 def _restore_array(array: Any, before: Any) -> None:

@@ -114,9 +114,20 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         choices=("world", "alone"),
         help="which ranks raise or skip together (default: those of a wrapper such as DDP)",
     )
+    flag(
+        "--ignore",
+        metavar="KIND[:NAME]",
+        action="append",
+        help="silence a kind of alert, or only for the names that hold NAME, as in "
+        "no-gradient:pooler; may be repeated",
+    )
     for name, minimum, summary in (
         ("--max-incidents", 0, "save at most N incidents"),
-        ("--max-alerts", 0, "report at most N alerts of each kind; 0 turns alerts off"),
+        (
+            "--max-alerts",
+            0,
+            "report N alerts of each kind, and then only graver ones; 0 turns alerts off",
+        ),
         ("--max-skips", 0, "drop at most N updates in a row, and then raise"),
         ("--max-weight-bytes", 0, "save at most N bytes of weights in an incident"),
         ("--max-replay-bytes", 0, "hold at most N bytes for replaying a step"),

@@ -3,11 +3,12 @@
 This module does not import torch, because the script may first set environment variables for it.
 """
 
+import atexit
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -15,6 +16,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pystate._common.alert_kinds import Ignored
 from pystate._common.patches import patched
 from pystate.cli._script import run_as_main
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 _RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
 _FOUND_NOTHING = (
-    "pystate: nothing was watched, because no torch optimizer was used in this process. Processes "
+    "nothing was watched, because no torch optimizer was used in this process. Processes "
     "that a script starts are not watched. For inference, call pystate.watch(model)."
 )
 
@@ -42,22 +44,27 @@ def run(arguments: Namespace) -> int:
     if not (is_module or os.path.exists(target)):
         print(f"pystate run: {target} does not exist.", file=sys.stderr)
         return 2
+    try:
+        Ignored.of(options.get("ignore"), "--ignore")
+    except ValueError as error:
+        print(f"pystate run: {error}", file=sys.stderr)
+        return 2
+    options["out"] = os.path.expanduser(options["out"])
     if os.path.isfile(options["out"]):
         print(f"pystate run: --out {options['out']} is a file. Name a folder.", file=sys.stderr)
         return 2
     options["out"] = os.path.abspath(options["out"])  # The script may change its directory.
     session = _Session(options)
-    process = os.getpid()
-    _after_import("torch", session.patch_optimizers)
+    # This runs after the script's own exit handlers, and after any traceback has been printed.
+    atexit.register(session.print_closing_line, os.getpid())
+    _after_import("torch", session.patch_torch)
     try:
         run_as_main(target, script_arguments, is_module, session.examine)
-    finally:
-        if session.discovery is not None:
-            session.discovery.finish()
-        is_main_process = os.getpid() == process and os.environ.get("RANK", "0") == "0"
-        if is_main_process and not (session.discovery and session.discovery.has_found):
-            print(_FOUND_NOTHING, file=sys.stderr)
-    return 0
+    except BaseException as error:
+        if not session.finish(isinstance(error, SystemExit) and error.code in (None, 0)):
+            return 1
+        raise
+    return 0 if session.finish(has_succeeded=True) else 1
 
 
 class _Session:
@@ -66,11 +73,11 @@ class _Session:
     def __init__(self, options: dict[str, Any]) -> None:
         self.discovery: Discovery | None = None
         self._options = options
-        self._patches = ExitStack()
+        self._patches, self._until_an_optimizer = ExitStack(), ExitStack()
         is_slurm_task = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
         self._is_a_rank = is_slurm_task or any(name in os.environ for name in _RANK_VARIABLES)
 
-    def patch_optimizers(self, _: ModuleType) -> None:
+    def patch_torch(self, _: ModuleType) -> None:
         """Wrap `torch.optim.Optimizer`, to learn of each optimizer that is created or unpickled.
 
         The monitor must not be imported yet, since its own import may be what is importing torch.
@@ -80,12 +87,42 @@ class _Session:
             @wraps(method)
             def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
                 method(optimizer, *args, **kwargs)
+                self._until_an_optimizer.close()
                 self._start().after_new_optimizer(optimizer)
 
             return wrapper
 
         for name in ("__init__", "__setstate__"):
             self._patches.enter_context(patched(f"torch.optim:Optimizer.{name}", reporting))
+        self._until_an_optimizer.enter_context(
+            patched("torch.autograd:_engine_run_backward", self._reporting_backward)
+        )
+
+    def _reporting_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        """A script without an optimizer may update its weights by hand."""
+
+        def report_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            self._start().before_backward_alone(roots, bool(kwargs.get("accumulate_grad")))
+            return run_backward(roots, *args, **kwargs)
+
+        return report_and_run
+
+    def finish(self, has_succeeded: bool) -> bool:
+        """Make the last checks. Return False if they have found a fault, which is then printed."""
+        errors = [] if self.discovery is None else self.discovery.finish(has_succeeded)
+        for error in errors:
+            print(f"pystate.NonFiniteError: {error}", file=sys.stderr)
+        return not errors
+
+    def print_closing_line(self, process: int) -> None:
+        if self.discovery is not None and self.discovery.has_found:
+            line = self.discovery.closing_line()
+        else:
+            line = _FOUND_NOTHING if os.environ.get("RANK", "0") == "0" else None
+        if line is not None and os.getpid() == process:
+            with suppress(OSError, ValueError):  # The script may have closed its output.
+                sys.stdout.flush()
+            print(f"pystate: {line}", file=sys.__stderr__)
 
     def examine(self, error: SystemExit) -> None:
         if self.discovery is not None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from pystate._common import stall_words as words
+from pystate._common.alert_kinds import NO_GRADIENT, NOT_IN_OPTIMIZER, UPDATE_LOST, ZERO_GRADIENT
 from pystate._common.model_index import owner_of
-from pystate._common.stall_words import NO_GRADIENT, NOT_IN_OPTIMIZER, UPDATE_LOST, ZERO_GRADIENT
 from pystate.debugger._graph import Vertex
 from pystate.debugger._recorded import RecordedRank
 

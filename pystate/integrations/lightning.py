@@ -59,6 +59,11 @@ class WatchCallback(WatchCallbackBase, Callback):
         host.start(trainer.global_step, runs_closure=True)
         host.until_closed(replaced(trainer.strategy, "training_step", training_step))
 
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """Number the step as `trainer` does, which also counts those that a GradScaler skips."""
+        if self.watch is not None:
+            self.watch.step = trainer.global_step
+
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         """Have `loss` checked with the current step of `trainer`. `pl_module` is unused."""
         if self.watch is None or is_replaying():

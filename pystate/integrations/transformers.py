@@ -65,6 +65,14 @@ class WatchCallback(WatchCallbackBase, TrainerCallback):
             on_log = partial(self._add_to_logs, handler.on_log)
             host.until_closed(replaced(handler, "on_log", on_log))
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Number the step as `state` does, which also counts those that a GradScaler has skipped.
+
+        `args`, `control` and `kwargs` are unused.
+        """
+        if self.watch is not None:
+            self.watch.step = state.global_step
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Run the last check and close the watch.
 

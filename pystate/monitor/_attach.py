@@ -1,7 +1,7 @@
 """`watch`: checks its arguments, and attaches the monitor to a model and its optimizers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common import torch_internals
+from pystate._common.alert_kinds import Ignored
 from pystate._common.checks import check_model, one_of, whole_number
+from pystate.monitor._incidents.folders import remove_stale_drafts
 from pystate.monitor._loop import Loop
 from pystate.monitor._records.options import OnFault, OnSpike, Options
 from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
@@ -38,6 +40,7 @@ def watch(
     on_spike: OnSpike = "warn",
     max_skips: int | None = None,
     max_alerts: int = 10,
+    ignore: str | Iterable[str] | Mapping[str, str | Iterable[str] | None] | None = None,
 ) -> Watch:
     """Watch training for NaN and inf, and name the operation and source line behind them.
 
@@ -48,7 +51,8 @@ def watch(
     Masks of -inf and steps that a GradScaler skips are not faults.
 
     Problems that involve no NaN, such as a loss spike or a parameter that never gets a gradient,
-    give a warning and an entry in `Watch.alerts`.
+    give a warning and an entry in `Watch.alerts`. What is often meant is only listed, in
+    `Watch.notes`.
 
     The training loop needs no change, and a healthy run stays bit-identical. If the loss is
     computed outside the model, pass it to `Watch.check` to have it checked, or use `Watch.run` or
@@ -90,7 +94,11 @@ def watch(
             spike detection off.
         max_skips: How many updates in a row may be dropped, for faults or spikes. The next one
             raises instead. None sets no limit.
-        max_alerts: How many alerts of each kind are reported. 0 turns alerts off.
+        max_alerts: How many alerts of each kind are reported. Beyond that, only one that is graver
+            than all before it is. 0 turns alerts off.
+        ignore: The alerts and notes to silence. An entry is a kind, such as "spike", or a kind for
+            the names that hold a pattern, such as "no gradient:pooler". Pass one entry, a list of
+            them, or a dict from kinds to patterns.
 
     Returns:
         The `Watch`, which is also a context manager.
@@ -146,7 +154,7 @@ def watch(
         return None if value is None else whole_number(value, f"watch: {name}", least)
 
     options = Options(
-        out=None if out is None else Path(out).absolute(),
+        out=None if out is None else Path(out).expanduser().absolute(),
         on_fault=on_fault,
         max_incidents=whole_number(max_incidents, "watch: max_incidents", 0),
         max_weight_bytes=max_weight_bytes,
@@ -159,6 +167,9 @@ def watch(
         on_spike=on_spike,
         max_skips=optional(max_skips, "max_skips", 0),
         max_alerts=whole_number(max_alerts, "watch: max_alerts", 0),
+        ignored=Ignored.of(ignore, "watch: ignore"),
         stops_spikes=on_spike in ("skip", "raise"),
     )
+    if options.out is not None:
+        remove_stale_drafts(options.out)
     return Watch(Loop(Run(model, optimizers, scaler, options)))

@@ -1,5 +1,7 @@
 """Decides where a watch meets the other ranks, and answers their polls for it."""
 
+from functools import partial
+
 from torch import Tensor
 
 from pystate._common.wrappers import unwrapped
@@ -17,16 +19,19 @@ class Attendance:
     def __init__(self, run: Run, review: Review, owner: StepOwner) -> None:
         self.layout: StackLayout | None = None
         """The layout that the meeting was arranged for."""
+        self._optimizer_count = 0
         self.follow = review.follow
-        self.report_blind_spot = run.notices.report_blind_spot
+        self.report_blind_spot = partial(run.notices.report_blind_spot, "ranks")
         self._run, self._known, self._owner = run, review.known, owner
 
     def arrange(self) -> None:
-        """Start the polls anew if the ranks or their stacks have changed."""
+        """Start the polls anew if the ranks, their stacks or the optimizers' count has changed."""
         run, options, optimizers = self._run, self._run.options, self._run.inventory.optimizers
         old, layout = self.layout, run.inventory.layout
         self.layout = layout
-        if old is not None and (old.ranks, old.stack_names) == (layout.ranks, layout.stack_names):
+        count, self._optimizer_count = self._optimizer_count, len(optimizers)
+        is_alike = old and (old.ranks, old.stack_names) == (layout.ranks, layout.stack_names)
+        if is_alike and count == len(optimizers):
             return
         self.leave()
         if layout.ranks is None or not optimizers:

@@ -3,9 +3,9 @@
 import textwrap
 from dataclasses import dataclass, field
 
+from pystate._common.alert_kinds import KINDS
 from pystate._common.distributed import own_rank
 from pystate._common.text import listing
-from pystate.monitor._checks.runner import KINDS
 from pystate.monitor._faults.investigate import compiled_note
 from pystate.monitor._loop import Loop
 from pystate.monitor._review import UNKNOWN_RANKS

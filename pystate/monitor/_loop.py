@@ -1,40 +1,42 @@
 """Follows the events of a training loop. It owns the `Step`, and alone decides when one ends."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from itertools import chain, repeat
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._common.hooks import UncopiedHook
+from pystate._common.received import noting_receipts
 from pystate._instrument.copies import is_inexact
 from pystate._instrument.intercept import is_capturing, never_compiled, reporting_backward
 from pystate.kernels._frames import calling_lines
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
+from pystate.monitor._checks.check import Event, View
 from pystate.monitor._faults.exits import examining_the_end
 from pystate.monitor._records.measures import Limits, Measures
 from pystate.monitor._records.outputs import EndOfBackward, returned_losses
 from pystate.monitor._replay.probe import probe
 from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
-from pystate.monitor._stacks.adapters import adapt_optimizers, may_be_taken_over
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.calls import Calls
-from pystate.monitor._step.clipping import Probes
+from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.kept_calls import KeptCalls
-from pystate.monitor._step.losses import LossSource
+from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of
 from pystate.monitor._step.measure import measure
 from pystate.monitor._step.outputs import Outputs
-from pystate.monitor._step.proof import UpdateProof
 from pystate.monitor._step.rows import RowSurvey
 from pystate.monitor._step.run import Run
-from pystate.monitor._step.run_log import Track
 from pystate.monitor._step.step import Step
 from pystate.monitor._tape.live import LiveTape
+from pystate.monitor._updaters import Updaters
 
 T = TypeVar("T")
 
@@ -42,6 +44,7 @@ _CAPTURED = (
     "The optimizer's step is being captured in a CUDA graph. Its replays run no Python, so "
     "they are not watched. Leave the step out of the graph, or give the loss to pystate.scan."
 )
+_MANY_CALLS = 16
 _PROVEN, _UNPROVEN = Aftermath(), Aftermath(must_scan=True)
 
 
@@ -60,28 +63,30 @@ class Loop:
         passes its own step function."""
         self.optimizer_count = len(run.inventory.optimizers)
         self._end_of_backward = EndOfBackward(self._after_backward)
-        self._outputs = Outputs(run, self._end_of_backward.request)
+        self._outputs = Outputs(run, self, self._end_of_backward.request)
         self._calls = Calls(run, self, self._outputs)
         self._limits: dict[WatchedOptimizer | None, Limits] = {}
-        self._proofs: dict[WatchedOptimizer, UpdateProof] = {}
+        self.updaters = Updaters(run, self, self._follow_optimizers)
         # These optimizers have not updated since the last sampled step.
         self._unscanned: set[WatchedOptimizer] = set()
         self._outcome = _UNPROVEN
         self._attendance = Attendance(run, self.review, self)
         self._is_new = True
+        self._has_own_step = False
 
         # These checks may warn, and warnings can be set to raise, so no hook is set before them.
-        for watched in (*run.inventory.optimizers, None):
-            self.review.after_load(watched)
+        self._follow_loaded(run.inventory.optimizers)
+        self.review.after_load(None)
         self.hooks = ExitStack()
         self.hooks.callback(run.inventory.detach)
         run.inventory.attach(self._calls.observe)
         # nn.Module's method is called directly, because a TorchScript module's own refuses hooks.
         model, on_load = run.inventory.model_index.model, UncopiedHook(self.after_load)
         self.hooks.enter_context(nn.Module.register_load_state_dict_post_hook(model, on_load))
-        self._optimizer_hooks = self.hooks.enter_context(ExitStack())
-        self._hook_optimizers()
+        self.hooks.callback(self.updaters.detach)
+        self.updaters.attach()
         self.hooks.enter_context(examining_the_end(self))
+        self.hooks.enter_context(noting_receipts())
         if run.options.tape:
             self.start_tape()
         for listener in self.on_creation:
@@ -93,7 +98,7 @@ class Loop:
         """Return the step that an outermost call belongs to. None stands for a step function."""
         run, step = self.run, self.step
         if step.scope is not None and self._has_been_dropped(step):
-            self._end_step(None, Ending.DROPPED)
+            self._end_dropped_step(step)
             step = self.step
         step.evaluations = step.failed_call = None
         if step.scope is not None:
@@ -139,6 +144,10 @@ class Loop:
         if self._is_new and self.step.scope is None and self._follow_takeover():
             return None
         self._outcome = _UNPROVEN
+        if self.run.validation.latest is not None:
+            self.check_validation(has_ended=True)
+        if self.optimizer_count > 1:
+            self.updaters.rounds.before_update(watched)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if callable(closure):
             closure = self._watched_closure(watched, closure)
@@ -158,6 +167,13 @@ class Loop:
         try:
             if step.scope is None or step.is_sampled or self._unscanned:
                 self._prepare_unusual(step, watched, ending)
+            if run.tape is not None and run.tape.shared_losses is not None:
+                self._settle_shared_losses(step, watched, run.tape.shared_losses)
+            if watched is not None:
+                if run.idle.count:
+                    run.idle.after_update()
+                if (opener := step.opener) is not None or step.scope is not None:
+                    run.idle.trained_module = opener[0] if opener and opener[2] else None
             is_skipped = watched is None and run.scaler is not None and ending is not Ending.LATE
             polls = watched is not None or (
                 ending is Ending.DROPPED and is_skipped and not run.inventory.layout.stacks
@@ -166,7 +182,7 @@ class Loop:
                 measures = measure(
                     run, step, watched, self.review.known.tolerances, is_skipped, polls
                 )
-                is_proven = watched is not None and self._proofs[watched].advance(
+                is_proven = watched is not None and self.updaters.proofs[watched].advance(
                     measures.rates, measures.largest_gradient
                 )
             is_update = ending is Ending.UPDATE and not measures.scaling.skips
@@ -192,11 +208,15 @@ class Loop:
             return
         if run.tape is not None:
             run.tape.resume()
-        run.step_number += outcome.is_counted
+        if self.optimizer_count > 1:
+            self.updaters.rounds.after_update(watched, outcome.is_counted)
+        else:
+            run.step_number += outcome.is_counted
+        run.tally.updates += outcome.is_counted
         if outcome.is_dropped:
             watched.return_gradients()
         if outcome.must_scan and not self.review.after_update(
-            watched, self._proofs[watched], outcome
+            watched, self.updaters.proofs[watched], outcome
         ):
             self._limits.clear()
 
@@ -218,6 +238,15 @@ class Loop:
             self._limits.clear()
         self._limits[watched] = new_limits or limits
         return outcome
+
+    def _end_dropped_step(self, step: Step) -> None:
+        run = self.run
+        if not run.has_scaler_updated(step):
+            run.idle.count += 1
+            self.after_idle_pass(
+                step, range(step.opener[3] if step.opener else 0, sys.maxsize), True
+            )
+        self._end_step(None, Ending.DROPPED)
 
     def _has_been_dropped(self, step: Step) -> bool:
         """Whether a GradScaler has skipped the step's update, or the user has abandoned it."""
@@ -261,6 +290,7 @@ class Loop:
                 probe(inventory.model_index, step.probe, run.scans)
         if step.scope is None and (ending is Ending.LATE or (watched and self.optimizer_count > 1)):
             step.calls, step.rows = self.previous.calls, self.previous.rows
+            step.excerpt = self.previous.excerpt
         if step.scope is None and watched is not None:
             step.is_sampled = run.sampler.is_due(run.step_number)
             if step.calls is None:
@@ -269,6 +299,9 @@ class Loop:
                 self._follow_layout()
         if step.is_sampled:
             self._unscanned.update(inventory.optimizers)
+        if step.is_sampled and step.scope is not None and watched is not None:
+            with unobserved():
+                step.resting = run.resting.next_turn()
         if watched is not None and watched in self._unscanned:
             self._unscanned.remove(watched)
             step.is_sampled = True
@@ -295,39 +328,58 @@ class Loop:
 
     def _note_capture(self) -> bool:
         self.was_captured = True
-        self.run.notices.report_blind_spot(_CAPTURED)
+        self.run.notices.report_blind_spot("CUDA graph", _CAPTURED)
         return True
-
-    def _hook_optimizers(self) -> None:
-        run = self.run
-        run.probes = {watched: Probes(watched) for watched in run.inventory.optimizers}
-        run.log.tracks = {watched: Track(watched) for watched in run.inventory.optimizers}
-        self._proofs = {watched: UpdateProof(watched) for watched in run.inventory.optimizers}
-        for watched in run.inventory.optimizers:
-            for handle in watched.hook(self):
-                self._optimizer_hooks.enter_context(handle)
-            if watched.wrapper is not None:
-                run.inventory.add_wrapper(watched.wrapper)
-            for blind_spot in watched.blind_spots():
-                run.notices.report_blind_spot(blind_spot)
 
     def _follow_takeover(self) -> bool:
-        """Move the hooks if a library has wrapped our optimizer since the watch began.
+        self._is_new = False
+        return self.updaters.follow_takeover()
 
-        Returns whether the hooks were moved.
-        """
-        self._is_new, inventory = False, self.run.inventory
-        if not may_be_taken_over() or any(watched.wrapper for watched in inventory.optimizers):
-            return False
-        adapters = adapt_optimizers(
-            [watched.optimizer for watched in inventory.optimizers], inventory.model_index
-        )
-        if all(adapter.wrapper is None for adapter in adapters):
-            return False
-        self._optimizer_hooks.close()
-        inventory.optimizers = adapters
-        self._hook_optimizers()
-        return True
+    def _follow_optimizers(self, new: list[WatchedOptimizer]) -> None:
+        """Drop all that refers to the earlier set of optimizers."""
+        run = self.run
+        self.optimizer_count = len(run.inventory.optimizers)
+        while run.inspections:
+            run.inspections.popitem()[1].stop()
+        self._limits, self._unscanned = {}, set()
+        run.idle.count = 0
+        self._attendance.arrange()
+        self.review.restart()
+        self._follow_loaded(new)
+
+    def _settle_shared_losses(
+        self, step: Step, watched: WatchedOptimizer | None, latest: SharedLosses
+    ) -> None:
+        """An update that no call leads to, as of bare tensors, takes the latest losses."""
+        if watched is None:
+            return step.drop_applied_losses()
+        if not (step.losses or latest.has_been_applied):
+            step.take_losses(latest)
+        if step.shared_losses is not None:
+            step.shared_losses.has_been_applied = True
+
+    def after_idle_pass(self, step: Step, numbers: range, is_cleared: bool = False) -> None:
+        """Look into a forward pass that has led to no update, if that is due."""
+        run = self.run
+        may_accumulate = step.calls is not None and step.calls.saw_backward and not is_cleared
+        if run.idle.is_due(step.is_sampled, may_accumulate):
+            with unobserved():
+                norms = [probes.norms_after_backward() for probes in run.probes.values()]
+            self.review.checks.look(
+                View(run, Event.IDLE, step=step, idle_pass=(numbers, norms, is_cleared))
+            )
+            has_filled_grad = any(one is not None and one.overall_largest != 0 for one in norms)
+            self.updaters.look_for_updates_by_hand(has_filled_grad)
+
+    def check_validation(self, *, has_ended: bool) -> None:
+        run = self.run
+        results = run.validation.take_nonfinite()
+        if has_ended and run.validation.latest is not None:
+            if not run.tally.updates:
+                run.validation.has_come_first = run.validation.calls_by_rows.total() >= _MANY_CALLS
+            run.validation.end(run.tape)
+        if results:
+            self.review.checks.look(View(run, Event.VALIDATION, step=self.step, results=results))
 
     # What the user, the tape or an engine reports.
 
@@ -384,11 +436,25 @@ class Loop:
     def check(self, loss: Any) -> None:
         if self.run.is_paused or is_capturing():
             return
+        if self._is_of_validation(loss):
+            if self.run.validation.add_loss(torch.as_tensor(loss)):
+                self.check_validation(has_ended=False)
+            return
         self._add_losses([loss], LossSource.CHECKED)
         if self._calls.running is None:
             self.step.loss_line = calling_lines()[0]
             if not self.optimizer_count:
                 self._end_step(None, Ending.UPDATE)
+
+    def _is_of_validation(self, loss: Any) -> bool:
+        """Whether the last call was in eval mode, and no update can come from this loss."""
+        call = self.run.validation.latest
+        if isinstance(call, KeptCall):
+            return not call.modes[0] and (call.grad_enabled or not torch.is_grad_enabled())
+        with unobserved():
+            has_graph = isinstance(loss, Tensor) and loss.requires_grad
+        is_in_step = torch.is_grad_enabled() and self.step.opener is not None
+        return call is not None and not (has_graph or is_in_step)
 
     def after_inference(self) -> None:
         """Without an optimizer, each call is a step."""
@@ -398,14 +464,16 @@ class Loop:
             self.run.step_number += 1
 
     def before_backward(self, losses: list[Tensor]) -> None:
-        """Record the tensors that backward starts from. The tape calls this under `unobserved`.
-
-        If several watches share the tape, their losses cannot be told apart, so none is recorded.
-        """
+        """Record the tensors that backward starts from. The tape calls this under `unobserved`."""
         tape = self.run.tape
-        if tape is not None and len(tape.users) == 1 and not self.run.is_paused:
+        if tape is None or self.run.is_paused:
+            return
+        if len(tape.users) == 1:
             for loss in losses:
                 self.step.add_loss(loss, LossSource.BACKWARD, not loss.ndim)
+        elif tape.shared_losses is None:
+            shared = (Loss(value_of(one), LossSource.BACKWARD, not one.ndim) for one in losses)
+            tape.shared_losses = SharedLosses([one for one in shared if one.value is not None])
 
     def _before_inner_backward(self, losses: list[Tensor]) -> None:
         if not self.run.is_paused and torch_internals.current_graph_task_id() == -1:
@@ -430,19 +498,31 @@ class Loop:
     def after_load(self, loaded: Any, *_: object) -> None:
         """Forget what `load_state_dict` has made stale. `loaded` is the model or an optimizer."""
         run = self.run
-        run.sampler.request(run.step_number)
-        run.log.loaded_at = run.step_number
         self.review.known.after_load()
-        for proof in self._proofs.values():
+        for proof in self.updaters.proofs.values():
             proof.forget()
         reloaded: list[Any] = [
             one for one in run.inventory.optimizers if any(part is loaded for part in one.parts())
         ]
         self.step.follows_load |= bool(reloaded)
+        self._follow_loaded(reloaded)
+        run.sampler.request(run.step_number)
+        run.log.loaded_at = run.step_number
         if not reloaded:
             run.log.weights_loaded_at = run.step_number
-        for watched in reloaded or [None]:
+            self.review.after_load(None)
+
+    def _follow_loaded(self, optimizers: list[WatchedOptimizer]) -> None:
+        """Go on from the step that these optimizers have reached, and check their state."""
+        for watched in optimizers:
+            if not self._has_own_step and (made := watched.steps_made()) > self.run.step_number:
+                self.run.step_number = made
             self.review.after_load(watched)
+
+    def set_step(self, number: int) -> None:
+        self.run.step_number, self._has_own_step = number, True
+        if self.optimizer_count > 1:
+            self.updaters.rounds.restart()
 
     @property
     def last_call(self) -> int:
@@ -476,16 +556,29 @@ class Loop:
     def close(self) -> None:
         try:
             if not self.run.is_closed:
+                self.check_validation(has_ended=True)
                 self._end_step(None, Ending.CLOSE)
                 self.review.finish()
         finally:
             self.detach()
+
+    def finish(self, *, checks_weights: bool) -> None:
+        """Do the work of `close`, but leave the hooks and the running step for the exit's hooks."""
+        self.check_validation(has_ended=True)
+        step, self.step = self.step, Step()
+        try:
+            if checks_weights:
+                self._end_step(None, Ending.CLOSE)
+        finally:
+            self.step = step
+            self.review.finish()
 
     def detach(self) -> None:
         run = self.run
         run.is_paused = run.is_closed = True
         for inspection in run.inspections.values():
             inspection.stop()
+        run.validation.end(run.tape)
         self.hooks.close()
         self.step, self.previous, run.tape = Step(), Step(), None
         self._attendance.leave()

@@ -11,8 +11,12 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._checks.check import Event, View
 from pystate.monitor._checks.runner import Checks
 from pystate.monitor._checks.spikes import spike_of_another_rank
-from pystate.monitor._faults.conclusions import incident_from_scans, incident_from_update
-from pystate.monitor._faults.damage import KnownNonFinite
+from pystate.monitor._faults.conclusions import (
+    as_poisoned_in_validation,
+    incident_from_scans,
+    incident_from_update,
+)
+from pystate.monitor._faults.damage import AFTER_VALIDATION, KnownNonFinite
 from pystate.monitor._faults.exceptions import ExceptionExaminer
 from pystate.monitor._faults.investigate import Fault, Investigator
 from pystate.monitor._faults.respond import Response
@@ -112,11 +116,11 @@ class Review:
                 # This rank has cleared its gradients, but may be the one that has spoilt them.
                 damage = [entry for entry in elsewhere if entry.target == "gradient"]
             if ranks is not None or damage:
-                dropped = self.response.dropped
+                dropped = run.tally.dropped
                 if self._handle_fault(
                     step, previous, watched, measures, ending, damage, notes, ranks
                 ):
-                    is_dropped = self.response.dropped > dropped
+                    is_dropped = run.tally.dropped > dropped
                     return outcome._replace(
                         must_scan=True, is_dropped=is_dropped, applies_a_fault=not is_dropped
                     ), REVIEW_NEXT
@@ -168,6 +172,11 @@ class Review:
         """`watched` is the optimizer whose state was loaded, or None for the model."""
         self.checks.look(View(self._run, Event.LOAD, watched))
 
+    def restart(self) -> None:
+        """Call this when the optimizers have changed."""
+        self.checks = Checks(self._run)
+        self.response.forget_streaks()
+
     def follow(self, request: Request) -> None:
         """Act with the other ranks, on one that is out of inputs under `Join`."""
         run = self._run
@@ -190,32 +199,32 @@ class Review:
 
     def finish(self) -> None:
         """Give the warnings that are due only at the end of a run."""
-        run, dropped = self._run, self.response.dropped
+        run, dropped = self._run, self._run.tally.dropped
         self.checks.look(View(run, Event.CLOSE))
         layout = run.inventory.layout
         is_reporting_rank = layout.ranks is None or layout.may_join or layout.ranks.is_first
         if dropped and is_reporting_rank and run.options.max_skips is None and self._held is None:
-            updates = sum(track.count for track in run.log.tracks.values())
             run.notices.warn(
                 "dropped",
-                f"watch has dropped {dropped} of {updates} updates. To end a run that keeps "
-                "dropping them, give it max_skips.",
+                f"watch has dropped {dropped} of {run.tally.updates} updates. To end a run that "
+                "keeps dropping them, give it max_skips.",
             )
         self._is_stopping(None, Ending.CLOSE)
 
     def _report_blind_spots(self, watched: WatchedOptimizer | None) -> None:
         inventory = self._run.inventory
         if watched is not None and inventory.layout.lacks_ranks:
+            inventory.note_bypassed_wrappers()
             inventory.refresh()  # After an evaluation, FSDP2 shows no shards until backward.
             if inventory.layout.lacks_ranks:
-                self._run.notices.report_blind_spot(UNKNOWN_RANKS)
+                self._run.notices.report_blind_spot("ranks", UNKNOWN_RANKS)
         if (
             watched is not None
             and watched.can_stop_update
             and torch_internals.current_graph_task_id() != -1
         ):
             watched.can_stop_update = False
-            self._run.notices.report_blind_spot(_STEPS_IN_BACKWARD)
+            self._run.notices.report_blind_spot("optimizer", _STEPS_IN_BACKWARD)
 
     def _meet(
         self, measures: Measures, damage: list[Damage], ending: Ending
@@ -276,9 +285,15 @@ class Review:
             run.tape.cut() if run.tape else None,
             is_alone,
         )
+        if ending is Ending.CLOSE and step.calls is None:
+            fault.obstacle = "it was found as the run ended, and no step had used it."
+            incident.details["live"] = []
+        if AFTER_VALIDATION in notes:
+            incident = fault.incident = as_poisoned_in_validation(incident)
         if watched is not None:
             fault.incident = replace(
-                incident, cannot_skip=self.response.obstacle_to_dropping(watched)
+                incident,
+                cannot_skip=incident.cannot_skip or self.response.obstacle_to_dropping(watched),
             )
             fault.parameters, fault.obstacle = watched.parameters(), watched.replay_obstacle
         if (found := self.investigator.in_step(fault, ranks)) is None:

@@ -40,7 +40,8 @@ class Watch:
         step: The number of optimizer steps so far.
         faults: The number of faults so far.
         incidents: The `Incident` of each of the first `max_incidents` faults.
-        alerts: The problems that involved no NaN or inf, such as loss spikes.
+        alerts: The problems that are no fault, such as loss spikes.
+        notes: The findings that are often meant or harmless, which give no warning.
         history: The value ranges of the modules in the latest steps.
 
     Example:
@@ -65,14 +66,15 @@ class Watch:
     def step(self) -> int:
         """The number of optimizer steps so far, or of calls if there is no optimizer.
 
-        Updates that the watch dropped count, but those that a GradScaler skipped do not. Assign to
-        it when you resume a run, so that incidents carry the run's own step numbers.
+        The updates of several optimizers in one iteration are one step. Updates that the watch
+        dropped count, but those that a GradScaler skipped do not. After a resume it goes on from
+        the count in the optimizer's state. For an optimizer without one, such as SGD, assign to it.
         """
         return self._run.step_number
 
     @step.setter
     def step(self, value: int) -> None:
-        self._run.step_number = value
+        self._loop.set_step(value)
 
     @property
     def history(self) -> deque[StepRanges]:
@@ -96,8 +98,15 @@ class Watch:
 
     @property
     def alerts(self) -> list[Alert]:
-        """The problems found that involved no NaN or inf, at most `max_alerts` of each kind."""
+        """The problems found that are no fault: `max_alerts` of each kind, and any graver ones."""
+        if self._run.validation.latest is not None:
+            self._loop.check_validation(has_ended=False)
         return self._run.log.alerts
+
+    @property
+    def notes(self) -> list[Alert]:
+        """The findings that are often meant or harmless, at most `max_alerts` of each kind."""
+        return self._run.log.notes
 
     def run(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a step function, so that all of its code can be blamed for a fault.
@@ -186,7 +195,8 @@ class Watch:
         Args:
             path: The file to write. Missing folders are created.
         """
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        path = Path(path).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
         notes = list(filter(None, [compiled_note(self._run)]))
         write_text(path, render(None, self._samples(), self._run.log.curves(), notes))
 

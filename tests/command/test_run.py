@@ -83,8 +83,10 @@ def test_a_planted_fault_is_named_and_the_healthy_twin_is_unchanged(
     bare, healthy = (run(*x, script, cwd=tmp_path) for x in ([sys.executable], PYSTATE_RUN))
     assert without_times(healthy.stdout) == without_times(bare.stdout) != ""
     out = tmp_path / "incidents"
-    assert own_lines(healthy) == [f"pystate: watching {watched}. Incidents go to {out}."]
-    assert len(healthy.stderr.splitlines()) == len(bare.stderr.splitlines()) + 1
+    first, last = own_lines(healthy)
+    assert first == f"pystate: watching {watched}. Incidents go to {out}."
+    assert re.fullmatch(r"pystate: \d+ updates checked. Nothing was found.", last)
+    assert len(healthy.stderr.splitlines()) == len(bare.stderr.splitlines()) + 2
     assert not out.exists()
 
     faulty = run(*PYSTATE_RUN, script, "faulty", cwd=tmp_path, check=False)
@@ -167,6 +169,7 @@ def test_flags_and_models_that_come_and_go(tmp_path):
         "pystate: watching Linear with SGD",
         "pystate: watching Linear and Linear with SGD",
         "pystate: watching tensors outside any module with SGD",
+        "pystate: 10 updates checked, 4 of them dropped",
     ]
     found = [(one.step, one.op) for one in incidents_in(tmp_path / "o")]
     assert found == [(step, "aten.div.Tensor") for step in range(4)]
@@ -208,7 +211,8 @@ def test_a_guard_that_calls_exit_and_an_optimizer_in_every_step(tmp_path):
             exit(4)
     """
     result = run_script(tmp_path, code, check=False)
-    assert (result.returncode, "keeps making optimizers" in result.stderr) == (4, True)
+    assert result.returncode == 4
+    assert own_lines(result)[-1].startswith("pystate: 40 updates checked. 1 fault (")
     assert [one.op for one in incidents_in(tmp_path / "incidents")] == ["aten.log.default"]
 
 

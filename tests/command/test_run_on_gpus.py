@@ -24,7 +24,7 @@ def test_it_is_harmless_then_names_the_line_on_a_full_card_and_replays_without_a
     bare, watched = (run(*way, SCRIPT, **options) for way in ([sys.executable], PYSTATE_RUN))
     initial, trained, peak_bytes = json.loads(bare.stdout)
     assert json.loads(watched.stdout)[1] == trained != initial
-    assert len(own_lines(watched)) == 1
+    assert len(own_lines(watched)) == 2
     assert watched.stderr.count("Warning") == bare.stderr.count("Warning")
 
     card_bytes = str(round(peak_bytes / 0.85))

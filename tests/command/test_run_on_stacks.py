@@ -41,5 +41,5 @@ def test_all_ranks_skip_as_if_the_batch_had_not_been_there(trainer, stack, tmp_p
     skipped, result = launch(["-m", "pystate", "run", "--on-fault", "skip", *group], "012345")
     (incident,) = incidents_in(tmp_path / "incidents")
     assert (incident.step, incident.rank, incident.op) == (3, 1, "aten.sqrt.default")
-    assert (incident.line, len(own_lines(result))) == (line_of(Model, "# gradient"), 1)
+    assert (incident.line, len(own_lines(result))) == (line_of(Model, "# gradient"), 2)
     assert skipped == launch([], "01245")[0] != []

@@ -123,7 +123,11 @@ def drift(cause):
                 optimizer.param_groups[0]["lr"] /= 2
             x, y = batch(100 * rank + number)
             optimizer.zero_grad()
-            functional.mse_loss((model.module if cause == "bypassed" else model)(x), y).backward()
+            called = model.module if cause == "bypassed" else model
+            with model.no_sync() if cause == "no_sync" else nullcontext():
+                functional.mse_loss(called(x), y).backward()
+            if cause == "noise":
+                model.module[0].weight.grad += rank
             optimizer.step()
         dist.barrier()  # No rank waits for another's checksums.
     return watching.alerts
@@ -140,12 +144,14 @@ def drift(cause):
         ),
         ("another rate", 16, "0.weight", "The ranks' learning rates differ too."),
         ("bypassed", 1, "0.weight", "Call the wrapper and not its .module"),
+        ("noise", 1, "0.weight", "although DDP has reduced them. Look for code that changes"),
+        ("no_sync", 1, "0.weight", "has called the wrapper, but its backward reduced nothing"),
     ],
 )
 def test_replicas_that_differ(group, cause, step, first, words):
     for (alert,) in group(3).run(drift, cause):
         assert (alert.kind, alert.step, alert.names[0]) == ("replicas differ", step, first)
-        assert (alert.rank, words in alert.message) == (1, True)
+        assert (alert.rank, words in alert.message) == (1, True), alert.message
 
 
 def test_one_bit_tells_two_replicas_apart(two_ranks):

@@ -386,3 +386,66 @@ def test_a_batch_without_targets_is_explained():
     assert "Every target of this batch is ignore_index" in text
     assert "int64 [3], values -100 to -100" in text
     assert "largest weight" not in text
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_overflow_is_not_blamed_on_a_later_one_among_its_huge_values(seed):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({"embed": nn.Embedding(300, 16), "out": nn.Linear(16, 300)})
+    model.rnn = nn.RNN(16, 16, 2, nonlinearity="relu")
+    optimizer = torch.optim.AdamW(model.parameters(), 20.0)
+
+    def train():
+        with watch(model, optimizer, out=None, tape=True):
+            for ids in torch.randint(300, (5, 36, 20)):
+                scores = model.out(model.rnn(model.embed(ids[:-1]))[0]).flatten(0, 1)
+                nn.functional.nll_loss(scores.log_softmax(1), ids[1:].flatten()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    with pytest.raises(NonFiniteError) as caught:
+        train()
+    assert (caught.value.incident.module, caught.value.incident.rows) == ("rnn", None)
+
+
+@pytest.mark.parametrize("holder", ["attribute", "list"])
+def test_the_models_own_state_is_not_taken_for_a_faulty_device(holder):
+    class Counting(nn.Linear):
+        calls, seen = 0, []
+
+        def forward(self, x):
+            if holder == "list":
+                self.seen.append(None)
+            else:
+                self.calls += 1
+            factor = self.calls + len(self.seen) - 10
+            return super().forward(x) * factor / factor
+
+    model = Counting(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with pytest.warns(RuntimeWarning), watch(model, optimizer, out=None, on_fault="skip") as w:  # noqa: PT031
+        for _ in range(12):
+            model(torch.randn(32, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (incident,) = w.incidents
+    assert (incident.op, w.alerts) == ("aten.div.Tensor" if holder == "attribute" else None, [])
+    assert ("The step changes" in str(incident), "hardware" in str(incident)) == (True, False)
+    assert model.calls + len(model.seen) == 12
+
+
+def test_a_scaler_does_not_hide_a_culprit_in_the_loss():
+    model, scaler = nn.Linear(8, 1), torch.amp.GradScaler(default_type(), 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train():
+        with watch(model, optimizer, scaler, out=None, tape=True):
+            for _ in range(9):
+                out = model(torch.randn(32, 8))
+                scaler.scale(torch.where(out > 0, out.sqrt(), out).mean()).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+
+    with pytest.raises(NonFiniteError, match=r"aten\.sqrt\.default, outside the model"):
+        train()

@@ -176,6 +176,8 @@ def test_an_incident_with_quantised_weights_is_saved_and_replays(config, tmp_pat
         train(model, optimizer, None, "gradient")
     other = build(3)
     assert load_incident(caught.value.incident.path).replay(other).op == "aten.sqrt.default"
+    assert not other.down.weight.dequantize().equal(model.down.weight.dequantize())
+    load_incident(caught.value.incident.path).load_weights(other)
     assert other.down.weight.dequantize().equal(model.down.weight.dequantize())
 
 

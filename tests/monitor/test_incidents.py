@@ -63,7 +63,7 @@ def test_every_kind_replays_in_a_new_process_from_other_weights(tmp_path):
 
 def test_what_is_loaded_is_what_was_raised_and_nothing_is_pickled(saved):
     assert load_incident(saved.path) == load_incident(saved.path / "incident.json") == saved
-    assert {file.suffix for file in saved.path.iterdir()} == {".json", ".safetensors", ".html"}
+    assert {file.suffix for file in saved.path.glob("[!.]*")} == {".json", ".safetensors", ".html"}
     assert f"saved in   {saved.path}" in str(saved)
 
 

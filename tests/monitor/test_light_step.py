@@ -442,7 +442,7 @@ def test_each_of_several_optimizers_gets_its_samples():
 
     with pytest.raises(NonFiniteError, match=r"1\.block\.weight"):
         train()
-    assert watching.step == 17
+    assert watching.step == 14  # That is its third update, and each joins the step before it.
 
 
 @pytest.mark.parametrize("hidden", [False, True])

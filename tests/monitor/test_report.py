@@ -118,7 +118,8 @@ def test_a_forward_that_no_scale_can_mend_warns_once_at_the_users_line(recwarn):
             scaler.update()
             optimizer.zero_grad()
     (warning,) = recwarn
-    assert re.search("skipped 5 steps in a row.*output of block had 4 .inf", str(warning.message))
+    text = " ".join(str(warning.message).split())
+    assert re.search("skipped 8 of the last 9 steps.*output of block had 4 .inf", text)
     assert warning.filename == __file__
 
 

@@ -4,7 +4,7 @@ import math
 import random
 import warnings
 from collections import deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -117,7 +117,7 @@ def test_weights_that_were_written_to_are_blamed_by_a_replay(tmp_path):
 
     alert = train("plain", between=spoil, out=tmp_path)[0].alerts[0]
     assert (alert.step, alert.rows) == (50, None)
-    assert "the whole batch or the weights" in alert.message
+    assert "its input has not, so look at the weights" in alert.message
     assert f"pystate replay {alert.path} --model" in alert.message
     again = load_incident(alert.path).replay(regressor())
     assert (again.rows, "The last update did it" in again.explanation) == (None, True)
@@ -219,17 +219,16 @@ def test_capture_saves_the_step_before_or_after_its_update(tmp_path):
 class Glitch(nn.Module):
     """Stands for a faulty device: one call gives another result than its replays."""
 
-    calls = 0
-
     def __init__(self, factor, backward):
         super().__init__()
-        Glitch.calls, self.factor, self.backward = 0, factor, backward
+        self.factor, self.backward = factor, backward
+        self.calls = iter(range(10**6))  # No replay can see into an iterator.
 
     def forward(self, x):
-        Glitch.calls += 1
-        if Glitch.calls == 51 and self.backward:
+        is_faulty = next(self.calls) == 50
+        if is_faulty and self.backward:
             x.register_hook(lambda gradient: gradient * self.factor)
-        return x * self.factor if Glitch.calls == 51 and not self.backward else x
+        return x * self.factor if is_faulty and not self.backward else x
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -358,7 +357,7 @@ def test_the_limits_never_hide_a_spike_from_the_rule(seed):
 
 
 def test_an_outlier_among_the_first_steps_hides_no_later_spike():
-    assert [one.step for one in train("plain", {10: [5], 70: [5]}, steps=80)[0].alerts] == [70]
+    assert [one.step for one in train("plain", {3: [5], 12: [5]}, steps=30)[0].alerts] == [12]
 
 
 def test_spikes_that_keep_being_dropped_are_warned_of():
@@ -438,8 +437,10 @@ def test_a_huge_input_is_found_although_the_loss_bounds_its_gradient(weight_of_r
     assert [alert.rows for alert in spikes_of(loss_of)] == [[7]]
 
 
-def test_two_optimizers_that_share_a_backward_name_the_same_row():
-    assert [alert.rows for alert in spikes_of(with_a_bad_label, optimizers=2)] == [[5], [5]]
+def test_two_optimizers_that_share_a_backward_give_one_alert():
+    assert [(one.step, one.rows) for one in spikes_of(with_a_bad_label, optimizers=2)] == [
+        (50, [5])
+    ]
 
 
 def test_a_harmless_load_hides_no_bad_row():
@@ -467,3 +468,29 @@ def test_one_bad_row_of_two_is_not_most_rows():
         return functional.mse_loss(model(x), y)
 
     assert spikes_of(loss_of)[-1].rows == [1]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", [0, 1, 4, 5, 6, 7, 8])  # With 2 and 3, the run stays stable.
+def test_no_row_of_a_small_batch_is_blamed_for_too_high_a_rate(seed):
+    torch.manual_seed(seed)
+    truth, width = torch.randn(32, 4) / 4, 64
+    layers = (
+        nn.Linear(32, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, 4),
+    )
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(model.parameters(), 0.08, momentum=0.9)
+    warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=150)
+    with suppress(NonFiniteError), watch(model, optimizer, out=None) as watching:
+        for x in torch.randn(500, 2, 32):
+            optimizer.zero_grad()
+            watching.check(functional.mse_loss(model(x), x @ truth)).backward()
+            optimizer.step()
+            warmup.step()
+    findings = *watching.alerts, *watching.incidents
+    assert {one.rows is None for one in findings} == {True}
+    assert any("learning rate" in " ".join(str(one).split()) for one in findings)

@@ -80,6 +80,7 @@ def test_a_fault_on_one_rank_raises_on_all(ranks_for, name, fault, how, tmp_path
     again = load_incident(incident.path).replay(model, lambda x: model(*x).backward())
     assert (again.phase, again.op, again.line, again.module) == expected
     assert "other weights" not in str(again)
+    again.load_weights(model)
     assert not model.first.weight.equal(Model().to(model.first.weight.dtype).first.weight)
 
 

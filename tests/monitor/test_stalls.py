@@ -62,7 +62,8 @@ def train(mistake, folder=None, steps=80, iterations=(0, 40), **options):
                 model.zero_grad()
             optimizer.step()
             schedule.step()
-    return watching.alerts
+    assert not (watching.alerts and watching.notes)
+    return watching.notes if mistake == "never called" else watching.alerts
 
 
 MISTAKES = {
@@ -80,7 +81,7 @@ def test_each_stall_is_named_once_with_its_cause(mistake, tape, recwarn):
     kind, names, words = MISTAKES[mistake]
     (alert,) = train(mistake, tape=tape)
     assert (alert.kind, alert.names[: len(names)], words in alert.message) == (kind, names, True)
-    assert [str(one.message) for one in recwarn] == [str(alert)]
+    assert [str(one.message) for one in recwarn] == [str(alert)] * (mistake != "never called")
 
 
 def test_a_cut_is_named_by_its_line():

@@ -111,7 +111,7 @@ def test_warn_and_its_replays_change_nothing_and_incidents_are_capped(how, tmp_p
         result, watching = train(how, poisoned=[(3, 0)], on_fault="warn", max_incidents=2)
     same(result, train(None, poisoned=[(3, 0)])[0])
     assert (watching.faults, len(watching.incidents), len(caught)) == (9, 2, 5)
-    assert len(list((tmp_path / "incidents").iterdir())) == 2
+    assert len(list((tmp_path / "incidents").glob("step-*"))) == 2
 
 
 def test_raise_comes_before_the_update_and_leaves_all_as_it_was():

@@ -24,6 +24,9 @@ BAD_BUFFER = (
     "Look at how that buffer is initialised and loaded. One that is not in the state dict stays "
     "uninitialised after to_empty()."
 )
+POISONED_IN_VALIDATION = (
+    "Have forward write to that buffer only in training mode, or mend the validation batch."
+)
 BAD_PART_INPUT = (
     "If that is data, fix or drop it where it is created or loaded. If code outside the modules "
     "has computed it, start the script with `pystate run` to have that code blamed."
@@ -42,6 +45,8 @@ BAD_OTHER = (
     "If that is data, fix or drop it where it is created or loaded. If a kernel outside torch, "
     "such as Triton's, writes to it in the step, suspect that kernel: its writes cannot be seen."
 )
+RECEIVED_SOURCE = "a tensor like those that this rank receives"
+RECEIVED = "It has the dtype and the shape of what another rank sends, so look at that rank first."
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 
 _BY_KIND = {

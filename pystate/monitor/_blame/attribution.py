@@ -132,7 +132,10 @@ class Attribution:
         produced, remaining = split(values, True, stays)
         masks: OriginMasks = []
         if produced is not False:
-            masks.append((self._culprits.of_own_fault(index, values), produced))
+            own = self._culprits.of_own_fault(index, values)
+            # Values that have begun to overflow are still huge where they are finite.
+            earlier = (one for one in self._origins if one.kind == own.kind == diagnosis.OVERFLOW)
+            masks.append((next(earlier, own), produced))
         candidates = self._origins[:_MAX_CANDIDATES]
         for origin in candidates:
             if remaining is False:

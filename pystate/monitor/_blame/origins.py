@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pystate._common.nested import tensors_in
+from pystate._common.received import received_sorts
 from pystate._common.tracing import OpLocation
 from pystate.kernels import Scan, scan
 from pystate.kernels._unwrap import has_storage, plain_torch, unobserved
@@ -158,6 +159,8 @@ class OriginTracker:
         origin.advice = _ADVICE_BY_ROLE.get(role)
         if origin.advice:
             origin.rows = []  # A bad weight or buffer is not the fault of any row of the batch.
+        elif (values.dtype, values.shape) in received_sorts:
+            origin.source, origin.advice, origin.rows = advice.RECEIVED_SOURCE, advice.RECEIVED, []
         elif role == "input":
             origin.advice = advice.BAD_PART_INPUT
         elif role == "other":

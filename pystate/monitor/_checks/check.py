@@ -11,20 +11,25 @@ from typing import Any
 
 from torch import Tensor
 
-from pystate.monitor._faults.snapshots import model_calls_of, save_spike
+from pystate._common.lines import Line
+from pystate.monitor._faults.snapshots import model_calls_of, save_spike, save_validation
 from pystate.monitor._incidents.saving import IncidentData
-from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._stacks.ranks import RankGroup
 from pystate.monitor._step.flow import Inspection
+from pystate.monitor._step.idle import IdlePasses
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.run_log import RunLog, Track
 from pystate.monitor._step.sampling import Sampler
 from pystate.monitor._step.step import Step
+from pystate.monitor._tape.live import LiveTape
+
+_FAR_FEWER, _UPDATES_PER_ROLLOUT = 4, 16
 
 
 class Event(Enum):
@@ -34,6 +39,10 @@ class Event(Enum):
     """An optimizer is about to apply a step without a fault. In inference, a call has returned."""
     SKIP = auto()
     """A GradScaler skips a step."""
+    IDLE = auto()
+    """A forward pass has led to no update, and is due for a look."""
+    VALIDATION = auto()
+    """A result of a validation pass is not finite."""
     LOAD = auto()
     """The watch has begun, or `load_state_dict` has run."""
     CLEAN_REPLAY = auto()
@@ -53,6 +62,11 @@ class View:
     step: Any = None
     previous: Any = None
     incident: Any = None
+    idle_pass: Any = None
+    """The numbers of its calls; each optimizer's probes at the end of the latest backward; and
+    whether the script has cleared the gradients since."""
+    results: Any = None
+    """The non-finite results of a validation pass."""
     obstacle_to_dropping: str | None = None
     veto: Alert | None = None
     """A check sets this to object to the update. The review then drops it or raises."""
@@ -83,9 +97,57 @@ class View:
     def sampler(self) -> Sampler:
         return self._run.sampler
 
+    @property
+    def idle(self) -> IdlePasses:
+        return self._run.idle
+
+    @property
+    def tape(self) -> LiveTape | None:
+        return self._run.tape
+
+    @property
+    def updates(self) -> int:
+        return self._run.tally.updates
+
+    @property
+    def faults(self) -> int:
+        return self._run.tally.faults.total()
+
+    @property
+    def has_scaler(self) -> bool:
+        return self._run.scaler is not None
+
+    @property
+    def is_acting(self) -> bool:
+        """Whether the model collects its own data, as in RL. Ask this at an update.
+
+        It is then called for a few rows at a time: before its first update, or between most. A
+        validation comes later, and seldom.
+        """
+        run, calls = self._run, self.step.calls
+        shapes = (call.shape for call in (*calls.outermost, *calls.inner)) if calls else ()
+        rows = max((shape[0] for shape in shapes if shape), default=0)
+        sizes = run.validation.calls_by_rows.items()
+        small = sum(count for size, count in sizes if 0 < _FAR_FEWER * size <= rows)
+        is_frequent = _UPDATES_PER_ROLLOUT * run.validation.passes >= run.tally.updates
+        return 2 * small >= run.tally.updates and (is_frequent or run.validation.has_come_first)
+
     def warn(self, topic: str, text: str) -> None:
         """Give a warning that is no alert, unless another rank has given it."""
+        self._run.tally.warnings += 1
         self._run.notices.warn(topic, text)
+
+    def unignored(self, kind: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self._run.options.ignored.covers(kind, name)]
+
+    def is_reported(self, alert: Alert) -> bool:
+        """Whether this would give a warning, so that it is worth explaining and saving."""
+        options = self._run.options
+        return (
+            not isinstance(alert, Note)
+            and not options.ignored.covers(alert.kind, next(iter(alert.names), None))
+            and self.log.has_room_for(alert.kind, alert.severity, options.max_alerts)
+        )
 
     def inspect_next_step(self, traced: Mapping[str, Tensor]) -> Inspection:
         self._run.sampler.request(self._run.step_number + 1)
@@ -97,6 +159,9 @@ class View:
 
     def save(self, alert: Alert, data: IncidentData, ranks: RankGroup | None) -> Alert:
         return save_spike(self._run, alert, data, ranks)
+
+    def save_validation(self, alert: Alert, data: IncidentData, target: str, line: Line) -> Alert:
+        return save_validation(self._run, alert, data, target, line)
 
     def replaying(self) -> AbstractContextManager[None]:
         """A context for a rerun. That is allowed only after a fault, or if the run is to end."""

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pystate._common import stall_words as words
+from pystate._common.alert_kinds import REPLICAS_DIFFER
 from pystate._common.distributed import local
 from pystate._common.text import listing
 from pystate.kernels._backend import PendingChecksums
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._records.alert import REPLICAS_DIFFER, Alert
+from pystate.monitor._records.alert import Alert
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._stacks.base import Shard
@@ -26,9 +27,17 @@ from pystate.monitor._step.sampling import is_on_schedule
 
 _MAX_UNCOMPARED = 16  # A rank stops posting if the others have not answered this many times.
 _UPDATES_UNTIL_VERDICT = 3
+_BYPASSED = (
+    "Its gradients differ too, and the step has called the model past its wrapper, so they were "
+    "not reduced. Call the wrapper and not its .module."
+)
 _NOT_REDUCED = (
-    "Its gradients differ too, so they are not reduced. Call the wrapper and not its .module, and "
-    "leave no_sync() for a step's last backward."
+    "Its gradients differ too. The step has called the wrapper, but its backward reduced nothing. "
+    "Leave no_sync() for a step's last backward, or look at the communication hook."
+)
+_GRADIENTS_DIFFER = (
+    "Its gradients differ too{}. Look for code that changes them on each rank before the update, "
+    "as by adding noise, or by a backward pass of its own."
 )
 _LEARNING_RATES_DIFFER = (
     "The ranks' learning rates differ too. Step the scheduler on every rank, with the same metric."
@@ -53,6 +62,8 @@ class _Sample(NamedTuple):
     """None for a weight that no stack manages."""
     gradients: dict[str, float]
     """The sums of squares of the gradients."""
+    reduction: str
+    """What to say if those differ."""
 
 
 class Replicas(Check):
@@ -108,15 +119,37 @@ def _take_sample(view: View, meeting: Meeting) -> tuple[_Sample, PendingChecksum
     weights, shards, rank_count = [], {}, len(meeting.ranks.members)
     for name, parameter in view.inventory.model_index.parameters().items():
         shard = view.inventory.layout.local_shards.get(id(parameter))
-        if (shard is None or shard.out_of < rank_count) and has_storage(values := local(parameter)):
+        is_wanted = (shard is None or shard.out_of < rank_count) and view.unignored(
+            REPLICAS_DIFFER, [name]
+        )
+        if is_wanted and has_storage(values := local(parameter)):
             weights.append(values)
             shards[name] = shard
     gradients = {}
     if weights and view.watched.has_gradients_by_parameter:
         names = view.watched.names_of(view.watched.parameters())
         gradients = dict(zip(names, view.measures.squares.tolist(), strict=True))
-    sample = _Sample(view.measures.step, meeting.polls, view.measures.rate, None, shards, gradients)
+    sample = _Sample(
+        view.measures.step,
+        meeting.polls,
+        view.measures.rate,
+        None,
+        shards,
+        gradients,
+        _describe_reduction(view, meeting),
+    )
     return sample, PendingChecksums(weights)
+
+
+def _describe_reduction(view: View, meeting: Meeting) -> str:
+    """Under DDP, a poll follows each backward pass that has reduced the gradients."""
+    if view.inventory.layout.stack_names != ["DDP"] or view.step.opener is None:
+        return _GRADIENTS_DIFFER.format("")
+    if not meeting.is_at_update and meeting.sums is not None:
+        return _GRADIENTS_DIFFER.format(", although DDP has reduced them")
+    if not view.step.saw_wrapper:
+        return _BYPASSED
+    return _GRADIENTS_DIFFER.format("") if meeting.is_at_update else _NOT_REDUCED
 
 
 def _compare(board: Board, samples: dict[int, _Sample]) -> None:
@@ -170,7 +203,7 @@ def _describe(
     elif any(map(math.isnan, gradients)):
         cause = "Its gradients could not be compared, so the cause is unknown."
     elif not math.isclose(min(gradients), max(gradients), rel_tol=1e-5):
-        cause = _NOT_REDUCED
+        cause = samples[odd_ranks[0]].reduction
     elif len({samples[rank].rate for rank in checksums}) > 1:
         cause = _LEARNING_RATES_DIFFER
     else:

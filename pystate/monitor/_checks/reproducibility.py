@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from pystate._common.alert_kinds import NOT_REPRODUCIBLE
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._records.alert import NOT_REPRODUCIBLE, Alert
+from pystate.monitor._records.alert import Alert
 from pystate.monitor._replay.reproducibility import (
     describe_gradient_mismatch,
     describe_output_mismatch,

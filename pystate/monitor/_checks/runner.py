@@ -1,10 +1,12 @@
 """Runs the checks when they are due, and reports their alerts."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import le
 from typing import Any
 
 from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.diverging import Diverging
+from pystate.monitor._checks.dropped import DroppedSteps
 from pystate.monitor._checks.replicas import Replicas
 from pystate.monitor._checks.reproducibility import Reproducibility
 from pystate.monitor._checks.spikes import Spikes
@@ -13,7 +15,8 @@ from pystate.monitor._checks.state import BadState
 from pystate.monitor._checks.trends import Trends
 from pystate.monitor._checks.unoptimized import UnoptimizedParameters
 from pystate.monitor._checks.updates import LostUpdates
-from pystate.monitor._records.alert import Alert
+from pystate.monitor._checks.validation import ValidationResults
+from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._step.run import Run
@@ -26,9 +29,11 @@ CHECKS: tuple[type[Check], ...] = (
     BadState,
     Replicas,
     Reproducibility,
+    DroppedSteps,
+    ValidationResults,
     Spikes,
+    Diverging,
 )
-KINDS = tuple(kind for check in CHECKS for kind in check.kinds)
 
 
 class Checks:
@@ -44,11 +49,12 @@ class Checks:
             event: [check for check in self._checks if event in check.events] for event in Event
         }
         self._limits: dict[Any, dict[Check, Limits]] = defaultdict(dict)
-        self._counts: Counter[str] = Counter()
 
     def watched_kinds(self) -> list[str]:
         applying = (check for check in self._checks if check.applies(self._run.inventory))
-        return [kind for check in applying for kind in check.kinds if self._run.options.max_alerts]
+        options = self._run.options
+        kinds = (kind for check in applying for kind in check.kinds if options.max_alerts)
+        return [kind for kind in kinds if not options.ignored.covers(kind)]
 
     def look(self, view: View) -> Limits:
         """Show an event to the checks that it concerns. After an update, return its new limits."""
@@ -67,7 +73,7 @@ class Checks:
                     limits[check] = check.limits(view)
             except Exception as error:
                 self._run.notices.report_blind_spot(
-                    f"A check for alerts has failed: {describe_failure(error)}"
+                    "failed check", f"A check for alerts has failed: {describe_failure(error)}"
                 )
             for alert in alerts:
                 self._report(
@@ -76,14 +82,20 @@ class Checks:
         return Limits._make(map(min, zip(Limits(), *limits.values(), strict=True)))
 
     def _report(self, alert: Alert, is_raised: bool) -> None:
-        room = self._run.options.max_alerts - self._counts[alert.kind]
-        if room <= 0:
+        run, limit = self._run, self._run.options.max_alerts
+        if not limit or run.options.ignored.covers(alert.kind, next(iter(alert.names), None)):
             return
-        self._counts[alert.kind] += 1
-        self._run.log.alerts.append(alert)
+        if isinstance(alert, Note):
+            run.tally.notes[alert.kind] += 1
+            run.log.notes += [alert] * (run.tally.notes[alert.kind] <= limit)
+            return
+        run.tally.alerts[alert.kind] += 1
+        if not run.log.has_room_for(alert.kind, alert.severity, limit):
+            return
+        run.log.alerts.append(alert)
         if not is_raised:
-            last = "\n  No more alerts of this kind will be reported: max_alerts is reached."
-            self._run.notices.warn(
+            last = "\n  max_alerts is reached, so only graver alerts of this kind will be reported."
+            run.notices.warn(
                 f"{alert.kind}/{alert.step}/{alert.names[:1]}",
-                f"{alert}{last if room == 1 else ''}",
+                f"{alert}{last if run.tally.alerts[alert.kind] == limit else ''}",
             )

@@ -8,10 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from pystate._common.nested import tensors_in
+from pystate._common.text import listing
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import View
 from pystate.monitor._records.measures import Measures
-from pystate.monitor._replay.rows import BatchRows, find_spike_rows
+from pystate.monitor._replay.rows import FEW_ROWS, BatchRows, find_spike_rows
 from pystate.monitor._step.rows import RowGradient
 from pystate.monitor._step.run_log import Track
 from pystate.monitor._step.step import Step
@@ -21,6 +22,7 @@ _RATE_JUMP, _STEPS_AFTER_A_JUMP = 2, 16
 # Layers are listed up to this number, or until they explain this fraction of the rise.
 _MAX_LAYERS, _EXPLAINED_FRACTION = 8, 0.9
 _NOISE = 1.7  # A healthy row may have this many times the largest norm in the batch before.
+_GROWN, _AS_USUAL = 3, 1.4  # These are ratios of the output's size to that in the step before.
 _FAR_ABOVE = 10  # If most rows are high, one stands out only at this many times their median.
 
 
@@ -38,7 +40,7 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     )
     found = find_spike_rows(list(batches.values()), healthy * _NOISE if healthy else math.inf)
 
-    are_most_high = stand_out = False
+    are_most_high = stand_out = is_few = False
     if found is not None:
         peers = [batch.norms for batch in batches.values() if batch.module == found.batch.module]
         typical = median_low(np.concatenate(peers))
@@ -46,22 +48,64 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
         is_high = not healthy or found.batch.norms.max() > healthy
         is_far_above = found.batch.norms.max() >= _FAR_ABOVE * typical
         stand_out = found.stand_out and is_high and (is_far_above or not are_most_high)
+        is_few = sum(map(len, peers)) < 2 * FEW_ROWS
+    # Of a few rows, unstable weights may blow up just one. Its input is then as usual.
+    growth = _growth_of_output(view.step, None if is_shared else view.previous)
+    has_grown = growth is not None and growth > _GROWN * _growth_of_input(view.step, view.previous)
+    stand_out &= not (is_few and has_grown)
     if are_most_high or not stand_out:
         if view.measures.step == view.log.weights_loaded_at:
             return "The model's weights were loaded just before this step. Look at those.", None
         if (jump := describe_rate_jump(track)) is not None:
             return f"{jump} Raise it gradually, or less far.", None
+    if has_grown and not stand_out:
+        cause = f"The model's output has grown {growth:.3g} times, and its input has not,"
+        return f"{cause} so look at the weights. {_advice_on_the_rate(track)}", None
     of_rank = "" if rank is None else f" of rank {rank}"
     if found is None:
         return f"No gradient that was seen has the rows of the batch{of_rank}.", None
     if stand_out or (found.rows and not found.stand_out and not are_most_high):
         return found.describe(rank), found.rows
     place = found.place + of_rank
+    if are_most_high and not is_few and growth and 1 / _AS_USUAL < growth < _AS_USUAL:
+        rows = np.flatnonzero(found.batch.norms > (healthy or 0)).tolist()
+        cause = f"Rows {listing(rows, 12)} of {place} have large gradients"
+        return f"{cause}, while the model's output has its usual size. Look at their labels.", rows
+    if is_few and not (stand_out or are_most_high):
+        cause = f"Among the few rows of {place}, none is clearly odd."
+        return f"{cause} {_advice_on_the_rate(track)}", None
     if are_most_high:
         cause = "so the cause is the whole batch or the weights"
         return f"Most rows of {place} have large gradients, {cause}.", None
     advice = "Look at penalty terms, at the inputs, and at the last updates."
     return f"No row of {place} stands out. {advice}", None
+
+
+def _advice_on_the_rate(track: Track) -> str:
+    first, now = track.recent[0].rate, track.recent[-1].rate
+    if now is None or first is None:
+        return "Look at the last updates."
+    course = f"has risen from {first:.3g} to" if now > 1.1 * first else "is"
+    return f"The learning rate {course} {now:.3g}. If the updates have done this, lower it."
+
+
+def _growth_of_output(step: Step, previous: Step | None) -> float | None:
+    """The ratio of the sizes of two steps' outputs. A mask's inf does not count."""
+    if previous is None or step.excerpt is None or previous.excerpt is None:
+        return None
+    with unobserved():
+        now, before = (
+            float(one.abs().cpu().double().nan_to_num(0, 0, 0).square().mean().sqrt())
+            for one in (step.excerpt, previous.excerpt)
+        )
+    return now / before if before > 0 else None
+
+
+def _growth_of_input(step: Step, previous: Step) -> float:
+    """How many times the input's largest row exceeds the median row of the two steps."""
+    norms = [*_input_norms(step, None).values(), *_input_norms(previous, None).values()]
+    sizes = [size for one in norms for size in one.tolist() if size > 0]
+    return max(sizes) / median_low(sizes) if sizes else 1
 
 
 def _batches_of(step: Step, measures: Measures) -> dict[int, BatchRows]:

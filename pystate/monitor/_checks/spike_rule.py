@@ -19,14 +19,15 @@ from pystate.monitor._records.measures import Measures
 _WINDOW = 128  # The range is measured over this many steps.
 _BLOCK = 16  # The window is split into blocks of this many steps.
 _RECENT = 32  # The usual value is the median of this many steps.
-_MIN_STEPS = 20  # Nothing is a spike until this many values are known.
+# Until _MIN_STEPS values are known, only a gross spike counts, and none before _FIRST_STEPS.
+_FIRST_STEPS, _MIN_STEPS = 8, 20
 # With r as the highest ratio of a block's maximum to its median, the limit is the usual value
 # times r ** _RATIO_POWER. For a severe spike, the usual value times r * _RATIO_FACTOR is enough.
 _RATIO_POWER, _RATIO_FACTOR = 3, 4
 _SPREAD_FACTOR = 5  # Without ratios, this multiplies the widest gap from median to maximum.
 # An early value is an outlier if it is _OUTLIER_RATIO times as high as every value that lies
 # within _NEIGHBOURS steps of it.
-_NEIGHBOURS, _OUTLIER_RATIO = 4, 4
+_NEIGHBOURS, _OUTLIER_RATIO, _GROSS_OUTLIER_RATIO = 4, 4, 20
 _SETTLED_STEPS = 64  # Before this many steps, an outlier cannot be told from a heavy tail.
 _SHORT_BATCH = 0.75  # A batch is short if it has less than this fraction of the usual rows.
 _SPIKES_UNTIL_NEW_LEVEL = 16  # After this many consecutive spikes, the run is at a new level.
@@ -44,10 +45,12 @@ class Thresholds(NamedTuple):
     """Below this fraction of the run's first values nothing is a spike, as when a loss nears 0."""
     severe: float
     """Above this fraction of the run's first values, a heavy tail widens the limit far less."""
+    gross: float
+    """A gross spike is at least this many times the highest value so far."""
 
 
-LOSS = Thresholds(min_ratio=1.3, negligible=0.01, severe=0.25)
-NORM = Thresholds(min_ratio=3, negligible=0.1, severe=2)
+LOSS = Thresholds(min_ratio=1.3, negligible=0.01, severe=0.25, gross=4)
+NORM = Thresholds(min_ratio=3, negligible=0.1, severe=2, gross=10)
 
 
 class Series:
@@ -60,24 +63,25 @@ class Series:
 
     def check(self, value: float, leniency: float) -> Outlier | None:
         """Return an `Outlier` if `value` is a spike. `leniency` scales the allowed rise."""
-        if (
-            self._first_level is None
-            or len(self._values) < _MIN_STEPS
-            or value <= self._recent_max()
-        ):
+        if len(self._values) < _FIRST_STEPS or value <= self._recent_max():
             return None
         usual = median(islice(reversed(self._values), _RECENT))
         if value - usual <= (self._thresholds.min_ratio - 1) * abs(usual):
             return None  # Most new maxima return here, which saves computing the limit.
-        limit = self._limit(usual, self._first_level)
+        if len(self._values) < _MIN_STEPS:
+            limit = self._gross_limit()
+        else:
+            limit = math.inf if self._first_level is None else self._limit(usual, self._first_level)
         limit = usual + (limit - usual) * leniency
         return Outlier(self.label, value, usual, limit) if value > limit else None
 
     def add(self, value: float, is_short: bool) -> None:
         """Record a value. A short batch is noisier than others, so it may not widen the range."""
         self._values.append(min(value, self._recent_max()) if is_short and self._values else value)
-        if len(self._values) == _SETTLED_STEPS:
-            self._clamp_early_outliers()
+        if len(self._values) == _FIRST_STEPS:
+            self._clamp_early_outliers(_GROSS_OUTLIER_RATIO)
+        elif len(self._values) == _SETTLED_STEPS:
+            self._clamp_early_outliers(_OUTLIER_RATIO)
         if self._first_level is None and len(self._values) >= _MIN_STEPS:
             self._first_level = median(map(abs, self._values)) or None
 
@@ -96,10 +100,10 @@ class Series:
         in those two windows bound both from below.
         """
         count = len(self._values)
-        if count + HORIZON <= _MIN_STEPS:
+        if not count:
             return math.inf
-        if count < _SETTLED_STEPS < count + HORIZON:  # The early outliers are about to be clamped.
-            return -math.inf
+        if count < _FIRST_STEPS or count < _SETTLED_STEPS < count + HORIZON:
+            return -math.inf  # The early outliers are about to be clamped.
         staying = list(islice(reversed(self._values), _RECENT - HORIZON + 1))
         highest = max(staying[: _BLOCK - HORIZON + 1])
         if count < _RECENT:
@@ -110,7 +114,7 @@ class Series:
     def clear(self) -> None:
         self._values.clear()
 
-    def _clamp_early_outliers(self) -> None:
+    def _clamp_early_outliers(self, ratio: float) -> None:
         """Clamp spikes among the first values, which were not judged and would hide later ones."""
         values = list(self._values)
         for index, value in enumerate(values):
@@ -118,11 +122,20 @@ class Series:
                 values[max(0, index - _NEIGHBOURS) : index]
                 + values[index + 1 : index + 1 + _NEIGHBOURS]
             )
-            if value > _OUTLIER_RATIO * max(neighbours) > 0:
+            if value > ratio * max(neighbours) > 0:
                 self._values[index] = max(neighbours)
 
     def _recent_max(self) -> float:
         return max(islice(reversed(self._values), _BLOCK))
+
+    def _gross_limit(self) -> float:
+        """Few values say little of a tail, so the limit grows with the square of their spread."""
+        sizes = list(map(abs, self._values))
+        if not median(sizes):
+            return math.inf
+        factor = self._thresholds.gross if min(self._values) > 0 else NORM.gross
+        limit = max(sizes) * max(factor, min(max(sizes) / median(sizes), 1e30) ** 2)
+        return max(limit, self._thresholds.negligible * (self._first_level or 0))
 
     def _limit(self, usual: float, first_level: float) -> float:
         """Return the highest value that is not a spike."""
@@ -196,7 +209,10 @@ class SpikeDetector:
         outliers = [
             outlier for series, value in known if (outlier := series.check(value, leniency))
         ]
-        if not outliers:
+        # In a fresh run's first steps, the norm alone may leap without any cause.
+        is_fresh = levels.step == levels.number < _MIN_STEPS
+        if not outliers or (is_fresh and outliers[0].label != self._loss.label):
+            outliers = []
             self.consecutive_spikes = 0
             self._calm_steps += 1
             for series, value in known:

@@ -7,9 +7,11 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from pystate._common.alert_kinds import NOT_REPRODUCIBLE, SPIKE
 from pystate._common.distributed import own_rank
 from pystate._common.text import module_label
 from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.harmless_spikes import why_it_is_harmless, why_it_is_meant
 from pystate.monitor._checks.spike_causes import (
     describe_rate_jump,
     layers_with_largest_rise,
@@ -17,7 +19,7 @@ from pystate.monitor._checks.spike_causes import (
 )
 from pystate.monitor._checks.spike_rule import HORIZON, SpikeDetector
 from pystate.monitor._incidents.saving import IncidentData
-from pystate.monitor._records.alert import NOT_REPRODUCIBLE, SPIKE, Alert, Outlier, SpikeError
+from pystate.monitor._records.alert import Alert, Note, Outlier, SpikeError
 from pystate.monitor._records.measures import Limits, Request
 from pystate.monitor._records.options import Options
 from pystate.monitor._replay.explain import SpikeFacts, explain
@@ -28,10 +30,11 @@ from pystate.monitor._step.inventory import Inventory
 _ON_ANOTHER_RANK = "The spike originated on another rank. See that rank's alert for details."
 _RECURRING = (
     "Spikes keep coming: {} in {} updates. If they come from rare but valid data, or from a "
-    'periodic event, the run may be healthy{}. Then pass on_spike="ignore".'
+    "periodic event, the run may be healthy, and the model never learns what is dropped."
 )
+_GRAVER, _GRAVER_AT_ONCE = 10, 1000
 _IS_ORDINARY = attrgetter("is_ordinary")
-_RECURRING_AT = 8  # After this many spikes, a warning says that they may be harmless.
+_RECURRING_AT = 8  # After this many dropped spikes, a warning says that they may be harmless.
 
 
 class Spikes(Check):
@@ -49,13 +52,16 @@ class Spikes(Check):
         )
         self._bounds: dict[Any, Limits] = {}
         self._next_numbers: Counter[Any] = Counter()
-        self._count = self._explained = 0
+        self._count = 0
+        self._episode_severity: dict[Any, float] = {}
+        self._reported_at: int | None = None
         # This is another rank's spike: where its alert will be posted, and this rank's own version.
         self._awaited: tuple[Board, Alert] | None = None
 
     @property
     def is_wanted(self) -> bool:
-        return self.options.stops_spikes or (super().is_wanted and self.options.on_spike == "warn")
+        is_heard = super().is_wanted and not self.options.ignored.covers(SPIKE)
+        return self.options.stops_spikes or (is_heard and self.options.on_spike == "warn")
 
     def applies(self, inventory: Inventory) -> bool:
         return any(watched.has_gradient_norm for watched in inventory.optimizers)
@@ -100,24 +106,33 @@ class Spikes(Check):
         if not is_spike:
             return
 
-        alert = Alert(
-            SPIKE, measures.step, [], _describe(outliers) if outliers else _ON_ANOTHER_RANK
-        )
+        text = _describe(outliers) if outliers else _ON_ANOTHER_RANK
+        severity = max((one.value / max(abs(one.usual), 1e-30) for one in outliers), default=0)
+        alert = Alert(SPIKE, measures.step, [], text, severity=severity)
         view.veto = alert if self.options.stops_spikes else None
-        # The ranks must all take the same branch, so each counts for itself what it has explained.
-        if outliers and (
-            raises or (detector.begins_episode and self._explained < self.options.max_alerts)
-        ):
-            self._explained += 1
+        if outliers and (self._is_news(view, detector, severity) or raises):
             alerts = self._explain(view, alert, outliers, raises)
             view.veto = alerts[0] if alerts and view.veto else view.veto
             yield from alerts
 
-        self._count += detector.begins_episode or self.options.stops_spikes
+        self._count += view.veto is not None
         if self._count == _RECURRING_AT and not raises:
             self._count += 1
-            side_effect = ", and the model never learns what is dropped" if view.veto else ""
-            view.warn("spikes", _RECURRING.format(_RECURRING_AT, view.track.count, side_effect))
+            view.warn("spikes", _RECURRING.format(_RECURRING_AT, view.track.count))
+
+    def _is_news(self, view: View, detector: SpikeDetector, severity: float) -> bool:
+        """Whether a spike is the first of its episode or far graver. All ranks get one answer."""
+        earlier = 0 if detector.begins_episode else self._episode_severity.get(view.watched, 0)
+        # The step after a spike is often higher still, from the weights that the spike has left.
+        factor = _GRAVER_AT_ONCE if detector.consecutive_spikes > 1 else _GRAVER
+        is_aftermath = detector.consecutive_spikes > 2
+        if is_aftermath or severity <= factor * earlier:
+            return False
+        self._episode_severity[view.watched] = severity
+        # Another optimizer may have had a spike from the same backward pass.
+        is_shared = view.step.scope is None and self._reported_at == view.measures.step
+        self._reported_at = view.measures.step
+        return not is_shared
 
     def _polls_under_join(self, view: View) -> bool:
         """There each rank judges its own step, so they need a further poll to act together."""
@@ -132,7 +147,8 @@ class Spikes(Check):
         if meeting is not None and loudest is not None and meeting.is_at_update:  # All are here.
             alerts, data = self._own_alerts(view, alert, outliers, raises, loudest)
             alerts = meeting.ranks.share(alerts)[meeting.ranks.members.index(loudest)]
-            saved = view.save(alerts[0], data, meeting.ranks)
+            is_saved = raises or view.is_reported(alerts[0])
+            saved = view.save(alerts[0], data, meeting.ranks) if is_saved else alerts[0]
             return [
                 _with_command(saved, raises),
                 *(replace(one, path=saved.path) for one in alerts[1:]),
@@ -143,8 +159,10 @@ class Spikes(Check):
         if meeting is not None and rank != own_rank():
             self._awaited = meeting.board, alerts[0]
             return []
-        saved = _with_command(view.save(alerts[0], data, None), raises)
-        if meeting is not None and loudest is not None:
+        saved = alerts[0]
+        if raises or view.is_reported(saved):
+            saved = _with_command(view.save(saved, data, None), raises)
+        if meeting is not None and loudest is not None and not isinstance(saved, Note):
             meeting.board.post(f"spike/{alert.step}", saved)
         return [saved, *(replace(one, path=saved.path) for one in alerts[1:])]
 
@@ -153,6 +171,9 @@ class Spikes(Check):
     ) -> tuple[list[Alert], IncidentData]:
         layout = view.inventory.layout
         layers, rows, mismatch, data = [], None, None, IncidentData()
+        may_be_noted = not self.options.stops_spikes
+        if may_be_noted and (reason := why_it_is_meant(view, outliers)):
+            return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
         try:
             layers = layers_with_largest_rise(view.track)
             cause = f"Its gradients are largest on rank {rank}."
@@ -177,6 +198,9 @@ class Spikes(Check):
         except Exception as error:  # Other ranks may be waiting, and the run may be healthy.
             cause = f"Its cause is not known: {describe_failure(error)}"
 
+        if may_be_noted and rows is None and (reason := why_it_is_harmless(view, outliers)):
+            return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
+
         shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
         whose = f" in rank {own_rank()}'s shards" if layout.shards_weights else ""
         sentences = [
@@ -187,9 +211,8 @@ class Spikes(Check):
         if self.options.on_spike == "skip":
             sentences.append(view.obstacle_to_dropping or "The update was dropped.")
         names = [name for name, _ in layers]
-        alerts = [
-            Alert(SPIKE, alert.step, names, " ".join(filter(None, sentences)), rows, rank=rank)
-        ]
+        text = " ".join(filter(None, sentences))
+        alerts = [replace(alert, names=names, message=text, rows=rows, rank=rank)]
         if mismatch is not None:
             module, message = mismatch
             alerts.append(

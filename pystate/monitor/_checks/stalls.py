@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -11,28 +12,31 @@ import torch
 from torch import Tensor
 
 from pystate._common import stall_words as words
-from pystate._common.distributed import is_dtensor
+from pystate._common.alert_kinds import NO_GRADIENT, ZERO_GRADIENT
+from pystate._common.distributed import is_dtensor, local
 from pystate._common.model_index import owner_of
-from pystate._common.stall_words import NO_GRADIENT, ZERO_GRADIENT
 from pystate.kernels import scan
+from pystate.kernels._backend import checksums_of
 from pystate.kernels._norms import Norms, finish_norms
-from pystate.kernels._unwrap import unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
-from pystate.monitor._step.flow import Cut, FlowEnd, Inspection
+from pystate.monitor._step.flow import RETURNS, Cut, FlowEnd, Inspection
 from pystate.monitor._step.run_log import Track
 
 PERIOD = 8
 """The number of updates between two checks of the gradients."""
 # A module may be called, or its result used, only now and then, so this cause is reported later.
 _PATIENCE_IF_UNUSED = 64
+_LARGE_SHARE = 0.25  # Without a known cause, this share of the weights must stall for an alert.
 
 _CLEARED = "Backward gives a gradient, but it is gone at the step. Call zero_grad() after step()."
 _NO_BACKWARD = "No backward reaches the model between two steps. Call backward() before step()."
 _NEVER_USED = f"Its module is called, but does not use it, or only detached. {words.IF_MEANT}"
+_NOT_CALLED = "Its module is not called at present."
 _NOT_IN_MODEL = (
     "The optimizer holds it, but the model does not. If the model's parameters were replaced, "
     "create the optimizer after that."
@@ -45,8 +49,16 @@ _ZEROED = (
     "Backward gives non-zero gradients, so code before the step zeroes them: zero_grad() in the "
     "wrong place, or clipping by a norm that has overflowed."
 )
+_CHANGES = f"Other code changes it, as with a moving average. {words.IF_MEANT}"
 _UNKNOWN = f"The cause is not known, as {{}}. {words.IF_MEANT}"
 _WITHOUT_GRAPH = Cut.NO_GRAD, Cut.CHECKPOINT
+
+
+class Verdict(Enum):
+    MISTAKE = auto()
+    OFTEN_MEANT = auto()
+    DELAYED = auto()
+    """It may only begin later. That makes it a note, and an alert if the run ends without it."""
 
 
 class Cause(NamedTuple):
@@ -55,6 +67,7 @@ class Cause(NamedTuple):
     kind: str
     text: str
     patience: int = words.PATIENCE
+    verdict: Verdict = Verdict.MISTAKE
 
 
 class Stalls(Check):
@@ -82,7 +95,7 @@ class Stalls(Check):
         if view.event is Event.CLOSE:
             for idle in self._by_optimizer.values():
                 idle.explain(view)
-                yield from idle.report(view.step_number, is_last=True)
+                yield from idle.report(view, is_last=True)
         elif view.watched is not None and view.watched.has_gradients_by_parameter:
             if view.watched not in self._by_optimizer:
                 self._by_optimizer[view.watched] = _IdleParameters(view.track)
@@ -109,6 +122,8 @@ class _IdleParameters:
         self._had_gradient = np.zeros(parameter_count, bool)
         self._is_intermittent = np.zeros(parameter_count, bool)
         self._causes: dict[int, Cause] = {}  # explained, but not yet reported
+        self._delayed: dict[int, Cause] = {}  # noted, and to be judged at the end
+        self._checksums: dict[int, int] = {}  # of the weights that were first seen to be idle
 
     def look(self, view: View) -> Iterator[Alert]:
         self.is_asleep &= not view.measures.idle
@@ -116,37 +131,60 @@ class _IdleParameters:
         if not self.is_asleep and self._track.count % PERIOD == 0:
             self._count_idle_steps()
             self.is_asleep = not self._idle_steps.any()
+            idle = np.flatnonzero((self._idle_steps >= PERIOD) & ~self._is_settled).tolist()
+            self._checksums |= self._checksums_now([n for n in idle if n not in self._checksums])
             stalled = np.flatnonzero((self._idle_steps >= words.PATIENCE) & ~self._is_settled)
             if unexplained := [index for index in stalled.tolist() if index not in self._causes]:
                 self._is_settled[unexplained] = True
                 self._inspect(view, unexplained)
         if self._causes:
-            yield from self.report(view.step_number, is_last=False)
+            yield from self.report(view, is_last=False)
 
-    def report(self, step: int, is_last: bool) -> Iterator[Alert]:
+    def report(self, view: View, is_last: bool) -> Iterator[Alert]:
         """Yield an alert for each cause whose patience has run out, or for all if `is_last`."""
         watched = self._track.watched
         indices_by_cause = defaultdict(list)
         parameters = watched.parameters()
+        if is_last and self._delayed:
+            self._count_idle_steps()
+            waiting = self._delayed.items()
+            self._causes |= {n: cause for n, cause in waiting if not self._had_gradient[n]}
         for index, cause in list(self._causes.items()):
             if self._idle_steps[index] < words.PATIENCE or not parameters[index].requires_grad:
                 del self._causes[index]
             elif is_last or self._idle_steps[index] >= cause.patience:
-                indices_by_cause[self._causes.pop(index)].append(index)
+                del self._causes[index]
                 self._is_settled[index] = True
+                if cause.verdict is Verdict.DELAYED and not self._had_gradient[index]:
+                    self._delayed[index] = cause
+                    cause = cause._replace(verdict=Verdict.MISTAKE) if is_last else cause
+                indices_by_cause[cause].append(index)
         for cause, indices in indices_by_cause.items():
             indices.sort(key=lambda index: -parameters[index].numel())
             names = watched.names_of(parameters[index] for index in indices)
+            if not (names := view.unignored(cause.kind, names)):
+                continue
             symptom = "no gradient" if cause.kind == NO_GRADIENT else "a gradient of all zeros"
             updates = self._idle_steps[indices].min()
-            summary = f"{words.subject(names)} has had {symptom} for {updates} updates."
-            yield Alert(cause.kind, step, names, f"{summary} {cause.text}")
+            text = f"{words.subject(names)} has had {symptom} for {updates} updates. {cause.text}"
+            kind = Alert if cause.verdict is Verdict.MISTAKE else Note
+            size = sum(parameters[index].numel() for index in indices)
+            yield kind(cause.kind, view.step_number, names, text, severity=size)
+
+    def _checksums_now(self, indices: list[int]) -> dict[int, int]:
+        parameters = self._track.watched.parameters() if indices else []
+        with unobserved():
+            weights = {n: local(parameters[n]) for n in indices if parameters[n].requires_grad}
+            weights = {index: weight for index, weight in weights.items() if has_storage(weight)}
+            return dict(zip(weights, checksums_of(list(weights.values())), strict=True))
 
     def _count_idle_steps(self) -> None:
         """Update the counts from the gradient norms of the last `PERIOD` updates."""
         track = self._track
         count = track.recent[-1].gradient_count
-        steps = [one for one in track.since(track.count - PERIOD) if one.gradient_count == count]
+        new = track.since(max(self._counted, track.count - PERIOD))
+        if not (steps := [one for one in new if one.gradient_count == count]):
+            return
         # The shape is (steps, parameters), with the oldest step first.
         has_gradient = np.stack([one.squares for one in steps]) != 0
         if has_gradient.shape[1] != len(self._idle_steps):
@@ -224,12 +262,23 @@ class _IdleParameters:
         parameters = self._track.watched.parameters()
         with unobserved():
             norms = finish_norms([table.cpu() for table in inspection.norms], len(parameters))
-            causes = {name: self._explain_missing(view, name, inspection) for name in self._missing}
+            now = self._checksums_now([self._suspects[name] for name in self._missing])
+            causes = {
+                name: Cause(NO_GRADIENT, _CHANGES, verdict=Verdict.OFTEN_MEANT)
+                if (index := self._suspects[name]) in now
+                and self._checksums.get(index, now[index]) != now[index]
+                and not self._had_gradient[index]
+                else self._explain_missing(view, name, inspection)
+                for name in self._missing
+            }
             zero = {name: index for name, index in self._suspects.items() if name not in causes}
             if zero and (reason := self._explain_zero(view, list(zero.values()), norms)):
-                causes |= dict.fromkeys(zero, Cause(ZERO_GRADIENT, reason))
+                verdict = Verdict.DELAYED if reason == words.ZERO_UNEXPLAINED else Verdict.MISTAKE
+                causes |= dict.fromkeys(zero, Cause(ZERO_GRADIENT, reason, verdict=verdict))
         for name, cause in causes.items():
             if cause is not None:
+                if self._all_stalled:
+                    cause = cause._replace(verdict=Verdict.MISTAKE)
                 self._causes[self._suspects[name]] = cause
                 self._is_settled[self._suspects[name]] = False
 
@@ -246,26 +295,41 @@ class _IdleParameters:
             and end.cut not in _WITHOUT_GRAPH
         ):
             return Cause(NO_GRADIENT, f"{_NO_BACKWARD} {_describe_end(end)}")
-        if end is not None and end.cut is not Cut.RETURNED:
+        if end is not None and end.cut not in RETURNS:
             # Under no_grad each layer's graph ends at its own line. The first represents them all.
             if end.cut in _WITHOUT_GRAPH:
                 end = next(other for other in inspection.ends.values() if other.cut is end.cut)
             return Cause(NO_GRADIENT, _describe_end(end))
 
         called = inspection.called.union(*(sample.outputs for sample in view.log.samples))
-        if name not in inventory.model_index.parameters():
-            reason = _NOT_IN_MODEL
-        elif inventory.runs_compiled:
+        weights, verdict = inventory.model_index.parameters(), Verdict.OFTEN_MEANT
+        if name not in weights:
+            # A codebook may get a new parameter in every step. That one gets no gradient either.
+            held = set(map(id, inventory.parameters()))
+            strays = (one for one in weights.values() if id(one) not in held and one.is_leaf)
+            if any(stray.grad is not None for stray in strays) or not self._had_gradient.any():
+                verdict = Verdict.MISTAKE
+            return Cause(NO_GRADIENT, _NOT_IN_MODEL, _PATIENCE_IF_UNUSED, verdict)
+        if inventory.runs_compiled:
             reason = _UNKNOWN.format("no hook sees into compiled code")
+            verdict = self._verdict_by_size()
         elif end is not None:
             reason = _describe_end(end)
-        elif called and owner_of(name) not in called:
-            reason = words.NEVER_CALLED
+            if end.cut is not Cut.LEFT_OVER and not self._had_gradient[index]:
+                verdict = Verdict.MISTAKE if end.cut is Cut.REWRAPPED else Verdict.DELAYED
+        elif (inspection.called or called) and owner_of(name) not in (inspection.called or called):
+            reason = _NOT_CALLED if owner_of(name) in called else words.NEVER_CALLED
         elif inventory.layout.shards_weights or not inspection.called:
             reason = _UNKNOWN.format("its way through the graph could not be followed")
+            verdict = self._verdict_by_size()
         else:
             reason = _NEVER_USED
-        return Cause(NO_GRADIENT, reason, _PATIENCE_IF_UNUSED)
+        return Cause(NO_GRADIENT, reason, _PATIENCE_IF_UNUSED, verdict)
+
+    def _verdict_by_size(self) -> Verdict:
+        trained = sum(weight.numel() for weight in self._track.watched.trained())
+        stalled = sum(weight.numel() for weight in self._missing.values())
+        return Verdict.MISTAKE if stalled >= _LARGE_SHARE * trained else Verdict.OFTEN_MEANT
 
     def _explain_zero(self, view: View, indices: list[int], after_backward: Norms) -> str | None:
         """Return why the gradients of these parameters are all zero, or None if that is healthy."""
@@ -290,6 +354,9 @@ class _IdleParameters:
         for module, output in outputs.items():
             if module and not (output.max_finite or output.nonfinite):
                 hint = f"The output of {module} was all zero in the last sample."
+                return f"{hint} {words.ZERO_UNEXPLAINED}"
+            if module and output.min_nonzero == output.max_finite == 1:
+                hint = f"The output of {module} was saturated in the last sample."
                 return f"{hint} {words.ZERO_UNEXPLAINED}"
         return words.ZERO_UNEXPLAINED
 

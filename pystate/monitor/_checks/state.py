@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from pystate._common import stall_words as words
+from pystate._common.alert_kinds import BAD_STATE
 from pystate._common.distributed import local
 from pystate._common.model_index import ModelIndex
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._records.alert import BAD_STATE, Alert
+from pystate.monitor._records.alert import Alert
 from pystate.monitor._records.options import Options
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.inventory import Inventory
@@ -56,7 +57,7 @@ class BadState(Check):
                 else _bad_moments(view.watched)
             )
         for cause, name, count in problems:
-            if count and name not in self._reported:
+            if count and name not in self._reported and view.unignored(BAD_STATE, [name]):
                 self._reported.add(name)
                 counts[cause][name] = count
         names, sentences = [], []
@@ -69,7 +70,13 @@ class BadState(Check):
             count = by_name[worst_first[0]]
             sentences.append(f"In {count:,} of its elements, {words.subject(worst_first)} {cause}")
         if names:
-            yield Alert(BAD_STATE, view.step_number, names, " ".join(sentences))
+            yield Alert(
+                BAD_STATE,
+                view.step_number,
+                names,
+                " ".join(sentences),
+                severity=sum(sum(by_name.values()) for by_name in counts.values()),
+            )
 
 
 def _bad_moments(watched: WatchedOptimizer) -> Iterator[tuple[str, str, int]]:

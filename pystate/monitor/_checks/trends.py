@@ -7,16 +7,14 @@ from functools import cache
 
 import torch
 
-from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.check import Check, View
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._records.scans import Range, StepRanges
-from pystate.monitor._step.losses import judged
 from pystate.monitor._step.sampling import STEPS_AFTER_TROUBLE
 
 # An output counts as climbing once it has reached this many new highs, and has doubled.
 _MIN_NEW_HIGHS = 3
-_SKIPS_BEFORE_WARNING = 5
 # A climb may have begun just before the sample that shows it, so it is assumed to be up to this
 # many times steeper than it looks.
 _SAFETY_FACTOR = 32
@@ -32,7 +30,6 @@ class Trends(Check):
     It gives warnings, and no alerts.
     """
 
-    events = Event.UPDATE, Event.SKIP
     is_wanted = True
 
     def __init__(self, options: Options) -> None:
@@ -43,8 +40,6 @@ class Trends(Check):
         self._last_sample = 0
         self._limits = Limits()
         self._least_headroom = math.inf
-        # This counts consecutive skipped steps whose loss was non-finite, up to the step beside it.
-        self._nonfinite_forwards = self._skipped_step = 0
         self._zero_before: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
@@ -57,9 +52,7 @@ class Trends(Check):
         Those are all that an ordinary step shows of a climb that begins between two samples.
         """
         measures, limits = view.measures, self._limits
-        if view.event is Event.SKIP:
-            self._follow_skipped(view)
-        elif measures.readings.ranges.outputs:
+        if measures.readings.ranges.outputs:
             self._follow_sample(view, replace(measures.readings.ranges, step=measures.step))
         elif (
             measures.largest_result > limits.largest_result
@@ -140,26 +133,6 @@ class Trends(Check):
                 f"{ranges.step}: its largest element is {high:.3g}, a headroom of "
                 f"{high / 2**-24:.3g} times over the smallest that fp16 holds. "
                 "Use a GradScaler, or bf16.",
-            )
-
-    def _follow_skipped(self, view: View) -> None:
-        """Warn once if the GradScaler keeps skipping steps that no lower scale can save."""
-        step, readings = view.measures.step, view.measures.readings
-        nonfinite = not all(map(math.isfinite, judged(view.measures.losses, ())[0]))
-        in_a_row = self._nonfinite_forwards if step == self._skipped_step else 0
-        self._nonfinite_forwards, self._skipped_step = in_a_row + 1 if nonfinite else 0, step
-        if nonfinite:
-            # Sampling the next attempt shows in which module the value originates.
-            view.sampler.request(step)
-        if self._nonfinite_forwards == _SKIPS_BEFORE_WARNING and self._claim_unwarned(
-            "skipping", [""]
-        ):
-            first = f" At first, {readings.forward}." if readings.forward else ""
-            view.warn(
-                "skipping",
-                f"The GradScaler has skipped {_SKIPS_BEFORE_WARNING} steps in a row whose loss was "
-                f"not finite, which no scale can mend.{first} It counts as a fault once the scale "
-                "is below 1.",
             )
 
     def _climbs(self, name: str, output: Range) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from pystate._common import stall_words as words
+from pystate._common.alert_kinds import NOT_IN_OPTIMIZER
 from pystate._common.distributed import local
-from pystate._common.stall_words import NOT_IN_OPTIMIZER
 from pystate.kernels._backend import checksums_of
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View, are_weights_due, limits_for_weights
@@ -59,15 +59,20 @@ class UnoptimizedParameters(Check):
         previous, self._checksums = self._checksums, checksums
         updates = step - self._checked_at
         self._checked_at = step
-        if updates < _MIN_UPDATES * len(view.inventory.optimizers):
+        if updates < _MIN_UPDATES:
             return
         self._settled |= previous.keys() & checksums.keys()
-        if names := [
-            name for name, checksum in checksums.items() if previous.get(name) == checksum
-        ]:
+        unchanged = (name for name, checksum in checksums.items() if previous.get(name) == checksum)
+        if names := view.unignored(NOT_IN_OPTIMIZER, unchanged):
             names.sort(key=lambda name: -candidates[name].numel())
             message = (
                 f"{words.subject(names)} gets gradients, but no watched optimizer holds it, and it "
                 f"has not changed in {updates} steps. {words.NOT_HELD}"
             )
-            yield Alert(NOT_IN_OPTIMIZER, step, names, message)
+            yield Alert(
+                NOT_IN_OPTIMIZER,
+                step,
+                names,
+                message,
+                severity=sum(candidates[name].numel() for name in names),
+            )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pystate._common import stall_words as words
+from pystate._common.alert_kinds import UPDATE_LOST
 from pystate._common.distributed import local
-from pystate._common.stall_words import UPDATE_LOST
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._checks.check import Check, View, are_weights_due, limits_for_weights
 from pystate.monitor._records.alert import Alert
@@ -74,7 +74,9 @@ class LostUpdates(Check):
                             watched, parameter, group, rate, previous_excerpts
                         ):
                             stuck.append(weight)
-        if stuck:
+        names = watched.names_of(weight.parameter for weight in stuck) if stuck else []
+        wanted = set(view.unignored(UPDATE_LOST, names))
+        if stuck := [one for one, name in zip(stuck, names, strict=True) if name in wanted]:
             stuck.sort(key=lambda weight: (-weight.unchanged_fraction, -weight.parameter.numel()))
             names = watched.names_of(weight.parameter for weight in stuck)
             worst = stuck[0]
@@ -83,7 +85,13 @@ class LostUpdates(Check):
                 f"{worst.unchanged_fraction:.0%} of the sampled elements of {words.subject(names)} "
                 f"have not moved. {cause}"
             )
-            yield Alert(UPDATE_LOST, view.step_number, names, message)
+            yield Alert(
+                UPDATE_LOST,
+                view.step_number,
+                names,
+                message,
+                severity=sum(weight.parameter.numel() for weight in stuck),
+            )
 
     def _check_parameter(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 from pystate._common.distributed import own_rank
 from pystate._common.lines import NO_LINE, Line
 from pystate._common.model_index import owner_of
-from pystate.monitor._blame import diagnosis
+from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.incident import Incident, source_line, with_replay_result
 from pystate.monitor._records.damage import Damage
@@ -31,7 +31,7 @@ def incident_from_scans(
     incident = Incident(step, own_rank(), "forward", None, None, None, None, damage=damage)
     by_target = dict(reversed(damage))  # Reversing keeps the first name of each target.
     if name := by_target.get("weight"):
-        details["source"] = name
+        details |= {"source": name, "advice": advice.BAD_WEIGHT}
         incident = replace(incident, phase="input", module=owner_of(name), kind=diagnosis.BAD_INPUT)
     elif readings.forward is not None:
         incident = replace(incident, module=readings.forward.module)
@@ -44,6 +44,14 @@ def incident_from_scans(
         module = readings.backward and readings.backward.module
         incident = replace(incident, phase="backward", module=module)
     return replace(incident, details=details)
+
+
+def as_poisoned_in_validation(incident: Incident) -> Incident:
+    """The step's first damaged buffer was so before it, and no earlier copy is left."""
+    name = next(name for target, name in incident.damage if target == "buffer")
+    details = incident.details | {"source": name, "live_advice": advice.POISONED_IN_VALIDATION}
+    incident = replace(incident, phase="input", module=owner_of(name), kind=diagnosis.BAD_INPUT)
+    return replace(incident, details=details, cannot_skip="Skipping the step would not mend that.")
 
 
 def incident_from_update(
@@ -74,6 +82,8 @@ def conclude(incident: Incident, result: ReplayResult) -> Incident:
     origin = result.origin
     targets = {target for target, _ in incident.damage}
     if origin is not None and origin.origin_kind is OriginKind.INTENDED_INF:
+        if "live_advice" in incident.details:
+            return incident
         if targets <= {"buffer", "optimizer state"}:  # Other code may have reset it to inf.
             return replace(incident, damage=[])
         if result.target == "buffer":

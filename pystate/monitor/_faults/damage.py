@@ -28,6 +28,7 @@ from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.buffers import NO_BUFFERS
 from pystate.monitor._step.losses import Loss, judged
 from pystate.monitor._step.proof import Bounds, UpdateProof
+from pystate.monitor._step.resting import OF_A_COPY
 from pystate.monitor._step.run import Run, buffers_of
 from pystate.monitor._step.step import Step
 
@@ -38,6 +39,7 @@ _NOT_SKIPPED = (
     "The GradScaler's found_inf is {:g}, as it adds up several devices. A fused optimizer skips "
     "only on 1, so it would apply these gradients. Pass fused=False."
 )
+AFTER_VALIDATION = "A validation pass has run since the buffer was last seen to be finite."
 
 
 class GroupScan(NamedTuple):
@@ -95,6 +97,12 @@ class KnownNonFinite:
         """For each buffer that is known to be non-finite: 1 if it holds inf, and 2 if NaN."""
         self._weights = self.latest_weights.nonfinite
         self._intended = {name: one for name, one in self._weights.items() if not one.nan_count}
+        # A subclass may pack quantised codes into floats, any of which can look like a NaN.
+        self._resting = {
+            name: one
+            for name, one in self._weights.items()
+            if name in self._intended or type(weights[name]) not in (nn.Parameter, Tensor)
+        }
         self._buffers: dict[str, Scan] = {}
         self._have_held_inf: set[str] = set()
         self._remember_buffers(
@@ -132,11 +140,15 @@ class KnownNonFinite:
             results += [Damage("gradient", name) for name in bad_gradients]
             weights = watched.trained()
             if step.is_sampled and not were_applied:
-                damage += self._judge_weights(watched, weights, others.split(len(weights))[0])
+                trained, resting, _ = others.split(len(weights), len(step.resting))
+                damage += self._judge_weights(watched, weights, trained)
+                damage += self._judge_resting(step.resting, resting)
             elif (damage or results) and not were_applied:  # A bad weight may be the cause.
                 damage += self._judge_weights(watched, weights)
         for optimizer in self._run.inventory.optimizers if is_last else ():
             damage += self._judge_weights(optimizer, optimizer.trained(), only_new=True)
+        if is_last or (results and watched is not None and not measures.scaling.skips):
+            damage += self._judge_resting(self._run.resting.all())
 
         # A step that the scaler skips is healthy, unless the scale can fall no further or a buffer
         # or weight is damaged.
@@ -146,7 +158,12 @@ class KnownNonFinite:
             return damage, [f"The GradScaler's scale is down to {scaling.scale:g}."]
         if damage or not scaling.skips:
             damage += results
-        return damage, [_NOT_SKIPPED.format(scaling.found_inf)] if scaling.found_inf > 1 else []
+        notes = [_NOT_SKIPPED.format(scaling.found_inf)] * (scaling.found_inf > 1)
+        spoilt = next((name for target, name in damage if target == "buffer"), None)
+        if spoilt is not None and step.follows_validation:
+            at_start = scans_of([("", (step.buffers_at_start or NO_BUFFERS).copy_of(spoilt))])
+            notes += [AFTER_VALIDATION] * (not (at_start and at_start[""].finite))
+        return damage, notes
 
     def so_far(self, step: Step) -> list[Damage]:
         """The damage in an interrupted step. The step and all that is known stay as they are."""
@@ -235,6 +252,17 @@ class KnownNonFinite:
                 self.first_largest_weight = now.largest
         return damage
 
+    def _judge_resting(
+        self, weights: Mapping[str, Tensor], norms: Norms | None = None
+    ) -> list[Damage]:
+        """Each is a fault only once, since no update can mend it. A copy has the model's masks."""
+        now = _survey(list(weights.values()), partial(list, weights), norms).nonfinite
+        if self._intended:
+            now = {name: one for name, one in now.items() if one.nan_count or OF_A_COPY not in name}
+        damage = _worsened("weight", now, self._resting)
+        self._resting |= now
+        return damage
+
     def _judge_buffers(
         self, names: list[str], buffers: list[Any], norms: Norms, step: Step, is_harmful: bool
     ) -> list[Damage]:
@@ -246,13 +274,18 @@ class KnownNonFinite:
             for name, index in nonfinite.items()
             if name not in self._buffers or math.isnan(largest[index])
         }
-        # A value that was set between two steps is taken to be intended.
         saved = step.buffers_at_start or NO_BUFFERS
         now = scans_of(suspects.items()) if suspects else {}
         earlier = scans_of((name, saved.copy_of(name)) for name in suspects) if suspects else {}
+        # An inf that the script has set between two steps is meant. A validation pass sets none.
+        meant = {
+            name: scan
+            for name, scan in earlier.items()
+            if name in self._have_held_inf or not (scan.nan_count or step.follows_validation)
+        }
         damage = [
             entry
-            for entry in _worsened("buffer", now, {**self._buffers, **earlier})
+            for entry in _worsened("buffer", now, {**self._buffers, **meant})
             if is_harmful
             or not self._is_deliberate(entry.name, now[entry.name], earlier.get(entry.name))
         ]

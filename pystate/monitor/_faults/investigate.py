@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from pystate._common.distributed import CPU, own_rank
+from pystate._common.text import listing
 from pystate._instrument.copies import copy_batch
+from pystate._instrument.python_state import set_back
+from pystate.monitor._blame.diagnosis import OVERFLOW
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._faults.conclusions import best_of_ranks, conclude, with_replayed_ranges
 from pystate.monitor._faults.damage import KnownNonFinite
 from pystate.monitor._faults.divergence import details_of_divergence
 from pystate.monitor._faults.snapshots import save
+from pystate.monitor._faults.stages import culprit_of_another_stage, tell_other_stages
 from pystate.monitor._incidents.incident import Incident, as_batch, with_note
 from pystate.monitor._incidents.provenance import provenance_of
 from pystate.monitor._incidents.saving import IncidentData
@@ -37,6 +41,7 @@ _DROPPED_FROM_TAPE = (
     "{} of the calls that led to it are no longer on the tape. They did not fit its half of "
     "max_replay_bytes, or they came before an earlier update."
 )
+_SET_BACK = "The step changes {}. The fault repeated once that had been set back by one step."
 
 Replay = Callable[[], ReplayResult] | str
 """A function that runs the replay, or the reason why there is none."""
@@ -186,12 +191,19 @@ class Investigator:
             try:
                 with run.paused():
                     result = replay()
+                    result = result if lockstep is not None else _on_earlier_state(result, replay)
             except Exception as error:  # A failure of the replay must not hide the fault.
                 result = ReplayResult(failure=describe_failure(error))
             if not is_sampled and result.origin and result.readings:
                 incident = with_replayed_ranges(incident, result.readings)
                 data.history = [StepRanges(incident.step, result.readings.ranges.outputs)]
             incident = conclude(incident, result)
+            if result.state is not None and result.state.changed:
+                incident.details["own_state"] = listing(
+                    list(dict.fromkeys(result.state.changed)), 2
+                )
+            if incident.kind == OVERFLOW and incident.details.get("run_advice"):
+                incident = replace(incident, rows=None)  # Any row would have overflowed.
             data.recordings, data.batch = (
                 result.recordings or data.recordings,
                 result.batch or data.batch,
@@ -218,8 +230,11 @@ class Investigator:
                 incident = with_note(incident, CLEAN_EAGER_REPLAY)
             incident = with_note(incident, note)
         incident.details.update(provenance_of(run.inventory.model_index.model))
-        if is_listed and options.out:
+        if ranks is None and reaches_user and (other := culprit_of_another_stage(incident)):
+            incident = replace(other, damage=incident.damage, first_rank=None)
+        elif is_listed and options.out:
             incident = save(run, incident, data, ranks)
+        tell_other_stages(incident)
         self.count(incident)
         if incident.path is None and incident.rank == own_rank() and reaches_user:
             # There is no folder to read the batch from, so fill the cached property now.
@@ -229,6 +244,9 @@ class Investigator:
 
     def count(self, incident: Incident) -> None:
         self.faults += 1
+        target = incident.damage[0].target
+        is_named = incident.op is not None or target not in ("weight", "buffer")
+        self._run.tally.faults[(is_named and incident.kind) or f"non-finite {target}"] += 1
         if self.faults <= self._run.options.max_incidents:
             self.incidents.append(incident)
 
@@ -278,6 +296,16 @@ def compiled_note(run: Run) -> str | None:
     if not run.inventory.has_compiled_module:
         return None
     return PROBED.format(run.options.probe_every) if run.options.probe_every else UNPROBED
+
+
+def _on_earlier_state(result: ReplayResult, replay: Callable[[], ReplayResult]) -> ReplayResult:
+    """A counter in forward has gone on since the step. If that hides the fault, set it back."""
+    if _has_culprit(result) or result.state is None or not (counters := result.state.counters):
+        return result
+    with set_back(counters):
+        again = replay()
+    names = listing([counter.name for counter in counters], 2)
+    return replace(again, note=_SET_BACK.format(names)) if _has_culprit(again) else result
 
 
 def _has_culprit(result: ReplayResult) -> bool:

@@ -7,6 +7,7 @@ from pystate._common.lines import warn_user
 from pystate.monitor._faults.damage import KnownNonFinite
 from pystate.monitor._faults.investigate import Investigator
 from pystate.monitor._incidents.incident import Incident, with_note
+from pystate.monitor._records.scans import scans_of
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.buffers import SavedBuffers, restore_buffers, rewind_buffers
 from pystate.monitor._step.run import Run
@@ -27,7 +28,6 @@ class Response:
     """Carries out `on_fault`, and counts the dropped updates against `max_skips`."""
 
     def __init__(self, run: Run, investigator: Investigator, known: KnownNonFinite) -> None:
-        self.dropped = 0
         self._run, self._investigator, self._known = run, investigator, known
         # For each optimizer: the number of its latest dropped update, and how many were in a row.
         self._streaks: dict[WatchedOptimizer, tuple[int, int]] = {}
@@ -39,13 +39,16 @@ class Response:
             return None
         return f"No more updates may be dropped in a row, as max_skips is {limit}."
 
+    def forget_streaks(self) -> None:
+        self._streaks.clear()
+
     def drop(self, watched: WatchedOptimizer, buffers: SavedBuffers | None) -> None:
         """Cancel the coming update, and put the buffers back as they were before the step."""
         watched.drop_update()
         setattr(watched.optimizer, _DROPPED_MARK, True)
         if buffers is not None:
             rewind_buffers(self._run.inventory.model_index, buffers.by_name)
-        self.dropped += 1
+        self._run.tally.dropped += 1
         self._streaks[watched] = (
             self._run.log.tracks[watched].count,
             self._dropped_in_a_row(watched) + 1,
@@ -65,6 +68,7 @@ class Response:
         cannot_skip = (
             any(target in ("weight", "optimizer state") for target, _ in incident.damage)
             or (buffers is not None and not set(damaged).isdisjoint(buffers.left_out))
+            or (buffers is not None and _held_nan_before(buffers, damaged))
             or (watched is not None and not watched.can_stop_update)
         )
         return incident if cannot_skip or incident.cannot_go_on else None
@@ -103,6 +107,11 @@ class Response:
     def _dropped_in_a_row(self, watched: WatchedOptimizer) -> int:
         latest, streak = self._streaks.get(watched, (0, 0))
         return streak if latest >= self._run.log.tracks[watched].count - 1 else 0
+
+
+def _held_nan_before(buffers: SavedBuffers, names: list[str]) -> bool:
+    copies = scans_of((name, buffers.copy_of(name)) for name in names) if names else {}
+    return any(scan.nan_count for scan in copies.values())
 
 
 def _damaged_buffers(incident: Incident) -> list[str]:

@@ -1,15 +1,17 @@
-"""Saves a step of a watched run: for a fault, for a spike, or for `capture()`."""
+"""Saves a step of a watched run: for a fault, for an alert, or for `capture()`."""
 
 from dataclasses import replace
 from pathlib import Path
 
+from pystate._common.alert_kinds import SPIKE, VALIDATION
 from pystate._common.distributed import own_rank
-from pystate._common.lines import warn_user
+from pystate._common.lines import Line, warn_user
 from pystate.monitor._incidents.incident import CAPTURE, Incident, with_note
 from pystate.monitor._incidents.provenance import provenance_of
 from pystate.monitor._incidents.saving import IncidentData, save_incident
 from pystate.monitor._incidents.weights import choose_weights
-from pystate.monitor._records.alert import SPIKE, Alert
+from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.damage import Damage
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._stacks.ranks import RankGroup
@@ -17,6 +19,7 @@ from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
 
 _AFTER_THE_UPDATE = "It was saved after the update, so the weights are those that the update left."
+_NOT_RUN_AGAIN = "it was in a validation pass, and the run went on. Use `pystate replay`."
 _NO_BATCH = (
     "capture() found no call of the model, so it saved no batch. Call it between the forward and "
     "the optimizer's step."
@@ -57,9 +60,23 @@ def save_spike(run: Run, alert: Alert, data: IncidentData, ranks: RankGroup | No
     incident.details["message"] = alert.message
     if run.inventory.layout.ranks is not None:
         incident.details["ranks"] = len(run.inventory.layout.ranks.members)
-    saved = save(
-        run, replace(incident, module=next(iter(alert.names), None), rows=alert.rows), data, ranks
-    )
+    incident = replace(incident, module=next(iter(alert.names), None), rows=alert.rows)
+    return _with_path(alert, save(run, incident, data, ranks))
+
+
+def save_validation(run: Run, alert: Alert, data: IncidentData, target: str, line: Line) -> Alert:
+    """Like `save_spike`. `target` is what a replay is to explain: the loss or the output."""
+    if run.options.out is None or not data.recordings:
+        return alert
+    details = provenance_of(run.inventory.model_index.model)
+    details |= {"message": alert.message, "occasion": VALIDATION, "reason": _NOT_RUN_AGAIN}
+    incident = Incident(alert.step, alert.rank, "forward", None, None, line[0], line[1])
+    damage = [Damage(target, "")]
+    incident = replace(incident, verdict="skipped", rows=alert.rows, damage=damage, details=details)
+    return _with_path(alert, save(run, incident, data, None))
+
+
+def _with_path(alert: Alert, saved: Incident) -> Alert:
     if saved.path is None:
         return replace(alert, message=f"{alert.message} {saved.details['notes'][-1]}")
     return replace(alert, path=saved.path)

@@ -73,6 +73,7 @@ class Charts(NamedTuple):
     last_step: int
     panels: list[Panel]
     marks: list[Mark]
+    notes: list[Mark]
     maps: list[LayerMap]
     own_x: float | None
 
@@ -96,6 +97,7 @@ def charts_of(curves: dict[str, Any], incident_step: int | None) -> Charts:
         last_step=last,
         panels=[panel for panel in panels if panel is not None],
         marks=[Mark(kind, step, message, x_of(step)) for kind, step, message in curves["alerts"]],
+        notes=[Mark(kind, step, message, None) for kind, step, message in curves.get("notes", ())],
         maps=[_layer_map(track) for track in tracks if track["layers"]],
         own_x=x_of(incident_step),
     )

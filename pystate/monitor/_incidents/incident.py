@@ -11,14 +11,19 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from pystate._common.alert_kinds import SPIKE
 from pystate._common.model_index import owner_of
 from pystate._common.text import listing, module_label
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import OriginKind
 from pystate.monitor._incidents.provenance import describe_differences, provenance_of
-from pystate.monitor._incidents.saved_step import explain_saved, read_step, replay_saved
+from pystate.monitor._incidents.saved_step import (
+    explain_saved,
+    load_saved_state,
+    read_step,
+    replay_saved,
+)
 from pystate.monitor._incidents.verdicts import explain_verdict
-from pystate.monitor._records.alert import SPIKE
 from pystate.monitor._records.damage import Damage, describe_damage
 from pystate.monitor._replay.result import ReplayResult
 
@@ -35,6 +40,7 @@ _RUN_DETAILS = (
     "progress",
     "divergence",
     "run_advice",
+    "live_advice",
     "backward_advice",
     "model_class",
     "versions",
@@ -146,16 +152,16 @@ class Incident:
         step: Callable[..., Any] | None = None,
         optimizer: Optimizer | None = None,
     ) -> "Incident":
-        """Load the saved weights into `model`, and run the saved step again to find the culprit.
+        """Run the saved step again on the saved weights, to find the culprit.
 
         This works in any process that can build the model. For a spike or a capture, it measures
         the gradient norm, and finds the rows that dominate it or a spike's other cause. For a fault
         in the optimizer, it repeats one parameter's update and loads no weights.
 
         Args:
-            model: A model of the same architecture. Its weights are overwritten. For weights that
-                the incident does not hold, the model's own are used, and the report says if they
-                differ from those of the original run.
+            model: A model of the same architecture. It gets its own weights back afterwards. For
+                weights that the incident does not hold, the model's own are used, and the report
+                says if they differ from those of the original run.
             step: The step function. It is needed only if the fault originated under your own call
                 of `Watch.run`, without the tape.
             optimizer: An optimizer of the same class as in the original run. It is needed only if
@@ -201,6 +207,22 @@ class Incident:
             source = {key: self.details[key] for key in _SOURCE_DETAILS if key in self.details}
             replayed.details.update(source)
         return replayed
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Overwrite the weights and buffers of `model` with those that the saved step began with.
+
+        If only the trainable weights were saved, it warns unless the others are the incident's.
+
+        Args:
+            model: A model of the same architecture.
+
+        Raises:
+            ValueError: The incident was not saved or holds no weights, or `model` does not match
+                them. The model is then unchanged.
+        """
+        if self.path is None:
+            raise ValueError("This incident was not saved, so it holds no weights.")
+        load_saved_state(self.path, model)
 
     def __str__(self) -> str:
         details = self.details
@@ -298,6 +320,8 @@ def advice_for(incident: Incident) -> str | None:
     details = incident.details
     if incident.is_finite or "former_fault" in details:
         return None
+    if details.get("live_advice") and incident.kind == diagnosis.BAD_INPUT:
+        return str(details["live_advice"])
     if details.get("advice"):
         return str(details["advice"])
     if details.get("run_advice") and incident.kind != diagnosis.BAD_INPUT:

@@ -66,7 +66,7 @@ def read_index(folder: Path) -> dict[str, Any]:
     file = folder / INDEX
     if not file.is_file():
         raise FileNotFoundError(
-            f"{folder} is no incident: it has no {INDEX}. Name one step-* or spike-* folder."
+            f"{folder} is no incident: it has no {INDEX}. Name one of the *-rank-* folders."
         )
     with parsing(file):
         index: dict[str, Any] = dict(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pystate._common.archive import Unsaved, read_archive
@@ -14,7 +14,7 @@ from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves
 from pystate.monitor._incidents.index import read_index
 from pystate.monitor._incidents.stored_names import from_stored
-from pystate.monitor._incidents.weights import with_saved_weights
+from pystate.monitor._incidents.weights import load_weights, with_saved_weights
 from pystate.monitor._records.damage import Damage
 from pystate.monitor._records.recording import RecordedCall, renamed
 from pystate.monitor._records.relocation import Relocation
@@ -98,6 +98,18 @@ def explain_saved(
             facts.is_repeatable = False
         explanation = explain(model_index, calls, previous, facts, healthy_row=healthy_row)
     return explanation, other_weights, relocation.describe_change()
+
+
+def load_saved_state(folder: Path, model: nn.Module) -> None:
+    """Give the model the weights, and the buffers that the step's first call began with."""
+    model_index = ModelIndex(model, hides_parallel=True)
+    calls = read_step(folder)["recordings"]
+    load_weights(model_index, folder, read_index(folder)["checksums"])
+    saved = from_stored(RecordedCall, calls[0]).buffers if calls else {}
+    for name, buffer in model_index.buffers().items():
+        values = saved.get(model_index.plain_name(name))
+        if isinstance(values, Tensor) and values.shape == buffer.shape:
+            buffer.data.copy_(values)
 
 
 @contextmanager

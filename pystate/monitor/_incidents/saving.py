@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from pystate._common.archive import read_archive, verify, write_archive
-from pystate._common.files import new_folder, write_text
+from pystate._common.files import write_text
 from pystate._common.model_index import ModelIndex
 from pystate._common.text import dtype_name
 from pystate._common.version import __version__
+from pystate.monitor._incidents.folders import new_private_folder
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.index import FORMAT_VERSION, INCIDENT_FIELDS, INDEX, read_index
 from pystate.monitor._incidents.report import REPORT, render
@@ -80,8 +81,8 @@ def save_incident(
         ],
         "curves": curves,
     }
-    prefix = incident.kind if incident.is_finite else "step"
-    with new_folder(out, f"{prefix}-{incident.step:06d}-rank-{incident.rank}") as folder:
+    prefix = incident.kind if incident.is_finite else incident.details.get("occasion", "step")
+    with new_private_folder(out, f"{prefix}-{incident.step:06d}-rank-{incident.rank}") as folder:
         checksums: dict[str, int] = {}
         frozen_digest = None
         if incident_data.weights is not None:
@@ -150,10 +151,10 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
         >>> incident = pystate.load_incident("incidents/step-000000-rank-0")
         >>> incident.batch
         tensor([[1.0000e+30, 1.0000e+30]])
-        >>> incident.replay(torch.nn.Linear(2, 1)).headline  # This loads the saved weights.
+        >>> incident.replay(torch.nn.Linear(2, 1)).headline  # This runs on the saved weights.
         'Step 0: overflow in aten.addmm.default, in the model.'
     """
-    folder = Path(path).absolute()
+    folder = Path(path).expanduser().absolute()
     folder = folder.parent if folder.name == INDEX else folder
     index = read_index(folder)
     verify(folder, index["checksums"])

@@ -13,6 +13,7 @@ _VERDICTS = {
     "failed": "The replay failed, so the operation is not known: {}",
     "skipped": "It was not replayed: {}",
 }
+_OWN_STATE = "The step changes {own_state}, so the replay began from another state than it did."
 # These texts are keyed by a verdict and a detail. Each replaces the verdict's usual text if the
 # incident has that detail.
 _SPECIAL_VERDICTS = {
@@ -29,6 +30,8 @@ _SPECIAL_VERDICTS = {
     "another rank, or from code that is not replayed. The other ranks took no part in this replay.",
     ("outside", "lacks_step"): "The calls that were saved did not produce the value. {lacks_step}",
     ("clean", "lacks_step"): "The calls that were saved replayed clean. {lacks_step}",
+    ("clean", "own_state"): "The replay was clean. " + _OWN_STATE,
+    ("outside", "own_state"): f"{_VERDICTS['outside']} {_OWN_STATE}",
     ("clean", "only_gradients"): "The replay was clean: its backward gave finite gradients. Look "
     "first at code that changes them before the optimizer's step, such as clipping, as that is not "
     "replayed. Else suspect state that is not replayed, a faulty kernel, or the hardware.",

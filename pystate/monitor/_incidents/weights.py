@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from pystate._common.archive import read_archive, verify, write_archive
 from pystate._common.frozen import digest_of, fingerprint, link_files
+from pystate._common.lines import warn_user
 from pystate._common.model_index import ModelIndex
 from pystate._common.subclasses import plain_parts
 from pystate._common.text import listing
@@ -94,18 +94,59 @@ def write_weights(weights: Weights, folder: Path) -> tuple[dict[str, int], str |
     return checksums, digest
 
 
+class _Loading(NamedTuple):
+    """The model's tensors, each with the saved values for it."""
+
+    pairs: list[tuple[Tensor, Tensor]]
+    trainable: list[str] | None
+    mismatch: str | None
+    """A warning for the report, if the other weights are not known to be the incident's."""
+
+
 @contextmanager
 def with_saved_weights(
     model_index: ModelIndex, folder: Path, checksums: Mapping[str, int]
 ) -> Iterator[str | None]:
-    """Load the saved weights into the model, where they stay after the block.
+    """A block in which the model has the saved weights, and the original run's `requires_grad`.
 
-    Inside the block, `requires_grad` is as it was in the original run. The block gets a warning for
-    the report if the model's weights are not known to be the incident's, and otherwise None.
+    The block gets `_Loading.mismatch`. The model's own values wait on the host meanwhile.
     """
-    weights = {
-        model_index.plain_name(name): weight for name, weight in model_index.parameters().items()
-    }
+    loading = _read_weights(model_index, folder, checksums)
+    weights = _weights_by_name(model_index)
+    flags = {weight: weight.requires_grad for weight in weights.values()}
+    own = [(part, part.detach().to("cpu", copy=True)) for part, _ in loading.pairs]
+    try:
+        _copy(loading.pairs)
+        if loading.trainable is not None:
+            trainable = set(loading.trainable)
+            for name, weight in weights.items():
+                can_train = weight.is_floating_point() or flags[weight]
+                weight.requires_grad_(name in trainable and can_train)
+        yield loading.mismatch
+    finally:
+        _copy(own)
+        for weight, flag in flags.items():
+            weight.requires_grad_(flag)
+
+
+def load_weights(model_index: ModelIndex, folder: Path, checksums: Mapping[str, int]) -> None:
+    loading = _read_weights(model_index, folder, checksums)
+    if not loading.pairs:
+        raise ValueError(
+            f"{folder} holds no weights. They are not saved for a fault in the optimizer, beyond "
+            "max_weight_bytes, or if one rank saves a sharded model's step alone."
+        )
+    _copy(loading.pairs)
+    if loading.mismatch is not None:
+        warn_user(loading.mismatch)
+
+
+def _weights_by_name(model_index: ModelIndex) -> dict[str, Any]:
+    return {model_index.plain_name(name): one for name, one in model_index.parameters().items()}
+
+
+def _read_weights(model_index: ModelIndex, folder: Path, checksums: Mapping[str, int]) -> _Loading:
+    """Read the saved weights, and check that their names, dtypes and shapes match the model's."""
     saved: dict[str, Tensor] = {}
     facts: dict[str, Any] = {"trainable": None, "fingerprints": None}  # Format 1 has neither.
     for name in ("weights", "frozen"):
@@ -116,39 +157,23 @@ def with_saved_weights(
     fingerprints = facts["fingerprints"]
     has_all_weights = not fingerprints if fingerprints is not None else bool(saved)
     parts: dict[str, Tensor] = {}
-    for name, weight in weights.items():
+    for name, weight in _weights_by_name(model_index).items():
         parts |= plain_parts(name, weight)
-    _load({name: part for name, part in parts.items() if has_all_weights or name in saved}, saved)
-
-    mismatch = None
-    if not has_all_weights:
-        unsaved = {name: part for name, part in parts.items() if name not in saved}
-        mismatch = _describe_mismatch(unsaved, fingerprints)
-    flags = {weight: weight.requires_grad for weight in weights.values()}
-    try:
-        if facts["trainable"] is not None:
-            trainable = set(facts["trainable"])
-            for name, weight in weights.items():
-                can_train = weight.is_floating_point() or flags[weight]
-                weight.requires_grad_(name in trainable and can_train)
-        yield mismatch
-    finally:
-        for weight, flag in flags.items():
-            weight.requires_grad_(flag)
-
-
-def _load(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    """Copy `saved` into `weights`, after checking that all names, dtypes and shapes match."""
-    for name in {**weights, **saved}:
+    for name in {**parts, **saved} if has_all_weights else saved:
         ours, theirs = (
             f"{table[name].dtype} {list(table[name].shape)}" if name in table else "absent"
-            for table in (weights, saved)
+            for table in (parts, saved)
         )
         if ours != theirs:
             raise ValueError(f"{name} is {ours} in this model, but {theirs} in the incident's.")
-    with torch.no_grad():
-        for name, parameter in weights.items():
-            parameter.copy_(saved[name])
+    unsaved = {name: part for name, part in parts.items() if name not in saved}
+    mismatch = None if has_all_weights else _describe_mismatch(unsaved, fingerprints)
+    return _Loading([(parts[name], saved[name]) for name in saved], facts["trainable"], mismatch)
+
+
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for part, values in pairs:
+        part.data.copy_(values)  # A graph that the user holds stays valid.
 
 
 def _describe_mismatch(

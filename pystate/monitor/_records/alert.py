@@ -1,4 +1,4 @@
-"""The public `Alert` and `SpikeError`, and the kinds of alert that `pystate check` lacks."""
+"""The public `Alert` and `SpikeError`."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -7,11 +7,6 @@ from typing import NamedTuple
 
 from pystate._common.distributed import own_rank
 
-SPIKE = "spike"
-BAD_STATE = "bad state"
-REPLICAS_DIFFER = "replicas differ"
-NOT_REPRODUCIBLE = "not reproducible"
-
 
 @dataclass(frozen=True)
 class Alert:
@@ -19,11 +14,14 @@ class Alert:
 
     `watch` warns about each alert and appends it to `Watch.alerts`. Unlike a fault, an alert does
     not affect training, unless it is a spike and `on_spike` is "skip" or "raise". `str(alert)`
-    formats it for printing.
+    formats it for printing. The entries of `Watch.notes` are of this class too.
 
     Attributes:
         kind: One of:
             "spike": the loss or the gradient norm rose far above its recent range.
+            "diverging": the loss has climbed steadily, far above where it began.
+            "steps dropped": the script or a GradScaler drops most steps, for a NaN or inf.
+            "validation": a loss or an output was not finite in a validation pass.
             "no gradient": a trainable parameter has had no gradient for many updates.
             "not in optimizer": a parameter gets gradients, but no watched optimizer holds it.
             "zero gradient": a parameter's gradient has been all zeros for many updates.
@@ -31,14 +29,15 @@ class Alert:
             "bad state": optimizer state or a running variance is invalid, as after a bad load.
             "replicas differ": a replicated weight differs between ranks.
             "not reproducible": two replays agree with each other, but not with the live step.
-        step: The number of optimizer steps, over all watched optimizers, before the alert.
+        step: The step in which it happened, as `Watch.step` counts.
         names: The parameters, modules or tensors involved, the most affected first. May be empty.
         message: What was measured, the cause if it is known, and what to do.
-        rows: The indices of the batch rows that caused a spike. None for other kinds, and if the
-            spike was not traced to any rows.
+        rows: The indices of the batch rows that caused it, or None if it was not traced to any.
         path: The folder in which the step was saved, for `load_incident`. None if it was not saved.
         rank: The rank with the spike's batch, the differing replica or the suspect device.
             Defaults to this process's rank.
+        severity: How grave it is, beside others of its kind. For a spike, that is how many times
+            its usual level the loss or the norm was.
 
     Example:
         >>> from pystate import Alert
@@ -53,6 +52,7 @@ class Alert:
     rows: list[int] | None = None
     path: Path | None = None
     rank: int = field(default_factory=own_rank)
+    severity: float = field(default=0, repr=False, compare=False)
 
     def __str__(self) -> str:
         text = f"Step {self.step}, {self.kind}: {self.message}"
@@ -60,6 +60,10 @@ class Alert:
             text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
         )
         return text if self.path is None else f"{text}\n  Saved in {self.path}"
+
+
+class Note(Alert):
+    """A finding that is often meant, or that recurs and does no harm. It gives no warning."""
 
 
 class SpikeError(RuntimeError):

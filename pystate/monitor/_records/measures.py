@@ -98,6 +98,8 @@ class Measures(NamedTuple):
     """Each `Loss` of the step, with its value as a number."""
     probed_norm: float
     """The norm of the clipping probes at the end of backward."""
+    has_gradient_penalty: bool
+    """Whether a backward pass has built a graph of its own."""
     levels: tuple[float, ...]
     """The values that the fields of `Limits` apply to."""
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pystate._common.alert_kinds import Ignored
+
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
 
@@ -23,5 +25,6 @@ class Options(NamedTuple):
     on_spike: OnSpike
     max_skips: int | None
     max_alerts: int
+    ignored: Ignored
     stops_spikes: bool
     """Whether `on_spike` is "skip" or "raise"."""

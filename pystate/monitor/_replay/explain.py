@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pystate._common.model_index import ModelIndex
+from pystate._common.text import listing
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._records.alert import Outlier
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._replay.reproducibility import (
     describe_gradient_mismatch,
     describe_output_mismatch,
+    differs_from_live,
     repeatable_norm,
 )
 from pystate.monitor._replay.rerun import Rerun, rerun
@@ -28,6 +30,9 @@ _FAR_SHORT = 100  # This leaves room for other losses, and for one that is divid
 _OUTSIDE_THE_MODEL = (
     "The model's own calls give a gradient norm of only {:.3g}, so a term of the loss that does "
     "not come from them caused the spike. Look at penalty terms and their coefficients."
+)
+_OWN_STATE = (
+    "A replay does not give the same result. The step changes {}, so look at what depends on that."
 )
 _BAD_WEIGHTS = "The batch is not the cause: {} {} Lower the learning rate, or clip the gradients."
 _LAST_UPDATE = "The last update did it, or something else that wrote to the weights."
@@ -101,6 +106,9 @@ def explain(
     is_far_below = (
         outlier.label != "loss" and first.norm_of(names) / facts.scale < outlier.value / 2
     )
+    is_unlike = differs_from_live(calls, first) or (is_far_below and facts.is_complete)
+    if first.changed and facts.is_repeatable and is_unlike:
+        return Explanation(_OWN_STATE.format(listing(first.changed, 2)))
     if mismatch is None and is_far_below and facts.is_repeatable and facts.is_complete:
         norm = repeatable_norm(first, again, names) / facts.scale
         if norm <= outlier.limit and len(facts.outliers) > 1:  # No faulty backward moves the loss.

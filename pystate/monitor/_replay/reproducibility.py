@@ -51,6 +51,11 @@ def describe_output_mismatch(
     return None
 
 
+def differs_from_live(calls: Sequence[RecordedCall], again: Rerun) -> bool:
+    pairs = zip(calls, again.excerpts, strict=True)
+    return any(_relative_error(call.excerpt, one) > _tolerance_of(call) for call, one in pairs)
+
+
 def repeatable_norm(first: Rerun, again: Callable[[], Rerun], names: Collection[str]) -> float:
     """Return the gradient norm on which `first` and a second replay agree, or inf if they don't."""
     if first.failure or first.has_own_state:

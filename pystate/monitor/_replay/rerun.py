@@ -39,6 +39,8 @@ class Rerun:
     batches: list[BatchRows] = field(default_factory=list)
     has_own_state: bool = False
     """Whether the step changes state whose earlier value is unknown, so that its result differs."""
+    changed: Sequence[str] = ()
+    """The attributes and variables among that state."""
 
     def norm_of(self, names: Iterable[str]) -> float:
         return math.hypot(*(self.norms.get(name, 0) for name in names))
@@ -95,7 +97,8 @@ def rerun(
         return Rerun(str(reason))
     except (Exception, SystemExit) as error:
         return Rerun(describe_failure(error))
-    result.has_own_state = state.had_drawn or state.had_new_tensors
+    result.changed = list(dict.fromkeys(state.changed))
+    result.has_own_state = state.had_drawn or state.had_new_tensors or bool(state.changed)
     if rows.saw_time_first and not is_time_first:
         return rerun(model_index, recordings, stacks, is_time_first=True)
     return result

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pystate._instrument.python_state import PythonState
 from pystate.monitor._blame.shadow import Origin
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._records.scans import Readings
@@ -28,6 +29,8 @@ class ReplayResult:
     """A sentence for the report, if the tape has been replayed but cannot be saved."""
     note: str | None = None
     """A sentence for the report, if the origin is in doubt."""
+    state: PythonState | None = None
+    """What the replay has changed of the model's Python state, and has put back."""
 
 
 def describe_failure(error: BaseException) -> str:

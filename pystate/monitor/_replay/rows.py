@@ -28,6 +28,8 @@ from pystate.monitor._records.outputs import float_outputs, gradient_anchor
 
 # Rows are clear outliers if they have this many times the norm of the next row.
 _OUTLIER_FACTOR = 2.5
+# Among fewer rows than this, a gap that wide comes by chance, and it takes the second factor.
+FEW_ROWS, _FACTOR_AMONG_FEW = 4, 10
 _NEGLIGIBLE = 0.1  # A row with less than this fraction of the largest norm is never blamed.
 # Without clear outliers, a row is blamed if its norm is this many times the baseline.
 _ABOVE_THE_MEDIAN, _ABOVE_A_HEALTHY_BATCH = 1.5, 1.2
@@ -142,7 +144,13 @@ def find_spike_rows(batches: list[BatchRows], healthy: float | None) -> SpikeRow
         for count in range(1, max_count + 1)
         if norms[count - 1] >= _OUTLIER_FACTOR * norms[count]
     ]
-    if gaps:
+    if len(norms) < FEW_ROWS:
+        known = healthy if healthy is not None and healthy < np.inf else None
+        gaps = [1] * bool(
+            norms[1:].size and norms[0] >= _FACTOR_AMONG_FEW * max(norms[1], known or 0)
+        )
+        threshold = norms[0] if gaps else np.inf if known is None else _FACTOR_AMONG_FEW * known
+    elif gaps:
         threshold = norms[gaps[-1] - 1]
     elif healthy is None:
         threshold = max(_ABOVE_THE_MEDIAN * np.median(norms), negligible)

@@ -14,6 +14,7 @@ from pystate._common.nested import batch_tensors, tensors_in
 from pystate._common.wrappers import unwrapped
 from pystate._instrument.copies import copy_batch, copy_object
 from pystate._instrument.intercept import reporting_backward
+from pystate._instrument.python_state import PythonState
 from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame.opaque import following_opaque_calls
 from pystate.monitor._blame.raised import frames_of, is_out_of_memory, nonfinite_variables
@@ -85,7 +86,13 @@ def replay_step(
             module=module_at(site.line, model_index, blame.other_modules)
         )
     saved = [replace(call, tape=replay.transcripts.get(id(call))) for call in recordings]
-    return replace(finding, readings=scans.peek(), recordings=saved, batch=replay.batch_of(finding))
+    return replace(
+        finding,
+        readings=scans.peek(),
+        recordings=saved,
+        state=replay.state,
+        batch=replay.batch_of(finding),
+    )
 
 
 class _Replay:
@@ -108,6 +115,7 @@ class _Replay:
         """Maps a recorded call's id to its tape as data, or to why that cannot be saved."""
         self.unconfirmed: ReplayResult | None = None
         """The fault that was spreading when the replay ran out of memory."""
+        self.state: PythonState | None = None
         self._model_index = model_index
         self._transcript_bytes = transcript_bytes
         self._damage = damage
@@ -127,7 +135,10 @@ class _Replay:
         blame, model_index = self.blame, self._model_index
         try:
             stacks = stacks_of(model_index, wrappers)
-            with isolated(blame, model_index, self.parameters, stacks), ExitStack() as stack:
+            with ExitStack() as stack:
+                self.state = stack.enter_context(
+                    isolated(blame, model_index, self.parameters, stacks)
+                )
                 stack.enter_context(with_scratch_scaler(scaler))
                 stack.enter_context(scanning_outputs(model_index, scans))
                 stack.enter_context(following_opaque_calls(blame))

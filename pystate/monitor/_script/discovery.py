@@ -22,15 +22,21 @@ from pystate._common.patches import patched
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import unwrapped
 from pystate._instrument.intercept import never_inlined
+from pystate.kernels._backend import norms_of
+from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attach import DEFAULT_REPLAY_BYTES, watch
 from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._faults.exits import examine_everywhere
+from pystate.monitor._incidents.incident import NonFiniteError
 from pystate.monitor._loop import Loop
+from pystate.monitor._records.tally import Tally
 from pystate.monitor._replay.result import describe_failure
 from pystate.monitor._script.roots import (
     ModuleGroup,
     as_one_model,
+    copies_of,
     holders_of,
+    leaves_behind,
     top_modules,
 )
 from pystate.monitor._stacks.adapters import (
@@ -38,6 +44,8 @@ from pystate.monitor._stacks.adapters import (
     refuse_unknown_gradients,
     unwrap_optimizers,
 )
+from pystate.monitor._stacks.by_hand import WITHOUT_GRAD, Changes, UpdatesByHand
+from pystate.monitor._stacks.optimizer_steps import optimizer_steps
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
@@ -69,15 +77,20 @@ class Discovery:
         self._process = os.getpid()
         self._new: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._monitors: weakref.WeakKeyDictionary[Loop, bool] = weakref.WeakKeyDictionary()
         """Each monitor maps to True if it was attached here, and to False if by the script."""
         self._tape: LiveTape | None = None
         self._printed: set[str] = set()
-        self._searches = self._steps = 0
+        self._searches = self._steps = self._lone_backwards = 0
+        self._changes = Changes()
+        self._by_hand: UpdatesByHand | None = None
+        self._tallies = [Tally()]
+        self._rank, self._has_met = int(os.environ.get("RANK") or 0), False
         self._is_attaching = self._has_given_up = False
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        # A watch that begins inside that hook must not add one while torch goes through them.
+        self._hooks.enter_context(optimizer_steps.reporting(self._before_unwatched_step))
         self._hooks.enter_context(patched("torch.amp:GradScaler.step", self._pairing_scalers))
         Loop.on_creation.append(self._after_watch)
 
@@ -90,11 +103,49 @@ class Discovery:
                 self._tape = LiveTape.join(self, budget)
                 self._tape.before_call = self._before_call
 
-    def finish(self) -> None:
-        """Give the end-of-run warnings, since the script never calls `close` on our watches."""
-        if self._is_active():
-            for monitor in self._our_monitors():
-                monitor.review.finish()
+    def before_backward_alone(self, roots: Any, fills_grad: bool) -> None:
+        """Call this before each backward, for as long as the script has made no optimizer."""
+        self._lone_backwards += 1
+        if not self._is_active() or (
+            self._lone_backwards.bit_count() > 1 and not self._changes.count
+        ):
+            return
+        with without_tape():
+            weights = leaves_behind(roots)
+            self._changes.look(weights)
+        if self._changes.count and fills_grad:
+            self._by_hand = UpdatesByHand(
+                weights, self._lone_backwards
+            )  # It is queued, like any new optimizer.
+        elif self._changes.count:
+            self._changes.count, self.has_found = 0, True
+            self._report_blind_spot("updates by hand", WITHOUT_GRAD[0].lower() + WITHOUT_GRAD[1:])
+
+    def finish(self, has_succeeded: bool) -> list[NonFiniteError]:
+        """Make the last checks, since the script never calls `close` on our watches."""
+        if not self._is_active():
+            return []
+        monitors = [monitor for monitor in self._monitors if not monitor.run.is_closed]
+        if has_succeeded and monitors:
+            with without_tape(), unobserved():
+                self._add_copies(top_modules(), is_last=True)
+        errors = []
+        for monitor in monitors:
+            if monitor.run.log.has_seen_loss is False:
+                monitor.run.tally.blind_spots["loss not seen"] += 1
+            try:
+                monitor.finish(checks_weights=has_succeeded)
+            except NonFiniteError as error:  # It must not hide the other models' last findings.
+                errors.append(error)
+        return errors
+
+    def closing_line(self) -> str | None:
+        """The first rank speaks for all that share its watches. Another speaks only of news."""
+        total = Tally.of_all(self._tallies)
+        if self._rank == 0:
+            return str(total)
+        has_news = not self._has_met and (total.faults or total.alerts or total.notes)
+        return f"rank {self._rank}: {total}" if has_news else None
 
     def examine(self, error: SystemExit) -> None:
         examine_everywhere(error, frames_of(error))
@@ -127,14 +178,22 @@ class Discovery:
         ) or not self._is_active():
             return
         # An optimizer is unknown here if it was unpickled, or was made while no search was allowed.
-        if optimizer not in self._seen:
-            if self._may_search():
-                self._new.add(optimizer)
-            else:
-                self._print_once(
-                    "the script keeps making optimizers, so some of them are not watched."
-                )
+        if optimizer not in self._seen and self._may_search():
+            self._new.add(optimizer)
+        if has_group():
+            self._rank = own_rank()
+            self._has_met = self._has_met or any(loop.run.meeting for loop in self._monitors)
         self._attach_new(None)
+
+    def _before_unwatched_step(self, optimizer: Optimizer) -> None:
+        """A watch of the same weights takes this optimizer over, without any search."""
+        weights = {
+            id(one) for loop in self._our_monitors() for one in loop.run.inventory.parameters()
+        }
+        held = (one for group in optimizer.param_groups for one in group["params"])
+        if self._is_active() and optimizer not in self._seen and weights.isdisjoint(map(id, held)):
+            text = "the script keeps making optimizers for new weights, so some are not watched."
+            self._report_blind_spot("optimizer", text)
 
     def _pairing_scalers(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `GradScaler.step`, to pair each scaler with the watch of the optimizer it steps."""
@@ -154,6 +213,7 @@ class Discovery:
     def _after_watch(self, monitor: Loop) -> None:
         """Register a new monitor. One that the script made gets the tape, and displaces ours."""
         self._monitors[monitor] = self._is_attaching
+        self._tallies.append(monitor.run.tally)
         if self._is_attaching or not self._is_active():
             return
         self.has_found = True
@@ -187,7 +247,8 @@ class Discovery:
                 with torch.inference_mode(False):
                     self._attach(new, called)
         except Exception as error:  # The script did not ask for a watch, so it must keep running.
-            self._print_once(f"an optimizer could not be watched: {describe_failure(error)}")
+            reason = f"an optimizer could not be watched: {describe_failure(error)}"
+            self._report_blind_spot("optimizer", reason)
         finally:
             self._is_attaching = False
             self._tape = None
@@ -208,6 +269,8 @@ class Discovery:
                 _, optimizers = models.setdefault(tuple(map(id, holders)), (holders, []))
                 optimizers.append(optimizer)
         monitors = [self._watch(holders, optimizers) for holders, optimizers in models.values()]
+        with without_tape(), unobserved():
+            self._add_copies(tops, is_last=False)
         self.has_found = True
         has_scaler = any(scaler.is_enabled() for scaler in instances_of(torch.amp.GradScaler))
         out = self._options.get("out", "incidents")
@@ -217,31 +280,25 @@ class Discovery:
         )
 
     def _watch(self, holders: list[nn.Module], optimizers: list[WatchedOptimizer]) -> Loop:
-        """Watch one model. An earlier watch of it is replaced, and hands over its counts.
-
-        The earlier optimizers stay watched, unless a new one has taken over their parameters.
-        """
-        earlier = next(
-            (ours for ours in self._our_monitors() if _holders_in(ours) == holders), None
-        )
-        if earlier is not None:
-            taken = {id(parameter) for watched in optimizers for parameter in watched.parameters()}
-            was_replaced_before = not self._replaced.isdisjoint(_parts_of(optimizers))
-            for old in earlier.run.inventory.optimizers:
-                if was_replaced_before or taken.isdisjoint(map(id, old.parameters())):
-                    optimizers.append(old)
-                else:
-                    # The watch must not keep a replaced optimizer's state alive. If that optimizer
-                    # steps again, it is watched again.
-                    self._seen -= _parts_of([old])
-                    self._replaced |= _parts_of([old])
         given = [watched.optimizer for watched in optimizers]
-        monitor = Host(watch(as_one_model(holders), given, **self._options)).loop
-        if earlier is not None:
-            monitor.run.step_number = earlier.run.step_number
-            monitor.review.investigator.faults = earlier.review.investigator.faults
-            earlier.detach()
-        return monitor
+        for earlier in self._our_monitors():
+            if _holders_in(earlier) == holders:
+                earlier.updaters.adopt(given)
+                return earlier
+        return Host(watch(as_one_model(holders), given, **self._options)).loop
+
+    def _add_copies(self, tops: list[nn.Module], is_last: bool) -> None:
+        """Have each watch scan the untrained copies of its model. An early one may be blank yet."""
+        trained = {id(one) for loop in self._monitors for one in loop.run.inventory.parameters()}
+        for monitor in self._our_monitors():
+            for copy in copies_of(monitor.run.inventory.model_index.model, tops, trained):
+                if is_last or not norms_of(tuple(copy.parameters())).nonfinite():
+                    monitor.run.resting.copies[id(copy)] = copy
+                    trained |= set(map(id, copy.parameters()))
+
+    def _report_blind_spot(self, kind: str, text: str) -> None:
+        self._tallies[0].blind_spots[kind] += text not in self._printed
+        self._print_once(text)
 
     def _our_monitors(self) -> list[Loop]:
         return [
@@ -255,15 +312,16 @@ class Discovery:
         self._has_given_up = self.has_found = True
         for monitor in self._our_monitors():
             monitor.detach()
-        self._print_once(
+        self._report_blind_spot(
+            "ranks",
             "nothing is watched, because the script has started its other ranks itself. Start them "
-            "all with: torchrun ... -m pystate run SCRIPT"
+            "all with: torchrun ... -m pystate run SCRIPT",
         )
 
     def _print_once(self, text: str) -> None:
         if text not in self._printed and own_rank() == 0:
-            self._printed.add(text)
             print(f"pystate: {text}", file=sys.stderr)
+        self._printed.add(text)
 
 
 def _parts_of(optimizers: list[WatchedOptimizer]) -> set[Any]:

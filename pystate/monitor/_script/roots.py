@@ -6,9 +6,10 @@ A parameter holds no reference to its module, so the search walks Python's heap.
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pystate._common.heap import instances_of
+from pystate._common.nested import tensors_in
 from pystate._common.wrappers import unwrapped
 
 
@@ -31,6 +32,7 @@ def holders_of(parameters: Iterable[Any], tops: list[nn.Module], called: Any) ->
     tie goes to a module that contains `called`, which is being called now, and then to the one
     with the fewest parameters.
     """
+    parameters = list(parameters)
     wanted = set(map(id, parameters))
     candidates = []
     for top in tops:
@@ -49,7 +51,38 @@ def holders_of(parameters: Iterable[Any], tops: list[nn.Module], called: Any) ->
             break
         chosen.append(top)
         wanted -= held
-    return chosen
+    if chosen:
+        return chosen
+    # They may be master weights, which the script copies into a model of the same size.
+    size = sum(parameter.numel() for parameter in parameters)
+    return [
+        top
+        for top, _, contains_called in candidates
+        if contains_called and size == sum(w.numel() for w in _weights_of(top) if w.requires_grad)
+    ][:1]
+
+
+def copies_of(model: nn.Module, tops: list[nn.Module], trained: set[int]) -> list[nn.Module]:
+    """Those of `tops` whose weights have the model's shapes, and none of the ids in `trained`."""
+    own = _weights_of(model)
+    shapes, taken = [weight.shape for weight in own], trained | set(map(id, own))
+    return [
+        top
+        for top in tops
+        if own and [weight.shape for weight in _weights_of(top)] == shapes
+        if taken.isdisjoint(map(id, _weights_of(top)))
+    ]
+
+
+def leaves_behind(roots: Any) -> list[Tensor]:
+    """The tensors that a backward pass from `roots` can give a gradient."""
+    nodes = dict.fromkeys(root.grad_fn for root in tensors_in(roots) if root.grad_fn)
+    waiting = list(nodes)
+    while waiting:
+        new = {node: None for node, _ in waiting.pop().next_functions if node and node not in nodes}
+        nodes |= new
+        waiting += new
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def as_one_model(holders: list[nn.Module]) -> nn.Module:
@@ -65,6 +98,13 @@ def as_one_model(holders: list[nn.Module]) -> nn.Module:
             name = f"{class_name}_{number}"
         group[name] = holder
     return group
+
+
+def _weights_of(top: nn.Module) -> list[Tensor]:
+    weights = (
+        weight for module in _tree_of(top).values() for weight in module._parameters.values()
+    )
+    return [weight for weight in weights if weight is not None and not nn.parameter.is_lazy(weight)]
 
 
 def _is_built(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from pystate._common.distributed import is_dtensor
 from pystate._common.model_index import ModelIndex
 from pystate._common.wrappers import loaded_class
 from pystate.monitor._stacks.base import Stack
+from pystate.monitor._stacks.by_hand import WatchedByHand
 from pystate.monitor._stacks.ddp import DataParallelStack, WatchedRedundancyOptimizer
 from pystate.monitor._stacks.deepspeed import EngineStack, adapt_engine, find_engine
 from pystate.monitor._stacks.fsdp import FlatStack, MeshStack
@@ -21,6 +22,7 @@ from pystate.monitor._stacks.paged import WatchedPages
 _ADAPTERS_BY_CLASS_NAME: dict[str, type[WatchedOptimizer]] = {
     "ZeroRedundancyOptimizer": WatchedRedundancyOptimizer,
     "LayerWiseDummyOptimizer": WatchedLayers,
+    "UpdatesByHand": WatchedByHand,
 }
 _MEGATRON = (
     "watch does not support Megatron-core: {}. It would see no gradient, and a replay would add to "

@@ -5,6 +5,7 @@ others.
 """
 
 import inspect
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,7 @@ from pystate._common.model_index import ModelIndex
 from pystate._common.nested import tensors_in
 from pystate._common.subclasses import plain_parts
 from pystate._instrument.intercept import never_inlined
+from pystate.kernels._backend import norms_of
 from pystate.kernels._unwrap import unobserved
 
 Groups = Iterable[Mapping[str, Any]]
@@ -210,6 +212,19 @@ class WatchedOptimizer:
             for key, value in state.items()
             for tensor in _tensors_among([value])
         }
+
+    def steps_made(self) -> int:
+        """How many updates its state has counted, also in earlier runs. SGD counts none."""
+        holders = (*self.states_of(self.trained()), *self.groups()) if self.shows_state else ()
+        counts = [holder.get("step") for holder in holders if isinstance(holder, Mapping)]
+        with unobserved():
+            tensors = (one.float() for one in counts if type(one) is Tensor and one.numel() == 1)
+            in_tensors = norms_of(tuple(tensors)).overall_largest
+        numbers: list[Any] = [one for one in (in_tensors, *counts) if type(one) in (int, float)]
+        return int(max(filter(math.isfinite, numbers), default=0))
+
+    def is_stepping(self) -> bool:
+        return self._step_depth() > 0
 
     def has_any_gradient(self) -> bool:
         with unobserved():

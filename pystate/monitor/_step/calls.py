@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from pystate._common import torch_internals
 from pystate._common.wrappers import is_redirection, unwrapped
@@ -17,7 +18,7 @@ from pystate._instrument.intercept import (
     passes_to_the_compiler,
 )
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._step.evaluations import RecentEvaluations
+from pystate.monitor._step.evaluations import Evaluation, RecentEvaluations
 from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.run import Run
@@ -38,6 +39,11 @@ class StepOwner(Protocol):
 
     def after_inference(self) -> None: ...
 
+    def after_idle_pass(self, step: Step, numbers: range) -> None:
+        """`numbers` are those of the pass's calls."""
+
+    def check_validation(self, *, has_ended: bool) -> None: ...
+
     def after_exception(self, error: BaseException) -> None: ...
 
 
@@ -46,6 +52,7 @@ class _ThreadState(threading.local):
 
     depth = 0
     call: tuple[Step, KeptCall] | None = None
+    validating: Evaluation | KeptCall | None = None
 
 
 class Calls:
@@ -95,11 +102,13 @@ class Calls:
                 self._fail(error)
             raise
         finally:
-            thread.depth, kept = depth, thread.call
+            thread.depth, kept, validating = depth, thread.call, thread.validating
             if is_outermost:
-                thread.call = None
+                thread.call = thread.validating = None
             if interceptors:
                 bypass.end(interceptors)  # type: ignore[union-attr]
+        if validating is not None and is_outermost and not self._run.is_paused:
+            self._after_validating(validating, output)
         if kept is None or self._run.is_paused:
             return output
         if not is_outermost:
@@ -123,11 +132,18 @@ class Calls:
             return inventory.scope_of(module).bypass
         self.last_call = next(_call_numbers)
         grad_enabled = torch.is_grad_enabled()
+        validation, idle = self._run.validation, self._run.idle
+        is_validation = bool(inventory.optimizers and running is None) and (
+            not grad_enabled or (module is idle.trained_module and not module.training)
+        )
+        if validation.latest is not None and (not is_validation or validation.before_call()):
+            self._loop.check_validation(has_ended=not is_validation)
         if inventory.optimizers and not (grad_enabled or module.training):
             if running is None:
                 step = self._loop.step
                 step.evaluations = step.evaluations or RecentEvaluations()
-                step.evaluations.add(module, name, args, kwargs)
+                step.follows_validation |= step.scope is None
+                self._thread.validating = step.evaluations.add(module, name, args, kwargs)
             return inventory.scope_of(module).bypass
 
         step, parent = running or (self._loop.before_call(module), None)
@@ -143,6 +159,17 @@ class Calls:
                 step.probe = kept.to_recording(inventory.model_index, step.calls.first_buffers)
                 step.wants_probe = False
         step.saw_module = True
+        step.saw_wrapper |= scope.has_ddp or DistributedDataParallel._active_ddp_module is not None
+        if is_validation:
+            kept.is_validation, self._thread.validating = True, kept
+        elif grad_enabled and inventory.optimizers:
+            opener, call = step.opener, (module, kept.lines, module.training, kept.number)
+            if opener is None:
+                step.opener = call
+            elif opener[0] is module and opener[1:3] == call[1:3]:
+                step.opener, idle.count = call, idle.count + 1
+                if idle.count > idle.usual or idle.wanted_looks or step.is_sampled:
+                    self._loop.after_idle_pass(step, range(opener[3], kept.number))
         self._thread.call = step, kept
 
         # A bypass would hide another thread's direct calls of the modules that it covers.
@@ -150,6 +177,11 @@ class Calls:
             self._calling_threads.add(threading.get_ident())
         must_see_all = step.is_sampled or len(self._calling_threads) > 1
         return scope.bypass_of_compiled if must_see_all else scope.bypass
+
+    @never_compiled
+    def _after_validating(self, call: Evaluation | KeptCall, output: Any) -> None:
+        if self._run.validation.after_call(call, output, self._run.tape):
+            self._loop.check_validation(has_ended=False)
 
     @never_compiled
     def _fail(self, error: BaseException) -> None:

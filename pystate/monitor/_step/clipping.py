@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pystate.kernels._backend import start_norms_of
-from pystate.kernels._norms import norms_on_cpu
+from pystate.kernels._norms import Norms, finish_norms, norms_on_cpu
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 PROBE_COUNT = 4
@@ -42,6 +42,12 @@ class Probes:
         if self._parameters:
             gradients = tuple(map(_GRADIENT, self._parameters))
             self.before = norms_on_cpu(gradients) or start_norms_of(gradients)
+
+    def norms_after_backward(self) -> Norms | None:
+        """The probes' norms at the end of the latest backward. On a GPU this waits."""
+        if isinstance(self.before, list):
+            return finish_norms([table.cpu() for table in self.before], 0)
+        return Norms(self.before) if self.before else None
 
     def note_miss(self, largest: NDArray[np.float64]) -> None:
         """The factor is unknown, perhaps because the probes had no gradient. So try others."""

@@ -11,14 +11,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import reduce
-from operator import or_
+from operator import and_, or_
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pystate._common.lines import Line
+from pystate._common.lines import Line, user_frames
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._backend import start_norms_of
 from pystate.kernels._frames import FILE_OWNERS, calling_lines
@@ -27,6 +27,7 @@ from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 _CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
 _LEAVING_THE_GRAPH = {"detach", "detach_", "item", "tolist", "numpy", "argmax", "argmin"}
+_REWRAPPING = {"data", "tensor", "from_numpy", "Variable"}
 
 
 class Cut(Enum):
@@ -39,6 +40,13 @@ class Cut(Enum):
     """Its module ran in a reentrant checkpoint, whose forward runs under no_grad."""
     RETURNED = auto()
     """A module returned a value, and no gradient came back."""
+    LEFT_OVER = auto()
+    """The same, but that was one of several results, and others did not depend on the parameter."""
+    REWRAPPED = auto()
+    """Like RETURNED, in code that uses `.data` or makes new tensors, which no profile can see."""
+
+
+RETURNS = Cut.RETURNED, Cut.LEFT_OVER, Cut.REWRAPPED
 
 
 class FlowEnd(NamedTuple):
@@ -87,7 +95,17 @@ class Inspection:
             )
             cut = Cut.CHECKPOINT if is_reentrant else Cut.NO_GRAD
             self._record(list(module.parameters()), FlowEnd(cut, name, line), overrides=False)
-        self._record(outputs, FlowEnd(Cut.RETURNED, name, line), overrides=is_outermost)
+        caller = next(user_frames(sys._getframe()), None)
+        may_rewrap = (
+            caller and not is_outermost and not _REWRAPPING.isdisjoint(caller.f_code.co_names)
+        )
+        end = FlowEnd(Cut.REWRAPPED if may_rewrap else Cut.RETURNED, name, line)
+        bits = [self._bits_of([output]) for output in outputs if output.requires_grad]
+        shared = reduce(and_, bits, -1)
+        self._record_bits(reduce(or_, bits, 0) & shared, end, is_outermost)
+        self._record_bits(
+            reduce(or_, bits, 0) & ~shared, end._replace(cut=Cut.LEFT_OVER), is_outermost
+        )
 
     def after_backward(self) -> None:
         gradients = self._watched.gradients()
@@ -107,12 +125,18 @@ class Inspection:
 
     def _record(self, tensors: list[Any], end: FlowEnd, overrides: bool) -> None:
         """Without `overrides`, `end` replaces only the return of an earlier module."""
+        self._record_bits(self._bits_of(tensors), end, overrides)
+
+    def _bits_of(self, tensors: list[Any]) -> int:
         bits = 0
         for tensor in filter(torch.is_tensor, tensors):
             bits |= self._bits.get(id(tensor), 0) | self._bits_behind(tensor.grad_fn)
+        return bits
+
+    def _record_bits(self, bits: int, end: FlowEnd, overrides: bool) -> None:
         for index, name in enumerate(self._names):
             known = self.ends.get(name)
-            if bits >> index & 1 and (overrides or known is None or known.cut is Cut.RETURNED):
+            if bits >> index & 1 and (overrides or known is None or known.cut in RETURNS):
                 self.ends[name] = end
 
     def _bits_behind(self, root: Any) -> int:

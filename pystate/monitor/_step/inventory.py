@@ -147,6 +147,12 @@ class Inventory:
             self._intercept_wrapper(wrapper, wrapper)
             self._note_wrapper(wrapper)
 
+    def note_bypassed_wrappers(self) -> None:
+        """A DDP that the script never calls still shows which ranks train the model."""
+        for wrapper in list(self._known_wrappers):
+            if isinstance(wrapper, DistributedDataParallel):
+                self._note_wrapper(wrapper)
+
     def stop_awaiting_wrappers(self) -> None:
         """Remove the global hook that reports new wrappers, which would slow training."""
         if self._new_wrapper_hook is not None:

@@ -38,6 +38,8 @@ class KeptCall:
     loss_outputs: tuple[int, ...] = ()
     """The indices of the outputs that are losses."""
     has_charged_objects = False
+    is_validation = False
+    """Whether no update is expected to follow from its loss."""
     has_complete_backward = True
     """Whether `output_grads` reproduces all of backward. After a gradient penalty, it does not."""
     graph: Any = None

@@ -46,7 +46,7 @@ class KeptCalls:
 
     nbytes = row_bytes = smallest_batch = _count = 0
     dropped = _dropped_without_backward = 0
-    saw_backward = outputs_have_rows = False
+    saw_backward = outputs_have_rows = has_gradient_penalty = False
     _has_dropped_inner = False
     _copier: Copier | None = None
     # This call must not be dropped, because room is being made for it.

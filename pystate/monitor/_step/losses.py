@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -43,6 +44,18 @@ class Loss(NamedTuple):
     """For a scalar that the model returned: the call's outputs that backward has reached."""
     output: int = -1
     parts: int = 1
+
+
+@dataclass(eq=False)
+class SharedLosses:
+    """The losses of one backward pass, in a script with several watches.
+
+    Each model that the pass reaches takes them. But a generator's loss also reaches the
+    discriminator, which drops it again if it gets a loss of its own after the generator's update.
+    """
+
+    losses: list[Loss]
+    has_been_applied: bool = False
 
 
 def value_of(loss: Tensor | float) -> Any:

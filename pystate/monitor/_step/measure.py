@@ -44,7 +44,7 @@ def measure(
         probes = run.probes[watched]
         before, probes.before = probes.before, None
         if step.is_sampled:
-            others = list(watched.trained())
+            others = [*watched.trained(), *step.resting.values()]
     names, buffers = buffers_of(run, step)
     allowed = bytes(map(tolerances.get, names, repeat(0)) if tolerances else len(names))
 
@@ -159,6 +159,7 @@ def measure(
         is_finite,
         losses,
         math.sqrt(sum(squares_before)),
+        step.calls is not None and step.calls.has_gradient_penalty,
         (
             number + 1,
             -math.inf if loss is None else loss,

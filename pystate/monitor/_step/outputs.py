@@ -37,10 +37,10 @@ _MAX_BYTES_OF_ROWS = 2 << 20  # That is for a whole step.
 
 
 class Outputs:
-    """`in_backward` is called when backward reaches an outermost call."""
+    """`owner` holds the running `step`. `in_backward` is called when backward reaches a call."""
 
-    def __init__(self, run: Run, in_backward: Callable[[], None]) -> None:
-        self._run, self._in_backward = run, in_backward
+    def __init__(self, run: Run, owner: Any, in_backward: Callable[[], None]) -> None:
+        self._run, self._owner, self._in_backward = run, owner, in_backward
 
     @never_compiled
     def of_outermost_call(self, step: Step, call: KeptCall, module: Any, output: Any) -> None:
@@ -75,7 +75,7 @@ class Outputs:
                 add_gradient_hook(anchor, hook)
             calls.expect_backward(call, hook)
 
-            for loss in losses:
+            for loss in () if call.is_validation else losses:
                 anchor = loss if id(loss) in indices else gradient_anchor(loss)
                 index, is_first = indices.get(id(anchor), -1), loss is losses[0]
                 value = step.add_loss(loss, LossSource.MODEL, is_first, call.reached, index)
@@ -84,6 +84,7 @@ class Outputs:
                     call.excerpt = value
             if call.excerpt is None and hook is not None:
                 call.excerpt = excerpt_of_output(tensors, losses)
+                step.excerpt = None if losses else call.excerpt
         if run.meeting is not None and hook is not None and module is not None:
             run.meeting.after_call(module, tensors)
 
@@ -150,9 +151,12 @@ class Outputs:
         if parent_reached is not None:
             parent_reached.add(-1)
         self._in_backward()
+        if (tape := self._run.tape) is not None and tape.shared_losses is not None:
+            self._owner.step.take_losses(tape.shared_losses)
         if (calls := calls_reference()) is None or (call := call_reference()) is None:
             return
         calls.saw_backward = True
+        calls.has_gradient_penalty |= torch.is_grad_enabled()
         call.has_complete_backward &= is_complete
         with unobserved():
             if is_by_row:

@@ -9,15 +9,19 @@ from torch import nn
 from pystate.monitor._records.notices import Notices
 from pystate.monitor._records.options import Options
 from pystate.monitor._records.scans import StepScans
+from pystate.monitor._records.tally import Tally
 from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.clipping import Probes
 from pystate.monitor._step.flow import Inspection
+from pystate.monitor._step.idle import IdlePasses
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.losses import FROM_BACKWARD
+from pystate.monitor._step.resting import RestingWeights
 from pystate.monitor._step.run_log import RunLog
 from pystate.monitor._step.sampling import Sampler
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.validation import Validation
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 
@@ -32,8 +36,12 @@ class Run:
         self.inventory = Inventory(model, optimizers, options.group)
         self.log = RunLog(options.history)
         self.scans = StepScans()
-        self.notices = Notices()
-        self.sampler = Sampler(options.ranges_every, len(self.inventory.optimizers))
+        self.tally = Tally()
+        self.notices = Notices(self.tally)
+        self.sampler = Sampler(options.ranges_every)
+        self.idle = IdlePasses()
+        self.resting = RestingWeights(self.inventory)
+        self.validation = Validation()
         self.probes: dict[WatchedOptimizer, Probes] = {}
         self.step_number = 0
         self.max_kept_bytes = options.max_replay_bytes

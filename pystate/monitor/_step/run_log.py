@@ -13,8 +13,10 @@ from pystate.monitor._records.measures import Measures
 from pystate.monitor._records.scans import StepRanges
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
+STEP, RATE, LOSS, NORM = range(4)  # These are the columns of a curve.
 _CURVE_LENGTH = 2000
 _STEPS_IN_DETAIL = 128
+_GRAVER = 2  # Severities that differ by less than this factor are alike.
 
 
 class Track:
@@ -28,6 +30,8 @@ class Track:
         """By update, the losses that a step function has returned only after making it."""
         self._curve: NDArray[np.float64] = np.zeros((0, 4))
         self._curve_end = 0
+        self.forgotten_peaks = np.zeros(4)
+        """The largest magnitude in each column, among the rows that have left the curve."""
 
     def curve(self) -> NDArray[np.float64]:
         """The step, the rate, the loss and the gradient norm of each update. NaN marks a gap.
@@ -40,7 +44,9 @@ class Track:
         ]
         # Where each parameter has an optimizer of its own, one curve stands for them all.
         if rows := [row for row in rows if row[2:] != (None, None)]:
-            self._curve = np.concatenate([self._curve, np.array(rows, float)])[-_CURVE_LENGTH:]
+            curve = np.concatenate([self._curve, np.array(rows, float)])
+            leaving, self._curve = curve[:-_CURVE_LENGTH], curve[-_CURVE_LENGTH:]
+            self.forgotten_peaks = np.fmax.reduce([self.forgotten_peaks, *abs(leaving)])
         self._curve_end = self.count
         return self._curve
 
@@ -77,7 +83,7 @@ class Track:
 
 
 class RunLog:
-    """A track for each optimizer, the modules' ranges, and the alerts."""
+    """A track for each optimizer, the modules' ranges, the alerts and the notes."""
 
     def __init__(self, history: int) -> None:
         self.tracks: dict[WatchedOptimizer, Track] = {}
@@ -88,6 +94,7 @@ class RunLog:
         self.samples: deque[StepRanges] = deque(maxlen=history)
         """The sampled steps only. Reports use these, to show a range where it was measured."""
         self.alerts: list[Alert] = []
+        self.notes: list[Alert] = []
         self.loaded_at = 0
         """The step before which the model or an optimizer was last loaded."""
         self.weights_loaded_at: int | None = None
@@ -114,9 +121,16 @@ class RunLog:
                 track.curve()
             track.count += 1
             track.recent.append(measures)
-            self.has_seen_loss = measures.largest_result >= 0 or measures.loss is not None
+            has_loss = measures.largest_result >= 0 or measures.loss is not None
+            # Without a call of its own, an update shares the loss of the one before.
+            self.has_seen_loss = has_loss or bool(self.has_seen_loss and not saw_module)
             if measures.gradient_norm is not None or measures.loss is not None:
                 self.latest = track
+
+    def has_room_for(self, kind: str, severity: float, limit: int) -> bool:
+        """Whether an alert is among the first `limit` of its kind, or clearly graver than all."""
+        earlier = [alert.severity for alert in self.alerts if alert.kind == kind]
+        return len(earlier) < limit or (limit > 0 and severity > _GRAVER * max(earlier))
 
     def fill_in_loss(self, loss: float | None) -> None:
         """Set the loss of the latest update, which a step function has returned after making it."""
@@ -145,4 +159,5 @@ class RunLog:
         return {
             "optimizers": [track.as_data() for track in self.tracks.values() if len(track.curve())],
             "alerts": [[alert.kind, alert.step, alert.message] for alert in self.alerts],
+            "notes": [[note.kind, note.step, note.message] for note in self.notes],
         }

@@ -8,11 +8,10 @@ STEPS_AFTER_TROUBLE = 8
 
 
 class Sampler:
-    """The schedule of sampled steps. With several optimizers, a sample spans one step of each."""
+    """The schedule of sampled steps."""
 
-    def __init__(self, period: int | None, optimizer_count: int) -> None:
+    def __init__(self, period: int | None) -> None:
         self._period = period
-        self._sample_length = max(1, optimizer_count)
         self._first_step: int | None = None
         self._requested = range(0)
         self._quiet = range(0)  # These steps are known not to be due.
@@ -23,9 +22,9 @@ class Sampler:
             return False
         if self._first_step is None:
             self._first_step = step  # A run that is resumed begins later than 0.
-        age = (step - self._first_step) // self._sample_length
+        age = step - self._first_step
         is_due = (
-            is_on_schedule(age, step, self._period, self._sample_length)
+            is_on_schedule(age, step, self._period)
             or step in self._requested
             or step >= self._climb_sample_step
         )
@@ -37,10 +36,10 @@ class Sampler:
         return is_due
 
     def request(self, step: int, count: int = 1) -> None:
-        """Sample from `step` on, for at least `count` steps of each optimizer."""
+        """Sample from `step` on, for at least `count` steps."""
         self._quiet = range(0)
         stop = self._requested.stop if step in self._requested else step
-        self._requested = range(step, max(stop, step + count * self._sample_length))
+        self._requested = range(step, max(stop, step + count))
 
     def follow_climb(self, step: int, safe_steps: float) -> None:
         """Schedule the next sample within `safe_steps`. Each gap is at most twice the last."""
@@ -50,8 +49,8 @@ class Sampler:
         self._climb_sample_step, self._quiet = step + self._climb_gap, range(0)
 
 
-def is_on_schedule(age: int, step: int, period: int | None, length: int = 1) -> bool:
+def is_on_schedule(age: int, step: int, period: int | None) -> bool:
     """Unless a period was given, the first samples are at the ages 0, 1, 2, 4, 8 and so on."""
-    if step % (period or USUAL_PERIOD) < length or age == 0:
+    if step % (period or USUAL_PERIOD) == 0 or age == 0:
         return True
     return period is None and 0 < age <= _LAST_EARLY_SAMPLE and age.bit_count() == 1

@@ -22,6 +22,7 @@ class Scope:
     def __init__(self, root: nn.Module, names: Mapping[nn.Module, str], row_module: Any) -> None:
         self.root = root
         tree = list(root.modules())
+        self.has_ddp = any(isinstance(one, nn.parallel.DistributedDataParallel) for one in tree)
         self.modules = [module for module in tree if module in names]
         self.modes = partial(read_entries, tuple(map(vars, self.modules)), "training")
         """Returns whether each module is in training mode, or None for a TorchScript module."""

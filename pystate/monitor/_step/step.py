@@ -1,6 +1,7 @@
 """`Step`: all that has happened since the last update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +10,17 @@ from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._step.buffers import SavedBuffers
 from pystate.monitor._step.evaluations import RecentEvaluations
+from pystate.monitor._step.idle import Opener
 from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.kept_calls import KeptCalls
-from pystate.monitor._step.losses import MAX_LOSSES, Loss, LossSource, condensed, value_of
+from pystate.monitor._step.losses import (
+    MAX_LOSSES,
+    Loss,
+    LossSource,
+    SharedLosses,
+    condensed,
+    value_of,
+)
 from pystate.monitor._step.rows import RowGradient, RowSurvey
 from pystate.monitor._step.scope import Scope
 
@@ -30,13 +39,20 @@ class Step:
     calls: KeptCalls | None = None
     """Its calls. Until it has one of its own, they may be those of the previous step."""
     rows: Sequence[RowGradient] = ()
-    is_sampled = saw_module = follows_load = has_device_losses = False
+    is_sampled = saw_module = saw_wrapper = follows_load = has_device_losses = False
     has_hidden_gradients = False
     """Whether its last backward has left the gradients inside FSDP, where `grad` shows none."""
     scaler_round: object = None
     loss_line: Line = NO_LINE
     """Where a loss was passed to `check`."""
-    wants_probe = False
+    shared_losses: SharedLosses | None = None
+    """The latest that it has taken."""
+    opener: Opener | None = None
+    excerpt: Tensor | None = None
+    """A few elements of its last call's output, unless that is a loss."""
+    resting: Mapping[str, Tensor] = MappingProxyType({})
+    """The weights outside the optimizers that it scans, if it is sampled."""
+    follows_validation = wants_probe = False
     probe: RecordedCall | None = None
     survey: RowSurvey | None = None
     evaluations: RecentEvaluations | None = None
@@ -59,9 +75,24 @@ class Step:
                 self.losses = condensed(self.losses)
         return value
 
+    def take_losses(self, shared: SharedLosses) -> None:
+        if shared is not self.shared_losses:
+            self.drop_applied_losses()
+            self.shared_losses = shared
+            self.has_device_losses |= any(type(loss.value) is Tensor for loss in shared.losses)
+            self.losses += shared.losses
+            if len(self.losses) > MAX_LOSSES:
+                self.losses = condensed(self.losses)
+
+    def drop_applied_losses(self) -> None:
+        """Forget the shared losses, if another model's update has shown them to be that one's."""
+        if self.shared_losses is not None and self.shared_losses.has_been_applied:
+            self.losses = [loss for loss in self.losses if loss.source is not LossSource.BACKWARD]
+
     def trim(self) -> None:
         """Free all that a spike in the next step would not look at."""
         self.probe = self.evaluations = self.failed_call = None
+        self.resting = Step.resting
         if (calls := self.calls) is not None:
             if not calls.is_worth_holding(min(_MAX_PREVIOUS_STEP_BYTES, calls.max_bytes / 8)):
                 self.calls = None

@@ -68,7 +68,7 @@ def _as_one_entry(callee: Any, call: Callable[..., Any], /, *args: Any, **kwargs
     try:
         call, entry = recorder.begin_call(callee, call, args, kwargs)
         result = call(*args, **kwargs)
-        recorder.end_call(entry, result)
+        recorder.end_call(entry, result, args)
     finally:
         recorder.activate()
     return result

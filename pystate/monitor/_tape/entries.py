@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,6 +78,16 @@ class EntryOutput:
 
     def __init__(self, entry: TapeEntry, path: ResultPath) -> None:
         self.entry, self.path = entry, path
+
+
+class Scalar(NamedTuple):
+    """A floating-point result without dimensions, which may be a loss."""
+
+    value: Tensor
+    entry: TapeEntry
+    has_graph: bool
+    labels: Tensor | None
+    """The call's first argument that holds indices."""
 
 
 class ExternalValue:

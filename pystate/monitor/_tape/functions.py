@@ -24,6 +24,8 @@ class Effect(Enum):
     """The function changes its first argument in place."""
     REPLACES = auto()
     """The function gives its arguments values that a replay cannot repeat, as a collective does."""
+    RESCALES = auto()
+    """A GradScaler changes its scale, which the replay of a skipped step still needs."""
     DIFFERENTIATES = auto()
     """The function runs backward."""
 
@@ -59,6 +61,7 @@ _NAMES = {
     ),
     Effect.WRITES: ("__setitem__", "register_hook", *(f"__i{name}__" for name in OPERATORS)),
     Effect.REPLACES: ("set_", "resize_", "apply_", "map_", "module_load"),
+    Effect.RESCALES: ("_amp_update_scale_",),
     Effect.DIFFERENTIATES: ("backward",),
 }
 # fmt: on
@@ -77,7 +80,7 @@ def traits_of(function: Any) -> Traits:
             return Traits(Effect.COMPUTES if attribute in VIEWING_ATTRIBUTES else Effect.NONE)
         setters = {"data": Effect.REPLACES, "requires_grad": Effect.WRITES}
         return Traits(setters.get(attribute, Effect.NONE))
-    if name.startswith(_UPDATE_PREFIXES):
+    if name.startswith(_UPDATE_PREFIXES) and name not in _EFFECTS:
         return Traits(Effect.NONE)
     if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
         return Traits(Effect.REPLACES)

@@ -38,6 +38,8 @@ class LiveTape(TapeRecorder):
     def __init__(self) -> None:
         super().__init__(TensorRegistry(0))
         self.users: weakref.WeakSet[TapeUser] = weakref.WeakSet()
+        self.shared_losses: Any = None
+        """With several users, the first puts the latest backward's losses here, for them all."""
         self._thread = threading.get_ident()
         self._is_paused = False
         self._roots_are_old = False
@@ -134,6 +136,8 @@ class LiveTape(TapeRecorder):
         for output in outputs:
             if output.numel() == 1 and (output.is_floating_point() or output.is_complex()):
                 losses.append(output)
+        self.shared_losses = None
+        self.collectors.clear()
         for user in list(self.users):
             user.before_backward(losses)
 

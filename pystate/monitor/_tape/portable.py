@@ -17,6 +17,7 @@ from pystate._common.archive import Reference, is_storable
 from pystate._common.distributed import CPU
 from pystate._common.model_index import ModelIndex
 from pystate._common.nested import leaves
+from pystate._common.wrappers import unwrapped
 from pystate._instrument.containers import Outline
 from pystate.monitor._records.relocation import Relocation, as_device
 from pystate.monitor._tape.entries import EntryOutput, ExternalValue, Tape, TapeEntry, restored
@@ -113,6 +114,31 @@ def to_data(tape: Tape, model_index: ModelIndex) -> dict[str, Any]:
         for external in external_indices
     ]
     return data
+
+
+def as_torch_calls(tape: Tape, model_index: ModelIndex) -> Tape:
+    """Rewrites the live entries of torch's loss modules and of wrappers, so they can be stored."""
+    for entry in tape.entries:
+        if not isinstance(module := entry.function, nn.Module):
+            continue
+        if unwrapped(module) in model_index.names:
+            entry.function = unwrapped(module)
+        elif isinstance(module, torch_internals.Loss) and type(module) in vars(nn).values():
+            _call_its_function(entry, module)
+    return tape
+
+
+def _call_its_function(entry: TapeEntry, criterion: nn.Module) -> None:
+    """Each of torch's loss modules passes its attributes of the same names to one function."""
+    names = criterion.forward.__code__.co_names
+    if "F" in names:
+        entry.function = function = getattr(nn.functional, names[names.index("F") + 1])
+        settings = {
+            name: getattr(criterion, name) for name in names[2:] if hasattr(criterion, name)
+        }
+        for name in settings.keys() & inspect.signature(function).parameters.keys():
+            is_tensor = isinstance(value := settings[name], Tensor)
+            entry.kwargs[name] = ExternalValue(value) if is_tensor else value
 
 
 def from_data(data: dict[str, Any], model_index: ModelIndex, relocation: Relocation) -> Tape:

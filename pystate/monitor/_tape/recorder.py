@@ -20,10 +20,11 @@ from pystate._instrument.copies import SMALL_BYTES
 from pystate._instrument.intercept import is_capturing, is_traced, never_compiled
 from pystate.kernels._tape import new_entry, torch_function
 from pystate.kernels._unwrap import has_storage, unobserved
-from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry
+from pystate.monitor._tape.entries import EntryOutput, Scalar, Tape, TapeEntry
 from pystate.monitor._tape.functions import Effect, Kinds, traits_of
 from pystate.monitor._tape.registry import TensorRegistry
 
+_MAX_SCALARS = 256
 _KINDS = Kinds()
 _GPU = partial(torch.device, "cuda")
 
@@ -50,6 +51,8 @@ class TapeRecorder(TorchFunctionMode):
         """The single-entry call that is running, or that has ended with an exception."""
         self.losses: list[EntryOutput] = []
         """The losses that a replay must compute even if no backward follows."""
+        self.collectors: dict[int, list[Scalar]] = {}
+        """Each of these lists gets the next floating-point scalars that the tape sees computed."""
         self.is_stopped = False
         obstacles = (
             torch_internals.count_dispatch_modes,
@@ -129,11 +132,20 @@ class TapeRecorder(TorchFunctionMode):
         return call, self.unfinished
 
     @never_compiled
-    def end_call(self, entry: TapeEntry | None, result: Any) -> None:
+    def end_call(self, entry: TapeEntry | None, result: Any, args: Any) -> None:
         self.unfinished = None
         if entry is not None:
             with suppress(Exception), torch_internals.DisableTorchFunction():
                 self.registry.add_results(entry, result)
+                if self.collectors:
+                    self.collect(result, entry, args)
+
+    def collect(self, result: Any, entry: TapeEntry, args: Any) -> None:
+        if type(result) is Tensor and not result.ndim and result.is_floating_point():
+            labels = next((x for x in args if type(x) is Tensor and x.dtype is torch.int64), None)
+            for scalars in self.collectors.values():
+                if len(scalars) < _MAX_SCALARS:
+                    scalars.append(Scalar(result.detach(), entry, result.requires_grad, labels))
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -191,6 +203,10 @@ class TapeRecorder(TorchFunctionMode):
         None means that nothing is left to do.
         """
         effect, is_random = traits_of(func)
+        if effect is Effect.RESCALES:
+            self.registry.before_write(args[0])
+            self.registry.forget(args[0])
+            return None
         if effect is Effect.REPLACES:
             for tensor in tensors_in((args, kwargs)):
                 if tensor.is_leaf:
@@ -234,6 +250,8 @@ class TapeRecorder(TorchFunctionMode):
             return
         entry = self._new_entry(func, args, kwargs, state)
         self.registry.add_results(entry, result)
+        if self.collectors:
+            self.collect(result, entry, args)
         if effect is Effect.ALLOCATES:
             self.registry.hold_content(entry, outputs[0])
 

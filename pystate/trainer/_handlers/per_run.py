@@ -122,6 +122,7 @@ class WatchHandler(HandlerContainer):
                 vars(ctx.step).update(fields)
                 ctx._run_state.replaying = False
 
+        ctx.run.watch.step = ctx.global_step
         ctx.run.watch.run(step, ctx.step.batch)
 
     def _run(self, ctx: Context) -> Any:

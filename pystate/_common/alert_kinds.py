@@ -1,0 +1,59 @@
+"""The kinds of alert, and the rules that silence them. `pystate run` needs these before torch."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pystate._common.text import matches_name
+
+KINDS = (
+    (SPIKE := "spike"),
+    (DIVERGING := "diverging"),
+    (STEPS_DROPPED := "steps dropped"),
+    (VALIDATION := "validation"),
+    (NO_GRADIENT := "no gradient"),
+    (ZERO_GRADIENT := "zero gradient"),
+    (NOT_IN_OPTIMIZER := "not in optimizer"),
+    (UPDATE_LOST := "update lost"),
+    (BAD_STATE := "bad state"),
+    (REPLICAS_DIFFER := "replicas differ"),
+    (NOT_REPRODUCIBLE := "not reproducible"),
+)
+
+
+class Ignored(NamedTuple):
+    """Each rule is a kind, and a pattern for names or None for all of them."""
+
+    rules: tuple[tuple[str, str | None], ...] = ()
+
+    @classmethod
+    def of(cls, given: Any, label: str) -> "Ignored":
+        """Read "kind", "kind:name", a list of those, or a dict from kinds to names."""
+        if isinstance(given, Mapping):
+            given = [
+                kind if name is None else f"{kind}:{name}"
+                for kind, names in given.items()
+                for name in _as_list(names)
+            ]
+        rules = []
+        for entry in () if given is None else _as_list(given):
+            if not isinstance(entry, str):
+                raise TypeError(f'{label} holds {entry!r:.60}, but takes "kind" or "kind:name".')
+            word, colon, name = map(str.strip, entry.partition(":"))
+            if (kind := re.sub(r"[-_\s]+", " ", word.lower())) not in KINDS:
+                raise ValueError(f"{label} names {word!r}. The kinds are: {', '.join(KINDS)}.")
+            if colon and not name:
+                raise ValueError(f"{label} has no name after the colon of {entry!r}.")
+            rules.append((kind, name or None))
+        return cls(tuple(rules))
+
+    def covers(self, kind: str, name: str | None = None) -> bool:
+        """Whether this kind is silenced for this name, or without a name for all."""
+        patterns = [pattern for ignored, pattern in self.rules if ignored == kind]
+        return None in patterns or (
+            name is not None and any(matches_name(name, str(one)) for one in patterns)
+        )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -1,0 +1,235 @@
+"""Detects a run whose steps are mostly dropped for a NaN or inf, by the script or a GradScaler."""
+
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pystate._common.alert_kinds import STEPS_DROPPED
+from pystate._common.text import module_label
+from pystate.kernels._backend import norms_of
+from pystate.kernels._unwrap import unobserved
+from pystate.monitor._checks.check import Check, Event, View
+from pystate.monitor._checks.inputs import OddInput, computes_in_fp16, odd_input
+from pystate.monitor._records.alert import Alert, Note
+from pystate.monitor._records.options import Options
+from pystate.monitor._step.inventory import Inventory
+from pystate.monitor._step.kept_call import KeptCall
+from pystate.monitor._tape.entries import Scalar
+
+# Most steps are dropped if this many are, with fewer updates among them. A scaler drops some steps
+# for their gradients in any run, so it takes more of those.
+_MOST, _MOST_FOR_GRADIENTS, _IN_A_ROW = 8, 24, 5
+_GRAVER_AT = 100  # This many in a row give a further alert.
+_UPDATES_BETWEEN_ALERTS = 1000
+_LOOKS_AFTER_A_DROP = 64
+_PASSES_WITHOUT_A_LOSS = 128
+_GRADIENTS = "a gradient was not finite"
+_UNSEEN = (
+    "The last {:,} forward passes of training have led to no update. Their loss is not seen, so it "
+    "may be NaN. To have it checked, start the script with `pystate run`."
+)
+
+
+class _Drop(NamedTuple):
+    """What was not finite in a step that was dropped."""
+
+    what: str
+    step: int
+    updates: int
+    odd: OddInput | None = None
+
+
+class _Suspect(NamedTuple):
+    """A pass that was not finite. It may yet reach an update, as a step of an RNN does."""
+
+    drop: _Drop
+    graphs: list[tuple[Any, set[int]]]
+    """For each call: a weak reference into its graph, and the outputs that backward has reached."""
+    had_backward: bool
+    faults: int
+
+
+class DroppedSteps(Check):
+    """A script's guard shows as a forward pass that holds a NaN, and is followed by another."""
+
+    kinds = (STEPS_DROPPED,)
+    events = Event.SKIP, Event.IDLE, Event.CLOSE
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._drops: deque[int] = deque(maxlen=_GRAVER_AT)  # Each is the count of updates then.
+        self._bad_forwards: deque[int] = deque(maxlen=_GRAVER_AT)
+        self._suspects: deque[_Suspect] = deque(maxlen=_GRAVER_AT)
+        self._scalars: list[Scalar] = []
+        self._alerted_at, self._severity = -math.inf, 0.0
+        self._lowest_scale = math.inf
+        self._has_noted = self._has_harmless_nans = False
+        self._named_inputs: set[str] = set()
+
+    def applies(self, inventory: Inventory) -> bool:
+        return bool(inventory.optimizers)
+
+    def look(self, view: View) -> Iterator[Alert]:
+        with unobserved():
+            if view.event is Event.IDLE:
+                self._look_at_pass(view)
+            drop = self._of_scaler(view) if view.event is Event.SKIP else None
+        for one in [drop] if drop else self._confirmed(view):
+            yield from self._count(view, one)
+        if view.event is Event.IDLE and not self._suspects:
+            yield from self._of_unseen_loss(view)
+
+    def _count(self, view: View, drop: _Drop) -> Iterator[Alert]:
+        is_scaler = view.event is Event.SKIP
+        self._drops.append(drop.updates)
+        if drop.what != _GRADIENTS:
+            self._bad_forwards.append(drop.updates)
+        count, updates = self._majority(drop.updates)
+        is_recent = drop.updates - self._alerted_at < _UPDATES_BETWEEN_ALERTS
+        is_graver = count == _GRAVER_AT > self._severity
+        # No scale mends an input beyond fp16, and the scale falls with each such step.
+        is_new_input = is_scaler and drop.odd and drop.odd.name not in self._named_inputs
+        kind, by = Alert, "The GradScaler has skipped" if is_scaler else "The script has dropped"
+        if count and (not is_recent or is_graver):
+            self._alerted_at, self._severity = drop.updates, count
+            steps = f"{count} of the last {count + updates} steps"
+            text = f"{by} {steps if updates else f'{count} steps in a row'}. In the latest, "
+        elif is_new_input or not (self._has_noted or is_recent or drop.what == _GRADIENTS):
+            kind, self._has_noted = Alert if is_new_input else Note, True
+            text = f"{by} a step in which "
+        else:
+            return
+        text += f"{drop.what}."
+        if drop.odd is not None:
+            self._named_inputs.add(drop.odd.name)
+            text += f" {drop.odd.text}"
+        elif is_scaler and drop.what != _GRADIENTS:
+            text += " No scale mends that. It is a fault once the scale is below 1."
+        elif kind is Alert and not is_scaler:
+            text += " To have the cause found, let such a step reach the optimizer."
+        names, rows = ([drop.odd.name], drop.odd.rows) if drop.odd else ([], None)
+        yield kind(STEPS_DROPPED, drop.step, names, text, rows, severity=count)
+
+    def _majority(self, now: int) -> tuple[int, int]:
+        """A number of the latest drops and the updates among them, if those are fewer; or zeros."""
+        for drops, count, most_updates in (
+            (self._drops, _GRAVER_AT, 0),
+            (self._bad_forwards, _IN_A_ROW, 0),
+            (self._bad_forwards, _MOST, _MOST - 1),
+            (self._drops, _MOST_FOR_GRADIENTS, _MOST_FOR_GRADIENTS - 1),
+        ):
+            if len(drops) >= count and now - drops[-count] <= most_updates:
+                return count, now - drops[-count]
+        return 0, 0
+
+    def _of_scaler(self, view: View) -> _Drop | None:
+        measures, when = view.measures, (view.step_number, view.updates)
+        calls = _calls_in(view, range(sys.maxsize))
+        values = (loss.value for loss in measures.losses if loss.is_first)
+        what = _of_losses(list(values)) or (None if measures.losses else _of_outputs(calls))
+        if what is None:  # Until its first update, a scaler is still looking for its scale.
+            is_falling = measures.scaling.scale < 0.75 * self._lowest_scale
+            self._lowest_scale = min(self._lowest_scale, measures.scaling.scale)
+            return None if is_falling and not view.updates else _Drop(_GRADIENTS, *when)
+        view.sampler.request(measures.step)  # The next attempt then shows the module.
+        if (first := measures.readings.forward) is not None:
+            what += f", after {first}"
+        return _Drop(what, *when, _odd_input_of(calls))
+
+    def _look_at_pass(self, view: View) -> None:
+        idle, (numbers, probes, is_cleared) = view.idle, view.idle_pass
+        calls = _calls_in(view, numbers)
+        scalars, self._scalars = [one for one in self._scalars if one.has_graph], []
+        has_backward = any(call.reached for call in calls)
+        if has_backward and view.has_scaler and not is_cleared:
+            return  # That step is judged when the scaler skips it.
+        what = _of_scalars(scalars) or _of_losses([loss.value for loss in view.step.losses[-1:]])
+        if what is None and not self._has_harmless_nans:
+            what = _of_outputs(calls)
+        if has_backward and any(norms and norms.nonfinite() for norms in probes):
+            what = what or _GRADIENTS
+        if what is not None:
+            drop = _Drop(what, view.step_number, view.updates, _odd_input_of(calls))
+            graphs = [] if is_cleared else [(call.graph, call.reached) for call in calls]
+            self._suspects.append(_Suspect(drop, graphs, has_backward, view.faults))
+            idle.dropped, idle.wanted_looks = idle.dropped + 1, _LOOKS_AFTER_A_DROP
+        elif not (scalars or has_backward or idle.wanted_looks or self._has_listened(view)):
+            idle.wanted_looks = 1  # The loss is computed after the call, so this takes a pass more.
+        if view.tape is not None and idle.wanted_looks:
+            view.tape.collectors[id(self)] = self._scalars
+
+    def _confirmed(self, view: View) -> Iterator[_Drop]:
+        """Settle the suspects in their order, as far as it has become clear what came of each."""
+        is_overdue = view.updates and view.idle.count > 2 * view.idle.usual + _LOOKS_AFTER_A_DROP
+        while self._suspects:
+            drop, graphs, had_backward, faults = self._suspects[0]
+            has_come_in = not had_backward and any(reached for _, reached in graphs)
+            is_freed = not (had_backward or any(graph and graph() for graph, _ in graphs))
+            is_past = view.updates > drop.updates or view.event is Event.CLOSE
+            if has_come_in or faults != view.faults:
+                self._has_harmless_nans |= has_come_in and is_past and faults == view.faults
+            elif is_freed or is_past or is_overdue or not graphs:
+                yield drop
+            else:
+                return
+            self._suspects.popleft()
+
+    def _has_listened(self, view: View) -> bool:
+        return view.tape is None or view.tape.collectors.pop(id(self), None) is not None
+
+    def _of_unseen_loss(self, view: View) -> Iterator[Alert]:
+        """Without a loss to look at, only a long silence of the optimizer is a sign."""
+        idle = view.idle
+        is_long = idle.count - idle.usual >= max(_PASSES_WITHOUT_A_LOSS, 10 * idle.usual)
+        if view.tape or view.step.losses or not is_long:
+            return
+        earlier = _calls_in(view, range(view.idle_pass[0].start))
+        is_awaiting_backward = all(call.graph and call.graph() for call in earlier)
+        is_new = view.updates > max(0, self._alerted_at)
+        if is_new and not (is_awaiting_backward or view.step.calls.saw_backward):
+            self._alerted_at = view.updates
+            yield Alert(STEPS_DROPPED, view.step_number, [], _UNSEEN.format(idle.count))
+
+
+def _calls_in(view: View, numbers: range) -> list[KeptCall]:
+    calls = (*view.step.calls.outermost, *view.step.calls.inner) if view.step.calls else ()
+    return [call for call in calls if call.number in numbers and call.module is not None]
+
+
+def _word_for(value: float) -> str:
+    return "NaN" if math.isnan(value) else "inf"
+
+
+def _of_losses(values: list[Tensor | float]) -> str | None:
+    bad = next((value for value in map(float, values) if not math.isfinite(value)), None)
+    return None if bad is None else f"the loss was {_word_for(bad)}"
+
+
+def _of_scalars(scalars: list[Scalar]) -> str | None:
+    """The last scalar with a graph is taken for the loss. The first bad one shows its source."""
+    norms = norms_of(tuple(one.value for one in scalars))
+    if len(scalars) - 1 not in (bad := norms.nonfinite()):
+        return None
+    file, line = scalars[bad[0]].entry.line
+    return f"the loss was {_word_for(norms.largest[-1])}" + (f" at {file}:{line}" if file else "")
+
+
+def _of_outputs(calls: list[KeptCall]) -> str | None:
+    """Only NaN counts, since an inf may be a mask."""
+    calls = [call for call in calls if isinstance(call.excerpt, Tensor)]
+    largest = norms_of(tuple(call.excerpt for call in calls)).largest  # type: ignore[misc]
+    bad = (call for call, value in zip(calls, largest, strict=True) if math.isnan(value))
+    return next((f"the output of {module_label(call.module or '')} held NaN" for call in bad), None)
+
+
+def _odd_input_of(calls: list[KeptCall]) -> OddInput | None:
+    for call in calls:
+        if (batch := call.restored_batch()) is not None:
+            is_half = computes_in_fp16(call.function, call.autocast)
+            if odd := odd_input(call.function, batch[0], batch[1], is_half):
+                return odd
+    return None

@@ -1,0 +1,61 @@
+"""Recognises the spikes that are part of a healthy run, so that they are only noted."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pystate.monitor._checks.check import View
+from pystate.monitor._records.alert import Outlier
+from pystate.monitor._step.run_log import LOSS, NORM
+
+_FAR_HIGHER = 30  # A spike is not harmless at this many times the height of its like.
+_NEIGHBOURS = 8
+_RECURRENCES = 2
+_BACK_TO_NORMAL = 1.5
+
+
+def why_it_is_meant(view: View, outliers: list[Outlier]) -> str | None:
+    """A sentence, if the run is of a sort that has such spikes whatever its batch holds."""
+    track = view.track
+    if view.measures.has_gradient_penalty:
+        earlier = list(track.recent)[:-1]
+        alike = [one for one in earlier if one.has_gradient_penalty]
+        levels = np.array([one[:4] for one in alike], float).reshape(-1, 4)
+        if 2 * len(alike) < len(earlier) and not (alike and _is_far_above(outliers, levels)):
+            return "This step has a gradient penalty, which most steps lack."
+    if view.is_acting:
+        levels = np.vstack([track.forgotten_peaks, track.curve()[:-1]])
+        if not _is_far_above(outliers, levels):
+            return "That is usual where the model collects its own data, as in RL."
+    return None
+
+
+def why_it_is_harmless(view: View, outliers: list[Outlier]) -> str | None:
+    """A sentence, if the run has had such spikes before, and come back from them at once."""
+    curve = view.track.curve()[:-1]
+    count = min(_count_alike(curve[:, _column_of(one)], one) for one in outliers)
+    if count < _RECURRENCES:
+        return None
+    return f"The run has had {count} like it lately, and has recovered from each."
+
+
+def _column_of(outlier: Outlier) -> int:
+    return LOSS if outlier.label == "loss" else NORM
+
+
+def _is_far_above(outliers: list[Outlier], levels: NDArray[np.float64]) -> bool:
+    peaks = np.fmax.reduce(abs(levels))
+    return any(one.value > _FAR_HIGHER * peaks[_column_of(one)] for one in outliers)
+
+
+def _count_alike(values: NDArray[np.float64], outlier: Outlier) -> int:
+    """How many earlier spikes rose at least half as far, with the level as low after as before."""
+    rise, count, last = outlier.value - outlier.usual, 0, -_NEIGHBOURS
+    if len(values) < 2 * _NEIGHBOURS:
+        return 0
+    for index in np.flatnonzero(values[: -_NEIGHBOURS // 2] >= outlier.usual + rise / 2).tolist():
+        after = np.median(values[index + 1 :][:_NEIGHBOURS])
+        before = np.median(values[max(0, index - _NEIGHBOURS) : index]) if index else after
+        has_recovered = after - before <= (_BACK_TO_NORMAL - 1) * abs(before)
+        if index - last >= _NEIGHBOURS and has_recovered and values[index] - before >= rise / 2:
+            count, last = count + 1, index
+    return count
