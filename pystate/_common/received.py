@@ -11,7 +11,7 @@ from pystate._common.patches import patched
 _MAX_SORTS = 4096
 
 received_sorts: set[tuple[Any, ...]] = set()
-"""The dtype and the shape of each. A copy keeps those, and would not keep a mark."""
+"""The dtype and the size of each. A copy or a view keeps those, but would not keep a mark."""
 
 
 def noting_receipts() -> AbstractContextManager[None]:
@@ -23,7 +23,7 @@ def _noting(receive: Callable[..., Any]) -> Callable[..., Any]:
         if len(received_sorts) > _MAX_SORTS:
             received_sorts.clear()
         with torch_internals.DisableTorchFunction():
-            received_sorts.update((tensor.dtype, tensor.shape) for tensor in tensors)
+            received_sorts.update((tensor.dtype, tensor.numel()) for tensor in tensors)
         return receive(group, tensors, *args, **kwargs)
 
     return note_and_receive

@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME",
         action="append",
         default=[],
-        help="pass over the tensors with this in their name, such as a mask of -inf; * is a "
+        help="pass over the tensors with this in their name, such as a mask of infinities; * is a "
         "wildcard; may be repeated",
     )
     scan.add_argument("--json", action="store_true", help="print the result as JSON")

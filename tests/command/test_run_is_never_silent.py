@@ -152,7 +152,11 @@ def on_two_ranks(folder, code):
     return run(sys.executable, *launcher, *PYSTATE_RUN[1:], "script.py", cwd=folder, env=env)
 
 
-def test_the_first_stage_of_a_pipeline_names_the_loss_of_the_last(tmp_path):
+@pytest.mark.parametrize(
+    ("bad", "said"),
+    [("1.0, 0.0", "1 aten.log.default"), ("float('nan'), 1.0", "0 aten.mul.Tensor")],
+)
+def test_both_stages_of_a_pipeline_name_the_same_culprit(tmp_path, bad, said):
     code = """
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
         rank, part = dist.get_rank(), nn.Linear(4, 4)
@@ -160,17 +164,17 @@ def test_the_first_stage_of_a_pipeline_names_the_loss_of_the_last(tmp_path):
         stage = PipelineStage(part, rank, 2, torch.device("cpu"))
         schedule = Schedule1F1B(stage, 2, loss_fn=lambda out, y: (out - y.log()).square().mean())
         try:
-            for label in (1.0, 1.0, 0.0):
+            for x, label in [(1.0, 1.0), (1.0, 1.0), (BAD)]:
                 ones = torch.ones(4, 4)
-                schedule.step(target=label * ones) if rank else schedule.step(ones)
+                schedule.step(target=label * ones) if rank else schedule.step(x * ones)
                 optimizer.step()
                 optimizer.zero_grad()
         except Exception as error:
             open(f"said-{rank}", "w").write(f"{error.incident.rank} {error.incident.op}")
         dist.barrier()
     """
-    on_two_ranks(tmp_path, code)
-    assert [(tmp_path / f"said-{rank}").read_text() for rank in "01"] == ["1 aten.log.default"] * 2
+    on_two_ranks(tmp_path, code.replace("BAD", bad))
+    assert [(tmp_path / f"said-{rank}").read_text() for rank in "01"] == [said] * 2
 
 
 def test_ranks_that_bypass_ddp_are_watched_and_told_so(tmp_path):
@@ -193,7 +197,8 @@ def test_ranks_follow_a_new_optimizer_together(tmp_path):
         try:
             train(model, torch.optim.Adam(model.parameters()), 1, 1 - dist.get_rank())
         except Exception as error:
-            open(f"said-{dist.get_rank()}", "w").write(f"{error.incident.rank} {error.incident.step}")
+            said = f"{error.incident.rank} {error.incident.step}"
+            open(f"said-{dist.get_rank()}", "w").write(said)
         dist.barrier()
     """
     on_two_ranks(tmp_path, code)

@@ -46,7 +46,7 @@ BAD_OTHER = (
     "such as Triton's, writes to it in the step, suspect that kernel: its writes cannot be seen."
 )
 RECEIVED_SOURCE = "a tensor like those that this rank receives"
-RECEIVED = "It has the dtype and the shape of what another rank sends, so look at that rank first."
+RECEIVED = "It has the dtype and the size of what another rank sends, so look at that rank first."
 BAD_STATE = "Look at how the optimizer's state was loaded, or reset it."
 
 _BY_KIND = {

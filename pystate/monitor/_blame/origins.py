@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pystate._common import torch_internals
 from pystate._common.nested import tensors_in
 from pystate._common.received import received_sorts
 from pystate._common.tracing import OpLocation
@@ -59,6 +60,7 @@ class OriginTracker:
         self.scalar_infs: dict[float, Origin] = {}  # the origins of infs that .item() returned
         self.suspect_buffers: dict[str, Scan] = {}  # buffers that began non-finite or absurd
         self.has_no_targets = False  # Every label of the batch is `ignore_index`.
+        self._without_grad: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of such inputs
         self._intended_infs: dict[str | None, Origin] = {}
         self._shares_of: dict[Origin, dict[torch.device, Share]] = {}
 
@@ -72,6 +74,8 @@ class OriginTracker:
             for name, tensor in tensors:
                 if (values := values_of(tensor)) is not None:
                     self._sources[values.untyped_storage()] = role, name
+                    if role in ("batch", "input") and not tensor.requires_grad:
+                        self._without_grad.add(values.untyped_storage())
                     if role == "buffer":
                         self.buffers.add(values.untyped_storage())
                         buffer_scan = scan(values)
@@ -159,7 +163,7 @@ class OriginTracker:
         origin.advice = _ADVICE_BY_ROLE.get(role)
         if origin.advice:
             origin.rows = []  # A bad weight or buffer is not the fault of any row of the batch.
-        elif (values.dtype, values.shape) in received_sorts:
+        elif self._may_be_received(values):
             origin.source, origin.advice, origin.rows = advice.RECEIVED_SOURCE, advice.RECEIVED, []
         elif role == "input":
             origin.advice = advice.BAD_PART_INPUT
@@ -167,6 +171,13 @@ class OriginTracker:
             origin.advice = advice.BAD_OTHER
         self.record_rows(origin, values, mask)
         return origin
+
+    def _may_be_received(self, values: Tensor) -> bool:
+        """The stages of a pipeline send each other gradients, and inputs that need one."""
+        return (values.dtype, values.numel()) in received_sorts and (
+            torch_internals.current_graph_task_id() != -1
+            or values.untyped_storage() not in self._without_grad
+        )
 
     def record_rows(self, origin: Origin, values: Tensor, mask: Mask) -> None:
         """Set `origin.rows` from the first tensor on its path that is as long as the batch."""

@@ -194,15 +194,19 @@ def _describe(
     where = f"on rank {listing(odd_ranks, 8)} from that of {others}"
 
     gradients = [samples[rank].gradients.get(names[0], math.nan) for rank in checksums]
+    is_comparable = not any(map(math.isnan, gradients))
+    gradients_differ = is_comparable and not math.isclose(
+        min(gradients), max(gradients), rel_tol=1e-5
+    )
     when = f"They last agreed in step {agreed_at}."
     if agreed_at is None:
         when = "They have never been seen to agree."
-        cause = _NEVER_AGREED
+        cause = samples[odd_ranks[0]].reduction if gradients_differ else _NEVER_AGREED
     elif len({sample.polls for sample in samples.values()}) > 1:
         cause = _DROPPED_ALONE
-    elif any(map(math.isnan, gradients)):
+    elif not is_comparable:
         cause = "Its gradients could not be compared, so the cause is unknown."
-    elif not math.isclose(min(gradients), max(gradients), rel_tol=1e-5):
+    elif gradients_differ:
         cause = samples[odd_ranks[0]].reduction
     elif len({samples[rank].rate for rank in checksums}) > 1:
         cause = _LEARNING_RATES_DIFFER
