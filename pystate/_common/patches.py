@@ -16,6 +16,7 @@ PATCHES = {
     "sys:excepthook": "An uncaught exception may have a NaN behind it.",
     "sys:exit": "Python has no hook for an exit, and tells `atexit` nothing of its status.",
     "_sitebuiltins:Quitter.__call__": "The same holds for `exit` and `quit`.",
+    "torch.amp:GradScaler.step": "It shows which scaler belongs to which optimizer.",
     "torch.distributed:ProcessGroup.recv": "What another rank has sent is no data.",
     # While ranks that watch together are under `Join`.
     "torch.distributed.algorithms.join:Join._get_num_nonjoined_procs": "It must answer polls.",
@@ -35,7 +36,6 @@ PATCHES = {
     # Under `pystate run`.
     "torch.optim:Optimizer.__init__": "There is no hook for a new optimizer.",
     "torch.optim:Optimizer.__setstate__": "Nor is there one for an optimizer that is unpickled.",
-    "torch.amp:GradScaler.step": "It shows which scaler belongs to which optimizer.",
     # During a replay, during a step function on several ranks, and for updates by hand.
     "torch.autograd:_engine_run_backward": "Backward's roots are the step's losses.",
     # While operations are traced.

@@ -28,9 +28,18 @@ ZERO_FACTORS = (
 ZERO_UNEXPLAINED = "Look for a dead or saturated activation, or a factor of zero, around it."
 
 
-def is_expert(name: str) -> bool:
-    """Whether the name suggests an MoE expert, which a router may skip for any number of steps."""
-    return re.search(r"expert|(^|[._])moe([._]|$)", name, re.IGNORECASE) is not None
+def routed_experts(names: Iterable[str], with_gradient: Iterable[str]) -> set[str]:
+    """The experts of each mixture that is seen to learn. Its router may skip any one for long.
+
+    The experts of one mixture have names that differ only in the numbers after "expert" or "moe".
+    """
+    learning = set(map(_mixture_of, with_gradient)) - {None}
+    return {name for name in names if _mixture_of(name) in learning}
+
+
+def _mixture_of(name: str) -> str | None:
+    found = re.search(r"expert|(^|[._])moe([._]|$)", name, re.IGNORECASE)
+    return found and name[: found.end()] + re.sub(r"\d+", "#", name[found.end() :])
 
 
 def cut_off(where: str) -> str:

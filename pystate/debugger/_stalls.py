@@ -37,6 +37,10 @@ class StallJudge:
         vertices = rank.graphs[0].vertices
         self._names = {vertex.name for vertex in vertices}
         self._scopes = {vertex.scope for vertex in vertices if vertex.kind == "operator"}
+        self._experts = words.routed_experts(
+            (history.vertex.name for history in histories),
+            (one.vertex.name for one in histories if not all(one.has_zero_gradient.values())),
+        )
         # Behind zero-initialized layers, the gradient reaches one more layer with each step.
         self._gradients_are_starting = any(
             list(history.has_zero_gradient.values())[-2:] == [True, False] for history in histories
@@ -56,7 +60,7 @@ class StallJudge:
         name = history.vertex.name
         facts = self._rank.facts(max(history.moved))
         has_moved = any(history.moved.values())
-        is_expert = words.is_expert(name)  # A router may rightly skip an expert.
+        is_expert = name in self._experts
         if name in facts["at_rate_zero"]:
             return None
         if f"Gradients/{name}" not in self._names:

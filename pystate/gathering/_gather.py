@@ -27,6 +27,7 @@ from pystate.gathering._exchange import (
 )
 from pystate.gathering._leaves import ARRAYS, require_arrays, rows_of
 from pystate.gathering._nested import nested_truncate
+from pystate.gathering._order import refuse_unstated_duplicates
 from pystate.gathering._samples import (
     Records,
     are_samples,
@@ -100,7 +101,7 @@ def gather_for_metrics(
     use_gather_object: bool = False,
     *,
     num_samples: int | None = None,
-    interleaved: bool = False,
+    interleaved: bool | None = None,
     padding_index: Any = None,
     padding_side: Side = "right",
 ) -> Any:
@@ -118,7 +119,8 @@ def gather_for_metrics(
             number.
         interleaved: True if the samples were dealt to the ranks round-robin, as by
             `DistributedSampler`. The rows are then put back in that order, which brings the
-            duplicates to the end. Every rank must have the same number of rows.
+            duplicates to the end. Every rank must have the same number of rows. None is like
+            False, except for the error below.
         padding_index: The value that pads each dimension after the first to its largest size. With
             None, those dimensions must be equal on all ranks.
         padding_side: "right" puts the padding after the data, and "left" before it.
@@ -129,6 +131,8 @@ def gather_for_metrics(
 
     Raises:
         DistributedOperationException: The ranks' arguments do not match, as for `gather`.
+        ValueError: `interleaved` is None, and `num_samples` would drop real samples of what seems
+            to be a `DistributedSampler`.
 
     Example:
         >>> import torch
@@ -148,7 +152,7 @@ def gather_for_metrics(
         padding_index,
         padding_side,
         limit,
-        interleaved,
+        False if num_samples is None and interleaved is None else interleaved,
         picks_samples,
     ).run()
 
@@ -237,7 +241,7 @@ class _Gathering:
     padding: Any = None
     side: str = "right"
     limit: int | None = None
-    interleaved: bool = False
+    interleaved: bool | None = False
     is_samples: IsLeaf = None  # This picks the containers that are joined as lists of samples.
 
     def run(self) -> Any:
@@ -342,6 +346,7 @@ class _Gathering:
             joined = concat(parts, self.padding, self.side == "left", caller, "rank {}".format)
         except ValueError as error:
             raise DistributedOperationException(str(error)) from None
+        self._check_order(parts)
         if not self.interleaved:
             return joined if self.limit is None else joined[: self.limit]
         self._check_equal_lengths(path, parts)
@@ -351,10 +356,18 @@ class _Gathering:
         return ordered
 
     def _join_samples(self, path: Path, parts: tuple[list[Any], ...]) -> list[Any]:
+        self._check_order(parts)
         if self.interleaved:
             self._check_equal_lengths(path, parts)
         groups = zip(*parts, strict=True) if self.interleaved else parts
         return list(chain.from_iterable(groups))[: self.limit]
+
+    def _check_order(self, parts: tuple[Any, ...]) -> None:
+        """A single duplicate is the last row in either order, and so are those of single rows."""
+        if self.interleaved is None and self.limit is not None:
+            dropped = sum(map(len, parts)) - self.limit
+            if 1 < dropped < len(parts) and len(parts[0]) > 1:
+                refuse_unstated_duplicates(len(parts), dropped)
 
     def _check_equal_lengths(self, path: Path, parts: tuple[Any, ...]) -> None:
         if len(set(map(len, parts))) > 1:

@@ -1,7 +1,9 @@
 """Finds which sample each gathered row belongs to, from the sampler that dealt the samples out."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -63,18 +65,34 @@ def refuse_unstated_order(world_size: int, num_samples: int) -> None:
     """Raise if only a DistributedSampler can have shared out these samples. This is slow."""
     if not has_group() or not 1 < world_size < num_samples:
         return
-    samplers = []
-    for sampler in instances_of(Sampler):
-        with suppress(AttributeError, TypeError):
-            sizes = vars(sampler).get("num_replicas"), len(vars(sampler).get("dataset"))  # type: ignore[arg-type]
-            samplers += [sampler] * (sizes == (world_size, num_samples))
-    if samplers and all(map(_deals_round_robin, samplers)):
+    if _only_round_robin(world_size, lambda length: length == num_samples):
         raise ValueError(
             f"{_NAME}: the only sampler of these {num_samples} samples in this process is a "
             "DistributedSampler, whose rows the default order would scramble. Pass it as sampler=. "
             "Or state the order: interleaved=True for an unshuffled one, and interleaved=False if "
             "each rank has one contiguous range."
         )
+
+
+@cache  # The search is slow. An error is not cached.
+def refuse_unstated_duplicates(world_size: int, count: int) -> None:
+    """Raise if only a DistributedSampler can have added this many duplicates."""
+    if _only_round_robin(world_size, lambda length: -length % world_size == count):
+        raise ValueError(
+            f"gather_for_metrics: num_samples drops the last {count} rows, but this process has a "
+            f"DistributedSampler that adds {count} duplicates, each on another rank. Pass "
+            "interleaved=True for its samples, or interleaved=False if each rank has one range."
+        )
+
+
+def _only_round_robin(world_size: int, fits: Callable[[int], bool]) -> bool:
+    """Whether there are samplers for a dataset whose length fits, and all of them deal it out."""
+    samplers = []
+    for sampler in instances_of(Sampler):
+        with suppress(AttributeError, TypeError):
+            ranks, dataset = map(vars(sampler).get, ("num_replicas", "dataset"))
+            samplers += [sampler] * (ranks == world_size and fits(len(dataset)))  # type: ignore[arg-type]
+    return bool(samplers) and all(map(_deals_round_robin, samplers))
 
 
 def _deals_round_robin(sampler: Any) -> bool:

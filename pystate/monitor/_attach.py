@@ -64,7 +64,7 @@ def watch(
         model: The module to watch. It may be wrapped, for example by DDP, FSDP or `torch.compile`.
         optimizer: The optimizer, or a list of them. With None, inference is watched: the buffers
             are checked, and a NaN or +inf in the model's output is a fault.
-        scaler: The `GradScaler`, if training uses one.
+        scaler: The `GradScaler`. One of torch's is also found without this, at its first step.
         out: The folder to save incidents in. With None, nothing is written to disk.
         on_fault: What a fault does. "raise" raises `NonFiniteError`. "skip" drops the update,
             restores the buffers and warns, but still raises if the damage cannot be undone, as

@@ -26,6 +26,7 @@ from pystate.monitor._records.outputs import EndOfBackward, returned_losses
 from pystate.monitor._replay.probe import probe
 from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
 from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.kept_calls import KeptCalls
@@ -87,6 +88,8 @@ class Loop:
         self.updaters.attach()
         self.hooks.enter_context(examining_the_end(self))
         self.hooks.enter_context(noting_receipts())
+        if run.scaler is None and self.optimizer_count:
+            self.hooks.enter_context(reporting_scalers(self._before_scaler_step))
         if run.options.tape:
             self.start_tape()
         for listener in self.on_creation:
@@ -548,10 +551,11 @@ class Loop:
             run.tape = LiveTape.join(self, run.max_kept_bytes)
             self.hooks.callback(run.tape.leave, self)
 
-    def use_scaler(self, scaler: Any) -> None:
-        if self.run.scaler is not scaler:
-            self.run.scaler = scaler
-            self.step.scaler_round = self.run.scaler_round()
+    def _before_scaler_step(self, scaler: Any, optimizer: Any) -> None:
+        run = self.run
+        if run.scaler is not scaler and not run.is_paused and self.updaters.holds(optimizer):
+            run.scaler = scaler
+            self.step.scaler_round = run.scaler_round()
 
     def close(self) -> None:
         try:

@@ -49,6 +49,10 @@ class Updaters:
         while self._hooks:
             self._hooks.popitem()[1].close()
 
+    def holds(self, optimizer: Optimizer) -> bool:
+        (inner,), _ = unwrap_optimizers(optimizer, None)
+        return any(inner is part for watched in self._hooks for part in watched.parts())
+
     def follow_takeover(self) -> bool:
         """Move the hooks if a library has wrapped our optimizer. Return whether one has."""
         inventory = self._run.inventory

@@ -322,6 +322,17 @@ def test_the_example_prints_the_same_on_1_2_and_3_ranks():
     assert output(2) == output(3) == alone
 
 
+def test_truncation_does_not_drop_real_samples_of_a_distributed_sampler(group):
+    def check(rank):
+        sampler = DistributedSampler(range(10), shuffle=False)
+        with pytest.raises(ValueError, match="interleaved=True"):
+            gather_for_metrics(torch.tensor(list(sampler)), num_samples=10)
+        ranges = SequentialDistributedSampler(range(10))
+        assert gather_for_metrics(list(ranges), num_samples=10) == list(range(10))
+
+    group(3).run(on_each(check))
+
+
 def test_a_distributed_samplers_order_must_be_stated(two_ranks):
     def check(rank):
         def collect(sampler, **options):

@@ -446,3 +446,54 @@ def test_a_replay_leaves_the_weights_and_loading_them_is_explicit(tmp_path):
     torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
     with pytest.raises(ValueError, match="in this model, but"):
         incident.load_weights(nn.Linear(8, 1))
+
+
+def test_a_scaler_that_was_not_passed_is_found():
+    (model, optimizer), scaler = linear(), torch.amp.GradScaler(default_type(), 1024)
+    with watch(model, optimizer, out=None) as w:
+        for step in range(4):
+            scaler.scale(w.check(loss_of(model, label=math.inf if step == 0 else None))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert (w.faults, w.step, scaler.get_scale()) == (0, 3, 512)
+
+
+@pytest.mark.parametrize(
+    ("cut", "names"),
+    [
+        (None, []),
+        ("gate", ["moe.gate.weight"]),
+        ("experts", ["moe.experts.0.weight", "moe.experts.1.weight"]),
+    ],
+)
+def test_only_an_expert_whose_siblings_learn_may_go_without_a_gradient(cut, names):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(8, 1, bias=False)
+            self.experts = nn.ModuleList(nn.Linear(8, 1, bias=False) for _ in range(2))
+
+        def forward(self, x):
+            parts = {"gate": self.gate(x), "experts": self.experts[0](x)}
+            return math.prod(one.detach() if key == cut else one for key, one in parts.items())
+
+    model = nn.Sequential()
+    model.moe = Mixture()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, out=None) as w:
+        train(model, optimizer, 80)
+    assert sorted(name for one in w.alerts + w.notes for name in one.names) == names
+    assert len(w.alerts) == bool(cut)
+
+
+def test_the_device_is_not_suspected_of_a_pass_with_perturbed_weights():
+    (model, optimizer), x = linear(), torch.randn(32, 8)
+    with watch(model, optimizer, out=None, on_fault="skip") as w:
+        model(x).square().mean().backward()
+        weight = model.weight.detach().clone()
+        model.weight.data += 3e38
+        model(x).square().mean().backward()
+        model.weight.data.copy_(weight)
+        optimizer.step()
+    assert (w.faults, w.alerts) == (1, [])

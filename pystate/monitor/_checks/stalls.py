@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum, auto
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -213,6 +214,7 @@ class _IdleParameters:
         routed_patterns = {
             _pattern_of(names[index]) for index in np.flatnonzero(self._is_intermittent)
         }
+        experts = words.routed_experts(names, compress(names, self._had_gradient))
         is_sharded = view.inventory.layout.shards_weights
 
         suspects = {}
@@ -225,7 +227,7 @@ class _IdleParameters:
                     or not is_sharded
                     or (is_dtensor(parameter) and parameter.grad is None)
                 )
-                is_routed = words.is_expert(name) or _pattern_of(name) in routed_patterns
+                is_routed = name in experts or _pattern_of(name) in routed_patterns
                 if not parameter.requires_grad:
                     self._is_settled[index] = False
                     self._idle_steps[index] = 0

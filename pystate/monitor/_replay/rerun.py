@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from pystate._common.model_index import ModelIndex
+from pystate._common.nested import tensors_in
 from pystate._common.tracing import OpLocation
 from pystate._instrument.autocast import autocast_as
 from pystate._instrument.copies import copy_batch, copy_object
 from pystate.kernels._backend import norms_of
-from pystate.kernels._unwrap import unobserved
+from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._blame.tracer import BlameTracer, CollectiveReached
 from pystate.monitor._records.outputs import excerpt_of_output, matching_anchors, outputs_and_losses
 from pystate.monitor._records.recording import RecordedCall
@@ -99,6 +101,7 @@ def rerun(
         return Rerun(describe_failure(error))
     result.changed = list(dict.fromkeys(state.changed))
     result.has_own_state = state.had_drawn or state.had_new_tensors or bool(state.changed)
+    result.has_own_state |= _repeats_a_batch(recordings)
     if rows.saw_time_first and not is_time_first:
         return rerun(model_index, recordings, stacks, is_time_first=True)
     return result
@@ -124,3 +127,19 @@ def _run_backward(recording: RecordedCall, output: Any) -> None:
 
 def _replace_gradient(output_grad: Tensor, _: Tensor) -> Tensor:
     return output_grad
+
+
+def _repeats_a_batch(recordings: Sequence[RecordedCall]) -> bool:
+    """A second pass over one batch suggests weights that were perturbed for it, as in SAM."""
+    with unobserved():
+        passes = [call for call in recordings if call.saw_backward]
+        batches = [list(tensors_in((call.args, call.kwargs))) for call in passes]
+        return any(
+            first and len(first) == len(second) and all(map(_is_same, first, second))
+            for first, second in pairwise(batches)
+        )
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    is_dense = has_storage(first) and has_storage(second)
+    return is_dense and torch.equal(first, second.to(first.device))

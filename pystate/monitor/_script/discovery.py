@@ -5,7 +5,6 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from pystate._common import torch_internals
 from pystate._common.distributed import has_group, own_rank
 from pystate._common.heap import instances_of
 from pystate._common.model_index import ModelIndex
-from pystate._common.patches import patched
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import unwrapped
 from pystate._instrument.intercept import never_inlined
@@ -47,6 +45,7 @@ from pystate.monitor._stacks.adapters import (
 from pystate.monitor._stacks.by_hand import WITHOUT_GRAD, Changes, UpdatesByHand
 from pystate.monitor._stacks.optimizer_steps import optimizer_steps
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 from pystate.monitor._watch import Host
@@ -91,7 +90,7 @@ class Discovery:
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
         # A watch that begins inside that hook must not add one while torch goes through them.
         self._hooks.enter_context(optimizer_steps.reporting(self._before_unwatched_step))
-        self._hooks.enter_context(patched("torch.amp:GradScaler.step", self._pairing_scalers))
+        self._hooks.enter_context(reporting_scalers(self._before_scaler_step))
         Loop.on_creation.append(self._after_watch)
 
     def after_new_optimizer(self, optimizer: Optimizer) -> None:
@@ -195,20 +194,10 @@ class Discovery:
             text = "the script keeps making optimizers for new weights, so some are not watched."
             self._report_blind_spot("optimizer", text)
 
-    def _pairing_scalers(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `GradScaler.step`, to pair each scaler with the watch of the optimizer it steps."""
-
-        @wraps(step)
-        def step_with_watch(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_active() and scaler.is_enabled() and isinstance(optimizer, Optimizer):
-                self._attach_new(None)
-                (inner,), _ = unwrap_optimizers(optimizer, None)
-                for monitor, is_ours in self._monitors.items():
-                    if is_ours and inner in _parts_of(monitor.run.inventory.optimizers):
-                        monitor.use_scaler(scaler)
-            return step(scaler, optimizer, *args, **kwargs)
-
-        return step_with_watch
+    def _before_scaler_step(self, scaler: Any, optimizer: Optimizer) -> None:
+        """The scaler may skip the step, whose hook would have attached the watch."""
+        if self._is_active():
+            self._attach_new(None)
 
     def _after_watch(self, monitor: Loop) -> None:
         """Register a new monitor. One that the script made gets the tape, and displaces ours."""
