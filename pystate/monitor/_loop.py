@@ -2,33 +2,29 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from itertools import chain, repeat
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from pystate._common import torch_internals
 from pystate._common.hooks import UncopiedHook
 from pystate._common.received import noting_receipts
-from pystate._instrument.copies import is_inexact
-from pystate._instrument.intercept import is_capturing, never_compiled, reporting_backward
-from pystate.kernels._frames import calling_lines
+from pystate._instrument.intercept import is_capturing, never_compiled
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._checks.check import Event, View
 from pystate.monitor._faults.exits import examining_the_end
 from pystate.monitor._records.measures import Limits, Measures
-from pystate.monitor._records.outputs import EndOfBackward, returned_losses
+from pystate.monitor._records.outputs import EndOfBackward
 from pystate.monitor._replay.probe import probe
+from pystate.monitor._reports import Reports
 from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
-from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.kept_calls import KeptCalls
 from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of
 from pystate.monitor._step.measure import measure
@@ -66,6 +62,7 @@ class Loop:
         self._end_of_backward = EndOfBackward(self._after_backward)
         self._outputs = Outputs(run, self, self._end_of_backward.request)
         self._calls = Calls(run, self, self._outputs)
+        self.reports = Reports(run, self, self._calls, self._outputs, self.review.investigator)
         self._limits: dict[WatchedOptimizer | None, Limits] = {}
         self.updaters = Updaters(run, self, self._follow_optimizers)
         # These optimizers have not updated since the last sampled step.
@@ -321,7 +318,7 @@ class Loop:
         def watched_closure() -> T:
             if (tape := self.run.tape) is not None:
                 tape.resume()
-            loss = self.run_step(closure, (), {}) if self.replays_closures else closure()
+            loss = self.reports.run_step(closure, (), {}) if self.replays_closures else closure()
             self._end_step(watched, next(endings))
             if tape is not None:
                 tape.pause()
@@ -386,85 +383,19 @@ class Loop:
 
     # What the user, the tape or an engine reports.
 
-    def run_step(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
-        """Call a step function, keep the call for a replay, and record the loss that it returns."""
-        run, calls = self.run, self._calls
-        if run.is_paused or calls.running is not None or is_capturing():
-            return function(*args, **kwargs)
-
-        step, call = running = calls.keep_step_function(function, args, kwargs)
-        faults_before, earlier_losses = self.review.investigator.faults, set(map(id, step.losses))
-        # The ranks are polled before the function returns its loss.
-        is_polled_inside = run.meeting is not None and not run.meeting.is_at_update
-        try:
-            calls.running = running
-            with (
-                reporting_backward(self._before_inner_backward)
-                if is_polled_inside
-                else nullcontext()
-            ):
-                result = function(*args, **kwargs)
-        except BaseException as error:
-            self.after_exception(error)
-            if step.calls is not None:
-                step.calls.discard(call)
-            raise
-        finally:
-            calls.running = None
-
-        has_stepped = self.step is not step
-        is_checked = has_stepped and any(watched.sees_loss for watched in run.inventory.optimizers)
-        if self.review.investigator.faults != faults_before or run.is_paused or is_checked:
-            return result
-        if losses := returned_losses(result):  # The function may have repaired the model's loss.
-            step.losses = [
-                one
-                for one in step.losses
-                if one.source is not LossSource.MODEL or id(one) in earlier_losses
-            ]
-        counted = [
-            loss
-            for loss in losses
-            if self.optimizer_count or isinstance(loss, float) or not loss.ndim
-        ]
-        self._add_losses(counted, LossSource.STEP_FUNCTION)
-        if has_stepped and self.step.scope is None:
-            self._end_step(None, Ending.LATE)
-        elif not self.optimizer_count:
-            self.after_inference()
-        elif not call.reached:
-            self._outputs.of_outermost_call(step, call, None, result)
-        return result
-
-    def check(self, loss: Any) -> None:
-        if self.run.is_paused or is_capturing():
-            return
-        if self._is_of_validation(loss):
-            if self.run.validation.add_loss(torch.as_tensor(loss)):
-                self.check_validation(has_ended=False)
-            return
-        self._add_losses([loss], LossSource.CHECKED)
-        if self._calls.running is None:
-            self.step.loss_line = calling_lines()[0]
-            if not self.optimizer_count:
-                self._end_step(None, Ending.UPDATE)
-
-    def _is_of_validation(self, loss: Any) -> bool:
-        """Whether the last call was in eval mode, and no update can come from this loss."""
-        call = self.run.validation.latest
-        if isinstance(call, KeptCall):
-            return not call.modes[0] and (call.grad_enabled or not torch.is_grad_enabled())
-        with unobserved():
-            has_graph = isinstance(loss, Tensor) and loss.requires_grad
-        is_in_step = torch.is_grad_enabled() and self.step.opener is not None
-        return call is not None and not (has_graph or is_in_step)
-
     def after_inference(self) -> None:
         """Without an optimizer, each call is a step."""
         try:
             self._end_step(None, Ending.UPDATE)
         finally:
             self.run.step_number += 1
+
+    def after_checked_inference(self) -> None:
+        self._end_step(None, Ending.UPDATE)
+
+    def after_late_loss(self) -> None:
+        """A step function has made its update, and only then returned the loss."""
+        self._end_step(None, Ending.LATE)
 
     def before_backward(self, losses: list[Tensor]) -> None:
         """Record the tensors that backward starts from. The tape calls this under `unobserved`."""
@@ -478,25 +409,12 @@ class Loop:
             shared = (Loss(value_of(one), LossSource.BACKWARD, not one.ndim) for one in losses)
             tape.shared_losses = SharedLosses([one for one in shared if one.value is not None])
 
-    def _before_inner_backward(self, losses: list[Tensor]) -> None:
-        if not self.run.is_paused and torch_internals.current_graph_task_id() == -1:
-            with unobserved():
-                for loss in filter(is_inexact, losses):
-                    self.step.add_loss(loss, LossSource.STEP_BACKWARD)
-
     def before_own_backward(self, loss: Tensor) -> None:
         """Record the loss that is given to an engine's own `backward`, such as DeepSpeed's."""
         if not (self.run.is_paused or is_capturing()):
-            self._add_losses([loss], LossSource.ENGINE)
+            self.reports.add_losses([loss], LossSource.ENGINE)
             if self.run.tape is not None:
                 self.run.tape.record_backward(loss)
-
-    def _add_losses(self, losses: list[Any], source: LossSource) -> None:
-        for loss in losses:
-            with unobserved():
-                self.step.add_loss(loss, source, loss is losses[0])
-            if self.run.tape is not None:
-                self.run.tape.add_loss(loss)
 
     def after_load(self, loaded: Any, *_: object) -> None:
         """Forget what `load_state_dict` has made stale. `loaded` is the model or an optimizer."""

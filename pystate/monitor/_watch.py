@@ -123,7 +123,7 @@ class Watch:
         Returns:
             What `step` returned.
         """
-        return self._loop.run_step(step, args, kwargs)
+        return self._loop.reports.run_step(step, args, kwargs)
 
     def check(self, loss: T) -> T:
         """Have a loss that is computed outside the model checked with the current step.
@@ -142,7 +142,7 @@ class Watch:
         """
         if not (is_inexact(loss) or isinstance(loss, float)):
             raise TypeError(f"check takes a floating-point loss, but got {loss!r:.60}.")
-        self._loop.check(loss)
+        self._loop.reports.check(loss)
         return loss
 
     def capture(self) -> Path:
