@@ -83,6 +83,7 @@ def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, ta
     for watched, bare in (twins, twins[::-1]):
         with watched.watch(ranges_every=100 if steady else None, tape=tape) as watching:
             gc.collect()  # Otherwise one side would pay for the garbage of building the models.
+            first = watching.step
             for turn in range(turns):
                 sides = order.sample([watched, bare], 2)
                 seconds = {}
@@ -95,7 +96,7 @@ def timed_pairs(twins, turns, *, steps_per_turn=1, steady=False, tolerance=0, ta
                 pairs.append(
                     (weight, seconds[watched] / steps_per_turn, seconds[bare] / steps_per_turn)
                 )
-        assert (watching.step, watching.faults) == (turns * steps_per_turn, 0)
+        assert (watching.step - first, watching.faults) == (turns * steps_per_turn, 0)
         assert watching.history[-1].outputs
         for ours, theirs in zip(watched.trained, bare.trained, strict=True):
             assert (ours - theirs).abs().max() <= tolerance

@@ -20,6 +20,9 @@ KINDS = (
     (NOT_REPRODUCIBLE := "not reproducible"),
 )
 
+OF_ONE_RANK = VALIDATION, STEPS_DROPPED
+"""A rank may give these without the others hearing of it."""
+
 
 class Ignored(NamedTuple):
     """Each rule is a kind, and a pattern for names or None for all of them."""

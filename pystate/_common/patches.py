@@ -36,7 +36,7 @@ PATCHES = {
     # Under `pystate run`.
     "torch.optim:Optimizer.__init__": "There is no hook for a new optimizer.",
     "torch.optim:Optimizer.__setstate__": "Nor is there one for an optimizer that is unpickled.",
-    # During a replay, during a step function on several ranks, and for updates by hand.
+    # There too; and during a replay, a step function on several ranks, or updates by hand.
     "torch.autograd:_engine_run_backward": "Backward's roots are the step's losses.",
     # While operations are traced.
     "torch:ctc_loss": "Under a mode it refuses the CPU lengths that it otherwise takes on a GPU.",

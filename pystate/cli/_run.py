@@ -73,7 +73,7 @@ class _Session:
     def __init__(self, options: dict[str, Any]) -> None:
         self.discovery: Discovery | None = None
         self._options = options
-        self._patches, self._until_an_optimizer = ExitStack(), ExitStack()
+        self._patches = ExitStack()
         is_slurm_task = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
         self._is_a_rank = is_slurm_task or any(name in os.environ for name in _RANK_VARIABLES)
 
@@ -87,32 +87,33 @@ class _Session:
             @wraps(method)
             def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
                 method(optimizer, *args, **kwargs)
-                self._until_an_optimizer.close()
                 self._start().after_new_optimizer(optimizer)
 
             return wrapper
 
         for name in ("__init__", "__setstate__"):
             self._patches.enter_context(patched(f"torch.optim:Optimizer.{name}", reporting))
-        self._until_an_optimizer.enter_context(
+        self._patches.enter_context(
             patched("torch.autograd:_engine_run_backward", self._reporting_backward)
         )
 
     def _reporting_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        """A script without an optimizer may update its weights by hand."""
+        """A script may update some weights by hand."""
 
         def report_and_run(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            self._start().before_backward_alone(roots, bool(kwargs.get("accumulate_grad")))
+            (self.discovery or self._start()).before_any_backward(
+                roots, bool(kwargs.get("accumulate_grad"))
+            )
             return run_backward(roots, *args, **kwargs)
 
         return report_and_run
 
     def finish(self, has_succeeded: bool) -> bool:
         """Make the last checks. Return False if they have found a fault, which is then printed."""
-        errors = [] if self.discovery is None else self.discovery.finish(has_succeeded)
-        for error in errors:
-            print(f"pystate.NonFiniteError: {error}", file=sys.stderr)
-        return not errors
+        faults = [] if self.discovery is None else self.discovery.finish(has_succeeded)
+        for fault in faults:
+            print(fault, file=sys.stderr)
+        return not faults
 
     def print_closing_line(self, process: int) -> None:
         if self.discovery is not None and self.discovery.has_found:

@@ -110,4 +110,6 @@ def _scan_array(array: Any) -> list[Scan]:
         return []
     flat, count = array.ravel("K"), _PIECE_BYTES // array.itemsize
     pieces = (flat[start : start + count] for start in range(0, flat.size, count))
-    return [scan(torch.from_numpy(piece.astype(piece.dtype.newbyteorder("=")))) for piece in pieces]
+    # torch has no long double, and a value beyond float64 would become inf in it too.
+    dtype = {"g": float, "G": complex}.get(array.dtype.char) or array.dtype.newbyteorder("=")
+    return [scan(torch.from_numpy(piece.astype(dtype))) for piece in pieces]

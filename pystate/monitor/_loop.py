@@ -9,8 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
+from pystate._common import torch_internals
 from pystate._common.hooks import UncopiedHook
 from pystate._common.received import noting_receipts
+from pystate._common.wrappers import unwrapped
 from pystate._instrument.intercept import is_capturing, never_compiled
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attendance import Attendance
@@ -26,12 +28,14 @@ from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
 from pystate.monitor._step.kept_calls import KeptCalls
-from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of
+from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of, without_abandoned
 from pystate.monitor._step.measure import measure
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.rows import RowSurvey
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.validation import CallOfCopy
+from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 from pystate.monitor._updaters import Updaters
 
@@ -172,6 +176,7 @@ class Loop:
             if watched is not None:
                 if run.idle.count:
                     run.idle.after_update()
+                    step.losses = without_abandoned(step.losses)
                 if (opener := step.opener) is not None or step.scope is not None:
                     run.idle.trained_module = opener[0] if opener and opener[2] else None
             is_skipped = watched is None and run.scaler is not None and ending is not Ending.LATE
@@ -381,6 +386,29 @@ class Loop:
         if results:
             self.review.checks.look(View(run, Event.VALIDATION, step=self.step, results=results))
 
+    def __del__(self) -> None:
+        """A script may free its model right after validating it."""
+        is_safe = not (sys.is_finalizing() or torch_internals.count_dispatch_modes())
+        if is_safe and self.run.validation.latest is not None and not is_capturing():
+            with without_tape():
+                self.check_validation(has_ended=True)
+
+    def validating_a_copy(self, module: nn.Module, call: Callable[..., T]) -> Callable[..., T]:
+        """Wrap an evaluation of a module that may be a copy of the model, such as an EMA."""
+        run = self.run
+        if run.is_paused or self.step.opener is not None:
+            return call
+
+        def validate(*args: Any, **kwargs: Any) -> T:
+            if run.validation.before_call():
+                self.check_validation(has_ended=False)
+            output = call(*args, **kwargs)
+            if run.validation.after_call(CallOfCopy(module), output, run.tape):
+                self.check_validation(has_ended=False)
+            return output
+
+        return validate
+
     # What the user, the tape or an engine reports.
 
     def after_inference(self) -> None:
@@ -402,6 +430,8 @@ class Loop:
         tape = self.run.tape
         if tape is None or self.run.is_paused:
             return
+        if self.run.validation.latest is not None and self.step.opener is None:
+            self.check_validation(has_ended=True)  # Another model's update would drop its entries.
         if len(tape.users) == 1:
             for loss in losses:
                 self.step.add_loss(loss, LossSource.BACKWARD, not loss.ndim)
@@ -468,6 +498,7 @@ class Loop:
             run.max_kept_bytes = run.options.max_replay_bytes / 2
             run.tape = LiveTape.join(self, run.max_kept_bytes)
             self.hooks.callback(run.tape.leave, self)
+            run.tape.users_by_class[type(unwrapped(run.inventory.model_index.model))] = self
 
     def _before_scaler_step(self, scaler: Any, optimizer: Any) -> None:
         run = self.run
@@ -487,12 +518,12 @@ class Loop:
     def finish(self, *, checks_weights: bool) -> None:
         """Do the work of `close`, but leave the hooks and the running step for the exit's hooks."""
         self.check_validation(has_ended=True)
-        step, self.step = self.step, Step()
+        running, (self.step, self.run.tape) = (self.step, self.run.tape), (Step(), None)
         try:
             if checks_weights:
                 self._end_step(None, Ending.CLOSE)
         finally:
-            self.step = step
+            self.step, self.run.tape = running
             self.review.finish()
 
     def detach(self) -> None:

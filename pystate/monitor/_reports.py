@@ -125,8 +125,10 @@ class Reports:
                     self._loop.step.add_loss(loss, LossSource.STEP_BACKWARD)
 
     def add_losses(self, losses: list[Any], source: LossSource) -> None:
+        step = self._loop.step
+        reached = step.opener[4] if step.opener and source is LossSource.CHECKED else None
         for loss in losses:
             with unobserved():
-                self._loop.step.add_loss(loss, source, loss is losses[0])
+                step.add_loss(loss, source, loss is losses[0], None, -1, 1, reached)
             if self._run.tape is not None:
                 self._run.tape.add_loss(loss)

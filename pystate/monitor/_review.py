@@ -111,6 +111,10 @@ class Review:
                 damage, notes = self.known.before_update(
                     step, watched, measures, ending is Ending.CLOSE
                 )
+            if ending is Ending.DROPPED and not (
+                skips or any(one.target != "loss" for one in damage)
+            ):
+                damage = []  # The script has dropped the step itself, so its loss does no harm.
             ranks, elsewhere = self._meet(measures, damage, ending)
             if ending is Ending.DROPPED and not damage:
                 # This rank has cleared its gradients, but may be the one that has spoilt them.

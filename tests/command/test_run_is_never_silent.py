@@ -92,8 +92,12 @@ def test_a_model_that_is_copied_from_master_weights_is_scanned(tmp_path):
     assert (result.returncode, "bias" in result.stderr) == (1, True)
 
 
-def test_weights_that_are_updated_by_hand_are_watched(tmp_path):
-    code = """
+@pytest.mark.parametrize("earlier_updates", [0, 3])
+def test_weights_that_are_updated_by_hand_are_watched(tmp_path, earlier_updates):
+    code = f"""
+        if {earlier_updates}:
+            other = nn.Linear(4, 2)
+            train(other, torch.optim.SGD(other.parameters(), 0.1), *[1] * {earlier_updates})
         model = nn.Linear(4, 1)
         for step in range(20):
             model.zero_grad()
@@ -143,6 +147,23 @@ def test_a_blanket_filter_hides_no_alert_but_ignore_does(tmp_path, flags, found)
     result = run_script(tmp_path, code, *flags)
     assert ("Step 30, spike:" in result.stderr) == (not flags)
     assert result.stderr.splitlines()[-1] == f"pystate: 32 updates checked. {found}."
+
+
+def test_trials_that_are_not_watched_are_freed_or_checked_at_the_end(tmp_path):
+    code = """
+        import gc, weakref
+        kept, references = [], []
+        for trial in range(24):
+            model = nn.Linear(4, 1)
+            train(model, torch.optim.SGD(model.parameters(), 0.1), 1, int(trial != 20))
+            kept += [model] * (trial in (0, 20))
+            references.append(weakref.ref(model))
+        gc.collect()
+        print([trial for trial, reference in enumerate(references) if reference()])
+    """
+    result = run_script(tmp_path, code, check=False)
+    assert (result.returncode, result.stdout) == (1, "[0, 20, 23]\n")
+    assert "a Linear that was not watched held NaN in weight" in result.stderr
 
 
 def on_two_ranks(folder, code):
@@ -203,3 +224,16 @@ def test_ranks_follow_a_new_optimizer_together(tmp_path):
     """
     on_two_ranks(tmp_path, code)
     assert [(tmp_path / f"said-{rank}").read_text() for rank in "01"] == ["1 4"] * 2
+
+
+def test_the_closing_line_counts_another_ranks_validation(tmp_path):
+    code = """
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train(model, optimizer, 1, 1, 1)
+        with torch.no_grad():
+            model.module.eval()(torch.ones(4)).sum() / (1 - dist.get_rank())
+        train(model.train(), optimizer, 1, 1)
+    """
+    result = on_two_ranks(tmp_path, code)
+    assert own_lines(result)[1:] == ["pystate: 5 updates checked. 1 alert (validation: 1)."]

@@ -195,3 +195,14 @@ def test_what_cannot_be_ignored_is_named(ignore):
 
 def test_each_kind_has_one_check():
     assert sorted(kind for check in CHECKS for kind in check.kinds) == sorted(KINDS)
+
+
+def test_the_jump_from_a_loss_that_sets_in_is_only_noted():
+    def sets_in(model, step, hidden):
+        main, side = returned_early(model, step, hidden)
+        return main + 5 * side if step >= 150 else main
+
+    model = Parts(sets_in)
+    watching = train(model, model)
+    assert watching.alerts == []
+    assert ("spike", 150) in [(note.kind, note.step) for note in watching.notes]

@@ -1,11 +1,13 @@
 """Silence means healthy: each of these runs has gone wrong, and must be heard of."""
 
 import copy
+import gc
 import math
 import os
 import subprocess
 import time
 import warnings
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -497,3 +499,80 @@ def test_the_device_is_not_suspected_of_a_pass_with_perturbed_weights():
         model.weight.data.copy_(weight)
         optimizer.step()
     assert (w.faults, w.alerts) == (1, [])
+
+
+@pytest.mark.parametrize("tape", [False, True])
+@pytest.mark.parametrize("guard", ["before backward", "after backward", "returned"])
+def test_a_step_that_the_script_drops_is_noted_and_no_fault(guard, tape):
+    class WithLoss(nn.Linear):
+        def forward(self, x, labels):
+            return (super().forward(x) - labels).square().mean()
+
+    model = WithLoss(8, 1) if guard == "returned" else nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, out=None, tape=tape) as w:
+        for step in range(30):
+            label = math.nan if step == 21 else 0.0
+            if guard == "returned":
+                loss = model(torch.randn(32, 8), torch.randn(32, 1) + label)
+            else:
+                loss = w.check(loss_of(model, label=label))
+            if guard == "after backward" or loss.isfinite():
+                loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+    assert (w.faults, w.alerts, found(w.notes)) == (0, [], [("steps dropped", 21)])
+    assert math.isfinite(w.metrics()["loss"])
+
+
+def validate(model, label=math.nan):
+    with torch.no_grad():
+        return loss_of(model.eval(), label=label)
+
+
+def test_a_model_that_is_freed_after_a_bad_validation_is_heard_of_and_not_kept_alive():
+    other = linear()
+    with watch(*other, out=None, tape=True):
+        model, optimizer = linear()
+        watch(model, optimizer, out=None, tape=True)
+        train(model, optimizer, 2)
+        train(*other, 2)
+        validate(model)
+        reference = weakref.ref(model)
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            del model, optimizer
+            gc.collect()
+    assert reference() is None
+    assert [str(one.message)[:19] for one in heard] == ["Step 2, validation:"]
+
+
+def test_a_validation_is_checked_before_another_model_is_trained():
+    first, second = linear(), linear()
+    with watch(*first, out=None, tape=True) as w, watch(*second, out=None, tape=True):
+        train(*first, 2)
+        validate(first[0])
+        train(*second, 5)
+    assert found(w.alerts) == [("validation", 2)]
+
+
+def test_the_validation_of_a_copy_is_checked():
+    model, optimizer = linear()
+    with watch(model, optimizer, out=None, tape=True) as w:
+        train(model, optimizer, 2)
+        validate(copy.deepcopy(model), label=0)
+        train(model, optimizer, 2)
+        validate(copy.deepcopy(model))
+    assert found(w.alerts) == [("validation", 4)]
+    assert "of an unwatched Linear" in words(w.alerts[0])
+
+
+def test_a_nan_that_the_script_averages_away_is_left_alone():
+    model, optimizer = linear()
+    with watch(model, optimizer, out=None, tape=True) as w:
+        train(model, optimizer, 2)
+        with torch.no_grad():
+            errors = model.eval()(torch.randn(4, 8)).square()
+            assert torch.stack([errors[:2].mean(), errors[:0].mean()]).nanmean().isfinite()
+    assert w.alerts == []

@@ -18,7 +18,7 @@ from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.options import Options
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.kept_call import KeptCall
-from pystate.monitor._tape.entries import Scalar
+from pystate.monitor._tape.entries import Scalar, Scalars
 
 # Most steps are dropped if this many are, with fewer updates among them. A scaler drops some steps
 # for their gradients in any run, so it takes more of those.
@@ -64,7 +64,7 @@ class DroppedSteps(Check):
         self._drops: deque[int] = deque(maxlen=_GRAVER_AT)  # Each is the count of updates then.
         self._bad_forwards: deque[int] = deque(maxlen=_GRAVER_AT)
         self._suspects: deque[_Suspect] = deque(maxlen=_GRAVER_AT)
-        self._scalars: list[Scalar] = []
+        self._scalars, self._last_scalar = Scalars(), -1
         self._alerted_at, self._severity = -math.inf, 0.0
         self._lowest_scale = math.inf
         self._has_noted = self._has_harmless_nans = False
@@ -143,7 +143,7 @@ class DroppedSteps(Check):
     def _look_at_pass(self, view: View) -> None:
         idle, (numbers, probes, is_cleared) = view.idle, view.idle_pass
         calls = _calls_in(view, numbers)
-        scalars, self._scalars = [one for one in self._scalars if one.has_graph], []
+        scalars = self._take_scalars(view)
         has_backward = any(call.reached for call in calls)
         if has_backward and view.has_scaler and not is_cleared:
             return  # That step is judged when the scaler skips it.
@@ -160,7 +160,16 @@ class DroppedSteps(Check):
         elif not (scalars or has_backward or idle.wanted_looks or self._has_listened(view)):
             idle.wanted_looks = 1  # The loss is computed after the call, so this takes a pass more.
         if view.tape is not None and idle.wanted_looks:
-            view.tape.collectors[id(self)] = self._scalars
+            view.tape.collect_into(self._scalars)
+
+    def _take_scalars(self, view: View) -> list[Scalar]:
+        """Before the tape has been asked to collect, the script's variable may hold the loss."""
+        scalars, self._scalars[:] = [one for one in self._scalars if one.has_graph], []
+        if not scalars and view.tape is not None:
+            live = view.tape.registry.live_scalars()
+            scalars = [one for one in live if one.entry.number > self._last_scalar]
+        self._last_scalar = scalars[-1].entry.number if scalars else self._last_scalar
+        return scalars
 
     def _confirmed(self, view: View) -> Iterator[_Drop]:
         """Settle the suspects in their order, as far as it has become clear what came of each."""
@@ -179,7 +188,7 @@ class DroppedSteps(Check):
             self._suspects.popleft()
 
     def _has_listened(self, view: View) -> bool:
-        return view.tape is None or view.tape.collectors.pop(id(self), None) is not None
+        return view.tape is None or view.tape.collectors.pop(id(self._scalars), None) is not None
 
     def _of_unseen_loss(self, view: View) -> Iterator[Alert]:
         """Without a loss to look at, only a long silence of the optimizer is a sign."""

@@ -10,6 +10,7 @@ from pystate.monitor._step.run_log import LOSS, NORM
 _FAR_HIGHER = 30  # A spike is not harmless at this many times the height of its like.
 _NEIGHBOURS = 8
 _RECURRENCES = 2
+_SHARE_OF_NEW_PARTS = 0.1  # That is of the squared gradient norm.
 _BACK_TO_NORMAL = 1.5
 
 
@@ -22,6 +23,8 @@ def why_it_is_meant(view: View, outliers: list[Outlier]) -> str | None:
         levels = np.array([one[:4] for one in alike], float).reshape(-1, 4)
         if 2 * len(alike) < len(earlier) and not (alike and _is_far_above(outliers, levels)):
             return "This step has a gradient penalty, which most steps lack."
+    if _has_new_parts(view):
+        return "Weights that had no gradient have begun to get one, as when a new loss sets in."
     if view.is_acting:
         levels = np.vstack([track.forgotten_peaks, track.curve()[:-1]])
         if not _is_far_above(outliers, levels):
@@ -36,6 +39,13 @@ def why_it_is_harmless(view: View, outliers: list[Outlier]) -> str | None:
     if count < _RECURRENCES:
         return None
     return f"The run has had {count} like it lately, and has recovered from each."
+
+
+def _has_new_parts(view: View) -> bool:
+    *earlier, now = [one.squares for one in list(view.track.recent)[-_NEIGHBOURS - 1 :]]
+    if len(earlier) < _NEIGHBOURS or any(len(one) != len(now) for one in earlier):
+        return False
+    return bool(now[~np.any(earlier, 0)].sum() > _SHARE_OF_NEW_PARTS * now.sum())
 
 
 def _column_of(outlier: Outlier) -> int:

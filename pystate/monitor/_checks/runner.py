@@ -4,6 +4,7 @@ from collections import defaultdict
 from operator import le
 from typing import Any
 
+from pystate._common.alert_kinds import OF_ONE_RANK
 from pystate.monitor._checks.check import Check, Event, View
 from pystate.monitor._checks.diverging import Diverging
 from pystate.monitor._checks.dropped import DroppedSteps
@@ -90,6 +91,9 @@ class Checks:
             run.log.notes += [alert] * (run.tally.notes[alert.kind] <= limit)
             return
         run.tally.alerts[alert.kind] += 1
+        if alert.kind in OF_ONE_RANK and run.meeting is not None:
+            board = run.meeting.board  # The first rank takes its tally from there.
+            board.count(alert.kind, int(board.count(f"{alert.kind}/{alert.step}", 1) == 1))
         if not run.log.has_room_for(alert.kind, alert.severity, limit):
             return
         run.log.alerts.append(alert)

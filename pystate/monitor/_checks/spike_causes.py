@@ -52,6 +52,8 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     # Of a few rows, unstable weights may blow up just one. Its input is then as usual.
     growth = _growth_of_output(view.step, None if is_shared else view.previous)
     has_grown = growth is not None and growth > _GROWN * _growth_of_input(view.step, view.previous)
+    if has_grown and growth and found and healthy:  # A small output may grow by chance.
+        has_grown = found.batch.norms.max() <= _NOISE * healthy * growth * growth
     stand_out &= not (is_few and has_grown)
     if are_most_high or not stand_out:
         if view.measures.step == view.log.weights_loaded_at:
@@ -70,7 +72,8 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     if are_most_high and not is_few and growth and 1 / _AS_USUAL < growth < _AS_USUAL:
         rows = np.flatnonzero(found.batch.norms > (healthy or 0)).tolist()
         cause = f"Rows {listing(rows, 12)} of {place} have large gradients"
-        return f"{cause}, while the model's output has its usual size. Look at their labels.", rows
+        advice = "Look at their labels, or at whether the data or the loss has changed."
+        return f"{cause}, while the model's output has its usual size. {advice}", rows
     if is_few and not (stand_out or are_most_high):
         cause = f"Among the few rows of {place}, none is clearly odd."
         return f"{cause} {_advice_on_the_rate(track)}", None

@@ -203,6 +203,8 @@ class Spikes(Check):
 
         shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
         whose = f" in rank {own_rank()}'s shards" if layout.shards_weights else ""
+        if len(view.inventory.optimizers) > 1:
+            whose += f" among the weights of {type(view.watched.optimizer).__name__}"
         sentences = [
             alert.message,
             cause,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from pystate._common.alert_kinds import VALIDATION
+from pystate._common.distributed import own_rank
 from pystate._common.lines import NO_LINE
 from pystate._common.text import describe_counts, module_label
 from pystate._common.wrappers import unwrapped
@@ -20,7 +21,7 @@ from pystate.monitor._records.options import Options
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._records.scans import scans_of
 from pystate.monitor._step.inventory import Inventory
-from pystate.monitor._step.validation import Result
+from pystate.monitor._step.validation import CallOfCopy, Result
 from pystate.monitor._tape.entries import EntryOutput, Tape, TapeEntry
 from pystate.monitor._tape.portable import NotPortable, as_torch_calls, to_data
 
@@ -52,20 +53,22 @@ class ValidationResults(Check):
         if self.options.on_fault == "warn" and latest and not latest.recent[-1].is_finite:
             return  # A fault has been applied to the weights, and is reported as such.
         for result in view.results:
-            kind = Alert if result.entry is None else _kind_for(result.entry, view.inventory)
+            kind = Alert if result.entry is None else _kind_for(result, view.inventory)
             if kind is not None and self._reported.get(kind) != view.updates:
                 self._reported[kind] = view.updates
                 yield _report(view, result, kind)
 
 
-def _kind_for(entry: TapeEntry, inventory: Inventory) -> type[Alert] | None:
+def _kind_for(result: Result, inventory: Inventory) -> type[Alert] | None:
     """Alert for a loss, Note for a metric, and None for a scalar that is not from the model."""
-    pending, seen, kind = [(entry, True)], set(), None
+    assert result.entry is not None
+    copy = result.call.module if isinstance(result.call, CallOfCopy) else None
+    pending, seen, kind = [(result.entry, True)], set(), None
     while pending:
         if (item := pending.pop()) not in seen:
             seen.add(item)
             call, is_smooth = item[0].function, item[1]
-            if isinstance(call, nn.Module) and unwrapped(call) in inventory.names:
+            if isinstance(call, nn.Module) and (call is copy or unwrapped(call) in inventory.names):
                 if is_smooth:
                     return Alert
                 kind = Note
@@ -75,9 +78,9 @@ def _kind_for(entry: TapeEntry, inventory: Inventory) -> type[Alert] | None:
 
 
 def _report(view: View, result: Result, kind: type[Alert]) -> Alert:
-    model_index = view.inventory.model_index
+    model_index, own = view.inventory.model_index, result.call
     with unobserved():
-        call = result.call.to_recording(model_index, None)
+        call = None if isinstance(own, CallOfCopy) else own.to_recording(model_index, None)
         counts = scans_of([("", result.value)])[""]
         odd = _odd_input(call, result.labels) if kind is Alert else None
     name = call.module if call else None
@@ -88,9 +91,12 @@ def _report(view: View, result: Result, kind: type[Alert]) -> Alert:
     else:
         subject = "The loss" if kind is Alert else "A metric"
         text = f"{subject} was {held[2:]}" if counts.numel == 1 else f"{subject} held {held}"
-    place = line if result.entry else result.call.lines[0]
+    place = line if result.entry or isinstance(own, CallOfCopy) else own.lines[0]
     text += f" at {place[0]}:{place[1]}" if place[0] else ""
-    text += f", in a validation pass.{f' {odd.text}' if odd else ''}"
+    text += ", in a validation pass"
+    text += f" of an unwatched {type(own.module).__name__}" if isinstance(own, CallOfCopy) else ""
+    text += f" on rank {own_rank()}." if view.ranks else "."
+    text += f" {odd.text}" if odd else ""
     alert = kind(VALIDATION, view.step_number, [name] if name else [], text, odd and odd.rows)
     if call is None or not view.is_reported(alert):
         return alert

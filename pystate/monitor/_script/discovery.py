@@ -1,10 +1,13 @@
 """Watches each optimizer and its model as a script begins to use them, for `pystate run`."""
 
+import math
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,9 +17,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common import torch_internals
+from pystate._common.alert_kinds import OF_ONE_RANK
 from pystate._common.distributed import has_group, own_rank
 from pystate._common.heap import instances_of
 from pystate._common.model_index import ModelIndex
+from pystate._common.text import listing
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import unwrapped
 from pystate._instrument.intercept import never_inlined
@@ -33,6 +38,7 @@ from pystate.monitor._script.roots import (
     ModuleGroup,
     as_one_model,
     copies_of,
+    has_gradients,
     holders_of,
     leaves_behind,
     top_modules,
@@ -54,6 +60,7 @@ from pystate.monitor._watch import Host
 # rationed by steps and not by time, so that all ranks do the same.
 _INITIAL_SEARCHES = 16
 _STEPS_PER_EXTRA_SEARCH = 200
+_LONG_SERIES = 4
 
 
 class Discovery:
@@ -80,11 +87,14 @@ class Discovery:
         """Each monitor maps to True if it was attached here, and to False if by the script."""
         self._tape: LiveTape | None = None
         self._printed: set[str] = set()
-        self._searches = self._steps = self._lone_backwards = 0
+        self._searches = self._steps = self._lone_backwards = self._lone_since = 0
+        self._least_lone_backwards = 1
         self._changes = Changes()
         self._by_hand: UpdatesByHand | None = None
         self._tallies = [Tally()]
         self._rank, self._has_met = int(os.environ.get("RANK") or 0), False
+        self._has_late_news = False
+        """Whether this rank has given an alert when the first one may have ended already."""
         self._is_attaching = self._has_given_up = False
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -95,6 +105,7 @@ class Discovery:
 
     def after_new_optimizer(self, optimizer: Optimizer) -> None:
         """Queue the optimizer. The search waits, as the script may yet wrap or move the model."""
+        self._least_lone_backwards = max(self._least_lone_backwards, _LONG_SERIES)
         if self._is_active() and self._may_search():
             self._new.add(optimizer)
             if self._tape is None:
@@ -102,48 +113,89 @@ class Discovery:
                 self._tape = LiveTape.join(self, budget)
                 self._tape.before_call = self._before_call
 
-    def before_backward_alone(self, roots: Any, fills_grad: bool) -> None:
-        """Call this before each backward, for as long as the script has made no optimizer."""
-        self._lone_backwards += 1
-        if not self._is_active() or (
-            self._lone_backwards.bit_count() > 1 and not self._changes.count
-        ):
+    def before_any_backward(self, roots: Any, fills_grad: bool) -> None:
+        """Look for updates by hand, in a series of backward passes that no optimizer follows.
+
+        Once there is an optimizer, only a long series counts, and only the weights of no watch.
+        """
+        if self._lone_since != self._steps:
+            self._lone_since, self._lone_backwards = self._steps, 0
+        count = self._lone_backwards = self._lone_backwards + 1
+        is_due = count.bit_count() == 1 and count >= self._least_lone_backwards
+        if not (is_due or self._changes.count) or not self._is_active():
             return
         with without_tape():
             weights = leaves_behind(roots)
+            if self._seen or self._new:
+                known = self._covered_weights() | _weights_in([*self._seen, *self._new])
+                weights = [w for w in weights if isinstance(w, nn.Parameter) and id(w) not in known]
+                self._least_lone_backwards = max(self._least_lone_backwards, count + (not weights))
             self._changes.look(weights)
         if self._changes.count and fills_grad:
-            self._by_hand = UpdatesByHand(
-                weights, self._lone_backwards
-            )  # It is queued, like any new optimizer.
+            self._changes = Changes()
+            self._by_hand = UpdatesByHand(weights, count)  # It is queued, like any new optimizer.
         elif self._changes.count:
             self._changes.count, self.has_found = 0, True
             self._report_blind_spot("updates by hand", WITHOUT_GRAD[0].lower() + WITHOUT_GRAD[1:])
 
-    def finish(self, has_succeeded: bool) -> list[NonFiniteError]:
-        """Make the last checks, since the script never calls `close` on our watches."""
+    def finish(self, has_succeeded: bool) -> list[str]:
+        """Make the last checks, as the script never closes our watches. Return the faults."""
         if not self._is_active():
             return []
         monitors = [monitor for monitor in self._monitors if not monitor.run.is_closed]
-        if has_succeeded and monitors:
-            with without_tape(), unobserved():
-                self._add_copies(top_modules(), is_last=True)
-        errors = []
+        faults = []
         for monitor in monitors:
-            if monitor.run.log.has_seen_loss is False:
-                monitor.run.tally.blind_spots["loss not seen"] += 1
+            run = monitor.run
+            if run.log.has_seen_loss is False:
+                run.tally.blind_spots["loss not seen"] += 1
             try:
                 monitor.finish(checks_weights=has_succeeded)
             except NonFiniteError as error:  # It must not hide the other models' last findings.
-                errors.append(error)
-        return errors
+                faults.append(f"pystate.NonFiniteError: {error}")
+            if run.meeting is not None:
+                board = run.meeting.board
+                run.tally.alerts |= Counter({kind: board.count(kind) for kind in OF_ONE_RANK})
+                self._has_late_news |= any(
+                    alert.kind in OF_ONE_RANK and alert.step >= run.step_number
+                    for alert in run.log.alerts
+                )
+        if has_succeeded and self._seen:
+            with without_tape(), unobserved():
+                faults += self._check_unwatched_models()
+        return faults
+
+    def _check_unwatched_models(self) -> list[str]:
+        """Only those that have been trained or look like a watched one. Others may be blank."""
+        tops, covered = top_modules(), self._covered_weights()
+        models = [top for top in tops if has_gradients(top)]
+        for monitor in self._our_monitors():
+            models += copies_of(monitor.run.inventory.model_index.model, tops, covered)
+        faults = []
+        for model in {id(model): model for model in models}.values():
+            weights = {name: w for name, w in model.named_parameters() if id(w) not in covered}
+            largest = norms_of(tuple(weights.values())).largest.tolist()
+            if names := list(compress(weights, map(math.isnan, largest))):
+                self._tallies[0].faults["non-finite weight"] += 1
+                faults.append(
+                    f"pystate: When the script ended, a {type(model).__name__} that was not "
+                    f"watched held NaN in {listing(names, 3)}."
+                )
+        return faults
+
+    def _covered_weights(self) -> set[int]:
+        weights: list[Any] = []
+        with unobserved():
+            for loop in self._monitors:
+                weights += *loop.run.inventory.parameters(), *loop.run.resting.all().values()
+        return set(map(id, weights))
 
     def closing_line(self) -> str | None:
         """The first rank speaks for all that share its watches. Another speaks only of news."""
         total = Tally.of_all(self._tallies)
         if self._rank == 0:
             return str(total)
-        has_news = not self._has_met and (total.faults or total.alerts or total.notes)
+        findings = total.faults or total.alerts or total.notes
+        has_news = self._has_late_news if self._has_met else findings
         return f"rank {self._rank}: {total}" if has_news else None
 
     def examine(self, error: SystemExit) -> None:
@@ -189,8 +241,10 @@ class Discovery:
         weights = {
             id(one) for loop in self._our_monitors() for one in loop.run.inventory.parameters()
         }
-        held = (one for group in optimizer.param_groups for one in group["params"])
-        if self._is_active() and optimizer not in self._seen and weights.isdisjoint(map(id, held)):
+        is_new = self._is_active() and optimizer not in self._seen
+        if is_new and weights.isdisjoint(_weights_in([optimizer])):
+            for tape in filter(None, {loop.run.tape for loop in self._monitors}):
+                tape.end_unwatched_step()
             text = "the script keeps making optimizers for new weights, so some are not watched."
             self._report_blind_spot("optimizer", text)
 
@@ -259,7 +313,7 @@ class Discovery:
                 optimizers.append(optimizer)
         monitors = [self._watch(holders, optimizers) for holders, optimizers in models.values()]
         with without_tape(), unobserved():
-            self._add_copies(tops, is_last=False)
+            self._add_copies(tops)
         self.has_found = True
         has_scaler = any(scaler.is_enabled() for scaler in instances_of(torch.amp.GradScaler))
         out = self._options.get("out", "incidents")
@@ -276,12 +330,14 @@ class Discovery:
                 return earlier
         return Host(watch(as_one_model(holders), given, **self._options)).loop
 
-    def _add_copies(self, tops: list[nn.Module], is_last: bool) -> None:
+    def _add_copies(self, tops: list[nn.Module]) -> None:
         """Have each watch scan the untrained copies of its model. An early one may be blank yet."""
         trained = {id(one) for loop in self._monitors for one in loop.run.inventory.parameters()}
         for monitor in self._our_monitors():
             for copy in copies_of(monitor.run.inventory.model_index.model, tops, trained):
-                if is_last or not norms_of(tuple(copy.parameters())).nonfinite():
+                if monitor.run.tape is not None:
+                    monitor.run.tape.users_by_class[type(copy)] = monitor
+                if not norms_of(tuple(copy.parameters())).nonfinite():
                     monitor.run.resting.copies[id(copy)] = copy
                     trained |= set(map(id, copy.parameters()))
 
@@ -311,6 +367,11 @@ class Discovery:
         if text not in self._printed and own_rank() == 0:
             print(f"pystate: {text}", file=sys.stderr)
         self._printed.add(text)
+
+
+def _weights_in(optimizers: list[Optimizer]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(weight) for group in groups for weight in group["params"]}
 
 
 def _parts_of(optimizers: list[WatchedOptimizer]) -> set[Any]:

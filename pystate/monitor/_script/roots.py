@@ -74,6 +74,10 @@ def copies_of(model: nn.Module, tops: list[nn.Module], trained: set[int]) -> lis
     ]
 
 
+def has_gradients(top: nn.Module) -> bool:
+    return any(weight.is_leaf and weight.grad is not None for weight in _weights_of(top))
+
+
 def leaves_behind(roots: Any) -> list[Tensor]:
     """The tensors that a backward pass from `roots` can give a gradient."""
     nodes = dict.fromkeys(root.grad_fn for root in tensors_in(roots) if root.grad_fn)

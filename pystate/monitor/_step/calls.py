@@ -163,7 +163,8 @@ class Calls:
         if is_validation:
             kept.is_validation, self._thread.validating = True, kept
         elif grad_enabled and inventory.optimizers:
-            opener, call = step.opener, (module, kept.lines, module.training, kept.number)
+            opener = step.opener
+            call = module, kept.lines, module.training, kept.number, kept.reached
             if opener is None:
                 step.opener = call
             elif opener[0] is module and opener[1:3] == call[1:3]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-Opener = tuple[nn.Module, Any, bool, int]
-"""A pass's first call with gradients: its module, calling lines, training mode and number."""
+Opener = tuple[nn.Module, Any, bool, int, set[int]]
+"""A pass's first call with gradients: its module, calling lines, training mode and number, and the
+outputs that backward has reached."""
 
 _LONGEST_GAP = 256
 _LOOKS_IN_A_SAMPLE = 2

@@ -44,6 +44,8 @@ class Loss(NamedTuple):
     """For a scalar that the model returned: the call's outputs that backward has reached."""
     output: int = -1
     parts: int = 1
+    pass_reached: Collection[int] | None = None
+    """For a checked loss: the outputs of its pass's first call that backward has reached."""
 
 
 @dataclass(eq=False)
@@ -84,7 +86,7 @@ def judged(losses: list[Loss], added_up: Collection[LossSource]) -> tuple[list[A
     """
     checked = []
     best, total, count = None, 0.0, 0
-    for value, source, is_first, reached, output, parts in losses:
+    for value, source, is_first, reached, output, parts, _ in losses:
         is_reached = reached is None or output in reached
         if is_reached or (is_first and not reached):
             checked.append(value)
@@ -100,10 +102,24 @@ def judged(losses: list[Loss], added_up: Collection[LossSource]) -> tuple[list[A
     )
 
 
+def without_abandoned(losses: list[Loss]) -> list[Loss]:
+    """Leave out the losses of passes that got no backward, if a later pass has got one."""
+    kept: list[Loss] = []
+    has_later_backward = False
+    for loss in reversed(losses):
+        reached = loss.pass_reached if loss.reached is None else loss.reached
+        has_later_backward = has_later_backward or bool(reached)
+        if reached is None or reached or not has_later_backward:
+            kept.append(loss)
+    return kept[::-1]
+
+
 def condensed(losses: list[Loss]) -> list[Loss]:
     """Sum up the older half, so that a loop that never steps stays bounded."""
     sums: dict[Any, Loss] = {}
     for loss in losses[: len(losses) // 2]:
+        if loss.reached == set() or loss.pass_reached == set():
+            continue  # A guard has dropped its pass, or else its NaN will show in the gradients.
         checked, value, _ = judged([loss], ())
         key = loss.source, value is not None, getattr(loss.value, "device", None)
         if checked:

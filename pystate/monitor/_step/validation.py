@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pystate._instrument.intercept import never_compiled
 from pystate.kernels._backend import norms_of
@@ -12,17 +12,29 @@ from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._records.outputs import outputs_and_losses
 from pystate.monitor._step.evaluations import Evaluation
 from pystate.monitor._step.kept_call import KeptCall
-from pystate.monitor._tape.entries import Scalar, TapeEntry, version_of
+from pystate.monitor._tape.entries import Scalar, Scalars, TapeEntry, version_of
 from pystate.monitor._tape.live import LiveTape
 
 _MAX_RESULTS = 64
 _MAX_BYTES = 16 << 20
+_MAX_CALLS_UNTIL_HANDLED = 3
+
+
+class CallOfCopy(NamedTuple):
+    """A call of a module like the model. Nothing of it is kept, and only its losses are checked."""
+
+    module: nn.Module
+    shape: tuple[int, ...] = ()
+    nbytes: float = 0
+
+
+Call = Evaluation | KeptCall | CallOfCopy
 
 
 class Result(NamedTuple):
     """A value that a validation call has led to."""
 
-    call: Evaluation | KeptCall
+    call: Call
     value: Tensor
     is_loss: bool
     version: int | None = None
@@ -35,7 +47,7 @@ class Validation:
     """The unchecked results. A method that returns True asks for them to be checked now."""
 
     def __init__(self) -> None:
-        self.latest: Evaluation | KeptCall | None = None
+        self.latest: Call | None = None
         """The latest call, until training goes on."""
         self.calls_by_rows: Counter[int] = Counter()
         """How many calls without gradients there have been, by the size of their batch."""
@@ -44,19 +56,19 @@ class Validation:
         self.has_come_first = False
         """Whether the model has been called many times in this way before any training."""
         self._results: list[Result] = []
-        self._scalars: list[Scalar] = []
+        self._scalars = Scalars()
         self._nbytes: float = 0
 
     def before_call(self) -> bool:
         return bool(self._scalars) and self._take_scalars()
 
     @never_compiled
-    def after_call(self, call: Evaluation | KeptCall, output: Any, tape: LiveTape | None) -> bool:
+    def after_call(self, call: Call, output: Any, tape: LiveTape | None) -> bool:
         """Hold the losses, or else the outputs. In training mode those may be a teacher's."""
         self.passes += self.latest is None
         self.latest = call
         if tape is not None:
-            tape.collectors[id(self)] = self._scalars
+            tape.collect_into(self._scalars)
         self.calls_by_rows[call.shape[0] if call.shape else 0] += 1
         with unobserved():
             if type(call) is KeptCall and type(output) is Tensor and output.ndim:
@@ -87,15 +99,16 @@ class Validation:
         ]
 
     def end(self, tape: LiveTape | None) -> None:
-        self.latest, self._results, self._scalars = None, [], []
+        self.latest, self._results, self._scalars[:] = None, [], []
         if tape is not None:
-            tape.collectors.pop(id(self), None)
+            tape.collectors.pop(id(self._scalars), None)
 
     def _take_scalars(self) -> bool:
         scalars, self._scalars[:] = self._scalars[:], []
         if (call := self.latest) is None or not scalars:
             return False
         self._nbytes += call.nbytes
+        scalars = _without_handled(scalars) if scalars[1:] else scalars
         with unobserved():
             return self._hold(
                 [Result(call, one.value, True, None, one.entry, one.labels) for one in scalars]
@@ -116,3 +129,14 @@ class Validation:
             self._results.append(Result(call, value, is_loss, version_of(value), entry, labels))
         self._nbytes = self._nbytes if self._results else 0
         return is_due or len(self._results) >= _MAX_RESULTS or self._nbytes > _MAX_BYTES
+
+
+def _without_handled(scalars: list[Scalar]) -> list[Scalar]:
+    """Leave out those that go into a function such as `nanmean`, as a mean for each class does."""
+    names = (getattr(one.entry.function, "__name__", "") for one in scalars)
+    entries = [one.entry for one, name in zip(scalars, names, strict=True) if name[:3] == "nan"]
+    handled: set[Any] = set()
+    for _ in range(_MAX_CALLS_UNTIL_HANDLED):
+        entries = [one for entry in entries for one in entry.sources if type(one) is TapeEntry]
+        handled.update(entries)
+    return [one for one in scalars if one.entry not in handled]

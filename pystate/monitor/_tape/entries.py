@@ -90,6 +90,10 @@ class Scalar(NamedTuple):
     """The call's first argument that holds indices."""
 
 
+class Scalars(list[Scalar]):
+    """A list that the tape can hold weakly. Its entries would keep a deleted model alive."""
+
+
 class ExternalValue:
     """A tensor or an array from outside the step. A plain tensor is not copied until it must be."""
 

@@ -29,6 +29,10 @@ class TapeUser(Protocol):
     def before_backward(self, losses: list[Tensor]) -> None: ...
 
 
+class CopyValidator(Protocol):
+    def validating_a_copy(self, module: Any, call: Any) -> Any: ...
+
+
 class LiveTape(TapeRecorder):
     """A recorder that runs for as long as it has users, and drops its entries after each update."""
 
@@ -38,6 +42,10 @@ class LiveTape(TapeRecorder):
     def __init__(self) -> None:
         super().__init__(TensorRegistry(0))
         self.users: weakref.WeakSet[TapeUser] = weakref.WeakSet()
+        self.users_by_class: weakref.WeakValueDictionary[type, CopyValidator] = (
+            weakref.WeakValueDictionary()
+        )
+        """The watch that hears when an unwatched module of each class is evaluated."""
         self.shared_losses: Any = None
         """With several users, the first puts the latest backward's losses here, for them all."""
         self._thread = threading.get_ident()
@@ -98,6 +106,10 @@ class LiveTape(TapeRecorder):
         # A compiled function may run backward inside, where no mode sees it.
         if entry and isinstance(callee, boundaries.CompiledFunction) and entry.grad_enabled:
             self.add_root(entry)
+        elif entry and not (entry.grad_enabled or getattr(callee, "training", True)):
+            is_unwatched = "_compiled_call_impl" not in vars(callee)
+            if is_unwatched and (user := self.users_by_class.get(type(callee))) is not None:
+                call = user.validating_a_copy(callee, call)
         return call, entry
 
     def add_loss(self, loss: Any) -> None:
@@ -115,6 +127,10 @@ class LiveTape(TapeRecorder):
             self.roots, self._roots_are_old = [entry], False
         else:
             super().add_root(entry)
+
+    def end_unwatched_step(self) -> None:
+        """Lets the next root replace this step's, which would keep its model alive."""
+        self._roots_are_old = True
 
     def end_step(self, *, is_update: bool) -> None:
         """Drops what the finished step has recorded, unless it may still be needed.

@@ -1,6 +1,7 @@
 """The function mode that records the tape."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,7 +21,7 @@ from pystate._instrument.copies import SMALL_BYTES
 from pystate._instrument.intercept import is_capturing, is_traced, never_compiled
 from pystate.kernels._tape import new_entry, torch_function
 from pystate.kernels._unwrap import has_storage, unobserved
-from pystate.monitor._tape.entries import EntryOutput, Scalar, Tape, TapeEntry
+from pystate.monitor._tape.entries import EntryOutput, Scalar, Scalars, Tape, TapeEntry
 from pystate.monitor._tape.functions import Effect, Kinds, traits_of
 from pystate.monitor._tape.registry import TensorRegistry
 
@@ -51,7 +52,7 @@ class TapeRecorder(TorchFunctionMode):
         """The single-entry call that is running, or that has ended with an exception."""
         self.losses: list[EntryOutput] = []
         """The losses that a replay must compute even if no backward follows."""
-        self.collectors: dict[int, list[Scalar]] = {}
+        self.collectors: dict[int, weakref.ref[Scalars]] = {}
         """Each of these lists gets the next floating-point scalars that the tape sees computed."""
         self.is_stopped = False
         obstacles = (
@@ -140,11 +141,14 @@ class TapeRecorder(TorchFunctionMode):
                 if self.collectors:
                     self.collect(result, entry, args)
 
+    def collect_into(self, scalars: Scalars) -> None:
+        self.collectors[id(scalars)] = weakref.ref(scalars)
+
     def collect(self, result: Any, entry: TapeEntry, args: Any) -> None:
         if type(result) is Tensor and not result.ndim and result.is_floating_point():
             labels = next((x for x in args if type(x) is Tensor and x.dtype is torch.int64), None)
-            for scalars in self.collectors.values():
-                if len(scalars) < _MAX_SCALARS:
+            for reference in list(self.collectors.values()):
+                if (scalars := reference()) is not None and len(scalars) < _MAX_SCALARS:
                     scalars.append(Scalar(result.detach(), entry, result.requires_grad, labels))
 
     def forget(self, tensors: list[Tensor]) -> None:

@@ -20,6 +20,7 @@ from pystate.kernels._unwrap import has_storage
 from pystate.monitor._tape.entries import (
     EntryOutput,
     ExternalValue,
+    Scalar,
     TapeEntry,
     results_in,
 )
@@ -115,6 +116,16 @@ class TensorRegistry:
         """The entry's output that this value is, or None if the tape has not seen it computed."""
         stand_in = stand_in_of(self, value)
         return stand_in if isinstance(stand_in, EntryOutput) else None
+
+    def live_scalars(self) -> list[Scalar]:
+        """The step's scalars with a graph that the script still holds, oldest first."""
+        scalars = [
+            Scalar(value.detach(), slot.stand_in.entry, True, None)
+            for slot in list(self._slots.values())
+            if type(slot.stand_in) is EntryOutput and type(value := slot()) is Tensor
+            if value.requires_grad and not value.ndim
+        ]
+        return sorted(scalars, key=lambda scalar: scalar.entry.number)
 
     def forget(self, tensor: Tensor) -> None:
         """Makes the tensor count as an external value from now on."""
