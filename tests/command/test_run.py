@@ -234,7 +234,7 @@ def test_under_torchrun(tmp_path):
     options = torchrun(2)
     words = *options["launcher"], "-m", "pystate", "run", "--on-fault", "skip", "script.py"
     result = run(sys.executable, *words, cwd=tmp_path, env=options["env"])
-    assert (result.stdout.count("True"), len(own_lines(result))) == (2, 1)
+    assert (result.stdout.count("True"), len(own_lines(result))) == (2, 2)
     (incident,) = incidents_in(tmp_path / "incidents")
     assert (incident.step, incident.rank, incident.op) == (2, 1, "aten.div.Tensor")
     assert ("gradient", "0.weight") in incident.damage
@@ -250,8 +250,9 @@ def test_a_script_that_starts_its_own_ranks_is_left_alone_and_told(tmp_path):
     sys.exit(other and other.wait())
     """
     result = run_script(tmp_path, code, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=100)
-    (notice,) = own_lines(result)
+    notice, closing = own_lines(result)
     assert "torchrun ... -m pystate run" in notice
+    assert closing == "pystate: 0 updates checked. 1 blind spot (ranks: 1)."
 
 
 def test_a_profile_is_not_flooded_by_the_search_for_the_model(tmp_path):

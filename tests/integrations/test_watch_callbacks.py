@@ -317,3 +317,19 @@ def test_lightnings_loggers_get_the_levels_in_the_steps_of_its_own(tmp_path):
     for logs in logged.values():
         assert (logs["watch/loss"], logs["watch/lr"]) == (pytest.approx(logs["own"]), 0.01)
         assert logs["watch/grad_norm"] == pytest.approx(2 * (5 * logs["own"]) ** 0.5, rel=1e-4)
+
+
+def test_a_resumed_trainer_gives_its_step_to_an_optimizer_without_one(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from pystate.integrations.transformers import WatchCallback
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    for steps, resume in ((4, False), (6, True)):
+        options = {"optim": "sgd", "save_steps": 4, "use_cpu": True, "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=steps, **options)
+        callback, data = WatchCallback(), [{"x": x} for x in SAMPLES]
+        transformers.Trainer(Model(4, 1), arguments, None, data, callbacks=[callback]).train(resume)
+    assert callback.watch.step == 6

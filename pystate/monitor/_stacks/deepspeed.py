@@ -141,6 +141,10 @@ class WatchedEngine(WatchedOptimizer):
         self.wrapper = self._engine = engine
         super().__init__(engine.optimizer, model_index)
 
+    def steps_made(self) -> int:
+        """The state's own count may include a step that has only set it up."""
+        return int(self._engine.global_steps - self._engine.skipped_steps)
+
     def hook(self, listener: StepListener) -> list[AbstractContextManager[Any]]:
         original_backward = self._engine.backward
 
