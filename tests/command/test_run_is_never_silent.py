@@ -155,7 +155,8 @@ def test_trials_that_are_not_watched_are_freed_or_checked_at_the_end(tmp_path):
         kept, references = [], []
         for trial in range(24):
             model = nn.Linear(4, 1)
-            train(model, torch.optim.SGD(model.parameters(), 0.1), 1, torch.nan if trial == 20 else 1)
+            divisor = torch.nan if trial == 20 else 1
+            train(model, torch.optim.SGD(model.parameters(), 0.1), 1, divisor)
             kept += [model] * (trial in (0, 20))
             references.append(weakref.ref(model))
         gc.collect()
