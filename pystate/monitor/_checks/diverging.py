@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pystate._common.alert_kinds import DIVERGING
 from pystate.monitor._checks.check import Check, View
+from pystate.monitor._checks.wording import describe_rate
 from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
@@ -127,5 +128,4 @@ def _advice(view: View, rates: NDArray[np.float64], is_harmless: bool) -> str:
         return "That is usual where the model collects its own data, as in reinforcement learning."
     if lowest is None:
         return "Look at the size of the updates, and at the sign of the loss."
-    was = f"has risen from {rates[0]:.3g} to" if rates[-1] > 1.1 * rates[0] else "is"
-    return f"The learning rate {was} {rates[-1]:.3g}. Lower it, or look at the sign of the loss."
+    return f"{describe_rate(rates[0], rates[-1])} Lower it, or look at the sign of the loss."

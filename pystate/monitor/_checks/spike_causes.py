@@ -11,6 +11,7 @@ from pystate._common.nested import tensors_in
 from pystate._common.text import listing
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import View
+from pystate.monitor._checks.wording import describe_rate
 from pystate.monitor._records.measures import Measures
 from pystate.monitor._replay.rows import FEW_ROWS, BatchRows, find_spike_rows
 from pystate.monitor._step.rows import RowGradient
@@ -88,8 +89,7 @@ def _advice_on_the_rate(track: Track) -> str:
     first, now = track.recent[0].rate, track.recent[-1].rate
     if now is None or first is None:
         return "Look at the last updates."
-    course = f"has risen from {first:.3g} to" if now > 1.1 * first else "is"
-    return f"The learning rate {course} {now:.3g}. If the updates have done this, lower it."
+    return f"{describe_rate(first, now)} If the updates have done this, lower it."
 
 
 def _growth_of_output(step: Step, previous: Step | None) -> float | None:

@@ -18,6 +18,7 @@ from pystate.monitor._checks.spike_causes import (
     live_cause,
 )
 from pystate.monitor._checks.spike_rule import HORIZON, SpikeDetector
+from pystate.monitor._checks.wording import with_replay_command
 from pystate.monitor._incidents.saving import IncidentData
 from pystate.monitor._records.alert import Alert, Note, Outlier, SpikeError
 from pystate.monitor._records.measures import Limits, Request
@@ -247,8 +248,7 @@ def _evidence(view: View, outliers: list[Outlier]) -> IncidentData:
 def _with_command(alert: Alert, was_rerun: bool) -> Alert:
     if alert.rows is not None or alert.path is None or was_rerun:
         return alert
-    command = f"pystate replay {alert.path} --model package.module:factory"
-    return replace(alert, message=f"{alert.message} To find the cause, run: {command}")
+    return with_replay_command(alert)
 
 
 def spike_of_another_rank(step: int) -> SpikeError:

@@ -15,6 +15,7 @@ from pystate._common.wrappers import unwrapped
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._checks.check import Check, Event, View
 from pystate.monitor._checks.inputs import OddInput, computes_in_fp16, odd_input
+from pystate.monitor._checks.wording import with_replay_command
 from pystate.monitor._incidents.saving import IncidentData
 from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.options import Options
@@ -108,10 +109,7 @@ def _report(view: View, result: Result, kind: type[Alert]) -> Alert:
     elif result.is_loss and not math.isnan(counts.abs_max) and counts.neginf_count:
         target = "loss"
     saved = view.save_validation(alert, data, target, line)
-    if saved.path is None or odd is not None:
-        return saved
-    command = f"pystate replay {saved.path} --model package.module:factory"
-    return replace(saved, message=f"{saved.message} To find the cause, run: {command}")
+    return saved if saved.path is None or odd is not None else with_replay_command(saved)
 
 
 def _odd_input(call: RecordedCall | None, labels: Tensor | None) -> OddInput | None:

@@ -238,11 +238,12 @@ class Discovery:
 
     def _before_unwatched_step(self, optimizer: Optimizer) -> None:
         """A watch of the same weights takes this optimizer over, without any search."""
+        if not self._is_active() or optimizer in self._seen:
+            return
         weights = {
             id(one) for loop in self._our_monitors() for one in loop.run.inventory.parameters()
         }
-        is_new = self._is_active() and optimizer not in self._seen
-        if is_new and weights.isdisjoint(_weights_in([optimizer])):
+        if weights.isdisjoint(_weights_in([optimizer])):
             for tape in filter(None, {loop.run.tape for loop in self._monitors}):
                 tape.end_unwatched_step()
             text = "the script keeps making optimizers for new weights, so some are not watched."

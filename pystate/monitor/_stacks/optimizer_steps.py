@@ -47,9 +47,6 @@ class OptimizerSteps:
         finally:
             self._hooked -= references
 
-    def is_hooked(self, optimizer: Any) -> bool:
-        return weakref.ref(optimizer) in self._hooked
-
     @never_inlined
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.count += 1

@@ -101,11 +101,9 @@ class Inspection:
         )
         end = FlowEnd(Cut.REWRAPPED if may_rewrap else Cut.RETURNED, name, line)
         bits = [self._bits_of([output]) for output in outputs if output.requires_grad]
-        shared = reduce(and_, bits, -1)
-        self._record_bits(reduce(or_, bits, 0) & shared, end, is_outermost)
-        self._record_bits(
-            reduce(or_, bits, 0) & ~shared, end._replace(cut=Cut.LEFT_OVER), is_outermost
-        )
+        in_any, in_all = reduce(or_, bits, 0), reduce(and_, bits, -1)
+        self._record_bits(in_any & in_all, end, is_outermost)
+        self._record_bits(in_any & ~in_all, end._replace(cut=Cut.LEFT_OVER), is_outermost)
 
     def after_backward(self) -> None:
         gradients = self._watched.gradients()
