@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pystate._common.formats import MALFORMED, NewerFormat, describe_damaged
 from pystate.debugger._errors import DumpError
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_by_key, checksums_of
 
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -176,8 +176,8 @@ def index_safetensors(file: Path) -> dict[str, StoredTensor]:
 
 def checksums_as_metadata(tensors: dict[str, Tensor]) -> dict[str, str]:
     """The metadata of a dump's safetensors file, which `index_safetensors` has each read verify."""
-    sums = zip(tensors.items(), checksums_of(list(tensors.values())), strict=True)
-    return {_CHECKSUMS: json.dumps({name: _seal(one, total) for (name, one), total in sums})}
+    sums = checksums_by_key(tensors)
+    return {_CHECKSUMS: json.dumps({name: _seal(one, sums[name]) for name, one in tensors.items()})}
 
 
 def _seal(tensor: Tensor | StoredTensor, total: int) -> int:

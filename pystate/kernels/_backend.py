@@ -3,6 +3,8 @@
 import os
 import threading
 import warnings
+from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 
@@ -14,6 +16,8 @@ from pystate.kernels._norms import Norms, start_norms
 from pystate.kernels._selfcheck import find_fault
 from pystate.kernels._sketch import sketch
 from pystate.kernels._unwrap import plain_torch, unobserved
+
+K = TypeVar("K")
 
 # The user can do nothing about these two, so they give no warning.
 _TOO_OLD = "they need a GPU of compute capability 7.0 or more."
@@ -42,6 +46,10 @@ def norms_of(tensors: tuple[torch.Tensor | None, ...]) -> Norms:
 def checksums_of(tensors: list[torch.Tensor]) -> list[int]:
     """Return each tensor's checksum, which does not depend on its layout or device."""
     return checksums(tensors, _is_native)
+
+
+def checksums_by_key(tensors: Mapping[K, torch.Tensor]) -> dict[K, int]:
+    return dict(zip(tensors, checksums_of(list(tensors.values())), strict=True))
 
 
 class PendingChecksums:

@@ -178,7 +178,9 @@ class Loop:
                     run.idle.after_update()
                     step.losses = without_abandoned(step.losses)
                 if (opener := step.opener) is not None or step.scope is not None:
-                    run.idle.trained_module = opener[0] if opener and opener[2] else None
+                    run.idle.trained_module = (
+                        opener.module if opener and opener.is_training else None
+                    )
             is_skipped = watched is None and run.scaler is not None and ending is not Ending.LATE
             polls = watched is not None or (
                 ending is Ending.DROPPED and is_skipped and not run.inventory.layout.stacks
@@ -234,7 +236,8 @@ class Loop:
             self.run.log.fill_in_loss(measures.loss)
         if step.survey is not None and step.calls is not None and step.calls.saw_backward:
             self.run.inventory.use_row_source(step.survey.source(step.calls.outputs_have_rows))
-        self.run.inspections.pop(watched, None)
+        if watched is not None:
+            self.run.inspections.pop(self.run.log.tracks[watched], None)
         limits = self._limits.pop(watched, REVIEW_NEXT)  # The review may raise.
         outcome, new_limits = self.review.before_update(
             step, self.previous, watched, measures, ending
@@ -249,7 +252,7 @@ class Loop:
         if not run.has_scaler_updated(step):
             run.idle.count += 1
             self.after_idle_pass(
-                step, range(step.opener[3] if step.opener else 0, sys.maxsize), True
+                step, range(step.opener.number if step.opener else 0, sys.maxsize), True
             )
         self._end_step(None, Ending.DROPPED)
 
@@ -344,12 +347,10 @@ class Loop:
         """Drop all that refers to the earlier set of optimizers."""
         run = self.run
         self.optimizer_count = len(run.inventory.optimizers)
-        while run.inspections:
-            run.inspections.popitem()[1].stop()
         self._limits, self._unscanned = {}, set()
         run.idle.count = 0
         self._attendance.arrange()
-        self.review.restart()
+        self.review.checks.forget_limits()
         self._follow_loaded(new)
 
     def _settle_shared_losses(

@@ -126,7 +126,7 @@ class Reports:
 
     def add_losses(self, losses: list[Any], source: LossSource) -> None:
         step = self._loop.step
-        reached = step.opener[4] if step.opener and source is LossSource.CHECKED else None
+        reached = step.opener.reached if step.opener and source is LossSource.CHECKED else None
         for loss in losses:
             with unobserved():
                 step.add_loss(loss, source, loss is losses[0], None, -1, 1, reached)

@@ -176,11 +176,6 @@ class Review:
         """`watched` is the optimizer whose state was loaded, or None for the model."""
         self.checks.look(View(self._run, Event.LOAD, watched))
 
-    def restart(self) -> None:
-        """Call this when the optimizers have changed."""
-        self.checks = Checks(self._run)
-        self.response.forget_streaks()
-
     def follow(self, request: Request) -> None:
         """Act with the other ranks, on one that is out of inputs under `Join`."""
         run = self._run

@@ -83,8 +83,8 @@ class Updaters:
                     kept = [other for other in kept if other is not old]
                     self._replaced.add(old.optimizer)
                     if list(map(id, old.parameters())) == list(map(id, watched.parameters())):
-                        run.log.tracks[watched] = track = run.log.tracks[old]
-                        track.watched = watched
+                        run.log.tracks[watched] = run.log.tracks[old]
+                        run.log.tracks[old].hand_over(watched)
         self._hook([*kept, *new])
         self._on_change(new)
 
@@ -145,7 +145,11 @@ class Updaters:
         run = self._run
         for old in self._hooks.keys() - adapters:
             self._hooks.pop(old).close()
-            del run.probes[old], run.log.tracks[old], self.proofs[old]
+            del run.probes[old], self.proofs[old]
+            if (track := run.log.tracks.pop(old)).watched is old:
+                track.memories.clear()  # Some refer back to it, and would keep the optimizer alive.
+                if inspection := run.inspections.pop(track, None):
+                    inspection.stop()
         run.log.latest = run.log.latest if run.log.latest in run.log.tracks.values() else None
         run.inventory.optimizers = adapters
         self.rounds.restart()

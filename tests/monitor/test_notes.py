@@ -206,3 +206,16 @@ def test_the_jump_from_a_loss_that_sets_in_is_only_noted():
     watching = train(model, model)
     assert watching.alerts == []
     assert ("spike", 150) in [(note.kind, note.step) for note in watching.notes]
+
+
+@pytest.mark.filterwarnings("ignore:Step .*:RuntimeWarning")
+def test_a_bad_row_is_an_alert_even_as_a_resting_head_takes_its_turn():
+    model = Parts(lambda model, task, hidden: model.heads[task](hidden))
+
+    def loss_of(step, x):
+        labels = torch.randn(32, 8)
+        labels[5] += 100 * (step == 100)
+        return functional.mse_loss(model("side" if step // 20 % 2 else "main", x), labels)
+
+    watching = train(model, loss_of)
+    assert [(one.kind, one.step, one.rows) for one in watching.alerts] == [("spike", 100, [5])]

@@ -24,7 +24,7 @@ from pystate.comparison._live.compared_model import Batch, ComparedModel
 from pystate.comparison._live.dropout import WithoutDropout
 from pystate.comparison._live.leaves import leaves_of, results_of, unreadable_in
 from pystate.comparison._rounding import coarsest_eps, eps_of
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_by_key
 from pystate.kernels._unwrap import has_storage, unobserved
 
 CallKey = tuple[str, int]
@@ -95,7 +95,7 @@ class ModelRun:
         with model.isolated(self._on_call, settings.backward), ExitStack() as stack:
             args, kwargs = model.copy_of_batch(settings.batch, self.other_model, settings.backward)
             with unobserved():
-                checksums = _checksums_of(buffers_of(model))
+                checksums = checksums_by_key(buffers_of(model))
             self.before_forward(stack)
             initial_state = self.random_state()
             if not settings.keeps_dropout:
@@ -107,7 +107,7 @@ class ModelRun:
             with unobserved():
                 self.used_randomness = not all(map(torch.equal, initial_state, self.random_state()))
                 buffers = buffers_of(model)
-                written = _checksums_of(buffers).items() - checksums.items()
+                written = checksums_by_key(buffers).items() - checksums.items()
                 self.after_buffers(buffers, {name for name, _ in written})
             if settings.backward:
                 self.run_backward(output)
@@ -245,10 +245,6 @@ def buffers_of(model: ComparedModel) -> dict[str, Tensor]:
         for key, buffer in unwrapped(module)._buffers.items()
         if buffer is not None and has_storage(buffer)
     }
-
-
-def _checksums_of(buffers: dict[str, Tensor]) -> dict[str, int]:
-    return dict(zip(buffers, checksums_of(list(buffers.values())), strict=True))
 
 
 def version_of(tensor: Tensor) -> int:

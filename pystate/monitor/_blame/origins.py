@@ -14,7 +14,7 @@ from pystate._common.nested import tensors_in
 from pystate._common.received import received_sorts
 from pystate._common.tracing import OpLocation
 from pystate.kernels import Scan, scan
-from pystate.kernels._unwrap import has_storage, plain_torch, unobserved
+from pystate.kernels._unwrap import plain_torch, unobserved
 from pystate.monitor._blame import advice, diagnosis
 from pystate.monitor._blame.shadow import (
     Origin,
@@ -27,6 +27,7 @@ from pystate.monitor._blame.unseen import UnseenWrites
 from pystate.monitor._blame.values import (
     Mask,
     any_under,
+    are_ignored_labels,
     nan_mask,
     nonfinite_values,
     rows_under,
@@ -84,7 +85,7 @@ class OriginTracker:
                             or _is_finite_mask(values, buffer_scan)
                         ):
                             self.suspect_buffers[name] = buffer_scan
-                elif role in ("batch", "input") and _are_ignored_labels(tensor):
+                elif role in ("batch", "input") and are_ignored_labels(tensor):
                     self.has_no_targets = True
 
     def mark_as_outside(self, tensor: Tensor, *, spare_masks: bool = False) -> None:
@@ -266,9 +267,3 @@ def _is_finite_mask(values: Tensor, values_scan: Scan) -> bool:
     is_real = values_scan.finite and not values.is_complex()
     lowest = -values_scan.max_finite
     return is_real and int(where(lambda piece: piece == lowest, values).count_nonzero()) > 1
-
-
-def _are_ignored_labels(tensor: Any) -> bool:
-    """Whether all elements are -100, which is torch's default `ignore_index`."""
-    is_plain = has_storage(tensor) and tensor.dtype is torch.int64 and tensor.numel() > 0
-    return is_plain and bool((tensor == -100).all())

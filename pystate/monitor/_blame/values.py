@@ -147,3 +147,9 @@ def _unfilled_like(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _is_not_finite(values: Tensor) -> Tensor:
     return (values - values).isnan()  # This takes two passes, and `isfinite` four.
+
+
+def are_ignored_labels(tensor: Any) -> bool:
+    """Whether all elements are -100, which is torch's default `ignore_index`."""
+    is_plain = has_storage(tensor) and tensor.dtype is torch.int64 and tensor.numel() > 0
+    return is_plain and bool((tensor == -100).all())

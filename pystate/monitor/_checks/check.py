@@ -151,7 +151,7 @@ class View:
 
     def inspect_next_step(self, traced: Mapping[str, Tensor]) -> Inspection:
         self._run.sampler.request(self._run.step_number + 1)
-        inspection = self._run.inspections[self.watched] = Inspection(self.watched, traced)
+        inspection = self._run.inspections[self.track] = Inspection(self.track, traced)
         return inspection
 
     def model_calls(self, step: Step) -> tuple[list[RecordedCall], bool]:
@@ -169,7 +169,10 @@ class View:
 
 
 class Check:
-    """Finds one family of alerts. It reads a `View`, and holds no other part of the monitor."""
+    """Finds one family of alerts. It reads a `View`, and holds no other part of the monitor.
+
+    What it knows of one optimizer belongs in `view.track.memories`, since scripts replace them.
+    """
 
     kinds: tuple[str, ...] = ()
     events: tuple[Event, ...] = (Event.UPDATE,)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,6 @@ _LEAST_RISE, _LEAST_CLIMB, _LARGEST_SHARE = 1.15, 4, 0.7
 class _Levels(NamedTuple):
     """The medians of a run's first updates, and its lowest loss. NaN stands for none."""
 
-    since: int
     loss: float = math.nan
     norm: float = math.nan
     lowest: float = math.nan
@@ -45,6 +44,12 @@ class _Levels(NamedTuple):
         norm = max(_NORM_FACTOR * self.norm, _LEAST_NORM, self.reported)
         return Limits(gradient_norm=norm if self.norm > 0 else math.inf)
 
+    def is_back_at(self, row: NDArray[np.float64]) -> bool:
+        """Whether a run that has diverged is sound again, as after a rollback or in a new trial."""
+        by_loss = self.loss > 0 and self.lowest > 0
+        now, first = (row[LOSS], self.loss) if by_loss else (row[NORM], self.norm)
+        return bool(now <= _ABOVE_BOTH[0] * first)
+
 
 class Diverging(Check):
     """It takes its levels from the sampled steps, and looks in between only above them."""
@@ -53,44 +58,42 @@ class Diverging(Check):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._levels: dict[Any, _Levels] = {}
-        self._limits: dict[Any, Limits] = {}
+        self._limits = Limits()  # These follow from the latest look.
         self._reported_at: dict[type, int] = {}
 
     def applies(self, inventory: Inventory) -> bool:
         return any(watched.has_gradient_norm for watched in inventory.optimizers)
 
     def limits(self, view: View) -> Limits:
-        return self._limits.get(view.watched, Limits())
+        return self._limits
 
     def look(self, view: View) -> Iterator[Alert]:
         if view.watched is None:
             return
-        levels, curve = self._levels.get(view.watched), view.track.curve()
-        if levels is None or (levels.since != view.log.loaded_at and math.isnan(levels.norm)):
-            levels = _Levels(view.log.loaded_at)
+        track = view.track
+        levels, curve = track.memories.get(self, _Levels()), track.curve()
         if math.isnan(levels.norm) and len(curve) >= _FIRST_UPDATES:
             first = curve[:_FIRST_UPDATES]
             levels = levels._replace(loss=_median(first[:, LOSS]), norm=_median(first[:, NORM]))
         lowest = float(np.fmin(levels.lowest, _median(curve[-_FIRST_UPDATES:, LOSS])))
-        levels = self._levels[view.watched] = levels._replace(lowest=lowest)
-        limits = self._limits[view.watched] = levels.limits
+        if levels.reported == math.inf and levels.is_back_at(curve[-1]):
+            levels = levels._replace(reported=0)
+        levels = track.memories[self] = levels._replace(lowest=lowest)
+        limits = self._limits = levels.limits
         by_loss = limits.loss < math.inf
         column, limit = (LOSS, limits.loss) if by_loss else (NORM, limits.gradient_norm)
         if not (len(curve) and curve[-1, column] > limit):
             return
         # A run that stays high without climbing is looked at only now and then.
-        self._limits[view.watched] = Limits(due=view.measures.number + _FIRST_UPDATES // 2)
+        self._limits = Limits(due=view.measures.number + _FIRST_UPDATES // 2)
         climbed = next(filter(None, (_climb(curve[:, column], limit, n) for n in _BLOCK_SIZES)), 0)
         if not climbed or (curve[-climbed:, RATE] == 0).all():  # Then the data have changed.
             return
         now, before = float(curve[-1, column]), levels.lowest if by_loss else levels.norm
         next_limit = _FURTHER_IF_ACTING * _ABOVE_FIRST * (levels.loss if by_loss else levels.norm)
         is_harmless = view.is_acting and now < next_limit
-        self._levels[view.watched] = levels._replace(
-            reported=next_limit if is_harmless else math.inf
-        )
-        self._limits[view.watched] = self._levels[view.watched].limits
+        track.memories[self] = levels._replace(reported=next_limit if is_harmless else math.inf)
+        self._limits = track.memories[self].limits
         kind, step = Note if is_harmless else Alert, view.measures.step
         # Several optimizers of one model diverge together.
         if step - self._reported_at.get(kind, -math.inf) > climbed:

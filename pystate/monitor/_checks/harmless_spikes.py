@@ -5,11 +5,12 @@ from numpy.typing import NDArray
 
 from pystate.monitor._checks.check import View
 from pystate.monitor._records.alert import Outlier
-from pystate.monitor._step.run_log import LOSS, NORM
+from pystate.monitor._step.run_log import LOSS, NORM, Track
 
 _FAR_HIGHER = 30  # A spike is not harmless at this many times the height of its like.
 _NEIGHBOURS = 8
 _RECURRENCES = 2
+_SHORTEST_PHASE = 8  # Some scripts make an optimizer for each step or two.
 _SHARE_OF_NEW_PARTS = 0.1  # That is of the squared gradient norm.
 _BACK_TO_NORMAL = 1.5
 
@@ -23,13 +24,25 @@ def why_it_is_meant(view: View, outliers: list[Outlier]) -> str | None:
         levels = np.array([one[:4] for one in alike], float).reshape(-1, 4)
         if 2 * len(alike) < len(earlier) and not (alike and _is_far_above(outliers, levels)):
             return "This step has a gradient penalty, which most steps lack."
+    if view.is_acting and not _is_far_above(outliers, _levels_so_far(track)):
+        return "That is usual where the model collects its own data, as in RL."
+    return None
+
+
+def why_the_level_has_changed(view: View, outliers: list[Outlier]) -> str | None:
+    """A sentence, if the script trains something else from here on. Odd rows outrank that."""
     if _has_new_parts(view):
         return "Weights that had no gradient have begun to get one, as when a new loss sets in."
-    if view.is_acting:
-        levels = np.vstack([track.forgotten_peaks, track.curve()[:-1]])
-        if not _is_far_above(outliers, levels):
-            return "That is usual where the model collects its own data, as in RL."
+    if may_begin_a_phase(view, outliers):
+        return "A new optimizer begins here, as for another fold, trial or task."
     return None
+
+
+def may_begin_a_phase(view: View, outliers: list[Outlier]) -> bool:
+    """Whether this is a new optimizer's first update, at a level that the run could start from."""
+    previous, first = view.track.handed_over_at
+    is_first = view.measures.number == first and first - previous >= _SHORTEST_PHASE
+    return is_first and not _is_far_above(outliers, _levels_so_far(view.track))
 
 
 def why_it_is_harmless(view: View, outliers: list[Outlier]) -> str | None:
@@ -46,6 +59,10 @@ def _has_new_parts(view: View) -> bool:
     if len(earlier) < _NEIGHBOURS or any(len(one) != len(now) for one in earlier):
         return False
     return bool(now[~np.any(earlier, 0)].sum() > _SHARE_OF_NEW_PARTS * now.sum())
+
+
+def _levels_so_far(track: Track) -> NDArray[np.float64]:
+    return np.vstack([track.forgotten_peaks, track.curve()[:-1]])
 
 
 def _column_of(outlier: Outlier) -> int:

@@ -14,9 +14,9 @@ from pystate._common.text import describe_counts, listing
 from pystate._common.wrappers import unwrapped
 from pystate.kernels import scan
 from pystate.kernels._unwrap import has_storage
+from pystate.monitor._blame.values import are_ignored_labels
 
 _HALF_LIMIT = torch.finfo(torch.float16).max
-_IGNORE_INDEX = -100
 
 
 class OddInput(NamedTuple):
@@ -40,9 +40,9 @@ def _what_is_odd(name: str, tensor: Tensor, is_half: bool) -> OddInput | None:
     if tensor.dtype is torch.int64:
         # A causal language model has no use for a row's first label.
         counted = tensor[..., 1:] if tensor.ndim > 1 and tensor.shape[-1] > 1 else tensor
-        if not bool((counted == _IGNORE_INDEX).all()):
+        if not are_ignored_labels(counted):
             return None
-        but = "" if bool((tensor == _IGNORE_INDEX).all()) else ", but for a row's first,"
+        but = "" if are_ignored_labels(tensor) else ", but for a row's first,"
         text = (
             f"Every label in {name}{but} is ignored (-100), so the loss is a mean over no labels. "
             "Look at how the labels are masked and truncated, or drop such samples."

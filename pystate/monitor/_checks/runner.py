@@ -57,6 +57,9 @@ class Checks:
         kinds = (kind for check in applying for kind in check.kinds if options.max_alerts)
         return [kind for kind in kinds if not options.ignored.covers(kind)]
 
+    def forget_limits(self) -> None:
+        self._limits.clear()
+
     def look(self, view: View) -> Limits:
         """Show an event to the checks that it concerns. After an update, return its new limits."""
         is_update = view.event is Event.UPDATE

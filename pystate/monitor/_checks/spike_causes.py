@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -27,8 +28,14 @@ _GROWN, _AS_USUAL = 3, 1.4  # These are ratios of the output's size to that in t
 _FAR_ABOVE = 10  # If most rows are high, one stands out only at this many times their median.
 
 
-def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
-    """The cause and the advice as text, and the rows that are to blame."""
+class LiveCause(NamedTuple):
+    text: str
+    rows: list[int] | None = None
+    are_rows_odd: bool = False
+    """Whether those rows stand out from the rest of their batch."""
+
+
+def live_cause(view: View, rank: int | None) -> LiveCause:
     track = view.track
     batches = _batches_of(view.step, view.measures)
     # A second optimizer shares the previous step's backward, so that is no healthy batch.
@@ -58,31 +65,33 @@ def live_cause(view: View, rank: int | None) -> tuple[str, list[int] | None]:
     stand_out &= not (is_few and has_grown)
     if are_most_high or not stand_out:
         if view.measures.step == view.log.weights_loaded_at:
-            return "The model's weights were loaded just before this step. Look at those.", None
+            return LiveCause(
+                "The model's weights were loaded just before this step. Look at those."
+            )
         if (jump := describe_rate_jump(track)) is not None:
-            return f"{jump} Raise it gradually, or less far.", None
+            return LiveCause(f"{jump} Raise it gradually, or less far.")
     if has_grown and not stand_out:
         cause = f"The model's output has grown {growth:.3g} times, and its input has not,"
-        return f"{cause} so look at the weights. {_advice_on_the_rate(track)}", None
+        return LiveCause(f"{cause} so look at the weights. {_advice_on_the_rate(track)}")
     of_rank = "" if rank is None else f" of rank {rank}"
     if found is None:
-        return f"No gradient that was seen has the rows of the batch{of_rank}.", None
+        return LiveCause(f"No gradient that was seen has the rows of the batch{of_rank}.")
     if stand_out or (found.rows and not found.stand_out and not are_most_high):
-        return found.describe(rank), found.rows
+        return LiveCause(found.describe(rank), found.rows, are_rows_odd=stand_out)
     place = found.place + of_rank
     if are_most_high and not is_few and growth and 1 / _AS_USUAL < growth < _AS_USUAL:
         rows = np.flatnonzero(found.batch.norms > (healthy or 0)).tolist()
         cause = f"Rows {listing(rows, 12)} of {place} have large gradients"
         advice = "Look at their labels, or at whether the data or the loss has changed."
-        return f"{cause}, while the model's output has its usual size. {advice}", rows
+        return LiveCause(f"{cause}, while the model's output has its usual size. {advice}", rows)
     if is_few and not (stand_out or are_most_high):
         cause = f"Among the few rows of {place}, none is clearly odd."
-        return f"{cause} {_advice_on_the_rate(track)}", None
+        return LiveCause(f"{cause} {_advice_on_the_rate(track)}")
     if are_most_high:
         cause = "so the cause is the whole batch or the weights"
-        return f"Most rows of {place} have large gradients, {cause}.", None
+        return LiveCause(f"Most rows of {place} have large gradients, {cause}.")
     advice = "Look at penalty terms, at the inputs, and at the last updates."
-    return f"No row of {place} stands out. {advice}", None
+    return LiveCause(f"No row of {place} stands out. {advice}")
 
 
 def _advice_on_the_rate(track: Track) -> str:

@@ -1,17 +1,19 @@
 """Detects a spike, says what the live data show of it, and saves its step."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
 
 from pystate._common.alert_kinds import NOT_REPRODUCIBLE, SPIKE
 from pystate._common.distributed import own_rank
 from pystate._common.text import module_label
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._checks.harmless_spikes import why_it_is_harmless, why_it_is_meant
+from pystate.monitor._checks.harmless_spikes import (
+    may_begin_a_phase,
+    why_it_is_harmless,
+    why_it_is_meant,
+    why_the_level_has_changed,
+)
 from pystate.monitor._checks.spike_causes import (
     describe_rate_jump,
     layers_with_largest_rise,
@@ -33,9 +35,18 @@ _RECURRING = (
     "Spikes keep coming: {} in {} updates. If they come from rare but valid data, or from a "
     "periodic event, the run may be healthy, and the model never learns what is dropped."
 )
+_NO_BOUNDS = Limits(due=0)
 _GRAVER, _GRAVER_AT_ONCE = 10, 1000
 _IS_ORDINARY = attrgetter("is_ordinary")
 _RECURRING_AT = 8  # After this many dropped spikes, a warning says that they may be harmless.
+
+
+@dataclass
+class _Memory:
+    detector: SpikeDetector
+    bounds: Limits = _NO_BOUNDS
+    next_number: int = 0
+    episode_severity: float = 0
 
 
 class Spikes(Check):
@@ -47,14 +58,8 @@ class Spikes(Check):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         # With max_skips, a lasting rise raises an error, so that the user decides about it.
-        is_limited = options.on_spike == "skip" and options.max_skips is not None
-        self._detectors: dict[Any, SpikeDetector] = defaultdict(
-            partial(SpikeDetector, not is_limited)
-        )
-        self._bounds: dict[Any, Limits] = {}
-        self._next_numbers: Counter[Any] = Counter()
+        self._accepts_new_levels = options.on_spike != "skip" or options.max_skips is None
         self._count = 0
-        self._episode_severity: dict[Any, float] = {}
         self._reported_at: int | None = None
         # This is another rank's spike: where its alert will be posted, and this rank's own version.
         self._awaited: tuple[Board, Alert] | None = None
@@ -71,14 +76,13 @@ class Spikes(Check):
         if view.measures.gradient_norm is None:
             return Limits()
         if self._awaited or (self.options.stops_spikes and self._polls_under_join(view)):
-            self._bounds.clear()
-            return Limits(due=0)
+            for memory in view.log.memories_of(self):
+                memory.bounds = _NO_BOUNDS
+            return _NO_BOUNDS
         # The last step within the horizon is the one to renew the bounds.
-        due = view.measures.number + HORIZON
-        bounds = self._bounds[view.watched] = Limits(
-            due + 1, *self._detectors[view.watched].bounds()
-        )
-        return Limits(due, *bounds[1:])
+        due, memory = view.measures.number + HORIZON, view.track.memories[self]
+        memory.bounds = Limits(due + 1, *memory.detector.bounds())
+        return Limits(due, *memory.bounds[1:])
 
     def look(self, view: View) -> Iterator[Alert]:
         if self._awaited is not None:  # The loudest rank has been through its update by now.
@@ -86,16 +90,18 @@ class Spikes(Check):
             yield board.read(f"spike/{own.step}") or own
         if view.measures is None or view.measures.gradient_norm is None:
             return
-        measures, detector = view.measures, self._detectors[view.watched]
+        measures, track = view.measures, view.track
+        if (memory := track.memories.get(self)) is None:
+            memory = track.memories[self] = _Memory(SpikeDetector(self._accepts_new_levels))
         # A step that is not ordinary has been looked at, unless it had a fault.
-        track, is_calm = view.track, measures.within(self._bounds.get(view.watched, Limits(0)))
-        missed = track.since(self._next_numbers[view.watched])
+        detector, is_calm = memory.detector, measures.within(memory.bounds)
+        missed = track.since(memory.next_number)
         detector.add_calm(list(filter(_IS_ORDINARY, missed if is_calm else missed[:-1])))
-        self._next_numbers[view.watched] = measures.number + 1
+        memory.next_number = measures.number + 1
         if is_calm:
             return
-        for other in self._detectors.values() if measures.follows_load else ():
-            other.restart()
+        for other in view.log.memories_of(self) if measures.follows_load else ():
+            other.detector.restart()
         outliers = detector.judge(measures) if measures.request in (None, Request.NONE) else []
 
         raises = self.options.stops_spikes and bool(view.obstacle_to_dropping)
@@ -111,25 +117,28 @@ class Spikes(Check):
         severity = max((one.value / max(abs(one.usual), 1e-30) for one in outliers), default=0)
         alert = Alert(SPIKE, measures.step, [], text, severity=severity)
         view.veto = alert if self.options.stops_spikes else None
-        if outliers and (self._is_news(view, detector, severity) or raises):
+        if outliers and (self._is_news(view, memory, severity) or raises):
             alerts = self._explain(view, alert, outliers, raises)
             view.veto = alerts[0] if alerts and view.veto else view.veto
             yield from alerts
+        if outliers and may_begin_a_phase(view, outliers):
+            detector.restart()
 
         self._count += view.veto is not None
         if self._count == _RECURRING_AT and not raises:
             self._count += 1
             view.warn("spikes", _RECURRING.format(_RECURRING_AT, view.track.count))
 
-    def _is_news(self, view: View, detector: SpikeDetector, severity: float) -> bool:
+    def _is_news(self, view: View, memory: _Memory, severity: float) -> bool:
         """Whether a spike is the first of its episode or far graver. All ranks get one answer."""
-        earlier = 0 if detector.begins_episode else self._episode_severity.get(view.watched, 0)
+        detector = memory.detector
+        earlier = 0 if detector.begins_episode else memory.episode_severity
         # The step after a spike is often higher still, from the weights that the spike has left.
         factor = _GRAVER_AT_ONCE if detector.consecutive_spikes > 1 else _GRAVER
         is_aftermath = detector.consecutive_spikes > 2
         if is_aftermath or severity <= factor * earlier:
             return False
-        self._episode_severity[view.watched] = severity
+        memory.episode_severity = severity
         # Another optimizer may have had a spike from the same backward pass.
         is_shared = view.step.scope is None and self._reported_at == view.measures.step
         self._reported_at = view.measures.step
@@ -171,7 +180,7 @@ class Spikes(Check):
         self, view: View, alert: Alert, outliers: list[Outlier], raises: bool, rank: int
     ) -> tuple[list[Alert], IncidentData]:
         layout = view.inventory.layout
-        layers, rows, mismatch, data = [], None, None, IncidentData()
+        layers, rows, are_rows_odd, mismatch, data = [], None, False, None, IncidentData()
         may_be_noted = not self.options.stops_spikes
         if may_be_noted and (reason := why_it_is_meant(view, outliers)):
             return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
@@ -180,7 +189,7 @@ class Spikes(Check):
             cause = f"Its gradients are largest on rank {rank}."
             if rank == own_rank():
                 data = _evidence(view, outliers)
-                cause, rows = live_cause(view, None if layout.ranks is None else rank)
+                cause, rows, are_rows_odd = live_cause(view, None if layout.ranks is None else rank)
                 if rows is None and layout.may_join and outliers[0].label != "loss":
                     cause += " It may have originated on another rank."
             is_loaded = view.measures.step == view.log.weights_loaded_at
@@ -199,7 +208,10 @@ class Spikes(Check):
         except Exception as error:  # Other ranks may be waiting, and the run may be healthy.
             cause = f"Its cause is not known: {describe_failure(error)}"
 
-        if may_be_noted and rows is None and (reason := why_it_is_harmless(view, outliers)):
+        reason = None if are_rows_odd else why_the_level_has_changed(view, outliers)
+        if may_be_noted and (
+            reason or (rows is None and (reason := why_it_is_harmless(view, outliers)))
+        ):
             return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
 
         shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])

@@ -17,14 +17,12 @@ from pystate._common.alert_kinds import NO_GRADIENT, ZERO_GRADIENT
 from pystate._common.distributed import is_dtensor, local
 from pystate._common.model_index import owner_of
 from pystate.kernels import scan
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_by_key
 from pystate.kernels._norms import Norms, finish_norms
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View
 from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
-from pystate.monitor._records.options import Options
-from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.flow import RETURNS, Cut, FlowEnd, Inspection
 from pystate.monitor._step.run_log import Track
 
@@ -77,12 +75,8 @@ class Stalls(Check):
     kinds = NO_GRADIENT, ZERO_GRADIENT
     events = Event.UPDATE, Event.CLOSE
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._by_optimizer: dict[WatchedOptimizer, _IdleParameters] = {}
-
     def limits(self, view: View) -> Limits:
-        if (idle := self._by_optimizer.get(view.watched)) is None:
+        if view.watched is None or (idle := view.track.memories.get(self)) is None:
             return Limits()
         if idle.inspection is not None:
             return Limits(due=0)
@@ -94,13 +88,13 @@ class Stalls(Check):
 
     def look(self, view: View) -> Iterator[Alert]:
         if view.event is Event.CLOSE:
-            for idle in self._by_optimizer.values():
+            for idle in view.log.memories_of(self):
                 idle.explain(view)
                 yield from idle.report(view, is_last=True)
         elif view.watched is not None and view.watched.has_gradients_by_parameter:
-            if view.watched not in self._by_optimizer:
-                self._by_optimizer[view.watched] = _IdleParameters(view.track)
-            yield from self._by_optimizer[view.watched].look(view)
+            if self not in (track := view.track).memories:
+                track.memories[self] = _IdleParameters(track)
+            yield from track.memories[self].look(view)
 
 
 class _IdleParameters:
@@ -176,8 +170,7 @@ class _IdleParameters:
         parameters = self._track.watched.parameters() if indices else []
         with unobserved():
             weights = {n: local(parameters[n]) for n in indices if parameters[n].requires_grad}
-            weights = {index: weight for index, weight in weights.items() if has_storage(weight)}
-            return dict(zip(weights, checksums_of(list(weights.values())), strict=True))
+            return checksums_by_key({n: one for n, one in weights.items() if has_storage(one)})
 
     def _count_idle_steps(self) -> None:
         """Update the counts from the gradient norms of the last `PERIOD` updates."""

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pystate._common import stall_words as words
 from pystate._common.alert_kinds import NOT_IN_OPTIMIZER
 from pystate._common.distributed import local
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_by_key
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._checks.check import Check, Event, View, are_weights_due, limits_for_weights
 from pystate.monitor._records.alert import Alert
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
-from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
 _MIN_UPDATES = 2
 
@@ -27,21 +26,20 @@ class UnoptimizedParameters(Check):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._first: WatchedOptimizer | None = None  # This optimizer's updates set the pace.
         self._checksums: dict[str, int] = {}
         self._settled: set[str] = set()
         self._checked_at = 0
 
     def limits(self, view: View) -> Limits:
-        return limits_for_weights(view) if view.watched is self._first is not None else Limits()
+        sets_pace = view.watched is not None and self in view.track.memories
+        return limits_for_weights(view) if sets_pace else Limits()
 
     def look(self, view: View) -> Iterator[Alert]:
         is_last, step = view.event is Event.CLOSE, view.step_number
-        if are_weights_due(view):
-            self._first = self._first or view.watched
-        if self._first is None or not (
-            is_last or (view.watched is self._first and are_weights_due(view))
-        ):
+        is_due = are_weights_due(view)
+        if is_due and not view.log.memories_of(self):
+            view.track.memories[self] = True  # These updates set the pace.
+        if not (is_last or (is_due and self in view.track.memories)):
             return
         with unobserved():
             optimized_ids = set(map(id, view.inventory.parameters()))
@@ -55,7 +53,7 @@ class UnoptimizedParameters(Check):
                 or (is_last and name in self._checksums)
                 if has_storage(values := local(parameter)) and values.numel()
             }
-            checksums = dict(zip(candidates, checksums_of(list(candidates.values())), strict=True))
+            checksums = checksums_by_key(candidates)
         previous, self._checksums = self._checksums, checksums
         updates = step - self._checked_at
         self._checked_at = step

@@ -45,7 +45,6 @@ class LostUpdates(Check):
         super().__init__(options)
         self._excerpts: dict[int, tuple[Tensor, float]] = {}
         self._settled: set[int] = set()
-        self._highest_rates: dict[Any, float] = {}
 
     def limits(self, view: View) -> Limits:
         return limits_for_weights(view)
@@ -59,12 +58,12 @@ class LostUpdates(Check):
             return
         own = self._excerpts.keys() & map(id, watched.parameters())
         previous_excerpts = {key: self._excerpts.pop(key) for key in own}
+        highest_rates: dict[int, float] = view.track.memories.setdefault(self, {})
         stuck: list[_StuckWeight] = []
         with unobserved():
             for group_index, group in enumerate(watched.groups()):
                 rate = view.measures.rates[group_index] or 0
-                highest = max(rate, self._highest_rates.get((watched, group_index), 0))
-                self._highest_rates[watched, group_index] = highest
+                highest = highest_rates[group_index] = max(rate, highest_rates.get(group_index, 0))
                 # Early in a warm-up and late in a decay, updates are meant to be small.
                 if rate > 0 and 2 * rate >= highest:
                     for parameter in group["params"]:

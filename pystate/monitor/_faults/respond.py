@@ -29,8 +29,6 @@ class Response:
 
     def __init__(self, run: Run, investigator: Investigator, known: KnownNonFinite) -> None:
         self._run, self._investigator, self._known = run, investigator, known
-        # For each optimizer: the number of its latest dropped update, and how many were in a row.
-        self._streaks: dict[WatchedOptimizer, tuple[int, int]] = {}
 
     def obstacle_to_dropping(self, watched: WatchedOptimizer) -> str | None:
         if (limit := self._run.options.max_skips) is None or self._dropped_in_a_row(
@@ -39,9 +37,6 @@ class Response:
             return None
         return f"No more updates may be dropped in a row, as max_skips is {limit}."
 
-    def forget_streaks(self) -> None:
-        self._streaks.clear()
-
     def drop(self, watched: WatchedOptimizer, buffers: SavedBuffers | None) -> None:
         """Cancel the coming update, and put the buffers back as they were before the step."""
         watched.drop_update()
@@ -49,10 +44,8 @@ class Response:
         if buffers is not None:
             rewind_buffers(self._run.inventory.model_index, buffers.by_name)
         self._run.tally.dropped += 1
-        self._streaks[watched] = (
-            self._run.log.tracks[watched].count,
-            self._dropped_in_a_row(watched) + 1,
-        )
+        track = self._run.log.tracks[watched]
+        track.memories[self] = track.count, self._dropped_in_a_row(watched) + 1
 
     def to_raise(
         self, incident: Incident, watched: WatchedOptimizer | None, buffers: SavedBuffers | None
@@ -81,7 +74,7 @@ class Response:
         action = ""
         if self._run.options.on_fault == "skip" and watched is not None:
             self.drop(watched, buffers)
-            streak = self._streaks[watched][1]
+            streak = self._dropped_in_a_row(watched)
             action = f"The update was dropped{f', {streak} in a row now' if streak > 1 else ''}. "
         self.warn(incident, action)
 
@@ -105,8 +98,9 @@ class Response:
             warn_user(f"{action}{incident.headline} That makes {faults} faults.")
 
     def _dropped_in_a_row(self, watched: WatchedOptimizer) -> int:
-        latest, streak = self._streaks.get(watched, (0, 0))
-        return streak if latest >= self._run.log.tracks[watched].count - 1 else 0
+        track = self._run.log.tracks[watched]
+        latest_drop, streak = track.memories.get(self, (0, 0))
+        return streak if latest_drop >= track.count - 1 else 0
 
 
 def _held_nan_before(buffers: SavedBuffers, names: list[str]) -> bool:

@@ -11,7 +11,7 @@ from pystate._common import torch_internals
 from pystate._common.distributed import local
 from pystate._common.patches import patched
 from pystate._common.tracing import is_replaying
-from pystate.kernels._backend import checksums_of
+from pystate.kernels._backend import checksums_by_key
 from pystate.kernels._unwrap import has_storage, unobserved
 from pystate.monitor._stacks.optimizers import StepListener, WatchedOptimizer
 from pystate.monitor._tape.boundaries import without_tape
@@ -64,8 +64,8 @@ class Changes:
     def look(self, weights: list[Tensor]) -> bool:
         """Return whether they may be changing: they have, or this is the first look."""
         with unobserved():
-            dense = [weight for weight in weights if has_storage(local(weight))]
-            now = dict(zip(map(id, dense), checksums_of(list(map(local, dense))), strict=True))
+            dense = {id(one): values for one in weights if has_storage(values := local(one))}
+            now = checksums_by_key(dense)
         earlier, self._checksums = self._checksums, now
         has_changed = any(earlier.get(key, value) != value for key, value in now.items())
         self.count = self.count + 1 if has_changed else 0

@@ -19,6 +19,7 @@ from pystate._instrument.intercept import (
 )
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._step.evaluations import Evaluation, RecentEvaluations
+from pystate.monitor._step.idle import Opener
 from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.run import Run
@@ -164,13 +165,17 @@ class Calls:
             kept.is_validation, self._thread.validating = True, kept
         elif grad_enabled and inventory.optimizers:
             opener = step.opener
-            call = module, kept.lines, module.training, kept.number, kept.reached
+            fields = module, kept.lines, module.training, kept.number, kept.reached
+            call = tuple.__new__(Opener, fields)
             if opener is None:
                 step.opener = call
-            elif opener[0] is module and opener[1:3] == call[1:3]:
+            elif opener.module is module and (opener.lines, opener.is_training) == (
+                call.lines,
+                call.is_training,
+            ):
                 step.opener, idle.count = call, idle.count + 1
                 if idle.count > idle.usual or idle.wanted_looks or step.is_sampled:
-                    self._loop.after_idle_pass(step, range(opener[3], kept.number))
+                    self._loop.after_idle_pass(step, range(opener.number, kept.number))
         self._thread.call = step, kept
 
         # A bypass would hide another thread's direct calls of the modules that it covers.

@@ -23,7 +23,7 @@ from pystate._instrument.intercept import never_compiled
 from pystate.kernels._backend import start_norms_of
 from pystate.kernels._frames import FILE_OWNERS, calling_lines
 from pystate.kernels._unwrap import unobserved
-from pystate.monitor._stacks.optimizers import WatchedOptimizer
+from pystate.monitor._step.run_log import Track
 
 _CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
 _LEAVING_THE_GRAPH = {"detach", "detach_", "item", "tolist", "numpy", "argmax", "argmin"}
@@ -60,7 +60,7 @@ class FlowEnd(NamedTuple):
 class Inspection:
     """Follows `traced`, some parameters by name, and measures the gradients as backward ends."""
 
-    def __init__(self, watched: WatchedOptimizer, traced: Mapping[str, Tensor]) -> None:
+    def __init__(self, track: Track, traced: Mapping[str, Tensor]) -> None:
         self.ends: dict[str, FlowEnd] = {}
         self.called: set[str] = set()
         """The names of the modules that were called."""
@@ -68,7 +68,7 @@ class Inspection:
         """Whether each of the optimizer's parameters had a gradient at the end of backward."""
         self.norms: list[Tensor] = []
         """The tables of those gradients' norms."""
-        self._watched, self._names = watched, list(traced)
+        self._track, self._names = track, list(traced)
         self._bits = {id(weight): 1 << index for index, weight in enumerate(traced.values())}
         self._key = object()
 
@@ -106,7 +106,7 @@ class Inspection:
         self._record_bits(in_any & ~in_all, end._replace(cut=Cut.LEFT_OVER), is_outermost)
 
     def after_backward(self) -> None:
-        gradients = self._watched.gradients()
+        gradients = self._track.watched.gradients()
         self.has_gradient = [gradient is not None for gradient in gradients]
         self.norms = start_norms_of(tuple(gradients))
 

@@ -5,17 +5,24 @@ beyond the usual number is suspect.
 """
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
-
-Opener = tuple[nn.Module, Any, bool, int, set[int]]
-"""A pass's first call with gradients: its module, calling lines, training mode and number, and the
-outputs that backward has reached."""
 
 _LONGEST_GAP = 256
 _LOOKS_IN_A_SAMPLE = 2
 _FIRST_LOOK_AT_ACCUMULATION = 4  # This holds until an update has shown what is usual.
+
+
+class Opener(NamedTuple):
+    """A pass's first call with gradients."""
+
+    module: nn.Module
+    lines: Any
+    is_training: bool
+    number: int
+    reached: set[int]
+    """The outputs that backward has reached."""
 
 
 class IdlePasses:

@@ -18,7 +18,7 @@ from pystate.monitor._step.idle import IdlePasses
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.losses import FROM_BACKWARD
 from pystate.monitor._step.resting import RestingWeights
-from pystate.monitor._step.run_log import RunLog
+from pystate.monitor._step.run_log import RunLog, Track
 from pystate.monitor._step.sampling import Sampler
 from pystate.monitor._step.step import Step
 from pystate.monitor._step.validation import Validation
@@ -47,7 +47,7 @@ class Run:
         self.max_kept_bytes = options.max_replay_bytes
         self.tape: LiveTape | None = None
         self.meeting: Meeting | None = None
-        self.inspections: dict[WatchedOptimizer | None, Inspection] = {}
+        self.inspections: dict[Track, Inspection] = {}
         """What the checks have asked to be inspected, until that optimizer's next update."""
         self.added_up = set(FROM_BACKWARD)
         """The sources whose losses are summed. Those of the other sources are averaged."""

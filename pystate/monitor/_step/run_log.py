@@ -20,11 +20,15 @@ _GRAVER = 2  # Severities that differ by less than this factor are alike.
 
 
 class Track:
-    """The measurements of one optimizer's latest updates."""
+    """The latest updates of some weights. It passes to a new optimizer of the same weights."""
 
     def __init__(self, watched: WatchedOptimizer) -> None:
         self.watched = watched
         self.count = 0
+        self.handed_over_at = 0, 0
+        """The numbers of the first updates of the previous optimizer and of this one."""
+        self.memories: dict[object, Any] = {}
+        """What other parts remember of these updates, by owner. It ends with the track."""
         self.recent: deque[Measures] = deque(maxlen=_STEPS_IN_DETAIL)
         self.late_losses: dict[int, float | None] = {}
         """By update, the losses that a step function has returned only after making it."""
@@ -32,6 +36,9 @@ class Track:
         self._curve_end = 0
         self.forgotten_peaks = np.zeros(4)
         """The largest magnitude in each column, among the rows that have left the curve."""
+
+    def hand_over(self, watched: WatchedOptimizer) -> None:
+        self.watched, self.handed_over_at = watched, (self.handed_over_at[1], self.count)
 
     def curve(self) -> NDArray[np.float64]:
         """The step, the rate, the loss and the gradient norm of each update. NaN marks a gap.
@@ -126,6 +133,9 @@ class RunLog:
             self.has_seen_loss = has_loss or bool(self.has_seen_loss and not saw_module)
             if measures.gradient_norm is not None or measures.loss is not None:
                 self.latest = track
+
+    def memories_of(self, owner: object) -> list[Any]:
+        return [track.memories[owner] for track in self.tracks.values() if owner in track.memories]
 
     def has_room_for(self, kind: str, severity: float, limit: int) -> bool:
         """Whether an alert is among the first `limit` of its kind, or clearly graver than all."""
