@@ -15,6 +15,7 @@ from pystate._common import torch_internals
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+_last_rank = 0
 
 
 def has_group() -> bool:
@@ -22,7 +23,11 @@ def has_group() -> bool:
 
 
 def own_rank() -> int:
-    return dist.get_rank() if has_group() else 0
+    """The last known one once the group is destroyed, since a run's last checks come after that."""
+    global _last_rank
+    if has_group():
+        _last_rank = dist.get_rank()
+    return _last_rank
 
 
 def backends_of(group: Any = None) -> dict[str, str]:

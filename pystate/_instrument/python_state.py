@@ -14,6 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from io import IOBase
 from itertools import count
 from operator import is_not
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
@@ -63,6 +64,8 @@ class PythonState:
         """Whether the block drew from a random generator that is part of the state."""
         self.had_new_tensors = False
         """Whether the block replaced a tensor in the state, such as an RNN's hidden state."""
+        self.has_iterator = False
+        """Whether the state holds one, which can be neither compared nor rewound."""
         self.changed: list[str] = []
         """The names of the other attributes and variables that the block has changed."""
         self.counters: list[Counted] = []
@@ -90,6 +93,7 @@ class PythonState:
     def _record(self, value: Any) -> None:
         """Record how to restore one object, and queue the objects that it refers to."""
         kind = type(value)
+        self.has_iterator |= issubclass(kind, Iterator) and not issubclass(kind, (count, IOBase))
         if kind in (Tensor, nn.Parameter):
             if value.layout is torch.strided and not (value.is_nested or value.is_meta):
                 self._restore_steps.append(partial(self._restore_data, value, value.data))

@@ -74,6 +74,8 @@ def _read_unquoted(match: re.Match[str], before: list[str]) -> str:
             "opens a quote that is curly or is never closed. Put the value between two straight "
             "quotes."
         )
+    if word.endswith('"') and word.count('"') % 2:
+        raise ValueError("closes a quote that was not opened. Put the whole value in quotes.")
     follows_a_flag = any(map(_FLAG.fullmatch, before))
     if (dash := _LONG_DASH.match(word)) and (dash["letter"] or not follows_a_flag):
         raise ValueError("begins with a long dash. Type a flag with --, or put a value in quotes.")

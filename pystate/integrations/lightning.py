@@ -1,6 +1,8 @@
 """`watch` in Lightning: `Trainer(callbacks=[WatchCallback()])`."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +47,7 @@ class WatchCallback(WatchCallbackBase, Callback):
         assert self.watch is not None
         watch = self.watch
         original_step = trainer.strategy.training_step
+        original_validation_step = trainer.strategy.validation_step
 
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
             # Only the batch is an argument, so that any step(batch) can replay a saved incident.
@@ -54,10 +57,25 @@ class WatchCallback(WatchCallbackBase, Callback):
 
             return watch.run(step, batch)
 
+        def validation_step(*args: Any, **kwargs: Any) -> Any:
+            original_log = pl_module.log
+
+            @wraps(original_log)
+            def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+                host.check_validation_loss(value if "loss" in name.lower() else None)
+                original_log(name, value, *args, **kwargs)
+
+            with replaced(pl_module, "log", log):
+                output = original_validation_step(*args, **kwargs)
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            host.check_validation_loss(None if getattr(loss, "ndim", 0) else loss)
+            return output
+
         # The optimizer's closure is not replayed: it has no batch to save, and it would run
         # Lightning's hooks again.
         host.start(trainer.global_step, runs_closure=True)
         host.until_closed(replaced(trainer.strategy, "training_step", training_step))
+        host.until_closed(replaced(trainer.strategy, "validation_step", validation_step))
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         """Number the step as `trainer` does, which also counts those that a GradScaler skips."""

@@ -11,6 +11,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from pystate._common.patches import replaced
 from pystate.integrations._watching import WatchCallbackBase
+from pystate.monitor._watch import Host
 
 __all__ = ["WatchCallback"]
 
@@ -52,6 +53,16 @@ class WatchCallback(WatchCallbackBase, TrainerCallback):
             return step(inputs) if self.watch is None else self.watch.run(step, inputs)
 
         trainer.training_step = training_step
+        if original_prediction_step := getattr(trainer, "prediction_step", None):
+
+            @wraps(original_prediction_step)
+            def prediction_step(*args: Any, **kwargs: Any) -> Any:
+                result = original_prediction_step(*args, **kwargs)
+                if self.watch is not None:
+                    Host(self.watch).check_validation_loss(result[0])
+                return result
+
+            trainer.prediction_step = prediction_step
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Start watching the model and the optimizer, which the Trainer passes in `kwargs`.

@@ -27,6 +27,7 @@ from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
+from pystate.monitor._step.idle import IdlePass
 from pystate.monitor._step.kept_calls import KeptCalls
 from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of, without_abandoned
 from pystate.monitor._step.measure import measure
@@ -53,6 +54,7 @@ class Loop:
     """The hooks behind a `Watch`. The model refers to it, so it lives on if the user drops that."""
 
     on_creation: ClassVar[list[Callable[["Loop"], None]]] = []
+    before_deletion: Callable[[Run], None] | None = None
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -129,6 +131,7 @@ class Loop:
 
     @never_compiled
     def _after_backward(self) -> None:
+        self.step.has_ended_backward = True
         if self._end_of_backward.is_last:
             self.step.has_hidden_gradients = self.run.inventory.layout.holds_gradients_back
         with unobserved():
@@ -364,18 +367,35 @@ class Loop:
         if step.shared_losses is not None:
             step.shared_losses.has_been_applied = True
 
-    def after_idle_pass(self, step: Step, numbers: range, is_cleared: bool = False) -> None:
+    def before_further_backward(self) -> None:
+        """A script that has cleared the gradients since has dropped the earlier passes."""
+        run, step = self.run, self.step
+        step.has_ended_backward = False
+        if step.opener is None or run.is_paused or run.inventory.layout.shards_weights:
+            return
+        may_wait = run.idle.count > run.idle.usual
+        with unobserved():
+            if not all(probes.were_cleared(may_wait) for probes in run.probes.values()):
+                return
+        losses = step.take_cleared_losses()
+        if step.looked_at != step.opener.number:
+            with without_tape():
+                self.after_idle_pass(step, range(step.opener.number), True, losses)
+
+    def after_idle_pass(
+        self, step: Step, numbers: range, is_cleared: bool = False, losses: list[Loss] | None = None
+    ) -> None:
         """Look into a forward pass that has led to no update, if that is due."""
         run = self.run
         may_accumulate = step.calls is not None and step.calls.saw_backward and not is_cleared
         if run.idle.is_due(step.is_sampled, may_accumulate):
             with unobserved():
                 norms = [probes.norms_after_backward() for probes in run.probes.values()]
-            self.review.checks.look(
-                View(run, Event.IDLE, step=step, idle_pass=(numbers, norms, is_cleared))
-            )
-            has_filled_grad = any(one is not None and one.overall_largest != 0 for one in norms)
-            self.updaters.look_for_updates_by_hand(has_filled_grad)
+            step.looked_at, idle_pass = numbers.stop, IdlePass(numbers, norms, is_cleared, losses)
+            self.review.checks.look(View(run, Event.IDLE, step=step, idle_pass=idle_pass))
+            if losses is None:  # Otherwise this is inside a backward pass.
+                has_filled_grad = any(one and one.overall_largest != 0 for one in norms)
+                self.updaters.look_for_updates_by_hand(has_filled_grad)
 
     def check_validation(self, *, has_ended: bool) -> None:
         run = self.run
@@ -388,11 +408,14 @@ class Loop:
             self.review.checks.look(View(run, Event.VALIDATION, step=self.step, results=results))
 
     def __del__(self) -> None:
-        """A script may free its model right after validating it."""
+        """A script may free its model right after validating or saving it."""
         is_safe = not (sys.is_finalizing() or torch_internals.count_dispatch_modes())
-        if is_safe and self.run.validation.latest is not None and not is_capturing():
+        if is_safe and not (self.run.is_closed or is_capturing()):
             with without_tape():
-                self.check_validation(has_ended=True)
+                if self.run.validation.latest is not None:
+                    self.check_validation(has_ended=True)
+                if self.before_deletion is not None:
+                    self.before_deletion(self.run)
 
     def validating_a_copy(self, module: nn.Module, call: Callable[..., T]) -> Callable[..., T]:
         """Wrap an evaluation of a module that may be a copy of the model, such as an EMA."""
@@ -511,6 +534,7 @@ class Loop:
         try:
             if not self.run.is_closed:
                 self.check_validation(has_ended=True)
+                self._look_at_last_pass()
                 self._end_step(None, Ending.CLOSE)
                 self.review.finish()
         finally:
@@ -519,6 +543,8 @@ class Loop:
     def finish(self, *, checks_weights: bool) -> None:
         """Do the work of `close`, but leave the hooks and the running step for the exit's hooks."""
         self.check_validation(has_ended=True)
+        self._look_at_last_pass()
+        self.before_deletion = None
         running, (self.step, self.run.tape) = (self.step, self.run.tape), (Step(), None)
         try:
             if checks_weights:
@@ -526,6 +552,13 @@ class Loop:
         finally:
             self.step, self.run.tape = running
             self.review.finish()
+
+    def _look_at_last_pass(self) -> None:
+        """A script may stop at a NaN loss. One that the watch was shown is a fault instead."""
+        step = self.step
+        if step.opener is not None and not (step.losses or step.opener.reached):
+            last = IdlePass(range(step.opener.number, sys.maxsize), [], True, None)
+            self.review.checks.look(View(self.run, Event.LAST_PASS, step=step, idle_pass=last))
 
     def detach(self) -> None:
         run = self.run

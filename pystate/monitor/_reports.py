@@ -99,14 +99,20 @@ class Reports:
         if self._run.is_paused or is_capturing():
             return
         if self._is_of_validation(loss):
-            if self._run.validation.add_loss(torch.as_tensor(loss)):
-                self._loop.check_validation(has_ended=False)
-            return
+            return self.check_in_validation(loss)
         self.add_losses([loss], LossSource.CHECKED)
         if self._calls.running is None:
             self._loop.step.loss_line = calling_lines()[0]
             if not self._loop.optimizer_count:
                 self._loop.after_checked_inference()
+
+    def check_in_validation(self, loss: Any) -> None:
+        """Anything but a floating-point loss that follows a validation call is passed over."""
+        run = self._run
+        is_loss = is_inexact(loss) or isinstance(loss, float)
+        is_due = is_loss and run.validation.latest is not None and not run.is_paused
+        if is_due and run.validation.add_loss(torch.as_tensor(loss)):
+            self._loop.check_validation(has_ended=False)
 
     def _is_of_validation(self, loss: Any) -> bool:
         """Whether the last call was in eval mode, and no update can come from this loss."""

@@ -1,5 +1,6 @@
 """The slow path: what happens to a step that is not within its limits, from top to bottom."""
 
+import math
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import chain
@@ -111,9 +112,9 @@ class Review:
                 damage, notes = self.known.before_update(
                     step, watched, measures, ending is Ending.CLOSE
                 )
-            if ending is Ending.DROPPED and not (
-                skips or any(one.target != "loss" for one in damage)
-            ):
+            is_emptied = step.scope is not None and _has_been_emptied(watched, measures)
+            is_given_up = ending is Ending.DROPPED or is_emptied
+            if is_given_up and not (skips or any(one.target != "loss" for one in damage)):
                 damage = []  # The script has dropped the step itself, so its loss does no harm.
             ranks, elsewhere = self._meet(measures, damage, ending)
             if ending is Ending.DROPPED and not damage:
@@ -360,3 +361,11 @@ class Review:
                 self.investigator.count(incident)
             self._held = None
             self._raise(incident, watched, may_hold=False)
+
+
+def _has_been_emptied(watched: WatchedOptimizer | None, measures: Measures) -> bool:
+    """Whether a guard has withheld backward or cleared its gradients, and steps all the same."""
+    if watched is None or measures.largest_gradient != 0 or not watched.can_stop_update:
+        return False
+    is_cleared = not measures.probed_norm < math.inf or not watched.has_any_gradient()
+    return is_cleared and watched.has_gradients_by_parameter

@@ -258,6 +258,9 @@ class Host:
         """Whether any watch has dropped an update of this optimizer since this was last asked."""
         return take_dropped_mark(optimizer)
 
+    def check_validation_loss(self, loss: Any) -> None:
+        self.loop.reports.check_in_validation(loss)
+
     def until_closed(self, context: AbstractContextManager[Any]) -> None:
         self.loop.hooks.enter_context(context)
 

@@ -92,6 +92,7 @@ REFUSED = [
     ("args", "--layers #comment", "line 1: #comment may be a comment or a value"),
     ("args", "--name #bad idea", "line 1: #bad may be a comment or a value"),
     ("args", '\n--name "a b "c d"', 'line 2: "a opens a quote, but the quotes in this value'),
+    ("args", '--layers "a b " c d"', 'line 1: d" closes a quote that was not opened'),
     ("args", "--name 'a b 'c d 'e'", "line 1: 'a opens a quote, but the quotes in this value"),
     ("args", "--layers 1\n—fp16", "line 2: —fp16 begins with a long dash"),
     ("args", "--layers 1\\\n2", "line 1: 1\\ runs on into the next line"),

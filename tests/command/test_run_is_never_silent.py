@@ -238,3 +238,82 @@ def test_the_closing_line_counts_another_ranks_validation(tmp_path):
     """
     result = on_two_ranks(tmp_path, code)
     assert own_lines(result)[1:] == ["pystate: 5 updates checked. 1 alert (validation: 1)."]
+
+
+def test_a_rank_keeps_its_number_after_the_group_is_destroyed(tmp_path):
+    code = """
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+        train(model, torch.optim.SGD(model.parameters(), 0.1), 1, 1, 1)
+        with torch.no_grad():
+            model.module.eval()(torch.ones(4)).sum() / (1 - dist.get_rank())
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    assert "validation pass on rank 1" in " ".join(on_two_ranks(tmp_path, code).stderr.split())
+
+
+@pytest.mark.parametrize("value", ["0.0", "nan"])
+def test_a_model_that_is_freed_with_a_nan_fails_the_run(tmp_path, value):
+    code = f"""
+        import gc
+        def trial():
+            model = nn.Linear(4, 1)
+            train(model, torch.optim.SGD(model.parameters(), 0.1), 1, 1, 1)
+            model.bias.data.fill_(float("{value}"))
+        trial()
+        gc.collect()
+    """
+    result = run_script(tmp_path, code, check=False)
+    is_said = "After step 3, a Linear held NaN in bias" in result.stderr
+    assert (result.returncode, is_said) == ((1, True) if value == "nan" else (0, False))
+
+
+def test_unwatched_updates_that_end_in_nan_fail_the_run(tmp_path):
+    code = """
+        model = nn.Linear(4, 1, bias=False)
+        for step in range(20):
+            loss = model(torch.zeros(4) / (15 - step) + 1).square().sum()
+            model.weight.data -= 0.01 * torch.autograd.grad(loss, model.weight)[0]
+    """
+    result = run_script(tmp_path, code, check=False)
+    assert (result.returncode, "held NaN in weight" in result.stderr) == (1, True)
+
+
+def test_bare_tensors_that_are_updated_by_hand_are_named_at_once(tmp_path):
+    code = """
+        weight = torch.ones(4, requires_grad=True)
+        for step in range(20):
+            weight.square().sum().backward()
+            weight.data -= 0.01 * weight.grad
+        print("the loop has ended", file=sys.stderr)
+    """
+    said, ended, _ = run_script(tmp_path, code).stderr.splitlines()
+    assert ("calls no module" in said, ended) == (True, "the loop has ended")
+
+
+def test_the_closing_line_does_not_call_an_unchecked_run_healthy(tmp_path):
+    code = """
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.ones(4)).sum().backward()
+    """
+    assert own_lines(run_script(tmp_path, code, "--max-alerts", "0"))[-1] == (
+        "pystate: 0 updates checked. No watched optimizer has stepped. Alerts were turned off."
+    )
+
+
+def test_a_resumed_trainer_gives_its_step(tmp_path):
+    pytest.importorskip("transformers")
+    code = """
+        from transformers import Trainer, TrainingArguments
+        class Model(nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).sum() / (5 - trainer.state.global_step)}
+        options = {"optim": "sgd", "save_steps": 4, "use_cpu": True, "disable_tqdm": True}
+        for steps, resume in ((4, False), (6, True)):
+            arguments = TrainingArguments("out", max_steps=steps, **options)
+            trainer = Trainer(Model(4, 1), arguments, None, [{"x": torch.ones(4)}] * 8)
+            trainer.train(resume)
+    """
+    run_script(tmp_path, code, check=False)
+    assert [incident.step for incident in incidents_in(tmp_path / "incidents")] == [5]

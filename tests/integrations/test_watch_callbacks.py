@@ -333,3 +333,49 @@ def test_a_resumed_trainer_gives_its_step_to_an_optimizer_without_one(tmp_path):
         callback, data = WatchCallback(), [{"x": x} for x in SAMPLES]
         transformers.Trainer(Model(4, 1), arguments, None, data, callbacks=[callback]).train(resume)
     assert callback.watch.step == 6
+
+
+def test_transformers_validation_loss_outside_the_model_is_checked(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from pystate.integrations.transformers import WatchCallback
+
+    class Model(nn.Linear):
+        def forward(self, x, labels=None):
+            return {"logits": super().forward(x)}
+
+    good, bad = ([{"x": torch.ones(4), "labels": torch.tensor([y])}] for y in (1.0, torch.nan))
+    options = {"eval_strategy": "epoch", "save_strategy": "no", "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, **options)
+    trainer = transformers.Trainer(
+        Model(4, 1), arguments, None, good, bad, compute_loss_func=root_loss
+    )
+    trainer.add_callback(callback := WatchCallback(trainer))
+    trainer.train()
+    assert [(alert.kind, alert.step) for alert in callback.watch.alerts] == [("validation", 1)]
+
+
+@pytest.mark.parametrize(
+    ("way", "kinds"), [("val_loss", ["validation"]), ("returned", ["validation"]), ("recall", [])]
+)
+def test_lightnings_validation_loss_is_checked(tmp_path, way, kinds):
+    lightning = pytest.importorskip("lightning")
+    from pystate.integrations.lightning import WatchCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def validation_step(self, batch):
+            value = self.net(batch).sum() * torch.nan
+            return value if way == "returned" else self.log(way, value)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    model, callback = Module(), WatchCallback(out=None)
+    model.net = nn.Linear(4, 1)
+    options = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **options)
+    trainer.fit(model, DataLoader(SAMPLES), DataLoader(SAMPLES))
+    assert [alert.kind for alert in callback.watch.alerts] == kinds
+    assert way == "returned" or way in trainer.callback_metrics

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import os
+import random
 import subprocess
 import time
 import warnings
@@ -576,3 +577,30 @@ def test_a_nan_that_the_script_averages_away_is_left_alone():
             errors = model.eval()(torch.randn(4, 8)).square()
             assert torch.stack([errors[:2].mean(), errors[:0].mean()]).nanmean().isfinite()
     assert w.alerts == []
+
+
+def test_so_is_that_of_a_copy_in_training_mode():
+    model, optimizer = linear()
+    with watch(model, optimizer, out=None, tape=True) as w:
+        train(model, optimizer, 2)
+        with torch.no_grad():
+            loss_of(copy.deepcopy(model), label=math.nan)
+    assert found(w.alerts) == [("validation", 2)]
+
+
+@pytest.mark.parametrize(
+    ("source", "said"), [("iterator", "such as an iterator"), ("generator", "generator of its own")]
+)
+def test_state_that_cannot_be_rewound_is_not_taken_for_a_faulty_device(source, said):
+    class Drawing(nn.Linear):
+        def forward(self, x):
+            if source == "iterator":
+                return super().forward(x) / next(self.divisors)
+            return super().forward(x) / self.generator.randrange(10)
+
+    model = Drawing(8, 1)
+    model.divisors, model.generator = iter(range(-5, 99)), random.Random(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(model, optimizer, out=None, tape=True) as w, pytest.raises(NonFiniteError) as caught:
+        train(model, optimizer, 99)
+    assert (w.alerts, said in words(caught.value)) == ([], True)

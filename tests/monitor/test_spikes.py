@@ -222,10 +222,10 @@ class Glitch(nn.Module):
     def __init__(self, factor, backward):
         super().__init__()
         self.factor, self.backward = factor, backward
-        self.calls = iter(range(10**6))  # No replay can see into an iterator.
+        self.next_call = iter(range(10**6)).__next__  # No replay can see into a native method.
 
     def forward(self, x):
-        is_faulty = next(self.calls) == 50
+        is_faulty = self.next_call() == 50
         if is_faulty and self.backward:
             x.register_hook(lambda gradient: gradient * self.factor)
         return x * self.factor if is_faulty and not self.backward else x

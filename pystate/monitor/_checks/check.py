@@ -41,6 +41,8 @@ class Event(Enum):
     """A GradScaler skips a step."""
     IDLE = auto()
     """A forward pass has led to no update, and is due for a look."""
+    LAST_PASS = auto()
+    """The run ends with a forward pass that has led to no backward."""
     VALIDATION = auto()
     """A result of a validation pass is not finite."""
     LOAD = auto()
@@ -63,8 +65,6 @@ class View:
     previous: Any = None
     incident: Any = None
     idle_pass: Any = None
-    """The numbers of its calls; each optimizer's probes at the end of the latest backward; and
-    whether the script has cleared the gradients since."""
     results: Any = None
     """The non-finite results of a validation pass."""
     obstacle_to_dropping: str | None = None

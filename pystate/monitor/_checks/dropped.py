@@ -15,6 +15,7 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._checks.check import Check, Event, View
 from pystate.monitor._checks.inputs import OddInput, computes_in_fp16, odd_input
 from pystate.monitor._records.alert import Alert, Note
+from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.kept_call import KeptCall
@@ -28,6 +29,9 @@ _UPDATES_BETWEEN_ALERTS = 1000
 _LOOKS_AFTER_A_DROP = 64
 _PASSES_WITHOUT_A_LOSS = 128
 _GRADIENTS = "a gradient was not finite"
+_NO_BACKWARD = "the step function returned no loss, and no backward followed"
+# An update without any gradient may be harmless, so only the first few are looked into in vain.
+_EMPTY_UPDATES_IN_VAIN = _UPDATES_AFTER_AN_EMPTY_ONE = 8
 _UNSEEN = (
     "The last {:,} forward passes of training have led to no update. Their loss is not seen, so it "
     "may be NaN. To have it checked, start the script with `pystate run`."
@@ -41,6 +45,8 @@ class _Drop(NamedTuple):
     step: int
     updates: int
     odd: OddInput | None = None
+    is_update: bool = False
+    is_by_scaler: bool = False
 
 
 class _Suspect(NamedTuple):
@@ -54,14 +60,17 @@ class _Suspect(NamedTuple):
 
 
 class DroppedSteps(Check):
-    """A script's guard shows as a forward pass that holds a NaN, and is followed by another."""
+    """A script's guard shows as a forward pass that holds a NaN, and is followed by another.
+
+    Or it is followed by an empty update, which has no gradient but zeros.
+    """
 
     kinds = (STEPS_DROPPED,)
-    events = Event.SKIP, Event.IDLE, Event.CLOSE
+    events = Event.UPDATE, Event.SKIP, Event.IDLE, Event.LAST_PASS, Event.CLOSE
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._drops: deque[int] = deque(maxlen=_GRAVER_AT)  # Each is the count of updates then.
+        self._drops: deque[int] = deque(maxlen=_GRAVER_AT)  # Each counts the real updates then.
         self._bad_forwards: deque[int] = deque(maxlen=_GRAVER_AT)
         self._suspects: deque[_Suspect] = deque(maxlen=_GRAVER_AT)
         self._scalars, self._last_scalar = Scalars(), -1
@@ -69,26 +78,41 @@ class DroppedSteps(Check):
         self._lowest_scale = math.inf
         self._has_noted = self._has_harmless_nans = False
         self._named_inputs: set[str] = set()
+        self._emptied = self._empty_in_vain = self._listens_until = 0
 
     def applies(self, inventory: Inventory) -> bool:
         return bool(inventory.optimizers)
+
+    def limits(self, view: View) -> Limits:
+        if view.updates < self._listens_until:
+            return Limits(due=0)
+        is_looking = view.watched is not None and self._empty_in_vain < _EMPTY_UPDATES_IN_VAIN
+        return Limits(idle=max(0, view.measures.gradient_count - 1)) if is_looking else Limits()
 
     def look(self, view: View) -> Iterator[Alert]:
         with unobserved():
             if view.event is Event.IDLE:
                 self._look_at_pass(view)
-            drop = self._of_scaler(view) if view.event is Event.SKIP else None
-        for one in [drop] if drop else self._confirmed(view):
+            drops = list(self._confirmed(view))
+            if view.event is Event.SKIP:
+                drops += filter(None, [self._of_scaler(view)])
+            elif view.event is Event.UPDATE:
+                drops += filter(None, [self._of_update(view)])
+            last = self._of_last_pass(view) if view.event is Event.LAST_PASS else None
+        for one in drops:
             yield from self._count(view, one)
+        if last is not None:
+            yield last
         if view.event is Event.IDLE and not self._suspects:
             yield from self._of_unseen_loss(view)
 
     def _count(self, view: View, drop: _Drop) -> Iterator[Alert]:
-        is_scaler = view.event is Event.SKIP
-        self._drops.append(drop.updates)
-        if drop.what != _GRADIENTS:
-            self._bad_forwards.append(drop.updates)
-        count, updates = self._majority(drop.updates)
+        is_scaler, view.idle.dropped_at = drop.is_by_scaler, drop.updates
+        now, self._emptied = drop.updates - self._emptied, self._emptied + drop.is_update
+        is_bad_forward = drop.what not in (_GRADIENTS, _NO_BACKWARD)
+        self._drops.append(now)
+        self._bad_forwards += [now] * is_bad_forward
+        count, updates = self._majority(now)
         is_recent = drop.updates - self._alerted_at < _UPDATES_BETWEEN_ALERTS
         is_graver = count == _GRAVER_AT > self._severity
         # No scale mends an input beyond fp16, and the scale falls with each such step.
@@ -98,7 +122,7 @@ class DroppedSteps(Check):
             self._alerted_at, self._severity = drop.updates, count
             steps = f"{count} of the last {count + updates} steps"
             text = f"{by} {steps if updates else f'{count} steps in a row'}. In the latest, "
-        elif is_new_input or not (self._has_noted or is_recent or drop.what == _GRADIENTS):
+        elif is_new_input or (is_bad_forward and not (self._has_noted or is_recent)):
             kind, self._has_noted = Alert if is_new_input else Note, True
             text = f"{by} a step in which "
         else:
@@ -109,8 +133,12 @@ class DroppedSteps(Check):
             text += f" {drop.odd.text}"
         elif is_scaler and drop.what != _GRADIENTS:
             text += " No scale mends that. It is a fault once the scale is below 1."
+        elif drop.what == _NO_BACKWARD:
+            text += " To have that loss checked, start the script with `pystate run`." * (
+                not view.tape
+            )
         elif kind is Alert and not is_scaler:
-            text += " To have the cause found, let such a step reach the optimizer."
+            text += " To have the cause found, let such a step reach the optimizer as it is."
         names, rows = ([drop.odd.name], drop.odd.rows) if drop.odd else ([], None)
         yield kind(STEPS_DROPPED, drop.step, names, text, rows, severity=count)
 
@@ -134,20 +162,58 @@ class DroppedSteps(Check):
         if what is None:  # Until its first update, a scaler is still looking for its scale.
             is_falling = measures.scaling.scale < 0.75 * self._lowest_scale
             self._lowest_scale = min(self._lowest_scale, measures.scaling.scale)
-            return None if is_falling and not view.updates else _Drop(_GRADIENTS, *when)
+            is_searching = is_falling and not view.updates
+            return None if is_searching else _Drop(_GRADIENTS, *when, is_by_scaler=True)
         view.sampler.request(measures.step)  # The next attempt then shows the module.
         if (first := measures.readings.forward) is not None:
             what += f", after {first}"
-        return _Drop(what, *when, _odd_input_of(calls))
+        return _Drop(what, *when, _odd_input_of(calls), is_by_scaler=True)
+
+    def _of_update(self, view: View) -> _Drop | None:
+        """A guard may replace the loss or clear the gradients, and step all the same."""
+        drop = None
+        if view.measures.gradient_norm == 0 and view.step.scope is not None:
+            calls = _calls_in(view, range(sys.maxsize))
+            what = _of_scalars(self._take_scalars(view), is_any=True)
+            what = what or _of_losses([loss.value for loss in view.measures.losses])
+            what = what or _of_outputs(calls)
+            if what is None and not view.measures.probed_norm < math.inf:
+                what = _GRADIENTS
+            is_given_up = not (view.step.losses or view.step.calls.saw_backward)
+            has_learnt = any(one.gradient_norm for one in view.track.recent)
+            if what is None and is_given_up and view.step.calls.inner and has_learnt:
+                what = _NO_BACKWARD
+            self._empty_in_vain = 0 if what else self._empty_in_vain + 1
+            if view.tape is not None and (what or self._empty_in_vain <= _EMPTY_UPDATES_IN_VAIN):
+                self._listens_until = view.updates + _UPDATES_AFTER_AN_EMPTY_ONE
+            if what is not None:
+                drop = _Drop(
+                    what, view.step_number, view.updates, _odd_input_of(calls), is_update=True
+                )
+        if view.tape is not None and view.updates < self._listens_until:
+            self._scalars[:] = []  # The script's variable may no longer hold the loss by then.
+            view.tape.collect_into(self._scalars)
+        return drop
+
+    def _of_last_pass(self, view: View) -> Alert | None:
+        calls = _calls_in(view, view.idle_pass.numbers)
+        what = _of_scalars(self._take_scalars(view)) or _of_outputs(calls)
+        if what is None or view.faults or view.updates - self._alerted_at < _UPDATES_BETWEEN_ALERTS:
+            return None
+        odd = _odd_input_of(calls)
+        text = f"The run has ended on a step in which {what}." + (f" {odd.text}" if odd else "")
+        names, rows = ([odd.name], odd.rows) if odd else ([], None)
+        return Alert(STEPS_DROPPED, view.step_number, names, text, rows)
 
     def _look_at_pass(self, view: View) -> None:
-        idle, (numbers, probes, is_cleared) = view.idle, view.idle_pass
+        idle, (numbers, probes, is_cleared, losses) = view.idle, view.idle_pass
         calls = _calls_in(view, numbers)
-        scalars = self._take_scalars(view)
+        scalars = self._take_scalars(view) if losses is None else []
+        losses = view.step.losses if losses is None else losses
         has_backward = any(call.reached for call in calls)
         if has_backward and view.has_scaler and not is_cleared:
             return  # That step is judged when the scaler skips it.
-        what = _of_scalars(scalars) or _of_losses([loss.value for loss in view.step.losses[-1:]])
+        what = _of_scalars(scalars) or _of_losses([loss.value for loss in losses[-1:]])
         if what is None and not self._has_harmless_nans:
             what = _of_outputs(calls)
         if has_backward and any(norms and norms.nonfinite() for norms in probes):
@@ -178,7 +244,7 @@ class DroppedSteps(Check):
             drop, graphs, had_backward, faults = self._suspects[0]
             has_come_in = not had_backward and any(reached for _, reached in graphs)
             is_freed = not (had_backward or any(graph and graph() for graph, _ in graphs))
-            is_past = view.updates > drop.updates or view.event is Event.CLOSE
+            is_past = view.updates > drop.updates or view.event in (Event.UPDATE, Event.CLOSE)
             if has_come_in or faults != view.faults:
                 self._has_harmless_nans |= has_come_in and is_past and faults == view.faults
             elif is_freed or is_past or is_overdue or not graphs:
@@ -196,7 +262,7 @@ class DroppedSteps(Check):
         is_long = idle.count - idle.usual >= max(_PASSES_WITHOUT_A_LOSS, 10 * idle.usual)
         if view.tape or view.step.losses or not is_long:
             return
-        earlier = _calls_in(view, range(view.idle_pass[0].start))
+        earlier = _calls_in(view, range(view.idle_pass.numbers.start))
         is_awaiting_backward = all(call.graph and call.graph() for call in earlier)
         is_new = view.updates > max(0, self._alerted_at)
         if is_new and not (is_awaiting_backward or view.step.calls.saw_backward):
@@ -218,13 +284,15 @@ def _of_losses(values: list[Tensor | float]) -> str | None:
     return None if bad is None else f"the loss was {_word_for(bad)}"
 
 
-def _of_scalars(scalars: list[Scalar]) -> str | None:
-    """The last scalar with a graph is taken for the loss. The first bad one shows its source."""
+def _of_scalars(scalars: list[Scalar], is_any: bool = False) -> str | None:
+    """The last scalar, or any, is taken for the loss. The first bad one shows its source."""
     norms = norms_of(tuple(one.value for one in scalars))
-    if len(scalars) - 1 not in (bad := norms.nonfinite()):
+    if not (bad := norms.nonfinite()) or not (is_any or len(scalars) - 1 in bad):
         return None
     file, line = scalars[bad[0]].entry.line
-    return f"the loss was {_word_for(norms.largest[-1])}" + (f" at {file}:{line}" if file else "")
+    return f"the loss was {_word_for(norms.largest[bad[-1]])}" + (
+        f" at {file}:{line}" if file else ""
+    )
 
 
 def _of_outputs(calls: list[KeptCall]) -> str | None:

@@ -124,7 +124,7 @@ class _IdleParameters:
         self.is_asleep &= not view.measures.idle
         self.explain(view)
         if not self.is_asleep and self._track.count % PERIOD == 0:
-            self._count_idle_steps()
+            self._count_idle_steps(view)
             self.is_asleep = not self._idle_steps.any()
             idle = np.flatnonzero((self._idle_steps >= PERIOD) & ~self._is_settled).tolist()
             self._checksums |= self._checksums_now([n for n in idle if n not in self._checksums])
@@ -141,7 +141,7 @@ class _IdleParameters:
         indices_by_cause = defaultdict(list)
         parameters = watched.parameters()
         if is_last and self._delayed:
-            self._count_idle_steps()
+            self._count_idle_steps(view)
             waiting = self._delayed.items()
             self._causes |= {n: cause for n, cause in waiting if not self._had_gradient[n]}
         for index, cause in list(self._causes.items()):
@@ -172,7 +172,7 @@ class _IdleParameters:
             weights = {n: local(parameters[n]) for n in indices if parameters[n].requires_grad}
             return checksums_by_key({n: one for n, one in weights.items() if has_storage(one)})
 
-    def _count_idle_steps(self) -> None:
+    def _count_idle_steps(self, view: View) -> None:
         """Update the counts from the gradient norms of the last `PERIOD` updates."""
         track = self._track
         count = track.recent[-1].gradient_count
@@ -189,7 +189,11 @@ class _IdleParameters:
         has_any = has_gradient.any(0)
         # Steps with a learning rate of 0 do not count: nothing moves in them, so a layer that
         # starts at zero still passes no gradient to the layers before it.
-        counted_steps = sum(one.rate != 0 for one in steps)
+        # Nor do those that a guard has emptied, which are reported as dropped.
+        is_guarded = view.updates - view.idle.dropped_at <= PERIOD
+        counted_steps = sum(
+            one.rate != 0 and not (is_guarded and one.gradient_norm == 0) for one in steps
+        )
         # A parameter whose gradient returns after a gap is routed, like an expert.
         returns_in_period = (has_gradient[1:] & ~has_gradient[:-1]).any(0)
         returns = returns_in_period | (has_any & (self._idle_steps > 0))

@@ -198,10 +198,9 @@ class Investigator:
                 incident = with_replayed_ranges(incident, result.readings)
                 data.history = [StepRanges(incident.step, result.readings.ranges.outputs)]
             incident = conclude(incident, result)
-            if result.state is not None and result.state.changed:
-                incident.details["own_state"] = listing(
-                    list(dict.fromkeys(result.state.changed)), 2
-                )
+            if (state := result.state) is not None and (state.changed or state.had_drawn):
+                changed = [*state.changed, *["a random generator of its own"] * state.had_drawn]
+                incident.details["own_state"] = listing(list(dict.fromkeys(changed)), 2)
             if incident.kind == OVERFLOW and incident.details.get("run_advice"):
                 incident = replace(incident, rows=None)  # Any row would have overflowed.
             data.recordings, data.batch = (

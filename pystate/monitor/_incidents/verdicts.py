@@ -37,7 +37,7 @@ _SPECIAL_VERDICTS = {
     "replayed. Else suspect state that is not replayed, a faulty kernel, or the hardware.",
     ("outside", "was_taped"): "The calls that were replayed did not produce the value. It arose "
     "where the tape cannot see: in TorchScript, under torch.func, in another thread, or outside "
-    "torch.",
+    "torch. Or it depends on state that no replay can restore, such as an iterator.",
 }
 
 

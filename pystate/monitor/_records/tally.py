@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+_NO_STEP = "No watched optimizer has stepped"
+
 
 @dataclass(eq=False)
 class Tally:
@@ -35,7 +37,7 @@ class Tally:
         }
         parts = [_by_kind(noun, counts) for noun, counts in found.items() if counts]
         parts += [_counted(self.warnings, "other warning")] if self.warnings else []
-        findings = "; ".join(parts) or "Nothing was found"
+        findings = "; ".join(parts) or ("Nothing was found" if self.updates else _NO_STEP)
         return f"{_counted(self.updates, 'update')} checked{dropped}. {findings}."
 
 

@@ -101,7 +101,7 @@ def rerun(
         return Rerun(describe_failure(error))
     result.changed = list(dict.fromkeys(state.changed))
     result.has_own_state = state.had_drawn or state.had_new_tensors or bool(state.changed)
-    result.has_own_state |= _repeats_a_batch(recordings)
+    result.has_own_state |= state.has_iterator or _repeats_a_batch(recordings)
     if rows.saw_time_first and not is_time_first:
         return rerun(model_index, recordings, stacks, is_time_first=True)
     return result

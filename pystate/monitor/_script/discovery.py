@@ -1,13 +1,10 @@
 """Watches each optimizer and its model as a script begins to use them, for `pystate run`."""
 
-import math
 import os
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import compress
 from typing import Any
 
 import torch
@@ -17,11 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pystate._common import torch_internals
-from pystate._common.alert_kinds import OF_ONE_RANK
 from pystate._common.distributed import has_group, own_rank
 from pystate._common.heap import instances_of
 from pystate._common.model_index import ModelIndex
-from pystate._common.text import listing
 from pystate._common.tracing import is_replaying
 from pystate._common.wrappers import unwrapped
 from pystate._instrument.intercept import never_inlined
@@ -30,15 +25,13 @@ from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attach import DEFAULT_REPLAY_BYTES, watch
 from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._faults.exits import examine_everywhere
-from pystate.monitor._incidents.incident import NonFiniteError
 from pystate.monitor._loop import Loop
-from pystate.monitor._records.tally import Tally
 from pystate.monitor._replay.result import describe_failure
+from pystate.monitor._script.findings import Findings
 from pystate.monitor._script.roots import (
     ModuleGroup,
     as_one_model,
     copies_of,
-    has_gradients,
     holders_of,
     leaves_behind,
     top_modules,
@@ -52,6 +45,8 @@ from pystate.monitor._stacks.by_hand import WITHOUT_GRAD, Changes, UpdatesByHand
 from pystate.monitor._stacks.optimizer_steps import optimizer_steps
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
+from pystate.monitor._stacks.trainers import steps_made_by_calling_trainer
+from pystate.monitor._step.run import Run
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 from pystate.monitor._watch import Host
@@ -61,6 +56,10 @@ from pystate.monitor._watch import Host
 _INITIAL_SEARCHES = 16
 _STEPS_PER_EXTRA_SEARCH = 200
 _LONG_SERIES = 4
+_BARE_TENSORS = (
+    "the script updates tensors by hand and calls no module, so its training is not watched. Give "
+    "the loss to pystate.scan."
+)
 
 
 class Discovery:
@@ -91,10 +90,8 @@ class Discovery:
         self._least_lone_backwards = 1
         self._changes = Changes()
         self._by_hand: UpdatesByHand | None = None
-        self._tallies = [Tally()]
+        self._findings = Findings(looks_for_alerts=options.get("max_alerts") != 0)
         self._rank, self._has_met = int(os.environ.get("RANK") or 0), False
-        self._has_late_news = False
-        """Whether this rank has given an alert when the first one may have ended already."""
         self._is_attaching = self._has_given_up = False
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -118,6 +115,9 @@ class Discovery:
 
         Once there is an optimizer, only a long series counts, and only the weights of no watch.
         """
+        if self._by_hand is not None and self._by_hand in self._new:  # No module has been called.
+            self.has_found = True
+            self._report_blind_spot("updates by hand", _BARE_TENSORS)
         if self._lone_since != self._steps:
             self._lone_since, self._lone_backwards = self._steps, 0
         count = self._lone_backwards = self._lone_backwards + 1
@@ -136,51 +136,20 @@ class Discovery:
             self._by_hand = UpdatesByHand(weights, count)  # It is queued, like any new optimizer.
         elif self._changes.count:
             self._changes.count, self.has_found = 0, True
+            self._findings.note_trained_by_hand(weights)
             self._report_blind_spot("updates by hand", WITHOUT_GRAD[0].lower() + WITHOUT_GRAD[1:])
 
     def finish(self, has_succeeded: bool) -> list[str]:
         """Make the last checks, as the script never closes our watches. Return the faults."""
         if not self._is_active():
             return []
-        monitors = [monitor for monitor in self._monitors if not monitor.run.is_closed]
-        faults = []
-        for monitor in monitors:
-            run = monitor.run
-            if run.log.has_seen_loss is False:
-                run.tally.blind_spots["loss not seen"] += 1
-            try:
-                monitor.finish(checks_weights=has_succeeded)
-            except NonFiniteError as error:  # It must not hide the other models' last findings.
-                faults.append(f"pystate.NonFiniteError: {error}")
-            if run.meeting is not None:
-                board = run.meeting.board
-                run.tally.alerts |= Counter({kind: board.count(kind) for kind in OF_ONE_RANK})
-                self._has_late_news |= any(
-                    alert.kind in OF_ONE_RANK and alert.step >= run.step_number
-                    for alert in run.log.alerts
-                )
-        if has_succeeded and self._seen:
+        for monitor in [monitor for monitor in self._monitors if not monitor.run.is_closed]:
+            self._findings.finish_watch(monitor, has_succeeded)
+        if has_succeeded and self.has_found:
+            models = [loop.run.inventory.model_index.model for loop in self._our_monitors()]
             with without_tape(), unobserved():
-                faults += self._check_unwatched_models()
-        return faults
-
-    def _check_unwatched_models(self) -> list[str]:
-        """Only those that have been trained or look like a watched one. Others may be blank."""
-        tops, covered = top_modules(), self._covered_weights()
-        models = [top for top in tops if has_gradients(top)]
-        for monitor in self._our_monitors():
-            models += copies_of(monitor.run.inventory.model_index.model, tops, covered)
-        faults = []
-        for model in {id(model): model for model in models}.values():
-            weights = {name: w for name, w in model.named_parameters() if id(w) not in covered}
-            largest = norms_of(tuple(weights.values())).largest.tolist()
-            if names := list(compress(weights, map(math.isnan, largest))):
-                self._tallies[0].faults["non-finite weight"] += 1
-                faults.append(
-                    f"pystate: When the script ended, a {type(model).__name__} that was not "
-                    f"watched held NaN in {listing(names, 3)}."
-                )
-        return faults
+                self._findings.check_unwatched_models(models, self._covered_weights())
+        return self._findings.faults
 
     def _covered_weights(self) -> set[int]:
         weights: list[Any] = []
@@ -190,13 +159,7 @@ class Discovery:
         return set(map(id, weights))
 
     def closing_line(self) -> str | None:
-        """The first rank speaks for all that share its watches. Another speaks only of news."""
-        total = Tally.of_all(self._tallies)
-        if self._rank == 0:
-            return str(total)
-        findings = total.faults or total.alerts or total.notes
-        has_news = self._has_late_news if self._has_met else findings
-        return f"rank {self._rank}: {total}" if has_news else None
+        return self._findings.closing_line(self._rank, self._has_met)
 
     def examine(self, error: SystemExit) -> None:
         examine_everywhere(error, frames_of(error))
@@ -257,7 +220,7 @@ class Discovery:
     def _after_watch(self, monitor: Loop) -> None:
         """Register a new monitor. One that the script made gets the tape, and displaces ours."""
         self._monitors[monitor] = self._is_attaching
-        self._tallies.append(monitor.run.tally)
+        self._findings.tallies.append(monitor.run.tally)
         if self._is_attaching or not self._is_active():
             return
         self.has_found = True
@@ -329,7 +292,14 @@ class Discovery:
             if _holders_in(earlier) == holders:
                 earlier.updaters.adopt(given)
                 return earlier
-        return Host(watch(as_one_model(holders), given, **self._options)).loop
+        monitor = Host(watch(as_one_model(holders), given, **self._options)).loop
+        monitor.run.step_number = max(monitor.run.step_number, steps_made_by_calling_trainer())
+        monitor.before_deletion = self._check_freed_model
+        return monitor
+
+    def _check_freed_model(self, run: Run) -> None:
+        if self._is_active():
+            self._findings.check_freed_model(run)
 
     def _add_copies(self, tops: list[nn.Module]) -> None:
         """Have each watch scan the untrained copies of its model. An early one may be blank yet."""
@@ -343,7 +313,7 @@ class Discovery:
                     trained |= set(map(id, copy.parameters()))
 
     def _report_blind_spot(self, kind: str, text: str) -> None:
-        self._tallies[0].blind_spots[kind] += text not in self._printed
+        self._findings.tallies[0].blind_spots[kind] += text not in self._printed
         self._print_once(text)
 
     def _our_monitors(self) -> list[Loop]:

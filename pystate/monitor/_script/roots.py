@@ -3,7 +3,7 @@
 A parameter holds no reference to its module, so the search walks Python's heap.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,8 +74,12 @@ def copies_of(model: nn.Module, tops: list[nn.Module], trained: set[int]) -> lis
     ]
 
 
-def has_gradients(top: nn.Module) -> bool:
-    return any(weight.is_leaf and weight.grad is not None for weight in _weights_of(top))
+def has_gradients(top: nn.Module, differentiated: Container[int]) -> bool:
+    """`differentiated` has the ids of the weights whose gradients never reach `.grad`."""
+    return any(
+        id(weight) in differentiated or (weight.is_leaf and weight.grad is not None)
+        for weight in _weights_of(top)
+    )
 
 
 def leaves_behind(roots: Any) -> list[Tensor]:

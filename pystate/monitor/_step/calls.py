@@ -166,7 +166,7 @@ class Calls:
         elif grad_enabled and inventory.optimizers:
             opener = step.opener
             fields = module, kept.lines, module.training, kept.number, kept.reached
-            call = tuple.__new__(Opener, fields)
+            call = tuple.__new__(Opener, (*fields, step.losses[-1:]))
             if opener is None:
                 step.opener = call
             elif opener.module is module and (opener.lines, opener.is_training) == (

@@ -6,6 +6,7 @@ norm multiplies all gradients by one factor, so the other gradients need no seco
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from operator import attrgetter
 from statistics import median
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pystate.kernels._backend import start_norms_of
+from pystate.kernels._backend import norms_of, start_norms_of
 from pystate.kernels._norms import Norms, finish_norms, norms_on_cpu
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
@@ -34,7 +35,7 @@ class Probes:
         """Their norms at the end of the latest backward: a table, or one for each device."""
         self._watched = watched
         self._parameters: list[Tensor] | None = None
-        self._misses = 0
+        self._misses = self._versions = 0
 
     def measure(self) -> None:
         if self._parameters is None:
@@ -42,6 +43,16 @@ class Probes:
         if self._parameters:
             gradients = tuple(map(_GRADIENT, self._parameters))
             self.before = norms_on_cpu(gradients) or start_norms_of(gradients)
+            self._versions = sum(map(getattr, gradients, repeat("_version"), repeat(-1)))
+
+    def were_cleared(self, may_wait: bool) -> bool:
+        """Whether `zero_grad` has come since the latest backward. Zeros take a wait to tell."""
+        gradients = tuple(map(_GRADIENT, self._parameters or ()))
+        if self._versions == sum(getattr(one, "_version", -1) for one in gradients):
+            return False
+        if all(one is None for one in gradients):
+            return True
+        return may_wait and norms_of(gradients).overall_largest == 0
 
     def norms_after_backward(self) -> Norms | None:
         """The probes' norms at the end of the latest backward. On a GPU this waits."""
@@ -51,6 +62,8 @@ class Probes:
 
     def note_miss(self, largest: NDArray[np.float64]) -> None:
         """The factor is unknown, perhaps because the probes had no gradient. So try others."""
+        if not largest.any():  # In an empty update, no other would do better.
+            return
         self._misses += 1
         if self._misses.bit_count() == 1 or self._misses % _STEPS_BETWEEN_CHOICES == 0:
             self._choose(largest)

@@ -4,10 +4,14 @@ Accumulation and rollouts make such passes in every step, and a look costs a wai
 beyond the usual number is suspect.
 """
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from pystate.kernels._norms import Norms
+from pystate.monitor._step.losses import Loss
 
 _LONGEST_GAP = 256
 _LOOKS_IN_A_SAMPLE = 2
@@ -23,6 +27,21 @@ class Opener(NamedTuple):
     number: int
     reached: set[int]
     """The outputs that backward has reached."""
+    earlier_loss: list[Loss]
+    """The step's last loss before this pass, if it had any."""
+
+
+class IdlePass(NamedTuple):
+    """A pass that is looked into."""
+
+    numbers: range
+    """Those of its calls."""
+    probes: list[Norms | None]
+    """Each optimizer's, at the end of the latest backward."""
+    is_cleared: bool
+    """Whether the script has cleared the gradients since."""
+    losses: list[Loss] | None
+    """Its losses, if a later pass has computed its own by now."""
 
 
 class IdlePasses:
@@ -34,6 +53,8 @@ class IdlePasses:
         self.usual = 0
         self.dropped = 0
         """How many of them were seen to hold a NaN or inf."""
+        self.dropped_at = -math.inf
+        """How many updates there had been when a step was last seen to be dropped."""
         self.wanted_looks = 0
         """This many of the next ones are looked at in any case."""
         self.trained_module: nn.Module | None = None

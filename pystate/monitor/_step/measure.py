@@ -131,7 +131,7 @@ def measure(
     ):
         norm = math.sqrt(squares) * (1 / scale if is_before_clipping else multiplier)
         if factor is None:
-            probes.note_miss(norms.largest)
+            probes.note_miss(norms.largest[:count])
     number = 0 if watched is None else run.log.tracks[watched].count
     loss = loss / scale if is_loss_scaled and loss is not None else loss
     largest /= divisor

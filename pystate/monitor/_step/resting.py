@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from pystate._common.distributed import local
 from pystate.monitor._step.inventory import Inventory
 
-OF_A_COPY = " of a copy of the model"
+OF_A_COPY = " of a module shaped like the model"
 _BYTES_PER_TURN = 256 << 20
 
 

@@ -129,8 +129,9 @@ class RunLog:
             track.count += 1
             track.recent.append(measures)
             has_loss = measures.largest_result >= 0 or measures.loss is not None
-            # Without a call of its own, an update shares the loss of the one before.
-            self.has_seen_loss = has_loss or bool(self.has_seen_loss and not saw_module)
+            # Without a call or a gradient of its own, an update has no loss of its own to show.
+            has_own = saw_module and measures.gradient_norm != 0
+            self.has_seen_loss = has_loss or bool(self.has_seen_loss and not has_own)
             if measures.gradient_norm is not None or measures.loss is not None:
                 self.latest = track
 

@@ -42,6 +42,10 @@ class Step:
     is_sampled = saw_module = saw_wrapper = follows_load = has_device_losses = False
     has_hidden_gradients = False
     """Whether its last backward has left the gradients inside FSDP, where `grad` shows none."""
+    has_ended_backward = False
+    """Whether a backward pass has ended, and no other has begun since."""
+    looked_at = 0
+    """The number of the first call after the latest idle pass that was looked into."""
     scaler_round: object = None
     loss_line: Line = NO_LINE
     """Where a loss was passed to `check`."""
@@ -83,6 +87,15 @@ class Step:
             self.losses += shared.losses
             if len(self.losses) > MAX_LOSSES:
                 self.losses = condensed(self.losses)
+
+    def take_cleared_losses(self) -> list[Loss]:
+        """Remove the losses of earlier passes, except those that backward has yet to reach."""
+        assert self.opener is not None
+        last = set(map(id, self.opener.earlier_loss))
+        end = next((n + 1 for n, loss in enumerate(self.losses) if id(loss) in last), 0)
+        earlier = self.losses[:end]
+        self.losses[:end] = [one for one in earlier if set() in (one.reached, one.pass_reached)]
+        return earlier
 
     def drop_applied_losses(self) -> None:
         """Forget the shared losses, if another model's update has shown them to be that one's."""

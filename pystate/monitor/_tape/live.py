@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pystate._common import torch_internals
 from pystate._instrument.intercept import never_compiled
@@ -106,7 +106,7 @@ class LiveTape(TapeRecorder):
         # A compiled function may run backward inside, where no mode sees it.
         if entry and isinstance(callee, boundaries.CompiledFunction) and entry.grad_enabled:
             self.add_root(entry)
-        elif entry and not (entry.grad_enabled or getattr(callee, "training", True)):
+        elif entry and not entry.grad_enabled and isinstance(callee, nn.Module):
             is_unwatched = "_compiled_call_impl" not in vars(callee)
             if is_unwatched and (user := self.users_by_class.get(type(callee))) is not None:
                 call = user.validating_a_copy(callee, call)
