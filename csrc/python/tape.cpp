@@ -42,7 +42,8 @@ const Name kParts("parts"), kRegistry("registry"), kKey("key"), kStandIn("stand_
     kIsCpu("is_cpu"), kStorage("untyped_storage"), kKeepOther("keep_other"), kTidy("tidy"),
     kTidyAt("tidy_at"), kRecord("record"), kFinish("finish_call"), kRandom("random"),
     kAutocast("autocast"), kCollectors("collectors"), kCollect("collect"), kNdim("ndim"),
-    kIsFloat("is_floating_point");
+    kIsFloat("is_floating_point"), kRequiresGrad("requires_grad"), kDetach("detach"),
+    kLastScalar("last_scalar");
 
 // These are the positions in `TensorRegistry.parts` and in `TapeRecorder.parts`.
 enum {
@@ -240,7 +241,11 @@ py::object record_call(py::handle recorder, py::handle function, py::handle args
       return result;
     }
     const py::object entry = registry.new_entry(function, args, kwargs);
-    if (!is_true(at(parts, kIsGradEnabled))) kGradEnabled.set(entry, py::handle(Py_False));
+    if (!is_true(at(parts, kIsGradEnabled))) {
+      kGradEnabled.set(entry, py::handle(Py_False));
+    } else if (!kNdim.of(result).cast<int>() && kRequiresGrad.of(result).ptr() == Py_True) {
+      kLastScalar.set(recorder, py::make_tuple(kDetach.call(result), kLine.of(entry)));
+    }
     if (!is_on_cpu || is_true(at(parts, kIsAnyAutocastOn)))
       kAutocast.set(entry, at(parts, kAutocastNow)());
     if (!random.is_none()) kRandom.set(entry, random);

@@ -1,14 +1,15 @@
 """`watch` in Lightning: `Trainer(callbacks=[WatchCallback()])`."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pystate._common.patches import replaced
 from pystate._common.tracing import is_replaying
 from pystate.integrations._watching import WatchCallbackBase
+from pystate.monitor._watch import Host
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -47,7 +48,6 @@ class WatchCallback(WatchCallbackBase, Callback):
         assert self.watch is not None
         watch = self.watch
         original_step = trainer.strategy.training_step
-        original_validation_step = trainer.strategy.validation_step
 
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
             # Only the batch is an argument, so that any step(batch) can replay a saved incident.
@@ -57,25 +57,10 @@ class WatchCallback(WatchCallbackBase, Callback):
 
             return watch.run(step, batch)
 
-        def validation_step(*args: Any, **kwargs: Any) -> Any:
-            original_log = pl_module.log
-
-            @wraps(original_log)
-            def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-                host.check_validation_loss(value if "loss" in name.lower() else None)
-                original_log(name, value, *args, **kwargs)
-
-            with replaced(pl_module, "log", log):
-                output = original_validation_step(*args, **kwargs)
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            host.check_validation_loss(None if getattr(loss, "ndim", 0) else loss)
-            return output
-
         # The optimizer's closure is not replayed: it has no batch to save, and it would run
         # Lightning's hooks again.
         host.start(trainer.global_step, runs_closure=True)
         host.until_closed(replaced(trainer.strategy, "training_step", training_step))
-        host.until_closed(replaced(trainer.strategy, "validation_step", validation_step))
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         """Number the step as `trainer` does, which also counts those that a GradScaler skips."""
@@ -97,6 +82,28 @@ class WatchCallback(WatchCallbackBase, Callback):
         if trainer._logger_connector.should_update_logs and not loop._should_accumulate():
             for logger in trainer.loggers:
                 logger.log_metrics(self._logs(), step=loop.epoch_loop._batches_that_stepped)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        """Check the losses among `outputs`, and among what `trainer` has logged of `pl_module`."""
+        if self.watch is None:
+            return
+        named = list(outputs.items()) if isinstance(outputs, Mapping) else [("loss", outputs)]
+        # Each of these is a running sum, so it first turns NaN in the batch that is to blame.
+        named += [
+            (logged.meta.name, logged.value)
+            for logged in trainer._results.result_metrics
+            if logged.meta.fx == "validation_step" and not logged.has_reset
+        ]
+        for name, value in named:
+            words = set(re.split(r"[^a-z]", str(name).lower()))
+            if (
+                "loss" in words
+                and words.isdisjoint(("best", "min"))
+                and not getattr(value, "ndim", 0)
+            ):
+                Host(self.watch).check_validation_loss(value)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """Run the last check and close the watch. `trainer` and `pl_module` are unused."""

@@ -27,9 +27,17 @@ from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
+from pystate.monitor._step.clearing import clearing_since_backward
 from pystate.monitor._step.idle import IdlePass
 from pystate.monitor._step.kept_calls import KeptCalls
-from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of, without_abandoned
+from pystate.monitor._step.losses import (
+    MAX_LOSSES,
+    Loss,
+    LossSource,
+    SharedLosses,
+    value_of,
+    without_abandoned,
+)
 from pystate.monitor._step.measure import measure
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.rows import RowSurvey
@@ -373,21 +381,28 @@ class Loop:
         step.has_ended_backward = False
         if step.opener is None or run.is_paused or run.inventory.layout.shards_weights:
             return
-        may_wait = run.idle.count > run.idle.usual
         with unobserved():
-            if not all(probes.were_cleared(may_wait) for probes in run.probes.values()):
+            clearing = clearing_since_backward(run.probes.values(), step.earlier_losses())
+            if clearing is None:
                 return
-        losses = step.take_cleared_losses()
+            step.clearings = (*step.clearings[-MAX_LOSSES:], clearing)
+            may_wait = run.idle.count > run.idle.usual
+            if (clearing.norms and not may_wait) or not clearing.is_confirmed():
+                return
+        step.losses, step.clearings = step.without_cleared(step.losses), ()
         if step.looked_at != step.opener.number:
             with without_tape():
-                self.after_idle_pass(step, range(step.opener.number), True, losses)
+                self.after_idle_pass(step, range(step.opener.number), True, clearing.losses)
 
     def after_idle_pass(
         self, step: Step, numbers: range, is_cleared: bool = False, losses: list[Loss] | None = None
     ) -> None:
         """Look into a forward pass that has led to no update, if that is due."""
         run = self.run
-        may_accumulate = step.calls is not None and step.calls.saw_backward and not is_cleared
+        calls = (
+            () if is_cleared or step.calls is None else (*step.calls.outermost, *step.calls.inner)
+        )
+        may_accumulate = any(call.reached for call in calls if call.number in numbers)
         if run.idle.is_due(step.is_sampled, may_accumulate):
             with unobserved():
                 norms = [probes.norms_after_backward() for probes in run.probes.values()]
@@ -543,20 +558,24 @@ class Loop:
     def finish(self, *, checks_weights: bool) -> None:
         """Do the work of `close`, but leave the hooks and the running step for the exit's hooks."""
         self.check_validation(has_ended=True)
-        self._look_at_last_pass()
         self.before_deletion = None
-        running, (self.step, self.run.tape) = (self.step, self.run.tape), (Step(), None)
-        try:
+        with ExitStack() as stack:
+            stack.callback(self.review.finish)
             if checks_weights:
+                self._look_at_last_pass()
+                stack.callback(setattr, self, "step", self.step)
+                stack.callback(setattr, self.run, "tape", self.run.tape)
+                self.step, self.run.tape = Step(), None
                 self._end_step(None, Ending.CLOSE)
-        finally:
-            self.step, self.run.tape = running
-            self.review.finish()
 
     def _look_at_last_pass(self) -> None:
         """A script may stop at a NaN loss. One that the watch was shown is a fault instead."""
         step = self.step
-        if step.opener is not None and not (step.losses or step.opener.reached):
+        if step.opener is None:
+            return
+        if not self.run.has_scaler_updated(step) and self._has_been_dropped(step):
+            self._end_dropped_step(step)
+        elif not (step.losses or step.opener.reached):
             last = IdlePass(range(step.opener.number, sys.maxsize), [], True, None)
             self.review.checks.look(View(self.run, Event.LAST_PASS, step=step, idle_pass=last))
 

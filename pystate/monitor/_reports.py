@@ -132,7 +132,8 @@ class Reports:
 
     def add_losses(self, losses: list[Any], source: LossSource) -> None:
         step = self._loop.step
-        reached = step.opener.reached if step.opener and source is LossSource.CHECKED else None
+        is_of_pass = source in (LossSource.CHECKED, LossSource.STEP_FUNCTION)
+        reached = step.opener.reached if step.opener and is_of_pass else None
         for loss in losses:
             with unobserved():
                 step.add_loss(loss, source, loss is losses[0], None, -1, 1, reached)

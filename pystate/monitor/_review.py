@@ -112,8 +112,7 @@ class Review:
                 damage, notes = self.known.before_update(
                     step, watched, measures, ending is Ending.CLOSE
                 )
-            is_emptied = step.scope is not None and _has_been_emptied(watched, measures)
-            is_given_up = ending is Ending.DROPPED or is_emptied
+            is_given_up = ending is Ending.DROPPED or _has_been_emptied(step, watched, measures)
             if is_given_up and not (skips or any(one.target != "loss" for one in damage)):
                 damage = []  # The script has dropped the step itself, so its loss does no harm.
             ranks, elsewhere = self._meet(measures, damage, ending)
@@ -363,9 +362,11 @@ class Review:
             self._raise(incident, watched, may_hold=False)
 
 
-def _has_been_emptied(watched: WatchedOptimizer | None, measures: Measures) -> bool:
+def _has_been_emptied(step: Step, watched: WatchedOptimizer | None, measures: Measures) -> bool:
     """Whether a guard has withheld backward or cleared its gradients, and steps all the same."""
     if watched is None or measures.largest_gradient != 0 or not watched.can_stop_update:
         return False
+    if step.scope is None or step.calls is None or not watched.has_gradients_by_parameter:
+        return False
     is_cleared = not measures.probed_norm < math.inf or not watched.has_any_gradient()
-    return is_cleared and watched.has_gradients_by_parameter
+    return is_cleared or not step.calls.saw_backward

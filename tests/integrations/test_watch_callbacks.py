@@ -355,7 +355,13 @@ def test_transformers_validation_loss_outside_the_model_is_checked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("way", "kinds"), [("val_loss", ["validation"]), ("returned", ["validation"]), ("recall", [])]
+    ("way", "kinds"),
+    [
+        ("val_loss", ["validation"]),
+        ("returned", ["validation"]),
+        ("gloss_recall", []),
+        ("best_loss", []),
+    ],
 )
 def test_lightnings_validation_loss_is_checked(tmp_path, way, kinds):
     lightning = pytest.importorskip("lightning")
@@ -366,6 +372,7 @@ def test_lightnings_validation_loss_is_checked(tmp_path, way, kinds):
             return self.net(batch).sum()
 
         def validation_step(self, batch):
+            assert "log" not in vars(self)  # That would keep the module from being pickled.
             value = self.net(batch).sum() * torch.nan
             return value if way == "returned" else self.log(way, value)
 

@@ -48,6 +48,10 @@ def replaces_the_loss(model, optimizer, loss):
     step_on(optimizer, loss if loss.isfinite() else torch.zeros((), requires_grad=True))
 
 
+def replaces_it_by_the_weights(model, optimizer, loss):
+    step_on(optimizer, loss if loss.isfinite() else 0 * sum(map(torch.sum, model.parameters())))
+
+
 def clears_and_steps(model, optimizer, loss):
     loss.backward()
     if not nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
@@ -68,6 +72,7 @@ GUARDS = [
     zeroes_last,
     withholds_backward,
     replaces_the_loss,
+    replaces_it_by_the_weights,
     clears_and_steps,
     scrubs_the_gradients,
 ]
@@ -101,7 +106,51 @@ def test_most_steps_guarded_give_one_alert_and_none_for_their_consequence(guard,
     assert "the loss was NaN" in w.alerts[0].message
 
 
-@pytest.mark.parametrize(("bad", "clips"), [(0, False), (1, True), (20, False), (20, True)])
+def accumulate_with(guard, is_bad, way, batches):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(label):
+        loss = (model(torch.randn(32, 8)) - torch.randn(32, 1) - label).square().mean()
+        if guard != "withholds" or loss.isfinite():
+            loss.backward()
+        if guard != "withholds" and not loss.isfinite():
+            model.zero_grad(set_to_none=guard == "clears")
+        return w.check(loss) if way == "check" else loss
+
+    with watch(model, optimizer, out=None, tape=way == "tape") as w:
+        for number in range(batches):
+            label = math.nan if is_bad(number) else 0
+            _held = w.run(step, label) if way == "run" else step(label)
+            if number % 4 == 3:
+                step_on(optimizer, None)
+    return w
+
+
+@pytest.mark.parametrize("way", ["tape", "check", "run"])
+@pytest.mark.parametrize("guard", ["withholds", "clears", "zeroes"])
+def test_a_guarded_batch_in_any_place_of_an_accumulation_is_no_fault(guard, way):
+    w = accumulate_with(guard, lambda number: number in (20, 41, 62, 83), way, 100)
+    assert (w.faults, w.alerts) == (0, [])
+
+
+@pytest.mark.parametrize("way", ["tape", "check", "run"])
+def test_an_accumulation_that_keeps_only_its_first_batch(way):
+    w = accumulate_with("withholds", lambda number: number > 4 and number % 4, way, 120)
+    assert [one.kind for one in w.alerts] == ["steps dropped"]
+
+
+@pytest.mark.parametrize("tape", [False, True])
+def test_a_last_step_whose_gradients_are_cleared_is_only_noted(tape):
+    def guard(model, optimizer, loss):
+        loss.backward()
+        step_on(optimizer, None) if loss.isfinite() else optimizer.zero_grad()
+
+    w = train(guard, lambda step: step == 29, tape, steps=30)
+    assert (w.faults, w.alerts, [note.step for note in w.notes]) == (0, [], [29])
+
+
+@pytest.mark.parametrize(("bad", "clips"), [(0, False), (1, True), (20, False), (21, True)])
 def test_a_bad_loss_among_accumulated_ones_is_still_a_fault(bad, clips):
     """Labels that are all ignored give a NaN loss, and gradients of zero."""
     model = nn.Linear(8, 3)
@@ -150,14 +199,17 @@ def test_a_step_function_that_mostly_gives_up():
     assert (alert.kind, "no backward followed" in alert.message) == ("steps dropped", True)
 
 
+@pytest.mark.parametrize("criterion", [functional.mse_loss, nn.MSELoss()])
 @pytest.mark.parametrize("label", [0, math.nan])
-def test_a_script_that_stops_at_a_nan_loss(label):
+def test_a_script_that_stops_at_a_nan_loss(label, criterion):
     model = nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with watch(model, optimizer, out=None, tape=True) as w:
         for step in range(11):
-            loss = (model(torch.randn(32, 8)) - (label if step == 10 else 0)).square().mean()
+            labels = torch.randn(32, 1) + (label if step == 10 else 0)
+            loss = criterion(model(torch.randn(32, 8)), labels)
             if step < 10:
                 step_on(optimizer, loss)
+        del loss
     ended = [one.step for one in w.alerts if "has ended on a step" in one.message]
     assert (ended, len(w.alerts)) == (([10], 1) if label else ([], 0))

@@ -604,3 +604,15 @@ def test_state_that_cannot_be_rewound_is_not_taken_for_a_faulty_device(source, s
     with watch(model, optimizer, out=None, tape=True) as w, pytest.raises(NonFiniteError) as caught:
         train(model, optimizer, 99)
     assert (w.alerts, said in words(caught.value)) == ([], True)
+
+
+def test_a_teachers_mean_over_no_confident_outputs_is_only_noted():
+    model, optimizer = linear()
+    teacher = copy.deepcopy(model)
+    with watch(model, optimizer, out=None, tape=True) as w:
+        for _ in range(3):
+            with torch.no_grad():
+                scores = teacher(torch.randn(32, 8))
+                scores[scores > 100].mean()
+            train(model, optimizer, 1)
+    assert (w.alerts, {note.kind for note in w.notes}) == ([], {"validation"})

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pystate._common.alert_kinds import STEPS_DROPPED
+from pystate._common.lines import Line
 from pystate._common.text import module_label
 from pystate.kernels._backend import norms_of
 from pystate.kernels._unwrap import unobserved
@@ -19,7 +20,7 @@ from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.kept_call import KeptCall
-from pystate.monitor._tape.entries import Scalar, Scalars
+from pystate.monitor._tape.entries import Scalars
 
 # Most steps are dropped if this many are, with fewer updates among them. A scaler drops some steps
 # for their gradients in any run, so it takes more of those.
@@ -197,7 +198,10 @@ class DroppedSteps(Check):
 
     def _of_last_pass(self, view: View) -> Alert | None:
         calls = _calls_in(view, view.idle_pass.numbers)
-        what = _of_scalars(self._take_scalars(view)) or _of_outputs(calls)
+        scalars = self._take_scalars(view)
+        if not scalars and view.tape is not None and view.tape.last_scalar is not None:
+            scalars = [view.tape.last_scalar]
+        what = _of_scalars(scalars) or _of_outputs(calls)
         if what is None or view.faults or view.updates - self._alerted_at < _UPDATES_BETWEEN_ALERTS:
             return None
         odd = _odd_input_of(calls)
@@ -228,14 +232,14 @@ class DroppedSteps(Check):
         if view.tape is not None and idle.wanted_looks:
             view.tape.collect_into(self._scalars)
 
-    def _take_scalars(self, view: View) -> list[Scalar]:
+    def _take_scalars(self, view: View) -> list[tuple[Tensor, Line]]:
         """Before the tape has been asked to collect, the script's variable may hold the loss."""
         scalars, self._scalars[:] = [one for one in self._scalars if one.has_graph], []
         if not scalars and view.tape is not None:
             live = view.tape.registry.live_scalars()
             scalars = [one for one in live if one.entry.number > self._last_scalar]
         self._last_scalar = scalars[-1].entry.number if scalars else self._last_scalar
-        return scalars
+        return [(one.value, one.entry.line) for one in scalars]
 
     def _confirmed(self, view: View) -> Iterator[_Drop]:
         """Settle the suspects in their order, as far as it has become clear what came of each."""
@@ -284,12 +288,12 @@ def _of_losses(values: list[Tensor | float]) -> str | None:
     return None if bad is None else f"the loss was {_word_for(bad)}"
 
 
-def _of_scalars(scalars: list[Scalar], is_any: bool = False) -> str | None:
+def _of_scalars(scalars: list[tuple[Tensor, Line]], is_any: bool = False) -> str | None:
     """The last scalar, or any, is taken for the loss. The first bad one shows its source."""
-    norms = norms_of(tuple(one.value for one in scalars))
+    norms = norms_of(tuple(value for value, _ in scalars))
     if not (bad := norms.nonfinite()) or not (is_any or len(scalars) - 1 in bad):
         return None
-    file, line = scalars[bad[0]].entry.line
+    file, line = scalars[bad[0]][1]
     return f"the loss was {_word_for(norms.largest[bad[-1]])}" + (
         f" at {file}:{line}" if file else ""
     )

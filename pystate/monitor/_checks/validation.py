@@ -64,18 +64,18 @@ def _kind_for(result: Result, inventory: Inventory) -> type[Alert] | None:
     """Alert for a loss, Note for a metric, and None for a scalar that is not from the model."""
     assert result.entry is not None
     copy = result.call.module if isinstance(result.call, CallOfCopy) else None
-    pending, seen, kind = [(result.entry, True)], set(), None
+    pending, seen, kind, is_all_smooth = [(result.entry, True)], set(), None, True
     while pending:
         if (item := pending.pop()) not in seen:
             seen.add(item)
             call, is_smooth = item[0].function, item[1]
             if isinstance(call, nn.Module) and (call is copy or unwrapped(call) in inventory.names):
-                if is_smooth:
-                    return Alert
-                kind = Note
+                kind = Alert if is_smooth else kind or Note
+                is_all_smooth &= is_smooth
             is_smooth &= getattr(call, "__name__", None) not in _DISCRETE
             pending += [(one, is_smooth) for one in item[0].sources if isinstance(one, TapeEntry)]
-    return kind
+    # A copy may be a teacher, whose outputs are often averaged over those that pass a threshold.
+    return Note if copy is not None and not is_all_smooth else kind
 
 
 def _report(view: View, result: Result, kind: type[Alert]) -> Alert:

@@ -130,6 +130,8 @@ class KnownNonFinite:
             measures.gradient_count, len(buffers)
         )
         results = _damaged_results(measures.losses, measures.readings)
+        if results and step.clearings:
+            results = _damaged_results(step.without_cleared(measures.losses), measures.readings)
         damage = self._judge_buffers(names, buffers, buffer_norms, step, is_harmful=bool(results))
         if watched is not None:
             bad_gradients = watched.applied_nonfinite_gradients()

@@ -58,8 +58,7 @@ class Findings:
         if run.tally.updates and not run.tally.faults:
             model = run.inventory.model_index.model
             with unobserved():
-                trained = set(map(id, run.inventory.parameters()))
-                weights = {name: w for name, w in model.named_parameters() if id(w) in trained}
+                weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
                 self._check(f"After step {run.step_number}, a {type(model).__name__}", weights)
 
     def check_unwatched_models(self, watched: list[nn.Module], covered: set[int]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pystate.kernels._backend import norms_of, start_norms_of
+from pystate.kernels._backend import start_norms_of
 from pystate.kernels._norms import Norms, finish_norms, norms_on_cpu
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 
@@ -45,14 +45,11 @@ class Probes:
             self.before = norms_on_cpu(gradients) or start_norms_of(gradients)
             self._versions = sum(map(getattr, gradients, repeat("_version"), repeat(-1)))
 
-    def were_cleared(self, may_wait: bool) -> bool:
-        """Whether `zero_grad` has come since the latest backward. Zeros take a wait to tell."""
+    def if_changed(self) -> tuple[Tensor | None, ...] | None:
+        """The gradients, if they have been cleared or written to since the latest backward."""
         gradients = tuple(map(_GRADIENT, self._parameters or ()))
-        if self._versions == sum(getattr(one, "_version", -1) for one in gradients):
-            return False
-        if all(one is None for one in gradients):
-            return True
-        return may_wait and norms_of(gradients).overall_largest == 0
+        is_same = self._versions == sum(getattr(one, "_version", -1) for one in gradients)
+        return None if is_same else gradients
 
     def norms_after_backward(self) -> Norms | None:
         """The probes' norms at the end of the latest backward. On a GPU this waits."""

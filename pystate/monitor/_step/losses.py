@@ -103,15 +103,11 @@ def judged(losses: list[Loss], added_up: Collection[LossSource]) -> tuple[list[A
 
 
 def without_abandoned(losses: list[Loss]) -> list[Loss]:
-    """Leave out the losses of passes that got no backward, if a later pass has got one."""
-    kept: list[Loss] = []
-    has_later_backward = False
-    for loss in reversed(losses):
-        reached = loss.pass_reached if loss.reached is None else loss.reached
-        has_later_backward = has_later_backward or bool(reached)
-        if reached is None or reached or not has_later_backward:
-            kept.append(loss)
-    return kept[::-1]
+    """Leave out the losses of passes that got no backward, if another pass has got one."""
+    reached = [loss.pass_reached if loss.reached is None else loss.reached for loss in losses]
+    if not any(reached):
+        return losses
+    return [loss for loss, outputs in zip(losses, reached, strict=True) if outputs != set()]
 
 
 def condensed(losses: list[Loss]) -> list[Loss]:

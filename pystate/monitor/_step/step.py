@@ -9,6 +9,7 @@ from torch import Tensor
 from pystate._common.lines import NO_LINE, Line
 from pystate.monitor._records.recording import RecordedCall
 from pystate.monitor._step.buffers import SavedBuffers
+from pystate.monitor._step.clearing import Clearing
 from pystate.monitor._step.evaluations import RecentEvaluations
 from pystate.monitor._step.idle import Opener
 from pystate.monitor._step.kept_call import KeptCall
@@ -44,6 +45,8 @@ class Step:
     """Whether its last backward has left the gradients inside FSDP, where `grad` shows none."""
     has_ended_backward = False
     """Whether a backward pass has ended, and no other has begun since."""
+    clearings: tuple[Clearing, ...] = ()
+    """The latest of those that it would take a wait to confirm."""
     looked_at = 0
     """The number of the first call after the latest idle pass that was looked into."""
     scaler_round: object = None
@@ -88,14 +91,17 @@ class Step:
             if len(self.losses) > MAX_LOSSES:
                 self.losses = condensed(self.losses)
 
-    def take_cleared_losses(self) -> list[Loss]:
-        """Remove the losses of earlier passes, except those that backward has yet to reach."""
-        assert self.opener is not None
-        last = set(map(id, self.opener.earlier_loss))
+    def earlier_losses(self) -> list[Loss]:
+        """Those of the passes before the latest, except any that backward has yet to reach."""
+        last = set(map(id, self.opener.earlier_loss)) if self.opener else ()
         end = next((n + 1 for n, loss in enumerate(self.losses) if id(loss) in last), 0)
-        earlier = self.losses[:end]
-        self.losses[:end] = [one for one in earlier if set() in (one.reached, one.pass_reached)]
-        return earlier
+        return [one for one in self.losses[:end] if set() not in (one.reached, one.pass_reached)]
+
+    def without_cleared(self, losses: list[Loss]) -> list[Loss]:
+        """Those of `losses`, one for each of the step's own, that no clearing has cancelled."""
+        last = next(filter(Clearing.is_confirmed, reversed(self.clearings)), None)
+        gone = set(map(id, last.losses)) if last else ()
+        return [one for one, own in zip(losses, self.losses, strict=True) if id(own) not in gone]
 
     def drop_applied_losses(self) -> None:
         """Forget the shared losses, if another model's update has shown them to be that one's."""
@@ -105,7 +111,7 @@ class Step:
     def trim(self) -> None:
         """Free all that a spike in the next step would not look at."""
         self.probe = self.evaluations = self.failed_call = None
-        self.resting = Step.resting
+        self.resting, self.clearings = Step.resting, ()
         if (calls := self.calls) is not None:
             if not calls.is_worth_holding(min(_MAX_PREVIOUS_STEP_BYTES, calls.max_bytes / 8)):
                 self.calls = None

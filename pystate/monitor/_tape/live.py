@@ -140,7 +140,7 @@ class LiveTape(TapeRecorder):
         """
         other_optimizers = max(0, sum(map(_OPTIMIZER_COUNT, self.users)) - 1)
         self._roots_are_old = True
-        self.losses = []
+        self.losses, self.last_scalar = [], None
         if not other_optimizers:
             self.roots = []
         if is_update:
@@ -152,7 +152,7 @@ class LiveTape(TapeRecorder):
         for output in outputs:
             if output.numel() == 1 and (output.is_floating_point() or output.is_complex()):
                 losses.append(output)
-        self.shared_losses = None
+        self.shared_losses = self.last_scalar = None
         self.collectors.clear()
         for user in list(self.users):
             user.before_backward(losses)

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from pystate._common import torch_internals
+from pystate._common.lines import Line
 from pystate._common.nested import tensors_in
 from pystate._common.randomness import RandomSnapshot, accelerators
 from pystate._common.wrappers import INNER_KEYS, unwrapped
@@ -54,6 +55,8 @@ class TapeRecorder(TorchFunctionMode):
         """The losses that a replay must compute even if no backward follows."""
         self.collectors: dict[int, weakref.ref[Scalars]] = {}
         """Each of these lists gets the next floating-point scalars that the tape sees computed."""
+        self.last_scalar: tuple[Tensor, Line] | None = None
+        """The latest with a graph, detached. It may be a loss that the script has let go of."""
         self.is_stopped = False
         obstacles = (
             torch_internals.count_dispatch_modes,
@@ -138,6 +141,8 @@ class TapeRecorder(TorchFunctionMode):
         if entry is not None:
             with suppress(Exception), torch_internals.DisableTorchFunction():
                 self.registry.add_results(entry, result)
+                if type(result) is Tensor and not result.ndim and result.requires_grad:
+                    self.last_scalar = result.detach(), entry.line
                 if self.collectors:
                     self.collect(result, entry, args)
 
