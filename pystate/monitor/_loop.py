@@ -19,6 +19,7 @@ from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._checks.check import Event, View
 from pystate.monitor._faults.exits import examining_the_end
+from pystate.monitor._passes import PassReview
 from pystate.monitor._records.measures import Limits, Measures
 from pystate.monitor._records.outputs import EndOfBackward
 from pystate.monitor._replay.probe import probe
@@ -27,11 +28,8 @@ from pystate.monitor._review import REVIEW_NEXT, Aftermath, Ending, Review
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
-from pystate.monitor._step.clearing import clearing_since_backward
-from pystate.monitor._step.idle import IdlePass
 from pystate.monitor._step.kept_calls import KeptCalls
 from pystate.monitor._step.losses import (
-    MAX_LOSSES,
     Loss,
     LossSource,
     SharedLosses,
@@ -79,6 +77,7 @@ class Loop:
         self.reports = Reports(run, self, self._calls, self._outputs, self.review.investigator)
         self._limits: dict[WatchedOptimizer | None, Limits] = {}
         self.updaters = Updaters(run, self, self._follow_optimizers)
+        self.passes = PassReview(run, self.review.checks, self.updaters)
         # These optimizers have not updated since the last sampled step.
         self._unscanned: set[WatchedOptimizer] = set()
         self._outcome = _UNPROVEN
@@ -259,12 +258,8 @@ class Loop:
         return outcome
 
     def _end_dropped_step(self, step: Step) -> None:
-        run = self.run
-        if not run.has_scaler_updated(step):
-            run.idle.count += 1
-            self.after_idle_pass(
-                step, range(step.opener.number if step.opener else 0, sys.maxsize), True
-            )
+        if not self.run.has_scaler_updated(step):
+            self.passes.after_clearing(step)
         self._end_step(None, Ending.DROPPED)
 
     def _has_been_dropped(self, step: Step) -> bool:
@@ -374,43 +369,6 @@ class Loop:
             step.take_losses(latest)
         if step.shared_losses is not None:
             step.shared_losses.has_been_applied = True
-
-    def before_further_backward(self) -> None:
-        """A script that has cleared the gradients since has dropped the earlier passes."""
-        run, step = self.run, self.step
-        step.has_ended_backward = False
-        if step.opener is None or run.is_paused or run.inventory.layout.shards_weights:
-            return
-        with unobserved():
-            clearing = clearing_since_backward(run.probes.values(), step.earlier_losses())
-            if clearing is None:
-                return
-            step.clearings = (*step.clearings[-MAX_LOSSES:], clearing)
-            may_wait = run.idle.count > run.idle.usual
-            if (clearing.norms and not may_wait) or not clearing.is_confirmed():
-                return
-        step.losses, step.clearings = step.without_cleared(step.losses), ()
-        if step.looked_at != step.opener.number:
-            with without_tape():
-                self.after_idle_pass(step, range(step.opener.number), True, clearing.losses)
-
-    def after_idle_pass(
-        self, step: Step, numbers: range, is_cleared: bool = False, losses: list[Loss] | None = None
-    ) -> None:
-        """Look into a forward pass that has led to no update, if that is due."""
-        run = self.run
-        calls = (
-            () if is_cleared or step.calls is None else (*step.calls.outermost, *step.calls.inner)
-        )
-        may_accumulate = any(call.reached for call in calls if call.number in numbers)
-        if run.idle.is_due(step.is_sampled, may_accumulate):
-            with unobserved():
-                norms = [probes.norms_after_backward() for probes in run.probes.values()]
-            step.looked_at, idle_pass = numbers.stop, IdlePass(numbers, norms, is_cleared, losses)
-            self.review.checks.look(View(run, Event.IDLE, step=step, idle_pass=idle_pass))
-            if losses is None:  # Otherwise this is inside a backward pass.
-                has_filled_grad = any(one and one.overall_largest != 0 for one in norms)
-                self.updaters.look_for_updates_by_hand(has_filled_grad)
 
     def check_validation(self, *, has_ended: bool) -> None:
         run = self.run
@@ -569,15 +527,12 @@ class Loop:
                 self._end_step(None, Ending.CLOSE)
 
     def _look_at_last_pass(self) -> None:
-        """A script may stop at a NaN loss. One that the watch was shown is a fault instead."""
         step = self.step
-        if step.opener is None:
-            return
-        if not self.run.has_scaler_updated(step) and self._has_been_dropped(step):
+        may_be_cleared = step.opener is not None and not self.run.has_scaler_updated(step)
+        if may_be_cleared and self._has_been_dropped(step):
             self._end_dropped_step(step)
-        elif not (step.losses or step.opener.reached):
-            last = IdlePass(range(step.opener.number, sys.maxsize), [], True, None)
-            self.review.checks.look(View(self.run, Event.LAST_PASS, step=step, idle_pass=last))
+        else:
+            self.passes.at_the_end(step)
 
     def detach(self) -> None:
         run = self.run

@@ -184,6 +184,19 @@ def test_updates_that_are_empty_for_a_finite_loss_are_left_alone():
     assert w.metrics()["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
 
 
+def test_a_guard_is_heard_of_after_many_harmless_empty_updates():
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, out=None, tape=True) as w:
+        for step in range(60):
+            label = math.nan if step > 24 else 0
+            loss = (model(torch.randn(32, 8)) - label).square().mean() * (step % 2)
+            if not loss.isfinite():
+                loss = torch.zeros((), requires_grad=True)
+            step_on(optimizer, loss)
+    assert "steps dropped" in [one.kind for one in w.alerts]
+
+
 def test_a_step_function_that_mostly_gives_up():
     model = nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

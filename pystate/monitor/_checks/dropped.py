@@ -135,9 +135,7 @@ class DroppedSteps(Check):
         elif is_scaler and drop.what != _GRADIENTS:
             text += " No scale mends that. It is a fault once the scale is below 1."
         elif drop.what == _NO_BACKWARD:
-            text += " To have that loss checked, start the script with `pystate run`." * (
-                not view.tape
-            )
+            text += "" if view.tape else " To have the loss checked, use `pystate run`."
         elif kind is Alert and not is_scaler:
             text += " To have the cause found, let such a step reach the optimizer as it is."
         names, rows = ([drop.odd.name], drop.odd.rows) if drop.odd else ([], None)
@@ -185,7 +183,8 @@ class DroppedSteps(Check):
             if what is None and is_given_up and view.step.calls.inner and has_learnt:
                 what = _NO_BACKWARD
             self._empty_in_vain = 0 if what else self._empty_in_vain + 1
-            if view.tape is not None and (what or self._empty_in_vain <= _EMPTY_UPDATES_IN_VAIN):
+            is_patient = self._empty_in_vain <= _EMPTY_UPDATES_IN_VAIN or view.step.is_sampled
+            if view.tape is not None and is_patient:
                 self._listens_until = view.updates + _UPDATES_AFTER_AN_EMPTY_ONE
             if what is not None:
                 drop = _Drop(
@@ -294,9 +293,8 @@ def _of_scalars(scalars: list[tuple[Tensor, Line]], is_any: bool = False) -> str
     if not (bad := norms.nonfinite()) or not (is_any or len(scalars) - 1 in bad):
         return None
     file, line = scalars[bad[0]][1]
-    return f"the loss was {_word_for(norms.largest[bad[-1]])}" + (
-        f" at {file}:{line}" if file else ""
-    )
+    place = f" at {file}:{line}" if file else ""
+    return f"the loss was {_word_for(norms.largest[bad[-1]])}{place}"
 
 
 def _of_outputs(calls: list[KeptCall]) -> str | None:

@@ -30,18 +30,22 @@ _MAX_DEPTH = 16
 _call_numbers = count(1)
 
 
+class PassListener(Protocol):
+    def after_repeat(self, step: Step, numbers: range, had_backward: bool) -> None: ...
+
+
 class StepOwner(Protocol):
     """The owner of the running step."""
 
     step: Step
 
+    @property
+    def passes(self) -> PassListener: ...
+
     def before_call(self, module: nn.Module | None) -> Step:
         """Return the step that the coming call belongs to, with its `calls` ready."""
 
     def after_inference(self) -> None: ...
-
-    def after_idle_pass(self, step: Step, numbers: range) -> None:
-        """`numbers` are those of the pass's calls."""
 
     def check_validation(self, *, has_ended: bool) -> None: ...
 
@@ -175,7 +179,8 @@ class Calls:
             ):
                 step.opener, idle.count = call, idle.count + 1
                 if idle.count > idle.usual or idle.wanted_looks or step.is_sampled:
-                    self._loop.after_idle_pass(step, range(opener.number, kept.number))
+                    numbers = range(opener.number, kept.number)
+                    self._loop.passes.after_repeat(step, numbers, bool(opener.reached))
         self._thread.call = step, kept
 
         # A bypass would hide another thread's direct calls of the modules that it covers.

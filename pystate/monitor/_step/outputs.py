@@ -146,7 +146,7 @@ class Outputs:
         if gradient is None or self._run.is_closed or not _is_live(gradient):
             return
         if self._run.idle.count and self._owner.step.has_ended_backward:
-            self._owner.before_further_backward()
+            self._owner.passes.before_further_backward(self._owner.step)
         # A second backward, or one with `create_graph=True`, cannot be replayed from one gradient.
         is_complete = index not in reached and not torch.is_grad_enabled()
         reached.add(index)
