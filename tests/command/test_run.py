@@ -218,6 +218,8 @@ def test_a_guard_that_calls_exit_and_an_optimizer_in_every_step(tmp_path):
 
 DDP = """
     def on_a_rank(rank, **options):
+        import atexit, time
+        atexit.register(time.sleep, 0.2)  # gloo's threads abort a process that ends before them.
         torch.distributed.init_process_group("gloo", rank=rank, **options)
         inner = nn.Sequential(nn.Linear(4, 4))
         model = nn.parallel.DistributedDataParallel(inner)

@@ -169,6 +169,8 @@ def test_trials_that_are_not_watched_are_freed_or_checked_at_the_end(tmp_path):
 
 def on_two_ranks(folder, code):
     start = 'import torch.distributed as dist\ndist.init_process_group("gloo")\n'
+    # gloo's threads abort a process that ends before them.
+    start += "import atexit, time\natexit.register(time.sleep, 0.2)\n"
     (folder / "script.py").write_text(TRAINING + start + textwrap.dedent(code))
     launcher, env = torchrun(2).values()
     return run(sys.executable, *launcher, *PYSTATE_RUN[1:], "script.py", cwd=folder, env=env)
