@@ -17,7 +17,6 @@ from pystate._instrument.intercept import is_capturing, never_compiled
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
-from pystate.monitor._checks.check import Event, View
 from pystate.monitor._faults.exits import examining_the_end
 from pystate.monitor._passes import PassReview
 from pystate.monitor._records.measures import Limits, Measures
@@ -29,22 +28,16 @@ from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._stacks.scalers import reporting_scalers
 from pystate.monitor._step.calls import Calls
 from pystate.monitor._step.kept_calls import KeptCalls
-from pystate.monitor._step.losses import (
-    Loss,
-    LossSource,
-    SharedLosses,
-    value_of,
-    without_abandoned,
-)
+from pystate.monitor._step.losses import Loss, LossSource, SharedLosses, value_of, without_abandoned
 from pystate.monitor._step.measure import measure
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.rows import RowSurvey
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
-from pystate.monitor._step.validation import CallOfCopy
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
 from pystate.monitor._updaters import Updaters
+from pystate.monitor._validating import ValidationReview
 
 T = TypeVar("T")
 
@@ -52,7 +45,6 @@ _CAPTURED = (
     "The optimizer's step is being captured in a CUDA graph. Its replays run no Python, so "
     "they are not watched. Leave the step out of the graph, or give the loss to pystate.scan."
 )
-_MANY_CALLS = 16
 _PROVEN, _UNPROVEN = Aftermath(), Aftermath(must_scan=True)
 
 
@@ -66,6 +58,7 @@ class Loop:
         self.run = run
         self.step, self.previous = Step(), Step()
         self.review = Review(run)
+        self.validations = ValidationReview(run, self, self.review.checks)
         self.was_captured = False
         self.replays_closures = True
         """Whether an optimizer's closure goes through `run_step`. A trainer turns this off if it
@@ -159,7 +152,7 @@ class Loop:
             return None
         self._outcome = _UNPROVEN
         if self.run.validation.latest is not None:
-            self.check_validation(has_ended=True)
+            self.validations.check(has_ended=True)
         if self.optimizer_count > 1:
             self.updaters.rounds.before_update(watched)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -370,41 +363,15 @@ class Loop:
         if step.shared_losses is not None:
             step.shared_losses.has_been_applied = True
 
-    def check_validation(self, *, has_ended: bool) -> None:
-        run = self.run
-        results = run.validation.take_nonfinite()
-        if has_ended and run.validation.latest is not None:
-            if not run.tally.updates:
-                run.validation.has_come_first = run.validation.calls_by_rows.total() >= _MANY_CALLS
-            run.validation.end(run.tape)
-        if results:
-            self.review.checks.look(View(run, Event.VALIDATION, step=self.step, results=results))
-
     def __del__(self) -> None:
         """A script may free its model right after validating or saving it."""
         is_safe = not (sys.is_finalizing() or torch_internals.count_dispatch_modes())
         if is_safe and not (self.run.is_closed or is_capturing()):
             with without_tape():
                 if self.run.validation.latest is not None:
-                    self.check_validation(has_ended=True)
+                    self.validations.check(has_ended=True)
                 if self.before_deletion is not None:
                     self.before_deletion(self.run)
-
-    def validating_a_copy(self, module: nn.Module, call: Callable[..., T]) -> Callable[..., T]:
-        """Wrap an evaluation of a module that may be a copy of the model, such as an EMA."""
-        run = self.run
-        if run.is_paused or self.step.opener is not None:
-            return call
-
-        def validate(*args: Any, **kwargs: Any) -> T:
-            if run.validation.before_call():
-                self.check_validation(has_ended=False)
-            output = call(*args, **kwargs)
-            if run.validation.after_call(CallOfCopy(module), output, run.tape):
-                self.check_validation(has_ended=False)
-            return output
-
-        return validate
 
     # What the user, the tape or an engine reports.
 
@@ -428,7 +395,7 @@ class Loop:
         if tape is None or self.run.is_paused:
             return
         if self.run.validation.latest is not None and self.step.opener is None:
-            self.check_validation(has_ended=True)  # Another model's update would drop its entries.
+            self.validations.check(has_ended=True)  # Another model's update would drop its entries.
         if len(tape.users) == 1:
             for loss in losses:
                 self.step.add_loss(loss, LossSource.BACKWARD, not loss.ndim)
@@ -495,7 +462,9 @@ class Loop:
             run.max_kept_bytes = run.options.max_replay_bytes / 2
             run.tape = LiveTape.join(self, run.max_kept_bytes)
             self.hooks.callback(run.tape.leave, self)
-            run.tape.users_by_class[type(unwrapped(run.inventory.model_index.model))] = self
+            run.tape.users_by_class[type(unwrapped(run.inventory.model_index.model))] = (
+                self.validations
+            )
 
     def _before_scaler_step(self, scaler: Any, optimizer: Any) -> None:
         run = self.run
@@ -506,7 +475,7 @@ class Loop:
     def close(self) -> None:
         try:
             if not self.run.is_closed:
-                self.check_validation(has_ended=True)
+                self.validations.check(has_ended=True)
                 self._look_at_last_pass()
                 self._end_step(None, Ending.CLOSE)
                 self.review.finish()
@@ -515,7 +484,7 @@ class Loop:
 
     def finish(self, *, checks_weights: bool) -> None:
         """Do the work of `close`, but leave the hooks and the running step for the exit's hooks."""
-        self.check_validation(has_ended=True)
+        self.validations.check(has_ended=True)
         self.before_deletion = None
         with ExitStack() as stack:
             stack.callback(self.review.finish)

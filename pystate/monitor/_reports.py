@@ -112,7 +112,7 @@ class Reports:
         is_loss = is_inexact(loss) or isinstance(loss, float)
         is_due = is_loss and run.validation.latest is not None and not run.is_paused
         if is_due and run.validation.add_loss(torch.as_tensor(loss)):
-            self._loop.check_validation(has_ended=False)
+            self._loop.validations.check(has_ended=False)
 
     def _is_of_validation(self, loss: Any) -> bool:
         """Whether the last call was in eval mode, and no update can come from this loss."""

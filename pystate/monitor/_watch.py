@@ -100,7 +100,7 @@ class Watch:
     def alerts(self) -> list[Alert]:
         """The problems found that are no fault: `max_alerts` of each kind, and any graver ones."""
         if self._run.validation.latest is not None:
-            self._loop.check_validation(has_ended=False)
+            self._loop.validations.check(has_ended=False)
         return self._run.log.alerts
 
     @property

@@ -37,8 +37,12 @@ class _Levels(NamedTuple):
     reported: float = 0
 
     @property
+    def has_positive_loss(self) -> bool:
+        return self.loss > 0 and self.lowest > 0
+
+    @property
     def limits(self) -> Limits:
-        if self.loss > 0 and self.lowest > 0:
+        if self.has_positive_loss:
             both = max(_ABOVE_BOTH[0] * self.loss, _ABOVE_BOTH[1] * self.lowest)
             return Limits(loss=max(min(_ABOVE_FIRST * self.loss, both), self.reported))
         norm = max(_NORM_FACTOR * self.norm, _LEAST_NORM, self.reported)
@@ -46,8 +50,7 @@ class _Levels(NamedTuple):
 
     def is_back_at(self, row: NDArray[np.float64]) -> bool:
         """Whether a run that has diverged is sound again, as after a rollback or in a new trial."""
-        by_loss = self.loss > 0 and self.lowest > 0
-        now, first = (row[LOSS], self.loss) if by_loss else (row[NORM], self.norm)
+        now, first = (row[LOSS], self.loss) if self.has_positive_loss else (row[NORM], self.norm)
         return bool(now <= _ABOVE_BOTH[0] * first)
 
 

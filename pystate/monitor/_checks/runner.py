@@ -1,6 +1,6 @@
 """Runs the checks when they are due, and reports their alerts."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import le
 from typing import Any
 
@@ -88,7 +88,8 @@ class Checks:
     def _report(self, alert: Alert, is_raised: bool) -> None:
         run, limit = self._run, self._run.options.max_alerts
         if not limit or run.options.ignored.covers(alert.kind, next(iter(alert.names), None)):
-            run.tally.alerts += Counter([alert.kind] * is_raised)
+            if is_raised:  # It ends the run, so the closing line must count it.
+                run.tally.alerts[alert.kind] += 1
             return
         if isinstance(alert, Note):
             run.tally.notes[alert.kind] += 1

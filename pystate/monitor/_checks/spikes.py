@@ -208,11 +208,12 @@ class Spikes(Check):
         except Exception as error:  # Other ranks may be waiting, and the run may be healthy.
             cause = f"Its cause is not known: {describe_failure(error)}"
 
-        reason = None if are_rows_odd else why_the_level_has_changed(view, outliers)
-        if may_be_noted and (
-            reason or (rows is None and (reason := why_it_is_harmless(view, outliers)))
-        ):
-            return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
+        if may_be_noted and not are_rows_odd:
+            reason = why_the_level_has_changed(view, outliers)
+            if reason is None and rows is None:
+                reason = why_it_is_harmless(view, outliers)
+            if reason is not None:
+                return [Note(SPIKE, alert.step, [], f"{alert.message} {reason}", rank=rank)], data
 
         shares = ", ".join(f"{share:.0%} in {module_label(name)}" for name, share in layers[:3])
         whose = f" in rank {own_rank()}'s shards" if layout.shards_weights else ""

@@ -307,7 +307,7 @@ class Discovery:
         for monitor in self._our_monitors():
             for copy in copies_of(monitor.run.inventory.model_index.model, tops, trained):
                 if monitor.run.tape is not None:
-                    monitor.run.tape.users_by_class[type(copy)] = monitor
+                    monitor.run.tape.users_by_class[type(copy)] = monitor.validations
                 if not norms_of(tuple(copy.parameters())).nonfinite():
                     monitor.run.resting.copies[id(copy)] = copy
                     trained |= set(map(id, copy.parameters()))

@@ -34,6 +34,10 @@ class PassListener(Protocol):
     def after_repeat(self, step: Step, numbers: range, had_backward: bool) -> None: ...
 
 
+class ValidationListener(Protocol):
+    def check(self, *, has_ended: bool) -> None: ...
+
+
 class StepOwner(Protocol):
     """The owner of the running step."""
 
@@ -42,12 +46,13 @@ class StepOwner(Protocol):
     @property
     def passes(self) -> PassListener: ...
 
+    @property
+    def validations(self) -> ValidationListener: ...
+
     def before_call(self, module: nn.Module | None) -> Step:
         """Return the step that the coming call belongs to, with its `calls` ready."""
 
     def after_inference(self) -> None: ...
-
-    def check_validation(self, *, has_ended: bool) -> None: ...
 
     def after_exception(self, error: BaseException) -> None: ...
 
@@ -142,7 +147,7 @@ class Calls:
             not grad_enabled or (module is idle.trained_module and not module.training)
         )
         if validation.latest is not None and (not is_validation or validation.before_call()):
-            self._loop.check_validation(has_ended=not is_validation)
+            self._loop.validations.check(has_ended=not is_validation)
         if inventory.optimizers and not (grad_enabled or module.training):
             if running is None:
                 step = self._loop.step
@@ -192,7 +197,7 @@ class Calls:
     @never_compiled
     def _after_validating(self, call: Evaluation | KeptCall, output: Any) -> None:
         if self._run.validation.after_call(call, output, self._run.tape):
-            self._loop.check_validation(has_ended=False)
+            self._loop.validations.check(has_ended=False)
 
     @never_compiled
     def _fail(self, error: BaseException) -> None:
