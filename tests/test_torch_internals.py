@@ -25,7 +25,9 @@ ENTRY_POINTS = {
 
 @pytest.mark.parametrize("name", torch_internals.INTERNALS)
 def test_this_torch_has_each_name(name):
-    assert getattr(torch_internals, name) is not None
+    needs_nccl = torch_internals.NCCL in torch_internals.INTERNALS[name].features
+    is_expected = torch.distributed.is_nccl_available() or not needs_nccl
+    assert (torch_internals.get(name, None) is not None) == is_expected
 
 
 @pytest.mark.parametrize(("owner", "names"), torch_internals.ATTRIBUTES.items())

@@ -31,6 +31,13 @@ KINDS = (
             (NOT_LEARNING := "not learning"),
         )
     ),
+    *(
+        OF_A_WHOLE_JOB := (
+            (HANG := "hang"),
+            (SLOW_RANK := "slow rank"),
+            (MEMORY_GROWTH := "memory growth"),
+        )
+    ),
 )
 
 EXPERIMENTS = (
@@ -43,7 +50,7 @@ EXPERIMENTS = (
 )
 """Only an audit looks for these."""
 
-OF_ONE_RANK = VALIDATION, STEPS_DROPPED, *MISTAKES
+OF_ONE_RANK = VALIDATION, STEPS_DROPPED, MEMORY_GROWTH, *MISTAKES
 """A rank may give these without the others hearing of it."""
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from pystate._common import lines
 from pystate._common.patches import patched
+from pystate._common.stack_dumps import dump_file
 from pystate._common.worker_noise import WorkerNoise
 
 _MAX_EPOCHS = 64
@@ -130,6 +131,7 @@ class Epochs:
     def _looking_at_workers(self, start: Callable[..., None]) -> Callable[..., None]:
         @wraps(start)
         def start_and_look(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            dump_file()  # A worker that hangs can then be asked for its stack.
             key = id(loader.dataset)
             is_new = key not in self.noise and len(self.noise) < _LOADERS_WITH_A_LOOK_AT_WORKERS
             if not is_new or loader.num_workers < 2:

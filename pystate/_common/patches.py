@@ -19,6 +19,8 @@ PATCHES = {
     "torch.nn:RNNBase.__getstate__": "It alone would put the watch's interceptor into a pickle.",
     "torch.amp:GradScaler.step": "It shows which scaler belongs to which optimizer.",
     "torch.distributed:ProcessGroup.recv": "What another rank has sent is no data.",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "It shows the host's batch, and "
+    "the time that loading takes. A tape also pauses there, as no replay can repeat loading.",
     # While a watch looks for alerts, and from the start under `pystate run`.
     "torch.nn:Module.eval": "An alert names the line that has left a model in this mode.",
     "torch.nn:Module.load_state_dict": "No hook sees its line, or a load into a wrapper.",
@@ -35,7 +37,6 @@ PATCHES = {
     "torch.autograd.function:_SingleLevelFunction.apply": "Up to torch 2.13, `apply` calls this.",
     "torch._dynamo.eval_frame:_TorchDynamoContext.__call__": "A mode would cause recompiling.",
     "torch.utils:swap_tensors": "It refuses a tensor that has a weak reference.",
-    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "No replay can repeat loading.",
     "torch.nn.utils:clip_grad_norm_": "No loss depends on it, and it calls torch for each weight.",
     "torch.nn.utils.clip_grad:_get_total_norm": "A script may have imported that name earlier.",
     "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "This is the other half of its work.",
@@ -53,7 +54,7 @@ PATCHES = {
     "torch.multiprocessing.spawn:start_processes": "The ranks that it starts would be unguarded.",
     "torch.multiprocessing:start_processes": "It is exported under this name too.",
     "os:_exit": "The script would end with its own status, and no checklist.",
-    # Under both; and in a timeline, a replay, a step function on several ranks, or updates by hand.
+    # Under both; in a timeline, a replay or updates by hand; and in a watch on several ranks.
     "torch.autograd:_engine_run_backward": "Backward's roots are the step's losses.",
     # While operations are traced.
     "torch:ctc_loss": "Under a mode it refuses the CPU lengths that it otherwise takes on a GPU.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import groupby
 
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
@@ -46,4 +47,20 @@ def describe_failure(error: BaseException) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "es" if noun.endswith(("ss", "tch")) else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def rank_names(ranks: Iterable[int], most: int = 8) -> str:
+    """Name some ranks, as in "rank 3" or "ranks 0-2, 4"."""
+    ranks = sorted(ranks)
+    runs = [[x for _, x in run] for _, run in groupby(enumerate(ranks), lambda x: x[1] - x[0])]
+    spans = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {listing(spans, most)}"
+
+
+def size_in_words(nbytes: float) -> str:
+    units = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
+    unit = next((unit for unit, size in units.items() if abs(nbytes) >= size), "bytes")
+    number = nbytes / units.get(unit, 1)
+    return f"{number:.0f} {unit}" if abs(number) >= 100 else f"{number:.3g} {unit}"

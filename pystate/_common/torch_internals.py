@@ -17,6 +17,7 @@ COMPARE = "compare"
 PLANNER = "parallel.plan"
 TRAINER = "the trainer"
 RANKS = "running on several ranks"
+NCCL = "explaining a hang under NCCL"
 UNWRAPPING = "reading a tensor subclass, or a tensor under a mode or a transform"
 
 _TRACERS = (WATCH, RECORD, COMPARE)
@@ -49,11 +50,25 @@ INTERNALS: dict[str, Internal] = {
         current_autograd_node="_current_autograd_node",
         current_graph_task_id="_current_graph_task_id",
     ),
-    **_group("torch._C:", (COMPARE,), next_autograd_sequence_nr="_autograd._get_sequence_nr"),
+    **_group("torch._C:", (WATCH, COMPARE), next_autograd_sequence_nr="_autograd._get_sequence_nr"),
     # Every kind of backward passes through this function, so a replay finds its losses there.
     **_group("torch.autograd:", (WATCH,), engine_run_backward="_engine_run_backward"),
     # Through the store, ranks tell each other things without a collective.
     **_group("torch.distributed.distributed_c10d:", (RANKS,), default_store="_get_default_store"),
+    # The flight recorder shows which collective a rank waits in, and of which ranks.
+    **_group(
+        "torch._C._distributed_c10d:",
+        (RANKS,),
+        dump_trace="_dump_fr_trace",
+        dump_trace_json="_dump_fr_trace_json",
+    ),
+    **_group(
+        "torch._C._distributed_c10d:",
+        (NCCL,),
+        dump_nccl="_dump_nccl_trace",
+        dump_nccl_json="_dump_nccl_trace_json",
+    ),
+    **_group("torch.distributed.distributed_c10d:", (RANKS,), process_groups="_world"),
     # No public class stands for all convolutions, or for all losses.
     **_group("torch.nn.modules:", _INTERCEPTORS, ConvNd="conv._ConvNd"),
     **_group("torch.nn.modules:", (TRAINER,), Loss="loss._Loss"),
@@ -205,7 +220,9 @@ ATTRIBUTES: dict[str, str] = {
     # A resumed epoch skips indices without loading their samples.
     "torch.utils.data.dataloader:DataLoader": "_sampler_iter "
     # Its iterator shows what it loads, and in which order.
-    "_next_index _index_sampler _dataset _num_workers",
+    "_next_index _index_sampler _dataset _num_workers "
+    # These show which worker it waits for.
+    "_next_data _task_info _rcvd_idx _workers",
     # It counts a scheduler's steps, even if they are all given one epoch.
     "torch.optim.lr_scheduler:LRScheduler": "_step_count",
     # A loss's nodes show its operands' shapes and its saved arguments.
@@ -217,7 +234,10 @@ ATTRIBUTES: dict[str, str] = {
     "torch.nn.parallel:DistributedDataParallel": "_active_ddp_module _comm_hooks _sync_buffers "
     "_remove_autograd_hooks _module_parameters",
     # The count of a group's collectives names a point of the program, the same on all ranks.
-    "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
+    "torch.distributed:ProcessGroup": "_get_sequence_number_for_group "
+    # A hang must be reported before its timeout.
+    "_get_backend",
+    "torch.distributed.distributed_c10d:Backend": "_timeout",
     # A node takes a tensor's hooks, and its number tells which call has made it.
     "torch.autograd.function:BackwardCFunction": "_register_hook_dict _sequence_nr",
     # A rank that has joined must still answer the other ranks' polls.

@@ -152,7 +152,13 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         choices=("warn", "skip", "raise", "ignore"),
         help="what to do about a spike of the loss or the gradient norm (default: warn)",
     )
+    flag(
+        "--on-hang",
+        choices=("warn", "abort"),
+        help="what to do about a hang; abort also ends the job, with status 124 (default: warn)",
+    )
     for name, minimum, summary in (
+        ("--hang-after", 1, "report a job in which nothing has moved for N seconds"),
         ("--max-incidents", 0, "save at most N incidents"),
         (
             "--max-alerts",

@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import Namespace
 
-from pystate._common.alert_kinds import Ignored
+from pystate._common.alert_kinds import HANG, Ignored
 from pystate.cli._script import run_as_main, split_command
 from pystate.cli._session import Session, after_import
 
@@ -17,7 +17,10 @@ def run(arguments: Namespace) -> int:
     options["out"] = os.path.expanduser(options["out"])
     try:
         target, script_arguments = split_command(words, is_module)
-        Ignored.of(options.get("ignore"), "--ignore")
+        ignored = Ignored.of(options.get("ignore"), "--ignore")
+        is_blind = ignored.covers(HANG) or options.get("max_alerts") == 0
+        if is_blind and options.get("on_hang") == "abort":
+            raise ValueError('--on-hang abort needs the alert "hang", which is turned off.')
         if os.path.isfile(options["out"]):
             raise ValueError(f"--out {options['out']} is a file. Name a folder.")
     except ValueError as error:

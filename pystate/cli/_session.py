@@ -51,6 +51,9 @@ class Session:
 
             return wrapper
 
+        from pystate._common.deliveries import deliveries
+
+        self._patches.enter_context(deliveries.recording())
         if self._options.get("max_alerts") != 0:
             from pystate._common.journal import journal
 

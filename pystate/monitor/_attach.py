@@ -10,11 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pystate._common import torch_internals
-from pystate._common.alert_kinds import Ignored
+from pystate._common.alert_kinds import HANG, Ignored
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.folders import remove_stale_drafts
 from pystate.monitor._loop import Loop
-from pystate.monitor._records.options import OnFault, OnSpike, Options
+from pystate.monitor._records.options import OnFault, OnHang, OnSpike, Options
 from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
 from pystate.monitor._step.run import Run
 from pystate.monitor._watch import Watch
@@ -41,6 +41,8 @@ def watch(
     max_skips: int | None = None,
     max_alerts: int = 10,
     ignore: str | Iterable[str] | Mapping[str, str | Iterable[str] | None] | None = None,
+    on_hang: OnHang = "warn",
+    hang_after: float | None = None,
 ) -> Watch:
     """Watch training for NaN and inf, and name the operation and source line behind them.
 
@@ -52,7 +54,8 @@ def watch(
 
     Problems that involve no NaN, such as a loss spike or a parameter that never gets a gradient,
     give a warning and an entry in `Watch.alerts`. What is often meant is only listed, in
-    `Watch.notes`.
+    `Watch.notes`. A thread reports a hang. An exception from torch that leaves the `with` block or
+    ends the program gets a diagnosis, and is saved with its batch.
 
     The training loop needs no change, and a healthy run stays bit-identical. If the loss is
     computed outside the model, pass it to `Watch.check` to have it checked, or use `Watch.run` or
@@ -99,6 +102,11 @@ def watch(
         ignore: The alerts and notes to silence. An entry is a kind, such as "spike", or a kind for
             the names that hold a pattern, such as "no gradient:pooler". Pass one entry, a list of
             them, or a dict from kinds to patterns.
+        on_hang: What a hang does. "warn" says where each rank stands, and saves all stacks.
+            "abort" also ends the job with the status 124: at once for a proven deadlock, and
+            otherwise shortly before the process group's timeout.
+        hang_after: After how many seconds without any movement "no progress" is reported. None
+            means five minutes, or 20 usual steps if those take longer.
 
     Returns:
         The `Watch`, which is also a context manager.
@@ -133,6 +141,10 @@ def watch(
     check_model(model, "watch")
     one_of(on_fault, "watch: on_fault", ("raise", "skip", "warn"))
     one_of(on_spike, "watch: on_spike", ("warn", "skip", "raise", "ignore"))
+    one_of(on_hang, "watch: on_hang", ("warn", "abort"))
+    is_number = isinstance(hang_after, (int, float)) and not isinstance(hang_after, bool)
+    if hang_after is not None and not (is_number and hang_after > 0):
+        raise ValueError(f"watch: hang_after is {hang_after!r}, but must be seconds, above 0.")
     for name, limit in (
         ("max_weight_bytes", max_weight_bytes),
         ("max_replay_bytes", max_replay_bytes),
@@ -168,8 +180,15 @@ def watch(
         max_skips=optional(max_skips, "max_skips", 0),
         max_alerts=whole_number(max_alerts, "watch: max_alerts", 0),
         ignored=Ignored.of(ignore, "watch: ignore"),
+        on_hang=on_hang,
+        hang_after=hang_after,
         stops_spikes=on_spike in ("skip", "raise"),
     )
+    if on_hang == "abort" and not (optimizers and options.looks_for(HANG)):
+        raise ValueError(
+            'watch: on_hang="abort" needs an optimizer and the alert "hang", which max_alerts=0 or '
+            "ignore turns off."
+        )
     if options.out is not None:
         remove_stale_drafts(options.out)
     return Watch(Loop(Run(model, optimizers, scaler, options)))

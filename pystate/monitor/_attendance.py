@@ -4,12 +4,15 @@ from functools import partial
 
 from torch import Tensor
 
+from pystate._common.alert_kinds import SLOW_RANK
+from pystate._common.distributed import CPU
 from pystate._common.wrappers import unwrapped
 from pystate.monitor._review import Review
 from pystate.monitor._stacks.layout import StackLayout
 from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._step.calls import StepOwner
 from pystate.monitor._step.run import Run
+from pystate.monitor._step.stopwatch import Stopwatch
 from pystate.monitor._step.totals import numbers_after_backward, width_of_poll
 
 
@@ -56,9 +59,11 @@ class Attendance:
         )
         width = width_of_poll(len(optimizers), len(layout.ranks.members))
         run.meeting = Meeting(layout, self, name, width, is_at_update=is_at_update)
+        if layout.stacks and options.looks_for(SLOW_RANK):
+            run.stopwatch = Stopwatch(next(iter(run.inventory.gpus()), CPU), layout.ranks)
 
     def leave(self) -> None:
-        meeting, self._run.meeting = self._run.meeting, None
+        meeting, self._run.meeting, self._run.stopwatch = self._run.meeting, None, None
         if meeting is not None:
             meeting.leave(self._run.inventory.optimizers)
 

@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass, field
 
-from pystate._common.alert_kinds import KINDS, LOSS_INPUTS, NOT_LEARNING, NOT_LOADED
+from pystate._common.alert_kinds import HANG, KINDS, LOSS_INPUTS, NOT_LEARNING, NOT_LOADED
 from pystate._common.distributed import own_rank
 from pystate._common.journal import journal
 from pystate._common.text import listing
@@ -100,6 +100,7 @@ def coverage_of(loop: Loop) -> Coverage:
         layout.ranks if optimizers and not (run.meeting and run.meeting.is_on is False) else None
     )
     alerts = [] if run.is_closed else loop.review.checks.watched_kinds()
+    alerts += [HANG] * (loop.looks_for_hangs and not run.is_closed)
     return Coverage(
         loss=is_on and loss,
         gradients=is_on and all(watched.shows_gradients for watched in optimizers),

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from pystate._common import torch_internals
+from pystate._common.alert_kinds import HANG
+from pystate._common.deliveries import deliveries
 from pystate._common.hooks import uncopied_hook
 from pystate._common.journal import journal
 from pystate._common.received import noting_receipts
@@ -19,7 +21,9 @@ from pystate._instrument.intercept import is_capturing, never_compiled, pickling
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._attendance import Attendance
 from pystate.monitor._blame.raised import frames_of
+from pystate.monitor._crashes.explain import explain_crash
 from pystate.monitor._faults.exits import examining_the_end
+from pystate.monitor._hangs.watchdog import watchdog
 from pystate.monitor._passes import PassReview
 from pystate.monitor._records.measures import Limits, Measures
 from pystate.monitor._records.outputs import EndOfBackward
@@ -36,6 +40,7 @@ from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.rows import RowSurvey
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.stopwatch import Activity
 from pystate.monitor._step.timeline import reporting_clipping
 from pystate.monitor._tape.boundaries import without_tape
 from pystate.monitor._tape.live import LiveTape
@@ -68,6 +73,7 @@ class Loop:
         passes its own step function."""
         self.optimizer_count = len(run.inventory.optimizers)
         self._end_of_backward = EndOfBackward(self._after_backward)
+        self._end_of_backward.before_reductions_end = self._after_own_backward
         self._outputs = Outputs(run, self, self._end_of_backward.request)
         self._calls = Calls(run, self, self._outputs)
         self.reports = Reports(run, self, self._calls, self._outputs, self.review.investigator)
@@ -101,6 +107,10 @@ class Loop:
             self.hooks.enter_context(reporting_clipping())
         if run.scaler is None and self.optimizer_count:
             self.hooks.enter_context(reporting_scalers(self._before_scaler_step))
+        self.hooks.enter_context(deliveries.recording())
+        self.looks_for_hangs = bool(self.optimizer_count) and run.options.looks_for(HANG)
+        if self.looks_for_hangs:
+            self.hooks.enter_context(watchdog.guarding(self))
         if run.options.tape:
             self.start_tape()
         for listener in self.on_creation:
@@ -114,7 +124,7 @@ class Loop:
         if step.scope is not None and self._has_been_dropped(step):
             self._end_dropped_step(step)
             step = self.step
-        step.evaluations = step.failed_call = None
+        step.evaluations, step.failures = None, ()
         if step.scope is not None:
             return step
 
@@ -140,6 +150,9 @@ class Loop:
     @never_compiled
     def _after_backward(self) -> None:
         self.step.has_ended_backward = True
+        self.run.tally.backward_passes += 1
+        if self.run.stopwatch is not None:
+            self.run.stopwatch.mark(Activity.BETWEEN, self.run.step_number)
         if self._end_of_backward.is_last:
             self.step.has_hidden_gradients = self.run.inventory.layout.holds_gradients_back
         with unobserved():
@@ -232,6 +245,8 @@ class Loop:
         else:
             run.step_number += outcome.is_counted
         run.tally.updates += outcome.is_counted
+        if run.stopwatch is not None:
+            run.stopwatch.mark(Activity.BETWEEN, run.step_number)
         if outcome.is_dropped:
             watched.return_gradients()
         if outcome.must_scan and not self.review.after_update(
@@ -283,6 +298,8 @@ class Loop:
         step.is_sampled |= step.wants_probe or bool(run.inspections)
         if step.is_sampled:
             inventory.refresh()
+            if self.looks_for_hangs:
+                watchdog.attend(self)
             if (
                 inventory.row_source is None
                 and inventory.optimizers
@@ -325,6 +342,11 @@ class Loop:
     def _follow_layout(self) -> None:
         self._end_of_backward.is_last = bool(self.run.inventory.layout.stacks)
         self._attendance.arrange()
+
+    @never_compiled
+    def _after_own_backward(self) -> None:
+        if self.run.stopwatch is not None:
+            self.run.stopwatch.mark(Activity.WAITING, self.run.step_number)
 
     def _watched_closure(
         self, watched: WatchedOptimizer, closure: Callable[[], T]
@@ -455,13 +477,20 @@ class Loop:
     @never_compiled
     def after_exception(self, error: BaseException) -> None:
         """Examine an exception that the script may yet catch."""
+        watchdog.subjects.note_exception(error)
         self.review.examiner.examine(self.step, error, frames_of(error), False, True)
 
     def examine(
         self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True
     ) -> None:
         """Examine an exception that ends the watch or the program."""
+        watchdog.note_ending(error, frames)
         self.review.examiner.examine(self.step, error, frames, True, is_printed)
+
+    def explain_crash(self, error: BaseException, *, is_printed: bool = True) -> None:
+        crash = explain_crash(self.run, self.step, error, self.last_call, is_printed=is_printed)
+        if crash is not None:
+            self.review.investigator.incidents.append(crash)
 
     def start_tape(self) -> None:
         """Turn the tape on. The tape and the kept calls then get half of the budget each."""

@@ -65,8 +65,7 @@ class Reports:
                 result = function(*args, **kwargs)
         except BaseException as error:
             self._loop.after_exception(error)
-            if step.calls is not None:
-                step.calls.discard(call)
+            step.fail(call)
             raise
         finally:
             calls.running = None

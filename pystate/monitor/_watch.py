@@ -31,7 +31,8 @@ class Watch:
     """A running watch on a model. `pystate.watch` creates it.
 
     Use it as a context manager, or call `close()` when training ends. If an exception leaves the
-    `with` block and a non-finite value is behind it, the diagnosis is added to that exception.
+    `with` block and a non-finite value is behind it, or torch has raised it in a step, the
+    diagnosis is added to that exception.
 
     `run` and `check` show the watch a loss that is computed outside the model. `coverage` tells
     what is watched. `metrics`, `summary` and `report` describe the run so far.
@@ -39,7 +40,7 @@ class Watch:
     Attributes:
         step: The number of optimizer steps so far.
         faults: The number of faults so far.
-        incidents: The `Incident` of each of the first `max_incidents` faults.
+        incidents: The `Incident` of each of the first `max_incidents` faults, and of a crash.
         alerts: The problems that are no fault, such as loss spikes.
         notes: The findings that are often meant or harmless, which give no warning.
         history: The value ranges of the modules in the latest steps.
@@ -93,7 +94,7 @@ class Watch:
 
     @property
     def incidents(self) -> list[Incident]:
-        """The `Incident` of each of the first `max_incidents` faults, oldest first."""
+        """The `Incident` of each of the first `max_incidents` faults, and then of any crash."""
         return self._loop.review.investigator.incidents
 
     @property
@@ -222,6 +223,7 @@ class Watch:
         try:
             if error is not None:
                 self._loop.examine(error, frames_of(error))
+                self._loop.explain_crash(error)
         finally:
             self._loop.detach()
 

@@ -180,6 +180,10 @@ def test_a_nan_from_a_loss_outside_the_model_is_named_only_with_the_tape(tape):
     )
 
 
+def kinds_in(watching):
+    return [incident.kind for incident in watching.incidents]
+
+
 def fail_with(error):
     def fail(_):
         raise error
@@ -195,8 +199,6 @@ def fail_with(error):
         (RuntimeError("shapes cannot be multiplied"), good),
         (SystemExit(0), good),
         (KeyboardInterrupt(), with_zero_row),
-        (torch.OutOfMemoryError("CUDA out of memory"), with_zero_row),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), with_zero_row),
     ],
 )
 def test_unrelated_exceptions_get_no_replay_and_no_noise(error, batch, tape, capsys):
@@ -209,6 +211,18 @@ def test_unrelated_exceptions_get_no_replay_and_no_noise(error, batch, tape, cap
 
 
 @TAPE
+@pytest.mark.parametrize(
+    "text", ["CUDA out of memory", "DefaultCPUAllocator: can't allocate memory"]
+)
+def test_running_out_of_memory_gets_no_replay_even_beside_a_nan(text, tape):
+    model = Actor(fail_with(RuntimeError(text)))
+    watching = watched(model, tape=tape)[0]
+    with pytest.raises(RuntimeError), watching:
+        model(with_zero_row())
+    assert (model.calls, [one.kind for one in watching.incidents]) == (1, ["out of memory"])
+
+
+@TAPE
 def test_masks_and_missing_data_do_not_explain_an_exception(tape, capsys):
     def forward(self, x):
         scores = self.fc(x.nan_to_num()).masked_fill(x.isnan(), -INF)
@@ -218,7 +232,7 @@ def test_masks_and_missing_data_do_not_explain_an_exception(tape, capsys):
     watching = watched(model, tape=tape)[0]
     with pytest.raises(ValueError, match="invalid values"), watching:
         model(torch.tensor([[1, 2, 3, math.nan]]))
-    assert (watching.incidents, capsys.readouterr().err) == ([], "")
+    assert (watching.faults, kinds_in(watching), capsys.readouterr().err) == (0, ["crash"], "")
 
 
 @TAPE
@@ -231,7 +245,7 @@ def test_a_slip_beside_a_harmless_nan_is_not_explained(tape, capsys):
     watching = watched(model, tape=tape)[0]
     with pytest.raises(RuntimeError, match="invalid for input"), watching:
         model(torch.tensor([[1, 2, 3, math.nan]]))
-    assert (watching.incidents, capsys.readouterr().err) == ([], "")
+    assert (watching.faults, kinds_in(watching), capsys.readouterr().err) == (0, ["shape"], "")
 
 
 def test_a_guard_on_an_infinite_loss():

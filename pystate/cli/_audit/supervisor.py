@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from pystate._common.alert_kinds import KINDS, Ignored
 from pystate._common.patches import patched
+from pystate._common.processes import kill_descendants
 from pystate._common.text import counted
 from pystate.cli._audit.guard import Guard
 from pystate.cli._audit.peers import Peers
-from pystate.cli._audit.processes import kill_descendants
 from pystate.cli._script import run_as_main
 from pystate.cli._session import Session, after_import
 
@@ -194,10 +194,14 @@ class Supervisor:
                 self._stop = Stop(os.read(self._from_forks, 4096).decode(errors="replace"))
             elif (posted := self._peers.read("stop")) is not None:
                 self._stop = self._stop or Stop(*posted)
+            elif self._rehearsal is not None and self._rehearsal.has_hung:
+                self._stop = self._stop or Stop("The script was stopped at a hang.")
             updates = self._rehearsal.updates if self._rehearsal else 0
             if updates > said and time.monotonic() > said_at + _SECONDS_BETWEEN_LINES:
                 self._say(f"{updates} of {self._options.steps} updates.")
                 said_at, said = time.monotonic(), updates
+        if self._rehearsal is not None:
+            self._rehearsal.stop_looking_for_hangs()
         self._peers.post("stop", self._stop)
         return self._stop
 

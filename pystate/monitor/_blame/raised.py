@@ -95,9 +95,7 @@ def nonfinite_variables(
     """
     mentions_nonfinite = mentions_nan_or_inf(error)
     is_exit = isinstance(error, SystemExit)
-    if is_programming_error(error) or not (
-        mentions_nonfinite or is_exit or _is_from_a_check(error)
-    ):
+    if is_programming_error(error) or not (mentions_nonfinite or is_exit or is_from_a_check(error)):
         return {}
     for frame, variables in variables_in(frames):
         is_innermost = frame is frames[0]
@@ -123,7 +121,7 @@ def nonfinite_variables(
     return {}
 
 
-def _is_from_a_check(error: BaseException) -> bool:
+def is_from_a_check(error: BaseException) -> bool:
     """Whether a `raise` or an `assert` raised the exception, rather than an operation."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:

@@ -24,10 +24,12 @@ from pystate.monitor._stacks.ranks import RankGroup
 from pystate.monitor._step.flow import Inspection
 from pystate.monitor._step.idle import IdlePasses
 from pystate.monitor._step.inventory import Inventory
+from pystate.monitor._step.memory import MemoryLog
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.run_log import RunLog, Track
 from pystate.monitor._step.sampling import Sampler
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.stopwatch import Stopwatch
 from pystate.monitor._step.survey import Survey
 from pystate.monitor._step.timeline import Timeline
 from pystate.monitor._step.validation import Validation
@@ -114,6 +116,14 @@ class View:
     @property
     def validation(self) -> Validation:
         return self._run.validation
+
+    @property
+    def memory(self) -> MemoryLog:
+        return self._run.memory
+
+    @property
+    def stopwatch(self) -> Stopwatch | None:
+        return self._run.stopwatch
 
     @property
     def tape(self) -> LiveTape | None:

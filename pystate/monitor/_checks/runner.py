@@ -12,6 +12,7 @@ from pystate.monitor._checks.clipping import Clipping
 from pystate.monitor._checks.diverging import Diverging
 from pystate.monitor._checks.dropped import DroppedSteps
 from pystate.monitor._checks.loss_inputs import LossInputs
+from pystate.monitor._checks.memory_growth import MemoryGrowth
 from pystate.monitor._checks.no_update import NoUpdate
 from pystate.monitor._checks.not_learning import NotLearning
 from pystate.monitor._checks.not_loaded import NotLoaded
@@ -19,6 +20,7 @@ from pystate.monitor._checks.repeated_data import RepeatedData
 from pystate.monitor._checks.replicas import Replicas
 from pystate.monitor._checks.reproducibility import Reproducibility
 from pystate.monitor._checks.schedule import Schedule
+from pystate.monitor._checks.slow_rank import SlowRank
 from pystate.monitor._checks.spikes import Spikes
 from pystate.monitor._checks.stale_gradients import StaleGradients
 from pystate.monitor._checks.stalls import Stalls
@@ -54,6 +56,8 @@ CHECKS: tuple[type[Check], ...] = (
     Spikes,
     Diverging,
     NotLearning,
+    MemoryGrowth,
+    SlowRank,
 )
 _CONSEQUENCES = {
     kinds.STALE_GRADIENTS: (kinds.SPIKE, kinds.DIVERGING),

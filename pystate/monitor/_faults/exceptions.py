@@ -65,10 +65,10 @@ class ExceptionExaminer:
             return
         # After a CUDA error every operation fails, and the user's exception must still propagate.
         with suppress(Exception), torch.inference_mode(False):
-            if is_worth_examining(error) and not _is_explained(error) and not is_replaying():
+            if is_worth_examining(error) and not is_explained(error) and not is_replaying():
                 fault = self._find_fault(step, error, frames, is_final)
                 if fault is not None and (incident := self._investigator.in_step(fault, None)):
-                    vars(error)[_EXPLAINED_MARK] = True
+                    mark_explained(error)
                     step.losses.clear()  # They must not be reported again at the next update.
                     # The user may catch the exception and go on.
                     self._response.restore(incident, step.buffers_at_start)
@@ -87,11 +87,10 @@ class ExceptionExaminer:
         # A step that the scaler has skipped stays open until the next call.
         has_step = step.scope is not None and not run.has_scaler_updated(step)
         other_calls = step.evaluations.recordings(model_index) if step.evaluations else []
-        if has_step and step.failed_call is not None:
-            with unobserved():
-                other_calls += filter(
-                    None, [step.failed_call.to_recording(model_index, step.buffers_at_start)]
-                )
+        failed = (x for x in step.failed_calls if x.module is not None and x.parent_reached is None)
+        with unobserved():
+            recordings = [call.to_recording(model_index, step.buffers_at_start) for call in failed]
+        other_calls += filter(None, recordings) if has_step else ()
         causes = [(error, frames), *((cause, frames_of(cause)) for cause in chain_of(error)[1:])]
         # The earliest exception of the chain is the nearest to the origin, so it is tried first.
         variables_by_cause = (
@@ -142,11 +141,15 @@ class ExceptionExaminer:
         )
 
 
-def _is_explained(error: BaseException) -> bool:
+def is_explained(error: BaseException) -> bool:
     return any(
         isinstance(cause, NonFiniteError) or _EXPLAINED_MARK in vars(cause)
         for cause in chain_of(error)
     )
+
+
+def mark_explained(error: BaseException) -> None:
+    vars(error)[_EXPLAINED_MARK] = True
 
 
 def _show(incident: Incident, error: BaseException, is_printed: bool) -> None:

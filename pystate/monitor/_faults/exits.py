@@ -25,6 +25,8 @@ class Examiner(Protocol):
         self, error: BaseException, frames: list[FrameType], *, is_printed: bool = True
     ) -> None: ...
 
+    def explain_crash(self, error: BaseException, *, is_printed: bool = True) -> None: ...
+
 
 # Each examiner maps to the id of its process. A forked child, such as a DataLoader worker, inherits
 # this table but has no step of its own to examine.
@@ -54,8 +56,11 @@ def examine_everywhere(
     The first watch that explains the error marks it, so only one reports.
     """
     local = [examiner for examiner, process in _examiners.items() if process == os.getpid()]
-    for examiner in sorted(local, key=lambda examiner: -examiner.last_call):
+    local.sort(key=lambda examiner: -examiner.last_call)
+    for examiner in local:
         examiner.examine(error, frames, is_printed=is_printed)
+    for examiner in local:  # Any model's NaN says more than the crash that it has led to.
+        examiner.explain_crash(error, is_printed=is_printed)
 
 
 def _examining(show_exception: Callable[..., Any]) -> Callable[..., Any]:

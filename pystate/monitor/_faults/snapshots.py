@@ -26,7 +26,14 @@ _NO_BATCH = (
 )
 
 
-def save(run: Run, incident: Incident, data: IncidentData, ranks: RankGroup | None) -> Incident:
+def save(
+    run: Run,
+    incident: Incident,
+    data: IncidentData,
+    ranks: RankGroup | None,
+    *,
+    with_weights: bool = True,
+) -> Incident:
     """Save an incident. If that fails, the incident gets a note and no path.
 
     With `ranks`, every rank must call this, but only the incident's own rank writes.
@@ -37,7 +44,7 @@ def save(run: Run, incident: Incident, data: IncidentData, ranks: RankGroup | No
     may_gather = ranks is not None and not incident.cannot_go_on
     try:
         with run.paused():
-            if incident.phase != "optimizer":
+            if with_weights and incident.phase != "optimizer":
                 data.weights = choose_weights(
                     model_index, run.inventory.layout, run.options.max_weight_bytes, may_gather
                 )

@@ -55,13 +55,15 @@ class Incident:
 
     You get one from `NonFiniteError.incident`, `Watch.incidents` or `load_incident`. `str()` gives
     the full report, and `headline` its summary in one line. A saved spike, or a step that
-    `Watch.capture` saved, also loads as an incident, for which `is_finite` is True.
+    `Watch.capture` saved, also loads as an incident, for which `is_finite` is True. A crash and a
+    hang are incidents too, with no `op` and no `damage`.
 
     Attributes:
         step: The number of optimizer steps before the fault, or of calls in inference.
         rank: The rank on which the fault originated.
         phase: "forward", "backward", "optimizer", or "input" if the batch or a weight was
             non-finite already. With the verdict "outside", it is only where the damage was seen.
+            For a hang it is "hang".
         module: The culprit's module, by its name in `named_modules()`. It is "" for the model
             itself, and None if the culprit lies outside the model or its module is unknown.
         op: The culprit operation, such as "aten.div.Tensor", or None if none was found. In
@@ -74,7 +76,9 @@ class Incident:
             replay could not finish. "skipped": there was no replay.
         kind: What went wrong, such as "overflow" or "0/0", or None if there is no culprit. It
             is "unknown" if the culprit could not be run again to tell. For an incident
-            that is not a fault, it is "spike" or "capture".
+            that is not a fault, it is "spike", "capture" or "hang". For a crash it is
+            "out of range", "shape", "dtype", "device", "device-side assert", "out of memory" or
+            "crash".
         rows: The indices of the batch's rows that were affected, or None if unknown.
         damage: What became non-finite, as `(target, name)` pairs such as
             `("gradient", "fc.weight")`.
@@ -156,7 +160,8 @@ class Incident:
 
         This works in any process that can build the model. For a spike or a capture, it measures
         the gradient norm, and finds the rows that dominate it or a spike's other cause. For a fault
-        in the optimizer, it repeats one parameter's update and loads no weights.
+        in the optimizer, it repeats one parameter's update and loads no weights. For a crash, it
+        tells whether the model's call still raises.
 
         Args:
             model: A model of the same architecture. It gets its own weights back afterwards. For
@@ -179,6 +184,8 @@ class Incident:
             raise ValueError("This incident was not saved, so there is nothing to replay it from.")
         if self.is_finite:
             return _measure_again(self, self.path, model)
+        if "summary" in self.details:
+            return _crash_again(self, self.path, model)
         result, notes, other_weights, other_device = replay_saved(
             self.path, self.damage, model, step, optimizer
         )
@@ -233,10 +240,11 @@ class Incident:
         table = {
             "at": place and "\n".join(filter(None, [place, details.get("code", "")[:160]])),
             "called at": "\n".join(filter(None, details.get("own_line", ()))),
-            "alert": _wrap(details.get("message", "")),
+            "alert": "\n".join(map(_wrap, details.get("message", "").splitlines())),
             "derivative": details.get("inner_op") and f"failed in {details['inner_op']}",
             "operands": "\n".join(details.get("operands", ())),
             "result" if self.op else "values": details.get("result"),
+            "found": "\n".join(map(_wrap, details.get("facts", ()))),
             "batch rows": rows,
             "damaged": is_current and _wrap(describe_damage(self.damage)),
             "raised": _wrap(details.get("exception", "")),
@@ -262,7 +270,7 @@ class Incident:
 
         For a spike or a capture, it is what `replay` has measured.
         """
-        if self.is_finite:
+        if self.is_finite or "summary" in self.details:
             return str(self.details.get("measured", ""))
         return explain_verdict(self.verdict, self.details, self.damage)
 
@@ -270,6 +278,8 @@ class Incident:
     def headline(self) -> str:
         """One sentence with the step and, as far as they are known, the culprit and its module."""
         when = f"Step {self.step}" + (f", rank {self.rank}" if self.details.get("ranks") else "")
+        if summary := self.details.get("summary"):
+            return f"{when}: {summary}."
         if self.is_finite:
             return f"{when}: {'a spike' if self.kind == SPIKE else 'captured on demand'}."
         if former_fault := self.details.get("former_fault"):
@@ -320,6 +330,8 @@ def advice_for(incident: Incident) -> str | None:
     details = incident.details
     if incident.is_finite or "former_fault" in details:
         return None
+    if "summary" in details:
+        return details.get("advice")
     if details.get("live_advice") and incident.kind == diagnosis.BAD_INPUT:
         return str(details["live_advice"])
     if details.get("advice"):
@@ -394,6 +406,24 @@ def _measure_again(incident: Incident, folder: Path, model: nn.Module) -> Incide
     notes = describe_differences(incident.details, provenance_of(model))
     notes += [_OTHER_DEVICE.format(other_device)] if other_device else []
     return reduce(with_note, notes, replace(incident, verdict=verdict, rows=rows, details=details))
+
+
+def _crash_again(incident: Incident, folder: Path, model: nn.Module) -> Incident:
+    if not read_step(folder)["recordings"]:
+        raise ValueError(
+            f"This incident, of the kind {incident.kind!r}, holds no call of the model to replay."
+        )
+    result, _, other_weights, _ = replay_saved(folder, [], model, None, None)
+    text = f"The model's call raised again: {result.failure}"
+    if result.failure is None:
+        is_covered = incident.module is not None and incident.phase == "forward"
+        text = "The model's call ran through" + (
+            " this time."
+            if is_covered
+            else ", but the crash came after it, in code that is not saved."
+        )
+    details = incident.details | {"measured": text, "other_weights": other_weights}
+    return replace(incident, verdict="found" if result.failure else "clean", details=details)
 
 
 def with_note(incident: Incident, note: str) -> Incident:

@@ -18,6 +18,9 @@ class _Details(TypedDict, total=False):
     code: str
     model_class: str
     message: str
+    summary: str
+    stacks: str
+    facts: list[str]
     exception: str
     own_line: list[str]
     operands: list[str]

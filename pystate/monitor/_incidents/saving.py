@@ -99,6 +99,8 @@ def save_incident(
             "frozen_digest": frozen_digest,
         }
         (folder.path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
+        if stacks := incident.details.get("stacks"):
+            (folder.path / "stacks.txt").write_text(stacks, "utf-8", "backslashreplace")
         page = render(incident, list(incident_data.history), curves)
         (folder.path / REPORT).write_text(page, "utf-8")
     return replace(incident, path=folder.path)

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,13 +39,16 @@ class Alert:
             "repeated data": ranks, workers, epochs or a validation repeat the same data.
             "loss inputs": a loss is given the wrong kind, shape or shift of values.
             "not learning": the loss is no better than a constant prediction's.
+            "hang": the ranks are in a deadlock, or nothing has moved for long.
+            "slow rank": one rank keeps the others waiting in step after step.
+            "memory growth": tensors or their graphs pile up, on a device or on the host.
         step: The step in which it happened, as `Watch.step` counts.
         names: The parameters, modules or tensors involved, the most affected first. May be empty.
         message: What was measured, the cause if it is known, and what to do.
         rows: The indices of the batch rows that caused it, or None if it was not traced to any.
         path: The folder in which the step was saved, for `load_incident`. None if it was not saved.
-        rank: The rank with the spike's batch, the differing replica or the suspect device.
-            Defaults to this process's rank.
+        rank: The rank with the spike's batch, the differing replica or the suspect device, or
+            the one that the others wait for. Defaults to this process's rank.
         severity: How grave it is, beside others of its kind. For a spike, that is how many times
             its usual level the loss or the norm was.
         file: The file of the line that made the mistake, or None if the alert names no line.
@@ -69,9 +73,10 @@ class Alert:
 
     def __str__(self) -> str:
         text = f"Step {self.step}, {self.kind}: {self.message}"
-        text = textwrap.fill(
-            text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-        )
+        wrap = partial(textwrap.fill, width=100, break_long_words=False, break_on_hyphens=False)
+        first, *others = text.splitlines()
+        lines = (wrap(x, initial_indent="  ", subsequent_indent="    ") for x in others)
+        text = "\n".join([wrap(first, subsequent_indent="  "), *lines])
         return text if self.path is None else f"{text}\n  Saved in {self.path}"
 
 

@@ -7,6 +7,7 @@ from pystate._common.alert_kinds import Ignored
 
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
+OnHang = Literal["warn", "abort"]
 
 
 class Options(NamedTuple):
@@ -26,5 +27,10 @@ class Options(NamedTuple):
     max_skips: int | None
     max_alerts: int
     ignored: Ignored
+    on_hang: OnHang
+    hang_after: float | None
     stops_spikes: bool
     """Whether `on_spike` is "skip" or "raise"."""
+
+    def looks_for(self, kind: str) -> bool:
+        return self.max_alerts > 0 and not self.ignored.covers(kind)

@@ -159,6 +159,8 @@ class EndOfBackward:
     def __init__(self, function: Callable[[], None], *, is_last: bool = True) -> None:
         self.is_last = is_last
         """Whether it must follow the callbacks in which DDP and FSDP finish their reductions."""
+        self.before_reductions_end: Callable[[], None] | None = None
+        """With `is_last`, this is called ahead of those callbacks."""
         self._function = function
         self._is_queued: weakref.ref[Any] | None = None
 
@@ -182,6 +184,8 @@ class EndOfBackward:
     def _at_the_end(self) -> None:
         self._is_queued = None
         if self.is_last:
+            if self.before_reductions_end is not None:
+                self.before_reductions_end()
             torch_internals.autograd_engine.queue_callback(self._function)
         else:
             self._function()

@@ -15,6 +15,7 @@ class Tally:
 
     updates: int = 0
     dropped: int = 0
+    backward_passes: int = 0
     warnings: int = 0
     """The warnings that are neither an alert nor a blind spot, as of a coming overflow."""
     faults: Counter[str] = field(default_factory=Counter)

@@ -9,6 +9,7 @@ from pystate._common.journal import journal
 from pystate._common.stall_words import HALF_DTYPES
 from pystate._common.text import counted
 from pystate._instrument.specimen import Specimen
+from pystate.monitor._hangs.watchdog import watchdog
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._loop import Loop
 from pystate.monitor._records.alert import Alert
@@ -30,6 +31,8 @@ _UPDATES_NEEDED = {
     kinds.NO_GRADIENT: 64,
     kinds.ZERO_GRADIENT: 64,
     kinds.SCHEDULE: 64,
+    kinds.MEMORY_GROWTH: 65,
+    kinds.SLOW_RANK: 67,
     kinds.NO_UPDATE: 100,
     kinds.NOT_LEARNING: 225,
 }
@@ -76,7 +79,8 @@ class Rehearsal:
 
     @property
     def incidents(self) -> list[Incident]:
-        return [incident for one in self._records for incident in one.incidents]
+        """Those of NaN or inf. A crash is told beside its traceback."""
+        return [x for one in self._records for x in one.incidents if x.damage]
 
     @property
     def blind_spots(self) -> list[str]:
@@ -90,9 +94,18 @@ class Rehearsal:
             self._has_validated |= bool(run.validation.passes)
             if not run.is_closed and run.tally.updates.bit_count() <= 1:
                 self._watched.update(loop.review.checks.watched_kinds())
+                self._watched.update([kinds.HANG] * loop.looks_for_hangs)
                 self._has_replicas |= run.inventory.layout.ranks is not None
                 dtypes = {weight.dtype for weight in run.inventory.parameters()}
                 self._has_halves |= not dtypes.isdisjoint(HALF_DTYPES)
+
+    @property
+    def has_hung(self) -> bool:
+        return any(one.tally.alerts[kinds.HANG] for one in self._records)
+
+    def stop_looking_for_hangs(self) -> None:
+        """The audit is about to park the script."""
+        watchdog.stop()
 
     def cut_short(self) -> None:
         """The script would have gone on, so what has not happened yet may still be planned."""
@@ -116,6 +129,7 @@ class Rehearsal:
             kinds.NOT_LOADED: None if journal.loads else "load_state_dict was not called.",
             kinds.VALIDATION: None if self._has_validated else "No validation pass was reached.",
             kinds.REPLICAS_DIFFER: None if self._has_replicas else "One process trains the model.",
+            kinds.SLOW_RANK: None if self._has_replicas else "One process trains the model.",
             kinds.UPDATE_LOST: None if self._has_halves else "No weight is in fp16 or bf16.",
             kinds.LOSS_INPUTS: None if evidence.has_read_a_loss else _OWN_LOSS,
             kinds.NOT_LEARNING: None if evidence.has_plain_loss else _UNKNOWN_CONSTANT,

@@ -25,6 +25,7 @@ from pystate.monitor._step.kept_call import KeptCall
 from pystate.monitor._step.outputs import Outputs
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.stopwatch import Activity
 
 # An intercepted call takes more of Python's stack, so modules nested deeper are not intercepted.
 _MAX_DEPTH = 16
@@ -88,6 +89,8 @@ class Calls:
         with unobserved():
             call = KeptCall(function, None, scope, inventory.gpus(), None, grad_enabled)
             step.calls.keep(call, args, kwargs)
+            if step.is_sampled and call.number == 1:
+                self._run.forms.sample(self.last_call + 1, None, args, kwargs)
         return step, call
 
     @passes_to_the_compiler
@@ -156,7 +159,8 @@ class Calls:
                 step = self._loop.step
                 step.evaluations = step.evaluations or RecentEvaluations()
                 step.follows_validation |= step.scope is None
-                self._thread.validating = step.evaluations.add(module, name, args, kwargs)
+                added = self._thread.validating = step.evaluations.add(module, name, args, kwargs)
+                self._run.forms.first_calls.setdefault((name, False, added.shape), self.last_call)
             return inventory.scope_of(module).bypass
 
         step, parent = running or (self._loop.before_call(module), None)
@@ -168,15 +172,22 @@ class Calls:
         with unobserved():
             kept = KeptCall(module, name, scope, inventory.gpus(), parent, grad_enabled)
             step.calls.keep(kept, args, kwargs, parent)
+            self._run.forms.first_calls.setdefault((name, grad_enabled, kept.shape), self.last_call)
+            if step.is_sampled and kept.number <= 2:
+                self._run.forms.sample(self.last_call, name, args, kwargs)
             if step.wants_probe:
                 step.probe = kept.to_recording(inventory.model_index, step.calls.first_buffers)
                 step.wants_probe = False
+        if grad_enabled:
+            self._run.memory.call_marks.append(torch_internals.next_autograd_sequence_nr())
         step.saw_module = True
         step.saw_wrapper |= scope.has_ddp or DistributedDataParallel._active_ddp_module is not None
         if is_validation:
             kept.is_validation, self._thread.validating = True, kept
         elif grad_enabled and inventory.optimizers:
             opener, run = step.opener, self._run
+            if run.stopwatch is not None:
+                run.stopwatch.mark(Activity.COMPUTING, run.step_number)
             if (run.survey.wants_training or run.timelines) and (
                 opener is None or opener.module is module
             ):
@@ -219,12 +230,7 @@ class Calls:
         if self.running is None and is_real_call():
             self._loop.after_exception(error)
         if self._thread.call is not None:
-            # A replay of the failed call would raise too, and hide the later calls.
-            step, call = self._thread.call
-            if step.calls is not None:
-                step.calls.discard(call)
-            if self.running is None:
-                step.failed_call = call
+            Step.fail(*self._thread.call)
 
     @never_compiled
     def _bypass_all(self) -> Bypass:

@@ -83,6 +83,10 @@ class RecentEvaluations:
         self._calls.append(call := tuple.__new__(Evaluation, fields))
         return call
 
+    @property
+    def latest(self) -> Evaluation:
+        return self._calls[-1]
+
     def recordings(self, model_index: ModelIndex) -> list[RecordedCall]:
         """A recording of each module's last call, if that call's arguments are still alive."""
         last_calls = {call.name: call for call in list(self._calls)}.values()

@@ -133,9 +133,14 @@ class KeptCalls:
 
     def discard(self, call: KeptCall) -> None:
         with self._lock:
+            self._spared = None if self._spared is call else self._spared
             table = self.outermost if call.parent_reached is None else self.inner
             if table.pop(call, True) is None:
                 self.nbytes -= call.nbytes
+
+    @property
+    def used_bytes(self) -> int:
+        return self.nbytes if self._copier is None else self._copier.budget.used
 
     def is_worth_holding(self, max_bytes: float) -> bool:
         """Whether the calls are small, and refer to none of the user's objects of unknown size."""

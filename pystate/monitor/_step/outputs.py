@@ -52,6 +52,7 @@ class Outputs:
                 losses = []
             elif step.is_sampled:
                 self._sample(step, call, module, tensors, is_outermost=True)
+                run.forms.output_shapes = [tuple(x.shape) for x in tensors if not x.is_nested]
                 call.has_drawn = call.random.has_torch_drawn_since()
             if not run.inventory.optimizers:
                 run.scans.add_each("output", [("", tensor) for tensor in tensors])

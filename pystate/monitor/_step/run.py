@@ -15,13 +15,16 @@ from pystate.monitor._stacks.meeting import Meeting
 from pystate.monitor._stacks.optimizers import WatchedOptimizer
 from pystate.monitor._step.clipping import Probes
 from pystate.monitor._step.flow import Inspection
+from pystate.monitor._step.forms import Forms
 from pystate.monitor._step.idle import IdlePasses
 from pystate.monitor._step.inventory import Inventory
 from pystate.monitor._step.losses import FROM_BACKWARD
+from pystate.monitor._step.memory import MemoryLog
 from pystate.monitor._step.resting import RestingWeights
 from pystate.monitor._step.run_log import RunLog, Track
 from pystate.monitor._step.sampling import Sampler
 from pystate.monitor._step.step import Step
+from pystate.monitor._step.stopwatch import Stopwatch
 from pystate.monitor._step.survey import Survey
 from pystate.monitor._step.timeline import Timeline
 from pystate.monitor._step.validation import Validation
@@ -48,6 +51,9 @@ class Run:
         self.survey = Survey(self.inventory, is_on=bool(options.max_alerts))
         self.timelines: dict[WatchedOptimizer, Timeline] = {}
         self.probes: dict[WatchedOptimizer, Probes] = {}
+        self.forms, self.memory = Forms(), MemoryLog()
+        self.stopwatch: Stopwatch | None = None
+        """Only a rank that has others to keep waiting is timed."""
         self.step_number = 0
         self.max_kept_bytes = options.max_replay_bytes
         self.tape: LiveTape | None = None

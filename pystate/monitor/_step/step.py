@@ -1,5 +1,6 @@
 """`Step`: all that has happened since the last update."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -63,8 +64,7 @@ class Step:
     probe: RecordedCall | None = None
     survey: RowSurvey | None = None
     evaluations: RecentEvaluations | None = None
-    failed_call: KeptCall | None = None
-    """The latest call, if it has raised an exception."""
+    failures: tuple[weakref.ref[KeptCall], ...] = ()
 
     def __init__(self) -> None:
         self.losses: list[Loss] = []
@@ -72,6 +72,17 @@ class Step:
     @property
     def buffers_at_start(self) -> SavedBuffers | None:
         return None if self.calls is None else self.calls.first_buffers
+
+    @property
+    def failed_calls(self) -> list[KeptCall]:
+        """The latest call if it has raised, and its step function. The exception keeps them."""
+        return [call for reference in self.failures if (call := reference()) is not None]
+
+    def fail(self, call: KeptCall) -> None:
+        """A replay of the failed call would raise too, and hide the later calls."""
+        if self.calls is not None:
+            self.calls.discard(call)
+        self.failures = *map(weakref.ref, self.failed_calls[-1:]), weakref.ref(call)
 
     def add_loss(self, loss: Tensor | float, source: LossSource, *facts: Any) -> Any:
         """Record a loss with the further fields of `Loss`, under `unobserved`. Return its value."""
@@ -110,7 +121,7 @@ class Step:
 
     def trim(self) -> None:
         """Free all that a spike in the next step would not look at."""
-        self.probe = self.evaluations = self.failed_call = None
+        self.probe = self.evaluations = None
         self.resting, self.clearings = Step.resting, ()
         if (calls := self.calls) is not None:
             if not calls.is_worth_holding(min(_MAX_PREVIOUS_STEP_BYTES, calls.max_bytes / 8)):

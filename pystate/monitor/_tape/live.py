@@ -102,7 +102,8 @@ class LiveTape(TapeRecorder):
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> Any:
         if self.before_call is not None:
             call = self.before_call(callee, call)
-        entry = self.unfinished = self._safely(self._begin_call, callee, args, kwargs)
+        entry = self._safely(self._begin_call, callee, args, kwargs)
+        self.unfinished = entry and weakref.ref(entry)
         # A compiled function may run backward inside, where no mode sees it.
         if entry and isinstance(callee, boundaries.CompiledFunction) and entry.grad_enabled:
             self.add_root(entry)

@@ -49,8 +49,8 @@ class TapeRecorder(TorchFunctionMode):
         self.registry = registry
         self.roots: list[TapeEntry] = []
         """The entries that a replay needs even if nothing depends on them, such as a backward."""
-        self.unfinished: TapeEntry | None = None
-        """The single-entry call that is running, or that has ended with an exception."""
+        self.unfinished: weakref.ref[TapeEntry] | None = None
+        """The single-entry call that is running, or has raised an exception that still lives."""
         self.losses: list[EntryOutput] = []
         """The losses that a replay must compute even if no backward follows."""
         self.collectors: dict[int, weakref.ref[Scalars]] = {}
@@ -132,8 +132,9 @@ class TapeRecorder(TorchFunctionMode):
     @never_compiled
     def begin_call(self, callee: Any, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Records a call as a single entry. Returns the function to call, and the entry."""
-        self.unfinished = self._safely(self._begin_call, callee, args, kwargs)
-        return call, self.unfinished
+        entry = self._safely(self._begin_call, callee, args, kwargs)
+        self.unfinished = entry and weakref.ref(entry)
+        return call, entry
 
     @never_compiled
     def end_call(self, entry: TapeEntry | None, result: Any, args: Any) -> None:
@@ -177,7 +178,8 @@ class TapeRecorder(TorchFunctionMode):
             last = TapeEntry(-1, None)  # This only collects the sources of `returned`.
             kept = None if returned is None else self.registry.keep_other(returned, last)
             results = list(filter(None, map(self.registry.result_for, suspects)))
-            roots = [*self.roots, self.unfinished if has_raised else None, *last.sources]
+            unfinished = self.unfinished() if has_raised and self.unfinished else None
+            roots = [*self.roots, unfinished, *last.sources]
             roots += [result.entry for result in (*results, *self.losses)]
             tape = Tape.leading_to(root for root in roots if isinstance(root, TapeEntry))
         tape.returned = kept

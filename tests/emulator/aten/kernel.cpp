@@ -14,6 +14,8 @@
 
 #include "on_cpu.h"
 
+extern "C" void cudasim_device_assert();
+
 namespace sim {
 namespace {
 
@@ -24,6 +26,12 @@ using torch::jit::Stack;
 bool mentions(const c10::Error& error, std::initializer_list<const char*> phrases) {
   return std::ranges::any_of(
       phrases, [&](const char* phrase) { return error.msg().find(phrase) != std::string::npos; });
+}
+
+// A GPU's kernel would assert on these, and the host would hear of it only later.
+bool is_assert(const c10::Error& error) {
+  return std::getenv("CUDASIM_ASSERTS") &&
+         mentions(error, {"index out of range", "out of bounds", "between 0 and 1"});
 }
 
 // One call of an operation.
@@ -158,7 +166,14 @@ class Kernel : public c10::OperatorKernel {
       if (is_capturing(stream)) {
         for (const Tensor& tensor : call.written) before.push_back(twins.of(tensor).clone());
       }
-      run_on_cpu(op, values, generator);
+      try {
+        run_on_cpu(op, values, generator);
+      } catch (const c10::Error& error) {
+        if (!is_assert(error) || allocated.size() != op.schema().returns().size()) throw;
+        cudasim_device_assert();
+        stack->insert(stack->end(), allocated.begin(), allocated.end());
+        return;
+      }
       for (size_t i = 0; i < before.size(); ++i) {
         const Tensor twin = twins.of(call.written[i]);
         if (twin.sizes() == before[i].sizes()) twin.copy_(before[i]);

@@ -55,6 +55,8 @@ void with_memory_accessible(int device, const Work& kernel);
 
 CUstream_st* resolve(Stream stream);
 void report_race(const char* who, const char* what);
+// Nothing that is queued on the stream from now on will ever run.
+void stall(Stream stream);
 // The host learns that the streams have reached `clock`.
 void reach(const Clock& clock);
 

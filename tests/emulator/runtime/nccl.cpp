@@ -1,4 +1,5 @@
 // Stands in for NCCL on one machine. The ranks meet in shared memory, and each collective blocks.
+// With CUDASIM_STALL_SECONDS, one that cannot finish returns and stalls its stream, as NCCL's does.
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -51,7 +52,7 @@ struct ncclComm {
   // The device, if one thread drives all ranks, as DataParallel does.
   int driven_device = -1;
   int sent[kMostDevices] = {}, received[kMostDevices] = {};
-  bool is_finalized = false;
+  bool is_finalized = false, is_stalled = false;
 
   char* slot(int of) const { return reinterpret_cast<char*>(board + 1) + of * kSlotBytes; }
 };
@@ -61,10 +62,12 @@ namespace {
 // Each rank that one thread drives gets a thread of its own, until the group ends.
 thread_local std::vector<std::jthread> group;
 
+long stall_seconds() { return sim::setting("CUDASIM_STALL_SECONDS", 0); }
+
 template <class Condition>
-bool wait_until(Condition holds) {
+bool wait_until(Condition holds, long seconds = 90) {
   using std::chrono::steady_clock;
-  const auto deadline = steady_clock::now() + std::chrono::seconds(90);
+  const auto deadline = steady_clock::now() + std::chrono::seconds(seconds);
   for (; !holds(); usleep(100)) {
     if (steady_clock::now() > deadline) {
       std::fputs("cudasim: a collective HANGS\n", stderr);
@@ -74,10 +77,10 @@ bool wait_until(Condition holds) {
   return true;
 }
 
-bool meet(ncclComm* comm) {
+bool meet(ncclComm* comm, long seconds = 90) {
   ++comm->board->arrivals;
   const long everyone = ++comm->meetings * comm->size;
-  return wait_until([&] { return comm->board->arrivals >= everyone; });
+  return wait_until([&] { return comm->board->arrivals >= everyone; }, seconds);
 }
 
 // Publishes this rank's bytes, and calls `read` while all slots hold those of this collective.
@@ -86,7 +89,7 @@ ncclResult_t exchange(ncclComm* comm, Signature signature, const void* own, size
   if (bytes) std::memcpy(comm->slot(comm->rank), own, bytes);
   Signature* const all = comm->board->signatures;
   all[comm->rank] = signature;
-  if (!meet(comm)) return ncclRemoteError;
+  if (!meet(comm, stall_seconds() ? stall_seconds() : 90)) return ncclRemoteError;
   if (std::count(all, all + comm->size, signature) != comm->size) {
     std::fputs("cudasim: the ranks are in DIFFERENT collectives\n", stderr);
     return ncclInvalidUsage;
@@ -111,6 +114,11 @@ ncclResult_t collective(ncclComm* comm, Kind kind, Buffer from, Buffer to, cudaS
       sim::touch(stream, to.address, to.bytes, Access::Write, "a collective");
     });
   };
+  if (comm->driven_device < 0 && stall_seconds()) {
+    comm->is_stalled = comm->is_stalled || run() != ncclSuccess;
+    if (comm->is_stalled) sim::stall(stream);
+    return ncclSuccess;
+  }
   if (comm->driven_device < 0) return run();
   group.emplace_back([=] {
     cudaSetDevice(comm->driven_device);

@@ -1,5 +1,8 @@
 // Streams and events as vector clocks, the race detector that reads them, and graphs.
+#include <unistd.h>
+
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 
@@ -7,6 +10,7 @@
 
 struct CUevent_st {
   Clock clock;
+  std::chrono::steady_clock::time_point time;
 };
 
 namespace sim {
@@ -36,7 +40,13 @@ void merge(Clock& into, const Clock& from) {
   for (const auto& [stream, time] : from) into[stream] = std::max(into[stream], time);
 }
 
-cudaError_t wait_for(const Clock& clock) {
+// A clock that holds this stream is never reached. Merging passes that on to all that waits.
+const CUstream_st kNever;
+
+cudaError_t wait_for(const Clock& clock, std::unique_lock<std::recursive_mutex>& lock) {
+  if (clock.contains(&kNever)) {
+    for (lock.unlock();;) pause();
+  }
   if (has_asserted()) return fail(cudaErrorAssert);
   count(kSyncs);
   reach(clock);
@@ -56,6 +66,11 @@ CUstream_st* resolve(Stream stream) {
 void report_race(const char* who, const char* what) {
   if (count(kRaces) <= kMostRacesPrinted) std::fprintf(stderr, "cudasim: RACE: %s %s\n", who, what);
   if (setting("CUDASIM_TRAP", 0)) std::abort();
+}
+
+void stall(Stream stream) {
+  const auto lock = lock_machine();
+  resolve(stream)->clock[&kNever] = 1;
 }
 
 void reach(const Clock& clock) {
@@ -118,19 +133,21 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  const auto lock = lock_machine();
+  auto lock = lock_machine();
   if (is_capturing(stream)) return fail(cudaErrorStreamCaptureUnsupported);
-  return wait_for(resolve(stream)->clock);
+  return wait_for(resolve(stream)->clock, lock);
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   const auto lock = lock_machine();
+  if (has_asserted()) return fail(cudaErrorAssert);
+  if (resolve(stream)->clock.contains(&kNever)) return cudaErrorNotReady;
   reach(resolve(stream)->clock);
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  const auto lock = lock_machine();
+  auto lock = lock_machine();
   create_context();
   Clock all = resolve(nullptr)->clock;
   for (const CUstream_st* stream : created_streams) {
@@ -138,7 +155,7 @@ cudaError_t cudaDeviceSynchronize() {
     if (stream->graph) return fail(cudaErrorStreamCaptureUnsupported);
     merge(all, stream->clock);
   }
-  return wait_for(all);
+  return wait_for(all, lock);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
@@ -155,7 +172,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto lock = lock_machine();
-  event->clock = resolve(stream)->clock;
+  *event = {resolve(stream)->clock, std::chrono::steady_clock::now()};
   return cudaSuccess;
 }
 
@@ -171,18 +188,19 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const auto lock = lock_machine();
+  if (event->clock.contains(&kNever)) return cudaErrorNotReady;
   reach(event->clock);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  const auto lock = lock_machine();
-  return wait_for(event->clock);
+  auto lock = lock_machine();
+  return wait_for(event->clock, lock);
 }
 
-// No time is emulated.
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
-  *milliseconds = 1;
+// All work is done when it is queued, so this is the host's time.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
   return cudaSuccess;
 }
 

@@ -1,0 +1,1 @@
+"""Notices that a job has stopped moving, and says where each rank stands and why."""

@@ -1,0 +1,61 @@
+"""The watchdog's own connection to the process group's store."""
+
+import os
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from pystate._common import torch_internals
+
+_SECONDS_TO_CONNECT, _SECONDS_FOR_A_REPLY = 10, 4
+_WITHOUT_A_REPLY = "append", "set"
+
+
+class StoreConnection:
+    """It has the store's methods, which raise RuntimeError where torch's would wait for ever.
+
+    They do so if the rank that holds the store is stopped. The group's own connection will not do:
+    a thread that waits for a key holds its lock.
+    """
+
+    def __init__(self, name: str) -> None:
+        inner = store = torch_internals.default_store()
+        while isinstance(inner, dist.PrefixStore):
+            inner = inner.underlying_store
+        if isinstance(inner, dist.TCPStore):
+            store = dist.TCPStore(inner.host, inner.port, timeout=timedelta(0, _SECONDS_TO_CONNECT))
+        else:
+            store = store.clone()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # The store outlives a restart.
+        self._store = dist.PrefixStore(f"pystate/hangs/{attempt}/{name}", store)
+        self._request: threading.Thread | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._request is not None and self._request.is_alive()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(self._store, name)
+        if self.is_stuck:
+            raise RuntimeError("The store does not answer.")
+        return method if name in _WITHOUT_A_REPLY else partial(self._await_reply, method)
+
+    def _await_reply(self, method: Callable[..., Any], *args: Any) -> Any:
+        replies: list[Any] = [RuntimeError("The store does not answer.")]
+
+        def request() -> None:
+            try:
+                replies.append(method(*args))
+            except RuntimeError as error:
+                replies.append(error)
+
+        self._request = threading.Thread(target=request, name="pystate store", daemon=True)
+        self._request.start()
+        self._request.join(_SECONDS_FOR_A_REPLY)
+        if isinstance(reply := replies[-1], RuntimeError):
+            raise reply
+        return reply

@@ -1,0 +1,278 @@
+"""An exception from torch that ends a watch is explained, and a caught one leaves no trace."""
+
+import gc
+import sys
+import weakref
+from contextlib import nullcontext, suppress
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.failures import crashes, scoreboard
+from pystate import load_incident, watch
+from tests.helpers import run
+from tests.ranks import clean_environment
+
+TAPE = pytest.mark.parametrize("tape", [False, True])
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("crashes"), list(crashes.CRASHES)
+    return [scoreboard.outcomes(crashes, names, folder, *twin) for twin in ((), ("healthy",))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", crashes.CRASHES)
+def test_the_cause_and_the_batch(cases, name):
+    broken, twin = (outcomes[name] for outcomes in cases)
+    assert scoreboard.has_cause(name, broken), broken.output
+    assert (broken.statuses, broken.output.count(broken.incident.headline)) == ([1], 1)
+    assert broken.incident.batch is not None
+    assert twin.is_healthy, twin.output
+
+
+class Loop:
+    def __init__(self, model=None, **options):
+        self.model = model or crashes.mlp()
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.watch = watch(self.model, self.optimizer, **{"out": None} | options)
+
+    def loss(self, x, y):
+        loss = F.cross_entropy(self.model(x), y)
+        loss.backward()
+        return loss
+
+    def step(self, x, y, through_run=False):
+        self.optimizer.zero_grad()
+        self.watch.run(self.loss, x, y) if through_run else self.loss(x, y)
+        self.optimizer.step()
+
+    def crash(self, x, y, **options):
+        with pytest.raises((RuntimeError, IndexError, ValueError)) as caught, self.watch:  # noqa: PT012
+            for _ in range(3):
+                self.step(*crashes.points(), **options)
+            self.step(x, y, **options)
+        (incident,) = self.watch.incidents
+        return incident, caught.value
+
+
+@TAPE
+@pytest.mark.parametrize("through_run", [False, True])
+def test_a_label_is_named_and_saved_with_its_batch(tape, through_run, tmp_path, capsys):
+    x, y = crashes.points()
+    y[[2, 6]] = torch.tensor([4, 9])
+    incident, error = Loop(tape=tape, out=tmp_path).crash(x, y, through_run=through_run)
+    assert (incident.kind, incident.step, incident.rows) == ("out of range", 3, [2, 6])
+    assert "y holds 4, 9 in rows 2, 6, but a loss on module 2" in str(incident)
+    assert (type(error), error.args) == (IndexError, ("Target 4 is out of bounds.",))
+    if sys.version_info >= (3, 11):
+        assert (error.__notes__, capsys.readouterr().err) == ([f"\npystate: {incident}"], "")
+    saved = load_incident(incident.path)
+    torch.testing.assert_close(saved.batch, (x, y) if through_run else ((x,), {"y": y}))
+    assert str(saved) == str(incident)
+    assert "in code that is not saved" in " ".join(str(saved.replay(crashes.mlp())).split())
+
+
+@TAPE
+@pytest.mark.parametrize("through_run", [False, True])
+@pytest.mark.usefixtures("default_device")
+def test_a_shape_error_names_the_module_and_replays(tape, through_run, tmp_path):
+    loop = Loop(tape=tape, out=tmp_path)
+    incident, _ = loop.crash(torch.ones(8, 7), crashes.points()[1], through_run=through_run)
+    assert (incident.kind, incident.module, incident.file) == ("shape", "0", __file__)
+    assert str(incident).count("has the shape [8, 7], but dimension 1 was 6") == 1
+    model = crashes.mlp()
+    assert load_incident(incident.path).replay(model).verdict == "found"
+    model.register_forward_pre_hook(lambda _, args: args[0][:, :6])
+    assert load_incident(incident.path).replay(model).verdict == "clean"
+
+
+def test_a_validation_batch_is_compared_with_the_training_batches():
+    loop = Loop()
+    with pytest.raises(RuntimeError), loop.watch:  # noqa: PT012
+        loop.step(*crashes.points())
+        with torch.no_grad():
+            loop.model.eval()(torch.ones(8, 6).double())
+    assert "is float64, but was float32" in str(loop.watch.incidents[0])
+
+
+def test_a_token_beyond_a_transformers_vocabulary():
+    from tests.monitor import healthy
+
+    loop = Loop(healthy.llama())
+    size = loop.model.config.vocab_size
+    ids = crashes.with_value(torch.zeros(3, 8).long(), (2, 5), size)
+    for batch, words in (({"input_ids": ids}, "model.embed_tokens"), ({"labels": ids}, "lm_head")):
+        loop = Loop(loop.model)
+        with pytest.raises(IndexError), loop.watch:
+            loop.model(**{"input_ids": ids * 0} | batch)
+        (fact,) = loop.watch.incidents[0].details["facts"]
+        assert fact.startswith(f"{next(iter(batch))} holds {size} in row 2")
+        assert words in fact
+
+
+def raise_own():
+    raise RuntimeError("the shape is wrong")
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        raise_own,
+        lambda: [][1],
+        lambda: {}["size"],
+        lambda: int("tensor"),
+        lambda: torch.ones(2).numpy()[5],
+        lambda: torch.load("missing.pt"),
+        lambda: sys.exit(3),
+    ],
+)
+def test_an_exception_that_is_not_torchs_stays_quiet(slip, capsys):
+    loop = Loop()
+    with pytest.raises((Exception, SystemExit)) as caught, loop.watch:  # noqa: PT012
+        loop.model(torch.ones(1, 6))
+        slip()
+    assert (loop.watch.incidents, capsys.readouterr().err) == ([], "")
+    assert not hasattr(caught.value, "__notes__")
+
+
+class Limited(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        hidden = super().forward(x)
+        self.hidden = weakref.ref(hidden)
+        if len(x) > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return hidden
+
+
+@TAPE
+@pytest.mark.parametrize("shape", [(1 << 14, 6), (8, 7)])
+def test_an_error_that_the_script_catches_leaves_nothing(tape, shape, tmp_path, capsys):
+    loop = Loop(Limited(6, 4), tape=tape, out=tmp_path / "out")
+    with loop.watch:
+        loop.step(*crashes.points())
+        x = torch.ones(shape)
+        storages = {one.untyped_storage() for one in gc.get_objects() if type(one) is torch.Tensor}
+        batch = weakref.ref(x.untyped_storage())
+        with suppress(RuntimeError):
+            loop.step(x, torch.zeros(len(x)).long())
+        new = [one for one in gc.get_objects() if type(one) is torch.Tensor and one.shape == shape]
+        assert [one for one in new if one.untyped_storage() not in storages] == []
+        del x, storages, new
+        assert (batch(), loop.model.hidden()) == (None, None)
+        loop.step(*crashes.points())
+    assert (loop.model.calls, loop.watch.incidents, capsys.readouterr().err) == (3, [], "")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_search_for_the_batch_size_finds_the_same(is_inside, capsys):
+    accelerate = pytest.importorskip("accelerate")
+    model = Limited(6, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def train(size):
+        with watch(model, optimizer, out=None) if is_inside else nullcontext():
+            model(torch.ones(size, 6)).sum().backward()
+            optimizer.step()
+        return size
+
+    with nullcontext() if is_inside else watch(model, optimizer, out=None):
+        found = accelerate.find_executable_batch_size(
+            lambda size: train(size), starting_batch_size=12
+        )()
+    assert (found, capsys.readouterr().err) == (8, "")
+
+
+ON_A_GPU = """
+import torch, torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from benchmarks.failures.crashes import Tagger, mlp, token_loss
+
+torch.manual_seed(0)
+model, loss_of, samples = mlp(), F.cross_entropy, 64
+x, y = torch.randn(samples, 6), torch.randint(4, (samples,))
+def tagging():
+    global model, loss_of, x, y
+    model, loss_of = Tagger(), token_loss
+    model.forward = lambda tokens: model.head(model.words(tokens))
+    x, y = torch.randint(50, (samples, 10)), torch.randint(5, (samples, 10))
+{plant}
+model.cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for x, y, _ in DataLoader(TensorDataset(x, y, torch.arange(samples)), 8):
+    x, y = x.cuda(), y.cuda()
+    optimizer.zero_grad()
+    loss_of(model(x), y).backward()
+    optimizer.step()
+"""
+
+
+def run_on_a_gpu(code, folder, **env):
+    (folder / "train.py").write_text(code)
+    ended = run(
+        *(sys.executable, "-m", "pystate", "run", "train.py"),
+        cwd=folder,
+        env=clean_environment(gpus=True) | env,
+        check=False,
+    )
+    saved = list(map(load_incident, folder.glob("incidents/crash-*")))
+    assert (ended.returncode, len(saved)) == (1, 1), ended.stderr
+    return saved[0], " ".join(ended.stderr.split())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("plant", "rows", "words"),
+    [
+        ("y[45] = 4", [5], "batch[1] holds 4 in row 5, but a loss on module 2, with 4 outputs"),
+        ("y[2] = -1", [2], "batch[1] holds -1 in row 2"),
+        ("tagging(); x[41, 3] = 50", [1], "batch[0] holds 50 in row 1, but words, with 50 entries"),
+        ("tagging(); y[:, 0] = -100; y[42, 3] = 7", [2], "batch[1] holds 7 in row 2"),
+        (
+            "x[43] = torch.nan\n"
+            "loss_of = lambda p, y: F.binary_cross_entropy(p.sigmoid(), p.new_zeros(8, 4))",
+            [3],
+            "uses binary_cross_entropy, which asserts on a NaN",
+        ),
+    ],
+)
+def test_a_device_side_assert_is_explained_from_the_hosts_batch(plant, rows, words, tmp_path):
+    incident, text = run_on_a_gpu(ON_A_GPU.format(plant=plant), tmp_path, CUDASIM_ASSERTS="1")
+    assert (incident.kind, incident.rows, incident.line) == ("device-side assert", rows, None)
+    assert words in text
+    assert len(incident.batch[2]) == 8
+
+
+FULL_CARD = """
+import atexit, sys, torch
+from benchmarks.failures.crashes import wide
+torch.cuda.set_per_process_memory_fraction((256 << 20) / torch.cuda.mem_get_info()[1])
+allocations = lambda: torch.cuda.memory_stats()["allocation.all.allocated"]
+model = wide().cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+try:
+    for rows in (8, 16, 8, 1 << 15):
+        model(torch.ones(rows, 12, device="cuda")[:, ::2]).sum().backward()
+        optimizer.step()
+finally:
+    before = allocations()
+    atexit.register(lambda: print("allocations:", allocations() - before, file=sys.stderr))
+"""
+
+
+@pytest.mark.gpu
+def test_a_full_card_is_explained_without_an_allocation(tmp_path):
+    incident, text = run_on_a_gpu(FULL_CARD, tmp_path)
+    assert "out of memory on cuda:0, in module 0" in incident.headline
+    assert "weights 176 KiB, gradients 176 KiB, optimizer state 352 KiB" in text
+    assert "the earlier largest, [16, 6]" in text
+    assert "allocations: 0" in text
+    assert incident.batch.shape == (1 << 15, 6)

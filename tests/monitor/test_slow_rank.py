@@ -1,0 +1,80 @@
+"""A rank that keeps the others waiting is named, with where its time goes."""
+
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from pystate import PartialState, watch
+from pystate.monitor._checks.slow_rank import judge
+
+USUAL = 0.03
+
+
+def train(delayed, has_buffers=False):
+    """Rank 1 is 30% slow. The time is slept, so a busy machine changes little."""
+    state = PartialState()
+
+    def pause(part, usual=0.0):
+        time.sleep(usual + 0.3 * USUAL * (state.process_index == 1 and part == delayed))
+
+    def collate(samples):
+        pause("loading")
+        return torch.randn(8, 4)
+
+    inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if has_buffers else nn.Identity())
+    inner.register_forward_hook(lambda *_: pause("computing", USUAL))
+    model = DistributedDataParallel(inner.to(state.device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, out=None) as watching, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, x in enumerate(DataLoader(range(70), collate_fn=collate)):
+            pause("logging")
+            time.sleep(0.5 * (step == 30 and state.process_index == 0))  # One pause is healthy.
+            model(x.to(state.device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        dist.barrier()
+    return [(x.rank, x.message) for x in watching.alerts if x.kind == "slow rank"]
+
+
+@pytest.mark.parametrize("has_buffers", [False, True])
+@pytest.mark.parametrize(
+    ("delayed", "words"),
+    [("loading", "to loading data"), ("computing", "to computing"), ("logging", "between its")],
+)
+def test_it_is_named_with_its_cause(group, delayed, words, has_buffers):
+    for ((rank, message),) in group(2).run(train, delayed, has_buffers):
+        assert (rank, words in message) == (1, True), message
+
+
+@pytest.mark.two_gpus
+def test_on_gpus_events_time_it(group):
+    for ((rank, message),) in group(2).run(train, "loading"):
+        assert (rank, "to loading data" in message) == (1, True), message
+
+
+def test_equal_ranks_are_not(two_ranks):
+    assert two_ranks.run(train, None) == [[], []]
+
+
+def times(ranks, seed):
+    """Noisy steps, in the columns of `Activity`."""
+    noise = np.random.default_rng(seed).lognormal(0, 0.15, (ranks, 56, 5))
+    return noise * [0.1, 0.01, 0.02, 0.01, 0.005]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_noise_names_nobody_and_a_loader_that_stalls_now_and_then_is_named(ranks, seed):
+    pooled = times(ranks, seed)
+    as_posted = lambda: [dict(enumerate(own.tolist())) for own in pooled]  # noqa: E731
+    assert judge(64, range(ranks), as_posted()) is None
+    pooled[1, ::4, [1, 3, 4]] += 0.15
+    assert judge(64, range(ranks), as_posted()).rank == 1
