@@ -224,6 +224,13 @@ def test_run(reader):
     assert reader.follow("run.md").exit_statuses == [1]
 
 
+def test_failures(tmp_path):
+    _, script, console = blocks("failures.md")
+    (tmp_path / "train.py").write_text(script.text)
+    ended = run(sys.executable, "-m", "pystate", "run", "train.py", cwd=tmp_path, check=False)
+    assert_is_excerpt(ended.stderr.replace(f"{tmp_path}/", ""), console.text.partition("\n")[2])
+
+
 def test_stacks(reader):
     reader.follow("stacks.md")
     assert [one.name for one in Path("incidents").glob("step*")] == ["step-000003-rank-1"]

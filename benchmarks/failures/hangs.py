@@ -203,14 +203,14 @@ def both_receive(healthy):
 
 
 class Remote(Dataset):
-    def __init__(self, is_stuck):
-        self.is_stuck = is_stuck
+    def __init__(self, stuck_at):
+        self.stuck_at = stuck_at
 
     def __len__(self):
         return 80
 
     def __getitem__(self, index):
-        if self.is_stuck and index == 45:
+        if index == self.stuck_at:
             threading.Event().wait()  # here
         return torch.randn(8)
 
@@ -219,15 +219,15 @@ class Remote(Dataset):
 def stuck_worker(healthy):
     """A loader's worker on one rank waits for a file that never comes."""
     job = Job()
-    for x in DataLoader(Remote(job.rank == 1 and not healthy), 4, num_workers=2):
+    for x in DataLoader(Remote(45 if job.rank == 1 and not healthy else None), 4, num_workers=2):
         job.step(x)
 
 
-@hang(0, "loader's worker 1", ranks=1)
+@hang(0, "loader's worker 0", ranks=1)
 def stuck_worker_in_one_process(healthy):
-    """The same happens without any other rank."""
+    """The same happens without any other rank, in the very first batch."""
     job = Job()
-    for x in DataLoader(Remote(not healthy), 4, num_workers=2):
+    for x in DataLoader(Remote(None if healthy else 0), 4, num_workers=2):
         job.step(x)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pystate
-from benchmarks.failures import crashes, hangs
+from benchmarks.failures import crashes, hangs, many_ranks
 from benchmarks.failures.jobs import run_jobs
 from pystate._common.files import write_text
 
@@ -116,6 +116,20 @@ def _tables(folder):
         yield "\n".join([f"\n## {title} in {right} of {len(names)}\n", head, *lines, ""])
 
 
+def _of_many_ranks():
+    alert, seconds = many_ranks.report(1000)
+    assert alert.rank == many_ranks.ODD_RANK
+    return f"""
+## A report from 1,000 ranks: {seconds:.1f} s
+
+That is from the first question to the message, with both rounds. The ranks are threads of one
+process, each with its own connection to a real `TCPStore`, and with answers of a real size.
+"""
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write_text(Path(__file__).with_name("README.md"), _INTRODUCTION + "".join(_tables(scratch)))
+        write_text(
+            Path(__file__).with_name("README.md"),
+            _INTRODUCTION + "".join(_tables(scratch)) + _of_many_ranks(),
+        )

@@ -14,7 +14,7 @@ from pystate._common.alert_kinds import HANG, Ignored
 from pystate._common.checks import check_model, one_of, whole_number
 from pystate.monitor._incidents.folders import remove_stale_drafts
 from pystate.monitor._loop import Loop
-from pystate.monitor._records.options import OnFault, OnHang, OnSpike, Options
+from pystate.monitor._records.options import DEFAULT_MAX_ALERTS, OnFault, OnHang, OnSpike, Options
 from pystate.monitor._stacks.adapters import refuse_unknown_gradients, unwrap_optimizers
 from pystate.monitor._step.run import Run
 from pystate.monitor._watch import Watch
@@ -39,7 +39,7 @@ def watch(
     group: Any = None,
     on_spike: OnSpike = "warn",
     max_skips: int | None = None,
-    max_alerts: int = 10,
+    max_alerts: int = DEFAULT_MAX_ALERTS,
     ignore: str | Iterable[str] | Mapping[str, str | Iterable[str] | None] | None = None,
     on_hang: OnHang = "warn",
     hang_after: float | None = None,

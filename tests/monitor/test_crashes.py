@@ -251,6 +251,29 @@ def test_a_device_side_assert_is_explained_from_the_hosts_batch(plant, rows, wor
     assert len(incident.batch[2]) == 8
 
 
+ASSERT_IN_VALIDATION = """
+import contextlib, cudasim, pystate, torch
+model = torch.nn.Linear(4, 4).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+with {context}:
+    model(torch.ones(2, 4).cuda()).sum().backward()
+    optimizer.step()
+    with torch.no_grad():
+        scores = model.eval()(torch.ones(2, 4).cuda())
+        cudasim.device_assert()
+        scores.cpu()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("context", ["contextlib.nullcontext()", "pystate.watch(model, optimizer)"])
+def test_a_dead_device_adds_no_error_of_ours(context, tmp_path):
+    _, text = run_on_a_gpu(ASSERT_IN_VALIDATION.format(context=context), tmp_path)
+    assert text.count("Traceback") == 1, text
+    assert "No DataLoader has handed over a batch" in text
+
+
 FULL_CARD = """
 import atexit, sys, torch
 from benchmarks.failures.crashes import wide

@@ -8,28 +8,32 @@ from pystate._common.alert_kinds import Ignored
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
 OnHang = Literal["warn", "abort"]
+DEFAULT_MAX_ALERTS = 10
 
 
 class Options(NamedTuple):
-    """The options of `watch`, checked. Its docstring describes them."""
+    """The options of `watch`, checked. Its docstring describes them.
+
+    The defaults here are for a run without a model, which only looks for hangs.
+    """
 
     out: Path | None
-    on_fault: OnFault
-    max_incidents: int
-    max_weight_bytes: float
-    history: int
-    probe_every: int | None
-    ranges_every: int | None
-    max_replay_bytes: float
-    tape: bool
-    group: Any
-    on_spike: OnSpike
-    max_skips: int | None
-    max_alerts: int
-    ignored: Ignored
-    on_hang: OnHang
-    hang_after: float | None
-    stops_spikes: bool
+    on_fault: OnFault = "raise"
+    max_incidents: int = 0
+    max_weight_bytes: float = 0
+    history: int = 0
+    probe_every: int | None = None
+    ranges_every: int | None = None
+    max_replay_bytes: float = 0
+    tape: bool = False
+    group: Any = None
+    on_spike: OnSpike = "ignore"
+    max_skips: int | None = None
+    max_alerts: int = DEFAULT_MAX_ALERTS
+    ignored: Ignored = Ignored()
+    on_hang: OnHang = "warn"
+    hang_after: float | None = None
+    stops_spikes: bool = False
     """Whether `on_spike` is "skip" or "raise"."""
 
     def looks_for(self, kind: str) -> bool:

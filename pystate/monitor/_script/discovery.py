@@ -29,6 +29,7 @@ from pystate.monitor._blame.raised import frames_of
 from pystate.monitor._faults.exits import examine_everywhere
 from pystate.monitor._loop import Loop
 from pystate.monitor._script.findings import Findings
+from pystate.monitor._script.lookout import Lookout
 from pystate.monitor._script.roots import (
     ModuleGroup,
     as_one_model,
@@ -86,6 +87,7 @@ class Discovery:
         self._monitors: weakref.WeakKeyDictionary[Loop, bool] = weakref.WeakKeyDictionary()
         """Each monitor maps to True if it was attached here, and to False if by the script."""
         self._tape: LiveTape | None = None
+        self._lookout: Lookout | None = None
         self._printed: set[str] = set()
         self._searches = self._steps = self._lone_backwards = self._lone_since = 0
         self._least_lone_backwards = 1
@@ -106,6 +108,9 @@ class Discovery:
         self._least_lone_backwards = max(self._least_lone_backwards, _LONG_SERIES)
         if self._is_active() and self._may_search():
             self._new.add(optimizer)
+            if self._lookout is None and not self.has_found:
+                self._lookout = Lookout(self._options)
+                self._findings.tallies.append(self._lookout.run.tally)
             if self._tape is None:
                 budget = self._options.get("max_replay_bytes", DEFAULT_REPLAY_BYTES) / 2
                 self._tape = LiveTape.join(self, budget)
@@ -228,6 +233,8 @@ class Discovery:
         """Register a new monitor. One that the script made gets the tape, and displaces ours."""
         self._monitors[monitor] = self._is_attaching
         self._findings.tallies.append(monitor.run.tally)
+        if self._lookout is not None:
+            self._lookout.close()
         if self._is_attaching or not self._is_active():
             return
         self.has_found = True
@@ -266,6 +273,8 @@ class Discovery:
         finally:
             self._is_attaching = False
             self._tape = None
+            if self._lookout is not None:
+                self._lookout.close()
             if tape is not None:
                 tape.before_call = None
                 tape.leave(self)

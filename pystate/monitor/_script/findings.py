@@ -45,6 +45,9 @@ class Findings:
             monitor.finish(checks_weights=has_succeeded)
         except NonFiniteError as error:  # It must not hide the other models' last findings.
             self.faults.append(f"pystate.NonFiniteError: {error}")
+        except RuntimeError:
+            if has_succeeded:  # Otherwise the device may be dead, and the script's error says so.
+                raise
         if run.meeting is not None:
             board = run.meeting.board
             run.tally.alerts |= Counter({kind: board.count(kind) for kind in OF_ONE_RANK})
