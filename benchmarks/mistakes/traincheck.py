@@ -390,7 +390,7 @@ class AllToAll(torch.autograd.Function):
         return AllToAll.apply(gradient, context.group), None
 
 
-@case("hang", ranks=2)
+@case(None, ranks=2)
 def ds_5794(healthy):
     """Ranks with unequal token counts disagree on the experts' capacity, and hang (imitated)."""
 
