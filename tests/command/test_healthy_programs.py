@@ -11,6 +11,7 @@ from tests.command.forks import python
 from tests.helpers import ROOT, run
 
 PROGRAMS = sorted(Path(__file__).with_name("healthy").glob("[a-z]*.py"))
+PAUSED = "-m", "pystate", "run", "--hang-after", "3", PROGRAMS[0].with_name("_with_a_pause.py")
 LIBRARIES = {
     "diffusers": "diffusers",
     "lightning": "lightning",
@@ -28,7 +29,7 @@ def test_a_healthy_program_is_left_in_peace(program, tmp_path):
     if library := LIBRARIES.get(program.stem.partition("_")[0]):
         pytest.importorskip(library)
     options = {"cwd": tmp_path, "ranks": 2 if program.stem.endswith("2ranks") else 1}
-    bare, watched = (python(*way, program, **options) for way in ((), ("-m", "pystate", "run")))
+    bare, watched = (python(*way, program, **options) for way in ((), PAUSED))
     assert (bare.returncode, watched.returncode, alerts_in(watched)) == (0, 0, []), watched.stderr
     assert bare.stdout.splitlines()[-1] == watched.stdout.splitlines()[-1]
     assert bare.stdout.splitlines()[-1].startswith("weights ")

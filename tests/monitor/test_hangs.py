@@ -285,13 +285,39 @@ def test_a_rank_without_a_watch_is_said_to_be_unseen(result):
 
 @script(
     """
+    watch()
+    job.train(5)
+    evaluate(5 * job.rank)
+    """,
+    ranks=2,
+)
+def test_a_rank_that_outlives_the_store_prints_nothing(result):
+    assert (result["statuses"], result["text"]) == ([0, 0], "")
+
+
+@script(
+    """
+    watch()
+    job.train(5)
+    if job.rank == 0:
+        os._exit(0)
+    time.sleep(5)
+    """,
+    ranks=2,
+)
+def test_a_rank_that_has_lost_the_store_speaks_alone(result):
+    assert "rank 0: has ended or destroyed its process group" in result["text"]
+
+
+@script(
+    """
     from pystate.monitor._hangs.watchdog import watchdog
     watch()
     requests = []
     class Counting:
         def __init__(self, store): self.store = store
         def __getattr__(self, name):
-            requests.extend({name} - {"is_stuck"})
+            requests.extend({name} - {"is_stuck", "is_closed"})
             return getattr(self.store, name)
     watchdog._vigil.inquiry.store = Counting(watchdog._vigil.inquiry.store)
     for _ in range(50):

@@ -1,10 +1,13 @@
 """The watchdog's own connection to the process group's store."""
 
 import os
+import select
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -26,8 +29,12 @@ class StoreConnection:
         inner = store = torch_internals.default_store()
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
+        self._hang_up = select.poll()
         if isinstance(inner, dist.TCPStore):
+            earlier = _sockets()
             store = dist.TCPStore(inner.host, inner.port, timeout=timedelta(0, _SECONDS_TO_CONNECT))
+            if len(new := _sockets() - earlier) == 1:
+                self._hang_up.register(new.pop()[0], select.POLLRDHUP)
         else:
             store = store.clone()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # The store outlives a restart.
@@ -38,9 +45,14 @@ class StoreConnection:
     def is_stuck(self) -> bool:
         return self._request is not None and self._request.is_alive()
 
+    @property
+    def is_closed(self) -> bool:
+        """A request would find that out too, but torch would print a stack into a healthy run."""
+        return bool(self._hang_up.poll(0))
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method: Callable[..., Any] = getattr(self._store, name)
-        if self.is_stuck:
+        if self.is_stuck or self.is_closed:
             raise RuntimeError("The store does not answer.")
         return method if name in _WITHOUT_A_REPLY else partial(self._await_reply, method)
 
@@ -59,3 +71,12 @@ class StoreConnection:
         if isinstance(reply := replies[-1], RuntimeError):
             raise reply
         return reply
+
+
+def _sockets() -> set[tuple[int, str]]:
+    found = set()
+    for file in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if (target := os.readlink(file)).startswith("socket:"):
+                found.add((int(file.name), target))
+    return found

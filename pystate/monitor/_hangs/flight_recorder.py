@@ -65,6 +65,8 @@ def _is_pending(entry: dict[str, Any]) -> bool:
 
 
 def _around_the_end(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A group that was destroyed may have had the same name."""
+    entries = [entry for entry in entries if entry["pg_id"] == entries[-1]["pg_id"]]
     end = next((index for index, entry in enumerate(entries) if _is_pending(entry)), len(entries))
     return entries[max(0, end - _FINISHED_KEPT) : end + _PENDING_KEPT]
 

@@ -30,7 +30,7 @@ class Round(NamedTuple):
     missing: Mapping[int, Address] = {}
     """The ranks that did not answer the last one. Their neighbours look at them."""
     alert: Alert | None = None
-    """The alert that has been given, until the job moves on."""
+    """The alert that the latest finished round has led to."""
     aborts: bool = False
 
 
@@ -43,9 +43,15 @@ class Inquiry:
         """The latest that this rank has seen."""
         self.store = store
         self._seen_at = 0.0
+        self._answered = -2
         self._is_chair = False
         self._dead: set[int] = set()
         self._missing_since: dict[int, float] = {}
+
+    @property
+    def has_taken_part(self) -> bool:
+        """Whether it has answered one of the last two rounds, so that their result is current."""
+        return self._answered >= self.round.number - 1
 
     def enrol(self, address: Address) -> None:
         self.store.append("roll", _packed((self.rank, address)))
@@ -55,11 +61,12 @@ class Inquiry:
         self.store.append("roll", _packed((self.rank, last)))
 
     def attend(self, look: Look) -> bool:
-        """Catch up on the rounds, and answer an open one. Return whether there was a new one."""
+        """Catch up on the rounds, and answer an open one. Return whether it has done so."""
         earlier = self.round
         self._note(_unpacked(self.store.compare_set("round", "", _packed(Round())))[0])
-        is_new = self.round.number != earlier.number
-        if is_new and self.round.is_open:
+        is_new = self.round.number != earlier.number and self.round.is_open
+        if is_new:
+            self._answered = self.round.number
             seen = sightings(dict(self.round.missing), self.round.is_thorough)
             answer = _packed([look(self.round.is_thorough), *seen])
             self.store.append(f"answers/{self.round.number}", answer)

@@ -65,12 +65,12 @@ class Vigil:
         own = self.look(False) if motion.unchanged >= patience else None
         is_due = own is not None and (own.seconds_left is not None or own.still >= subjects.limit)
         try:
-            if self.inquiry is not None and (is_due or not is_ordinary or subjects.run is None):
+            if self.inquiry is not None and (is_due or not is_ordinary):
                 self._attend(self.inquiry, is_due)
             if own is not None and is_due and self._wants_a_round(own):
                 self._inquire(own)
-        except RuntimeError as error:
-            self._lose_store(error)
+        except RuntimeError:
+            self._lose_store()
 
     def look(self, is_thorough: bool) -> Standing:
         own = self._subjects.standing(self._rank)
@@ -117,8 +117,8 @@ class Vigil:
         if inquiry.attend(self.look) and is_due:
             self._asked_at = self._motion.unchanged
         latest = inquiry.round
-        if latest.alert not in (None, known) and not latest.is_open:
-            self._alert = latest.alert
+        if latest.alert not in (None, known):
+            self._alert = latest.alert if inquiry.has_taken_part else self._alert
             self._subjects.record(latest.alert)
         if latest.aborts:
             _end_process()
@@ -204,13 +204,11 @@ class Vigil:
                 _print(f"pystate: {alert}")
         return alert
 
-    def _lose_store(self, error: RuntimeError) -> None:
+    def _lose_store(self) -> None:
         """Unless a launcher holds the store, it ends with the process group of rank 0."""
         is_rank_0s = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        is_closed = any(words in str(error).lower() for words in ("closed", "reset", "broken"))
-        self._host_state = State.LOST if is_rank_0s and is_closed else State.SILENT
-        if self.inquiry is not None:  # One that is only stuck may come back.
-            self._inquiry = None
+        if self._inquiry is not None and self._inquiry.store.is_closed:  # A stuck one may return.
+            self._inquiry, self._host_state = None, State.LOST if is_rank_0s else State.SILENT
 
 
 def _print(text: str) -> None:
