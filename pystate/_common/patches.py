@@ -11,6 +11,10 @@ from typing import Any
 
 _MISSING = object()
 
+BLOCKING_COLLECTIVES = [
+    f"torch.distributed:{name}"
+    for name in ("all_reduce", "all_gather", "all_gather_object", "barrier", "broadcast", "reduce")
+]
 PATCHES = {
     # While a watch is open. The frames of an exit are gone by the time that `atexit` runs.
     "sys:excepthook": "An uncaught exception may have a NaN behind it.",
@@ -29,6 +33,8 @@ PATCHES = {
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__": "It forks the workers.",
     "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch": "In those it shows what is drawn.",
     "torch.nn.utils:clip_grad_value_": "Clipping may come at the wrong time.",
+    # While ranks time their steps.
+    **dict.fromkeys(BLOCKING_COLLECTIVES, "A wait for other ranks is no work of this one's."),
     # While ranks that watch together are under `Join`.
     "torch.distributed.algorithms.join:Join._get_num_nonjoined_procs": "It must answer polls.",
     # While a tape is recorded.

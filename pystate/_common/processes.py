@@ -66,6 +66,11 @@ def own_host_bytes() -> int:
     return sum(int(sizes.get(key, 0)) for key in ("RssAnon", "RssShmem")) << 10
 
 
+def mapped_host_bytes() -> int:
+    """What this process has allocated, whether or not it has used it yet."""
+    return int(_table("/proc/self/status").get("VmData", 0)) << 10
+
+
 def free_host_bytes() -> int:
     """What the machine has left, or the container if that is less."""
     free = int(_table("/proc/meminfo").get("MemAvailable", 0)) << 10

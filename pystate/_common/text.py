@@ -47,7 +47,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    ending = "es" if noun.endswith(("ss", "tch")) else "s"
+    ending = "es" if noun.endswith(("ss", "sh", "tch")) else "s"
     return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from pystate._common.distributed import CPU
 from pystate._common.lines import NO_LINE, Line, is_outside_torch_and_pystate, is_user_code
 from pystate._common.variables import variables_of
-from pystate._instrument.containers import PLAIN_VALUES
+from pystate._instrument.containers import PLAIN_VALUES, stored_children
 from pystate.kernels._unwrap import has_storage
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_FIELDS = 512, 3, 64
@@ -36,8 +36,8 @@ class Holder(NamedTuple):
     """A tensor with a graph, or a collection with tensors or arrays in its items."""
 
     name: str
-    files: list[str]
-    """Those of the objects and the frame that lead to it, which are likeliest to add to it."""
+    near: list[tuple[str, int]]
+    """Lines of the objects and the frame that lead to it. Code near those may add to it."""
     length: int | None
     """It is None for a tensor."""
     nbytes: Counter[torch.device]
@@ -47,15 +47,20 @@ class Holder(NamedTuple):
 
     @property
     def line(self) -> Line:
-        """The first line that looks as if it adds to it."""
+        """The nearest line that looks as if it adds to it."""
         word = re.findall(r"(?<![\w'])[A-Za-z_]\w*(?![\w'])", self.name)[-1]
         adding = (
             rf"\b{word}(\[.*\])?(\.(append|extend|add)\(|\s*\+=|\s*=.*\b{word}\b|\[.*\]\s*=[^=])"
         )
-        for file in self.files:
-            for number, text in enumerate(linecache.getlines(file), 1):
-                if re.search(adding, text.partition("#")[0]):
-                    return file, number
+        for file, near in self.near:
+            texts = (text.partition("#")[0] for text in linecache.getlines(file))
+            numbers = [
+                number
+                for number, text in enumerate(texts, 1)
+                if re.search(adding, text) and not text.rstrip(") \n").endswith(".item(")
+            ]
+            if numbers:
+                return file, min(numbers, key=lambda number: abs(number - near))
         return NO_LINE
 
 
@@ -69,13 +74,12 @@ def find_holders(frames: Iterable[FrameType], modules: dict[nn.Module, str]) -> 
         *(x for x in outside if x not in own and "-packages" in x.f_code.co_filename),
     ):
         variables = variables_of(frame) | (frame.f_globals if frame in own else {})
-        file = frame.f_code.co_filename
-        pending += ((x, value, (file,)) for x, value in variables.items() if x[:2] != "__")
+        pending += ((x, value, (frame,)) for x, value in variables.items() if x[:2] != "__")
     for module, prefix in modules.items():
         for key in vars(module).keys() - _OF_EVERY_MODULE:
             if type(value := vars(module)[key]) not in PLAIN_VALUES:
                 name = ".".join(filter(None, ["model", prefix, key]))
-                pending.append((name, value, (module, *(x.f_code.co_filename for x in own[:1]))))
+                pending.append((name, value, (module, *own[:1])))
 
     holders: list[Holder] = []
     seen, opened = set(map(id, modules)), 0
@@ -98,19 +102,20 @@ def _fields_of(value: Any) -> list[tuple[str, Any]]:
     if issubclass(type(value), dict):
         items = dict.items(value) if dict.__len__(value) <= _MAX_FIELDS else ()
         return [(f"[{key!r}]", part) for key, part in items if type(key) in (str, int)]
-    if not type(value).__dictoffset__ or issubclass(type(value), Tensor):
+    if issubclass(type(value), (Tensor, list, tuple)):
         return []
+    fields = [*(stored_children(value) or ())]
     with suppress(AttributeError):
-        fields = islice(object.__getattribute__(value, "__dict__").items(), 4 * _MAX_FIELDS)
-        return [(f".{key}", part) for key, part in fields if key not in _OF_EVERY_MODULE]
-    return []
+        fields += islice(object.__getattribute__(value, "__dict__").items(), 4 * _MAX_FIELDS)
+        fields += (item for item in vars(type(value)).items() if type(item[1]) is list)
+    return [(f".{key}", part) for key, part in fields if key not in _OF_EVERY_MODULE]
 
 
 def _as_holder(name: str, value: Any, owners: tuple[Any, ...]) -> Holder | None:
     if type(value) is Tensor:
         numbers = list(_oldest_path(value.grad_fn))
         return (
-            Holder(name, list(filter(None, map(_file_of, owners))), None, Counter(), numbers)
+            Holder(name, list(filter(None, map(_line_of, owners))), None, Counter(), numbers)
             if numbers
             else None
         )
@@ -134,7 +139,7 @@ def _as_holder(name: str, value: Any, owners: tuple[Any, ...]) -> Holder | None:
     for key, (device, size) in storages.items():  # Views of one tensor cost nothing more.
         nbytes[device] += size if uses[key] > 1 else size * len(items) // len(set(map(id, sample)))
     return (
-        Holder(name, list(filter(None, map(_file_of, owners))), len(items), nbytes, numbers)
+        Holder(name, list(filter(None, map(_line_of, owners))), len(items), nbytes, numbers)
         if storages
         else None
     )
@@ -173,8 +178,8 @@ def _oldest_path(node: Any) -> Iterator[int]:
         node = min(inputs, key=lambda one: one._sequence_nr(), default=None)
 
 
-def _file_of(owner: Any) -> str | None:
-    if isinstance(owner, str):
-        return owner
-    methods = (x for x in vars(type(owner)).values() if inspect.isfunction(x))
-    return next((inspect.unwrap(method).__code__.co_filename for method in methods), None)
+def _line_of(owner: Any) -> tuple[str, int] | None:
+    if type(owner) is FrameType:
+        return owner.f_code.co_filename, owner.f_lineno
+    methods = (inspect.unwrap(x) for x in vars(type(owner)).values() if inspect.isfunction(x))
+    return next(((x.__code__.co_filename, x.__code__.co_firstlineno) for x in methods), None)

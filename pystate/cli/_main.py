@@ -107,6 +107,12 @@ def _add_script_flags(command: argparse.ArgumentParser) -> None:
         help="silence a kind of alert, or only for the names that hold NAME, as in "
         "no-gradient:pooler; may be repeated",
     )
+    flag(
+        "--hang-after",
+        metavar="N",
+        type=partial(_whole_number, 1),
+        help="report a job in which nothing has moved for N seconds (default: 300, or 20 steps)",
+    )
     command.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -158,7 +164,6 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         help="what to do about a hang; abort also ends the job, with status 124 (default: warn)",
     )
     for name, minimum, summary in (
-        ("--hang-after", 1, "report a job in which nothing has moved for N seconds"),
         ("--max-incidents", 0, "save at most N incidents"),
         (
             "--max-alerts",

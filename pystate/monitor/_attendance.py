@@ -63,6 +63,8 @@ class Attendance:
             run.stopwatch = Stopwatch(next(iter(run.inventory.gpus()), CPU), layout.ranks)
 
     def leave(self) -> None:
+        if self._run.stopwatch is not None:
+            self._run.stopwatch.close()
         meeting, self._run.meeting, self._run.stopwatch = self._run.meeting, None, None
         if meeting is not None:
             meeting.leave(self._run.inventory.optimizers)

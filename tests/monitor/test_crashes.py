@@ -114,6 +114,37 @@ def test_a_token_beyond_a_transformers_vocabulary():
         assert words in fact
 
 
+class Columns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList([nn.Embedding(100, 2), nn.Embedding(5, 2)])
+
+    def forward(self, x):
+        return sum(table(x[:, column]) for column, table in enumerate(self.tables))
+
+
+def test_only_the_rows_of_the_column_that_was_refused_are_named():
+    loop = Loop(Columns())
+    with pytest.raises(IndexError), loop.watch:
+        loop.model(torch.tensor([[5, 0], [1, 5], [5, 4]]))
+    assert "x holds 5 in row 1, but tables.1, with 5" in str(loop.watch.incidents[0])
+
+
+def test_a_data_set_on_the_line_is_not_taken_for_the_batch():
+    loop, actions = Loop(), crashes.with_value(torch.zeros(64).long(), 45, 4)
+    with pytest.raises(RuntimeError), loop.watch:  # noqa: PT012
+        y = actions[40:48]
+        loop.model(torch.ones(8, 6)).gather(1, y[:, None]), actions
+    assert loop.watch.incidents[0].rows == [5]
+
+
+def test_a_target_that_is_no_probability():
+    loop = Loop()
+    with pytest.raises(RuntimeError), loop.watch:
+        F.binary_cross_entropy(loop.model(torch.ones(2, 6))[:, 0].sigmoid(), torch.tensor([1, 2.0]))
+    assert "The target of binary_cross_entropy holds 2 in row 1" in str(loop.watch.incidents[0])
+
+
 def raise_own():
     raise RuntimeError("the shape is wrong")
 
@@ -251,6 +282,62 @@ def test_a_device_side_assert_is_explained_from_the_hosts_batch(plant, rows, wor
     assert len(incident.batch[2]) == 8
 
 
+TWO_HEADS = """
+import itertools, torch, torch.nn.functional as F
+from torch import nn
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.a, self.b = nn.Embedding(9, 4), nn.Linear(4, 3), nn.Linear(4, 20)
+    def forward(self, x):
+        return self.a(self.table(x)), self.b(self.table(x))
+samples = [dict(x=n % 9, label=n % 3, target=n % 21 - 1) for n in range(256)]
+samples[197]["label"] = 3
+model = Heads().cuda()
+optimizer = torch.optim.SGD(model.parameters())
+batches = iter(torch.utils.data.DataLoader(samples, 4))
+while window := list(itertools.islice(batches, 8)):
+    for batch in window:
+        coarse, fine = model(batch["x"].cuda())
+        target = batch["target"].clamp(min=0).cuda()
+        (F.cross_entropy(coarse, batch["label"].cuda()) + F.cross_entropy(fine, target)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.gpu
+def test_an_assert_with_two_heads_masked_labels_and_batches_drawn_ahead(tmp_path):
+    incident, text = run_on_a_gpu(TWO_HEADS, tmp_path, CUDASIM_ASSERTS="1")
+    assert "batch['label'] holds 3 in row 1, but a loss on a, with 3 outputs" in text
+    assert incident.batch["label"][1] == 3
+
+
+@pytest.mark.gpu
+def test_a_card_that_is_full_at_the_first_call_is_watched_later(tmp_path):
+    (tmp_path / "train.py").write_text(FULL_AT_FIRST)
+    command = sys.executable, "-m", "pystate", "run", "train.py"
+    ended = run(*command, cwd=tmp_path, env=clean_environment(gpus=True))
+    assert ended.stderr.endswith("3 updates checked. Nothing was found.\n"), ended.stderr
+
+
+FULL_AT_FIRST = """
+import contextlib, torch
+torch.cuda.set_per_process_memory_fraction((64 << 20) / torch.cuda.mem_get_info()[1])
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).cuda()
+optimizer, x, filling = torch.optim.SGD(model.parameters()), torch.randn(4, 4).cuda(), []
+for size in (1 << 24, 1 << 18, 1):
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            filling.append(x.new_empty(size))
+with contextlib.suppress(torch.OutOfMemoryError):
+    model(x)
+filling.clear()
+for _ in range(3):
+    model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 ASSERT_IN_VALIDATION = """
 import contextlib, cudasim, pystate, torch
 model = torch.nn.Linear(4, 4).cuda()

@@ -3,6 +3,7 @@
 import re
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,8 +95,7 @@ def result(results, request):
 def test_a_rank_that_has_closed_its_watch_answers_and_abort_ends_the_job(result):
     assert "rank 0: at" in result["text"]
     assert "in step 5, after 5 backward passes; waits in barrier" in result["text"]
-    assert 124 in result["statuses"]
-    assert not {None, 0} & set(result["statuses"])
+    assert (result["statuses"], "Traceback" in result["text"]) == ([124, 124], False)
 
 
 @script(
@@ -127,7 +127,7 @@ def test_a_job_that_moves_on_says_so_and_is_not_aborted(result):
 )
 def test_a_working_rank_is_named_and_aborted_before_the_timeout(result):
     assert re.search(r"times out in [1-6] s", result["text"])
-    assert "is working The others wait for rank 1." in result["text"]
+    assert "is working. The others wait for rank 1." in result["text"]
     assert "Timed out" not in result["text"]
     assert 124 in result["statuses"]
 
@@ -311,6 +311,62 @@ def test_a_rank_that_has_lost_the_store_speaks_alone(result):
 
 @script(
     """
+    watch()
+    job.train(5)
+    inner = job.model.module
+    dist.barrier(), dist.destroy_process_group()
+    store = "file://" + os.path.abspath("store")
+    dist.init_process_group("gloo", store, rank=job.rank, world_size=2)
+    job.model = torch.nn.parallel.DistributedDataParallel(inner)
+    job.train(20)
+    for _ in range(2 * (job.rank == 0)):
+        torch.autograd.grad(inner(torch.ones(1, 8)).sum(), inner[0].weight)
+    job.train(job.rank)
+    dist.barrier()
+    """,
+    ranks=2,
+    until="Saved in",
+)
+def test_a_new_group_is_followed_and_a_ranks_own_passes_are_not_counted(result):
+    assert "Rank 0 has begun 1 backward pass fewer" in result["text"]
+
+
+@script(
+    """
+    from benchmarks.failures.hangs import loader
+    watch()
+    for x in loader(20):
+        job.step(x)
+    for x in loader(20 + 4 * job.rank):
+        dist.all_reduce(x)
+    dist.barrier()
+    """,
+    ranks=2,
+    until="Saved in",
+)
+def test_a_shorter_validation_loader(result):
+    assert "Rank 0 has run out of data in a pass without updates" in result["text"]
+
+
+@script(
+    """
+    watch()
+    job.train(5)
+    time.sleep(14 * job.rank)
+    try:
+        job.train(1)
+    except RuntimeError:
+        time.sleep(2)
+    """,
+    ranks=2,
+    env={"TIMEOUT": 9},
+)
+def test_a_timeout_is_not_moving_on(result):
+    assert (result["text"].count("No progress"), "moved on" in result["text"]) == (1, False)
+
+
+@script(
+    """
     from pystate.monitor._hangs.watchdog import watchdog
     watch()
     requests = []
@@ -331,6 +387,27 @@ def test_a_rank_that_has_lost_the_store_speaks_alone(result):
 )
 def test_ordinary_steps_send_the_store_nothing(result):
     assert result["text"].count("requests 0 True") == 2
+
+
+@script(
+    """
+    def train_in_a_group_of_its_own():
+        store = "file://" + os.path.abspath("store")
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
+        job.model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+        job.optimizer = torch.optim.SGD(job.model.parameters())
+        watch()
+        job.train(5)
+        dist.destroy_process_group()
+    rank = job.rank
+    dist.barrier(), dist.destroy_process_group()
+    train_in_a_group_of_its_own()
+    del job
+    """,
+    ranks=2,
+)
+def test_a_store_in_a_file_is_still_deleted_at_the_end(result):
+    assert (result["statuses"], list(Path(result["cwd"]).glob("store"))) == ([0, 0], [])
 
 
 def test_the_thread_ends_with_the_last_watch_and_keeps_no_process_alive():
@@ -385,7 +462,7 @@ dist.barrier()
         (
             "if rank == 1 and step == 11: continue",
             "`optimizer.step()`; in step 11, after 12 backward passes; waits in all_reduce of "
-            "float32 [9] from backward rank 1:",
+            "float32 [9] from backward. rank 1:",
         ),
         (
             "if rank == 1 and step == 6: dist.all_reduce(loss.detach())",

@@ -55,7 +55,7 @@ def test_a_running_sum_of_losses(tape):
 
 
 def test_a_list_of_losses_in_an_object():
-    steps, log = Steps(70), SimpleNamespace(curves={"train": []})
+    steps, log = Steps(110), SimpleNamespace(curves={"train": []})
     for loss, _ in steps:
         log.curves["train"].append(loss)
     assert steps.found() == [("log.curves['train']", 'log.curves["train"].append(loss)')]
@@ -74,7 +74,9 @@ def test_features_in_an_attribute_of_the_model(default_device):
 def test_what_is_bounded_or_let_go_is_healthy():
     steps, numbers, latest, window = Steps(310), [], deque(maxlen=100), []
     constant = steps.model.weight.sum()
+    recent, bank = [], torch.empty(310, 1 << 19, device="cpu")
     for loss, features in steps:
+        recent, bank[steps.watch.step - 1] = [*recent[-50:], loss], 1
         numbers.append((loss.item(), loss.detach()))
         latest.append(loss)
         window = [*window[-20:], features]

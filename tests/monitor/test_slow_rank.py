@@ -17,7 +17,7 @@ from pystate.monitor._checks.slow_rank import judge
 USUAL = 0.03
 
 
-def train(delayed, has_buffers=False):
+def train(delayed, meets_in=None):
     """Rank 1 is 30% slow. The time is slept, so a busy machine changes little."""
     state = PartialState()
 
@@ -28,7 +28,9 @@ def train(delayed, has_buffers=False):
         pause("loading")
         return torch.randn(8, 4)
 
-    inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if has_buffers else nn.Identity())
+    inner = nn.Sequential(
+        nn.Linear(4, 4), nn.BatchNorm1d(4) if meets_in == "buffers" else nn.Identity()
+    )
     inner.register_forward_hook(lambda *_: pause("computing", USUAL))
     model = DistributedDataParallel(inner.to(state.device))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -37,20 +39,23 @@ def train(delayed, has_buffers=False):
         for step, x in enumerate(DataLoader(range(70), collate_fn=collate)):
             pause("logging")
             time.sleep(0.5 * (step == 30 and state.process_index == 0))  # One pause is healthy.
-            model(x.to(state.device)).square().mean().backward()
+            loss = model(x.to(state.device)).square().mean()
+            if meets_in == "a metric":
+                dist.all_reduce(loss.detach().clone())
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         dist.barrier()
     return [(x.rank, x.message) for x in watching.alerts if x.kind == "slow rank"]
 
 
-@pytest.mark.parametrize("has_buffers", [False, True])
+@pytest.mark.parametrize("meets_in", [None, "buffers", "a metric"])
 @pytest.mark.parametrize(
     ("delayed", "words"),
     [("loading", "to loading data"), ("computing", "to computing"), ("logging", "between its")],
 )
-def test_it_is_named_with_its_cause(group, delayed, words, has_buffers):
-    for ((rank, message),) in group(2).run(train, delayed, has_buffers):
+def test_it_is_named_with_its_cause(group, delayed, words, meets_in):
+    for ((rank, message),) in group(2).run(train, delayed, meets_in):
         assert (rank, words in message) == (1, True), message
 
 

@@ -23,6 +23,6 @@ def run(arguments: Namespace) -> int:
     except ValueError as error:
         print(f"pystate audit: {error}", file=sys.stderr)
         return 2
-    group = vars(arguments).get("group")
-    options = AuditOptions(arguments.steps, arguments.json, page, ignored, group)
+    watching = {key: vars(arguments).get(key) for key in ("group", "hang_after")}
+    options = AuditOptions(arguments.steps, arguments.json, page, ignored, watching)
     Supervisor(options).run(target, words, arguments.is_module)

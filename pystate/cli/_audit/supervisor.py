@@ -42,7 +42,8 @@ class AuditOptions(NamedTuple):
     is_json: bool
     page: Path
     ignored: Ignored
-    group: str | None
+    watching: dict[str, Any]
+    """Further options for `watch`."""
 
 
 class Stop(NamedTuple):
@@ -61,7 +62,7 @@ class Supervisor:
             if kind in KINDS
         ]
         watching = {"out": None, "tape": True, "ranges_every": 1, "on_fault": "warn"}
-        self._session = Session(watching | {"ignore": rules, "group": options.group})
+        self._session = Session(watching | options.watching | {"ignore": rules})
         self._guard = Guard(self._before_damage, self._session.is_a_rank)
         self._peers = Peers()
         self._rehearsal: Rehearsal | None = None

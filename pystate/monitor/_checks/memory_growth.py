@@ -44,6 +44,7 @@ class MemoryGrowth(Check):
         super().__init__(options)
         self._searched: MemoryReading | None = None
         self._next_search = _FIRST_SEARCH
+        self._doubted: set[str] = set()
         self._growing: dict[str, tuple[MemoryReading, Holder, Holder]] = {}
         """Since when each holder has grown, as it was then, and as it was last seen."""
 
@@ -75,7 +76,7 @@ class MemoryGrowth(Check):
         self._follow(holders, now)
         known = set().union(*self._reported.values())
         alerts = [
-            x for one in holders for x in (_of_graphs(view, one), self._of_tensors(view, one))
+            x for one in holders for x in (self._of_graphs(view, one), self._of_tensors(view, one))
         ]
         found = list(filter(None, alerts)) or ([] if known else list(self._unexplained(view)))
         if alert := next((one for one in found if "".join(one.names) not in known), None):
@@ -102,6 +103,16 @@ class MemoryGrowth(Check):
             if (holder.length or 0) <= (last.length or 0):
                 since, first = now, holder
             self._growing[holder.name] = since, first, holder
+
+    def _of_graphs(self, view: View, holder: Holder) -> Alert | None:
+        """A list may be a window of the latest losses, so it must have been seen to grow."""
+        alert, (_, first, _) = _describe_graphs(view, holder), self._growing[holder.name]
+        if alert is not None and holder.length is not None and holder is first:
+            is_new = holder.name not in self._doubted
+            self._doubted.add(holder.name)
+            self._next_search = 0 if is_new else self._next_search
+            return None
+        return alert
 
     def _of_tensors(self, view: View, holder: Holder) -> Alert | None:
         since, first, _ = self._growing[holder.name]
@@ -132,6 +143,8 @@ class MemoryGrowth(Check):
             # The host's allocator and caches grow for a while in any run.
             is_settled = device != CPU or readings[0].updates >= USUAL_PERIOD
             is_settled &= device != CPU or readings[0].epochs > 0 or not epochs.of_training(0)
+            # An array that was allocated beforehand takes its pages only as it is filled.
+            is_settled &= device != CPU or 2 * (readings[-1].mapped - readings[0].mapped) > grown
             is_held = any(2 * x.nbytes[device] > grown for *_, x in self._growing.values())
             if min(rates) <= max(rates) / 2 or not is_settled or is_held:
                 continue
@@ -144,7 +157,7 @@ class MemoryGrowth(Check):
                 yield Alert(MEMORY_GROWTH, view.step_number, [], message)
 
 
-def _of_graphs(view: View, holder: Holder) -> Alert | None:
+def _describe_graphs(view: View, holder: Holder) -> Alert | None:
     """One old node is a constant. Nodes from three periods show a graph that keeps growing."""
     readings = list(view.memory.readings)
     periods = periods_of(holder.node_numbers, [one.node_number for one in readings])

@@ -49,7 +49,9 @@ def diagnose_form(scene: Scene) -> Diagnosis:
     what = "an error" if kind == CRASH else f"a {kind} error"
     found = Diagnosis(kind, f"{what} {scene.where}")
     found.facts = [fact for call in scene.calls for fact in _differences(scene, call)][:4]
-    if any("dimension 0" in fact for fact in found.facts) and _has_fewer_rows(scene):
+    if re.search(r"(Long|Byte),? but (found|got) (Float|Double)", scene.text):
+        found.advice = "Class labels must be int64: convert them with .long()."
+    elif any("dimension 0" in fact for fact in found.facts) and _has_fewer_rows(scene):
         found.advice = _FOR_ONE_ROW
     if not found.facts and scene.calls:
         count = len(_earlier_forms(scene, scene.calls[-1]))

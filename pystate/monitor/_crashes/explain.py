@@ -60,7 +60,7 @@ def explain_crash(
                 incident = None if diagnosis is None else _incident_of(scene, diagnosis)
             if incident is not None:
                 mark_explained(error)
-                run.tally.faults[incident.kind or CRASH] += 1
+                run.tally.crashes[incident.kind or CRASH] += 1
                 if is_printed and hasattr(error, "add_note"):
                     error.add_note(f"\npystate: {incident}")
                 else:

@@ -14,6 +14,7 @@ OUT_OF_RANGE = "out of range"
 _MAX_ELEMENTS = 1 << 26
 _TARGET = re.compile(r"Target (-?\d+) is out of bounds")
 _INDEX = re.compile(r"index (-?\d+) is out of bounds for dimension (?:\d+ )?with size (\d+)")
+_PROBABILITY = re.compile(r"all elements of (input|target) should be between 0 and 1")
 _TABLE = re.compile(r"index out of range in self|Index \d+ of input takes value|Expected idx")
 FOR_LABELS = (
     "Number the classes from 0, give the model an output for each, and mark what is to be left out "
@@ -63,72 +64,83 @@ def rows_with(mask: Tensor) -> list[int]:
 
 
 def diagnose_index(scene: Scene) -> Diagnosis | None:
-    if (refused := _refused(scene)) is None or not refused[1]:
+    if match := _PROBABILITY.search(scene.text):
+        return _diagnose_probability(scene, match[1])
+    if (refused := _refused(scene)) is None:
         return None
-    allowed, values, operand = refused
-    noun = "label" if allowed.advice is FOR_LABELS else "index"
-    found = Diagnosis(
-        OUT_OF_RANGE, f"{'an' if noun == 'index' else 'a'} {noun} is out of range {scene.where}"
-    )
-    found.advice = allowed.advice
-    source = _source_of(scene, values, operand, noun == "label")
-    if source is None or (allowed.advice is FOR_POSITIONS and "pos" not in source[0]):
-        is_long = allowed.advice is FOR_POSITIONS and operand is not None
-        subject = "The index, which the step has computed,"
-        found.facts = [allowed.sentence(subject, values, [])]
-        found.facts += [f"The sequences have {operand.shape[-1]:,} positions."] if is_long else []  # type: ignore[union-attr]
+    allowed, operand = refused
+    bad = (operand < 0) | (operand.long() >= allowed.size)
+    if isinstance(ignored := scene.frames[0].f_locals.get("ignore_index"), int):
+        bad &= operand != ignored
+    if match := _INDEX.search(scene.text):  # Most indexing counts a negative index from the end.
+        bad &= (operand >= 0) | (operand == int(match[1]))
+    if not (values := operand[bad].unique().tolist()):
+        return None
+    is_label = allowed.advice is FOR_LABELS
+    summary = f"{'a label' if is_label else 'an index'} is out of range {scene.where}"
+    found = Diagnosis(OUT_OF_RANGE, summary, advice=allowed.advice)
+    origin = _source_of(scene, operand, is_label)
+    name, tensor = origin or ("An index that the step has computed", operand)
+    if allowed.advice is FOR_POSITIONS or is_for_positions(name):
+        found.advice = FOR_POSITIONS
+        found.facts = [
+            allowed.sentence(name, values, []),
+            f"The sequences have {operand.shape[-1]:,} positions.",
+        ]
         return found
-    name, tensor = source
-    found.rows = rows_with(torch.isin(tensor.long().cpu(), torch.tensor(values, device="cpu")))
-    found.facts = [allowed.sentence(name, values, found.rows)]
-    if name not in scene.inputs and scene.calls:  # The model has not been given the labels.
+    if tensor.ndim and bad.shape[:1] != tensor.shape[:1]:
+        bad = torch.isin(tensor.long(), tensor.new_tensor(values, dtype=torch.int64))
+    source = scene.run.inventory.row_source
+    is_time_first = bad.ndim > 1 and name in scene.inputs and source and source.is_time_first
+    rows = rows_with(bad.transpose(0, 1) if is_time_first else bad)
+    found.rows = rows if origin and rows else None
+    found.facts = [allowed.sentence(name, values, found.rows or [])]
+    if origin and name not in scene.inputs and scene.calls:  # The model never saw the labels.
         found.batch = scene.calls[0].args, {**scene.calls[0].kwargs, name: tensor}
     return found
 
 
-def _refused(scene: Scene) -> tuple[IndexRange, list[int], Tensor | None] | None:
-    """The range, the values outside it, and the tensor that the operation has found them in."""
-    operands, variables = scene.operands, scene.frames[0].f_locals if scene.frames else {}
-    indices = next(filter(holds_indices, operands.values()), None)
-    if match := _TARGET.search(scene.text):
-        scores, values = operands.get("input"), [int(match[1])]
-        if scores is None:
-            return None
+def _diagnose_probability(scene: Scene, role: str) -> Diagnosis | None:
+    if (operand := scene.operands.get(role)) is None:
+        return None
+    bad = ~((operand >= 0) & (operand <= 1))
+    rows = rows_with(bad)
+    fact = (
+        f"The {role} of binary_cross_entropy holds {operand[bad][0].item():.3g} in "
+        f"row{'s' * bool(rows[1:])} {listing(rows, 8)}, but must lie between 0 and 1."
+    )
+    advice = (
+        "Map the labels to 0 and 1." if role == "target" else "For logits, use BCEWithLogitsLoss."
+    )
+    return Diagnosis(OUT_OF_RANGE, f"a value is no probability {scene.where}", [fact], advice, rows)
+
+
+def _refused(scene: Scene) -> tuple[IndexRange, Tensor] | None:
+    """The range, and the tensor in which the operation has found a value outside it."""
+    operands = scene.operands
+    integers = sorted(filter(holds_indices, operands.values()), key=Tensor.numel)
+    if match := _INDEX.search(scene.text):
+        # A line may also name a whole data set, which holds the value too.
+        integers = [one for one in integers if (one.long() == int(match[1])).any()]
+    if not integers:
+        return None
+    if match:
+        owner = f"the dimension that it indexes, of size {int(match[2]):,},"
+        return IndexRange(int(match[2]), owner, "Check where that index comes from."), integers[0]
+    if _TARGET.search(scene.text) and (scores := operands.get("input")) is not None:
         size = scores.shape[scores.ndim > 1]
         layer = next((name for name, width in widths_of(scene) if width == size), None)
-        allowed = range_of_loss(layer, size)
-        ignored = variables.get("ignore_index")
-        values = (
-            [x for x in _outside(indices, size) if x != ignored] if indices is not None else values
-        )
-        return allowed, values, indices
-    if match := _INDEX.search(scene.text):
-        size = int(match[2])
-        advice = "Check where that index comes from."
-        return (
-            IndexRange(size, f"the dimension that it indexes, of size {size:,},", advice),
-            [int(match[1])],
-            None,
-        )
-    if (
-        "Class values must" in scene.text
-        and indices is not None
-        and (classes := _classes_of_one_hot(scene))
-    ):
-        allowed = IndexRange(classes, f"one_hot, with {classes:,} classes,", FOR_LABELS)
-        return allowed, _outside(indices, classes), indices
-    if _TABLE.search(scene.text) and indices is not None and "weight" in operands:
-        size = len(operands["weight"])
-        is_own = isinstance(scene.frames[1].f_locals.get("self"), (nn.Embedding, nn.EmbeddingBag))
-        allowed = range_of_table(scene.module or "", size)
-        if not is_own or scene.module is None:
-            allowed = IndexRange(size, f"the embedding, with {size:,} entries,", FOR_TOKENS)
-        return allowed, _outside(indices, size), indices
+        return range_of_loss(layer, size), integers[0]
+    if "Class values must" in scene.text and (classes := _classes_of_one_hot(scene)):
+        return IndexRange(classes, f"one_hot, with {classes:,} classes,", FOR_LABELS), integers[0]
+    if _TABLE.search(scene.text) and "weight" in operands and "input" in operands:
+        size, caller = len(operands["weight"]), scene.frames[1].f_locals.get("self")
+        if scene.module is not None and isinstance(caller, (nn.Embedding, nn.EmbeddingBag)):
+            return range_of_table(scene.module, size), operands["input"]
+        return IndexRange(size, f"the embedding, with {size:,} entries,", FOR_TOKENS), operands[
+            "input"
+        ]
     return None
-
-
-def _outside(indices: Tensor, size: int) -> list[int]:
-    return indices[(indices < 0) | (indices >= size)].unique().tolist()  # type: ignore[no-any-return]
 
 
 def _classes_of_one_hot(scene: Scene) -> int | None:
@@ -152,32 +164,22 @@ def widths_of(scene: Scene) -> list[tuple[str, int]]:
     ]
 
 
-def _source_of(
-    scene: Scene, values: list[int], operand: Tensor | None, is_label: bool
-) -> tuple[str, Tensor] | None:
-    """The batch's own tensor with these values. The operand may have been shifted or flattened."""
-    candidates = [
-        (name, tensor)
-        for name, tensor in (*scene.inputs.items(), *scene.variables())
-        if holds_indices(tensor) and tensor.ndim
-        if operand is None or operand.numel() // 2 <= tensor.numel() <= 2 * operand.numel() + 1
-        if set(values[:8]) <= set(tensor.unique().tolist())
-    ]
-    if operand is None:  # A tensor that the line names is likelier than a whole data set.
-        named = [tensor for tensor in scene.operands.values() if holds_indices(tensor)]
-        sizes = {x.numel() for x in (*named, *scene.inputs.values())}
-        candidates = [one for one in candidates if one[1].numel() in sizes]
-
-    def doubt(candidate: tuple[str, Tensor]) -> tuple[bool, ...]:
-        name, tensor = candidate
-        is_equal = operand is not None and torch.equal(
-            tensor.flatten().to(operand), operand.flatten()
-        )
+def _source_of(scene: Scene, operand: Tensor, is_label: bool) -> tuple[str, Tensor] | None:
+    """The batch's own tensor. The operand may be a part of it, shifted, masked or flattened."""
+    rows = {len(tensor) for tensor in scene.inputs.values() if tensor.ndim}
+    values = operand[operand != -100].long()
+    best: tuple[tuple[bool, ...], str, Tensor] | None = None
+    for name, tensor in (*scene.inputs.items(), *scene.variables()):
+        if not (holds_indices(tensor) and tensor.ndim and tensor.device == operand.device):
+            continue
+        is_equal = torch.equal(tensor.flatten().long(), operand.flatten().long())
         is_misnamed = is_named_as_label(name) != is_label
         is_given = scene.module is not None and name in scene.inputs and not is_misnamed
-        return not is_given, not is_equal, is_misnamed
-
-    return min(candidates, key=doubt, default=None)
+        may_be_whole = is_given or (is_label and len(tensor) in rows)
+        if is_equal or (may_be_whole and torch.isin(values, tensor.long()).all()):
+            doubts = not is_given, len(tensor) not in rows, not is_equal, is_misnamed
+            best = (doubts, name, tensor) if best is None or doubts < best[0] else best
+    return best and best[1:]
 
 
 def is_named_as_label(name: str) -> bool:

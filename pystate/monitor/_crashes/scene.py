@@ -22,7 +22,10 @@ from pystate.monitor._step.forms import form_of, tensors_by_path
 from pystate.monitor._step.run import Run
 from pystate.monitor._step.step import Step
 
-_PLUMBING = re.compile(r"torch/(overrides|_jit_internal|utils/_device|_tensor)\.py$")
+_PLUMBING = re.compile(
+    r"torch/(overrides|_jit_internal|utils/_device|_tensor)\.py$|^<eval_with_key>|torchinductor_"
+)
+_ASSIGNMENT = re.compile(r"^[\w\s,]+=(?!=)")
 _MAX_VALUES_PER_VARIABLE = 16
 
 
@@ -116,18 +119,28 @@ class Scene:
     @cached_property
     def operands(self) -> dict[str, Tensor]:
         """The arguments of torch's function that raised, or the tensors that the line names."""
-        for frame in self.frames if self.phase == "forward" else ():
+        is_traced = any("/_dynamo/convert_frame" in x.f_code.co_filename for x in self.frames)
+        for frame in self.frames if self.phase == "forward" and not is_traced else ():
             code, variables = frame.f_code, frame.f_locals
             names = list(code.co_varnames[: code.co_argcount])
             if is_outside := is_outside_torch_and_pystate(code.co_filename):
                 line = self.text_at(frame)
-                names = re.findall(r"(?<![\w.])[A-Za-z_]\w*", line.partition(" = ")[2] or line)
+                names = re.findall(r"(?<![\w.])[A-Za-z_]\w*", _ASSIGNMENT.sub("", line))
             found = {name: variables.get(name) for name in names}
             if isinstance(owner := found.get("self"), nn.Module):
                 found["weight"] = owner._parameters.get("weight")
             if (tensors := {x: y for x, y in found.items() if isinstance(y, Tensor)}) or is_outside:
                 return tensors
         return {}
+
+    @cached_property
+    def source_text(self) -> str:
+        """That of the traceback's files outside torch, and of the model's class."""
+        files = {frame.f_code.co_filename for frame in self.frames}
+        with suppress(TypeError, OSError):
+            files.add(inspect.getfile(type(unwrapped(self.run.inventory.model_index.model))))
+        outside = filter(is_outside_torch_and_pystate, files)
+        return "".join(line for file in outside for line in linecache.getlines(file))
 
     def text_at(self, frame: FrameType) -> str:
         return linecache.getline(frame.f_code.co_filename, self.lines[frame]).partition("#")[0]

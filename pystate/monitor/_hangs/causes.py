@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pystate._common.lines import is_outside_torch_and_pystate
@@ -22,11 +23,21 @@ Standings = Sequence[Standing]
 
 def find_cause(standings: Standings, deadlock: Deadlock | None) -> Absentee:
     rules: Sequence[Callable[[Standings, dict[int, CollectiveCall]], Absentee | None]] = (
-        (_gone, _ddp_forward_alone, _under_a_condition, _exception, _shapes, _fewer_passes)
+        (
+            _gone,
+            _ddp_forward_alone,
+            _under_a_condition,
+            _exception,
+            _shapes,
+            _fewer_passes,
+            _validation,
+        )
         if deadlock
         else (_frozen, _loader, _elsewhere)
     )
     calls = deadlock.calls if deadlock else {}
+    if any(one.polls is None for one in standings if one.step is not None):
+        standings = [replace(one, polls=None) for one in standings]
     if found := next(filter(None, (rule(standings, calls) for rule in rules)), None):
         return found
     answering = [one for one in standings if one.state is State.ANSWERS]
@@ -144,6 +155,20 @@ def _fewer_passes(standings: Standings, _: dict[int, CollectiveCall]) -> Absente
             f"a collective that the others do not. {agree}, or use Join."
         )
     return Absentee(behind[0].rank, behind[0].place, text)
+
+
+def _validation(standings: Standings, _: dict[int, CollectiveCall]) -> Absentee | None:
+    counts = {one.rank: one.loading for one in standings if one.loading}
+    most = max((one.in_validation for one in counts.values()), default=0)
+    for rank, own in counts.items():
+        if own.has_ended_validation and own.in_validation < most:
+            text = (
+                f"Rank {rank} has run out of data in a pass without updates: its loader ended "
+                f"after {counted(own.in_validation, 'batch')}, and another rank's has more. Give "
+                "all equally many, or make the collective once, after the loop."
+            )
+            return Absentee(rank, standings[rank].place, text)
+    return None
 
 
 def _frozen(standings: Standings, _: dict[int, CollectiveCall]) -> Absentee | None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from pystate._common import torch_internals
+from pystate._common.distributed import has_group
 
 _SECONDS_TO_CONNECT, _SECONDS_FOR_A_REPLY = 10, 4
 _WITHOUT_A_REPLY = "append", "set"
@@ -26,19 +27,20 @@ class StoreConnection:
     """
 
     def __init__(self, name: str) -> None:
-        inner = store = torch_internals.default_store()
+        inner = torch_internals.default_store()
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
         self._hang_up = select.poll()
+        self._own: dist.Store | None = None
         if isinstance(inner, dist.TCPStore):
             earlier = _sockets()
-            store = dist.TCPStore(inner.host, inner.port, timeout=timedelta(0, _SECONDS_TO_CONNECT))
+            self._own = dist.TCPStore(
+                inner.host, inner.port, timeout=timedelta(0, _SECONDS_TO_CONNECT)
+            )
             if len(new := _sockets() - earlier) == 1:
                 self._hang_up.register(new.pop()[0], select.POLLRDHUP)
-        else:
-            store = store.clone()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # The store outlives a restart.
-        self._store = dist.PrefixStore(f"pystate/hangs/{attempt}/{name}", store)
+        self._prefix = f"pystate/hangs/{attempt}/{name}"
         self._request: threading.Thread | None = None
 
     @property
@@ -51,9 +53,13 @@ class StoreConnection:
         return bool(self._hang_up.poll(0))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        method: Callable[..., Any] = getattr(self._store, name)
         if self.is_stuck or self.is_closed:
             raise RuntimeError("The store does not answer.")
+        # A store in a file is not held, since its last user deletes the file.
+        store = self._own or (has_group() and torch_internals.default_store())
+        if not store:
+            raise RuntimeError("The process group has been destroyed.")
+        method: Callable[..., Any] = getattr(dist.PrefixStore(self._prefix, store), name)
         return method if name in _WITHOUT_A_REPLY else partial(self._await_reply, method)
 
     def _await_reply(self, method: Callable[..., Any], *args: Any) -> Any:

@@ -54,7 +54,10 @@ def loading() -> BatchCounts | None:
     if not (passes := epochs.of_training(0)):
         return None
     batches = [epoch.batches for epoch in passes]
-    return BatchCounts(sum(batches), max(batches), any(epoch.has_ended for epoch in passes))
+    counts = BatchCounts(sum(batches), max(batches), any(epoch.has_ended for epoch in passes))
+    if (latest := epochs.latest) is None or latest.dataset == passes[-1].dataset:
+        return counts
+    return counts._replace(in_validation=latest.batches, has_ended_validation=latest.has_ended)
 
 
 def _awaited_worker(innermost: FrameType | None) -> Worker | None:

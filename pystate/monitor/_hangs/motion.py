@@ -1,6 +1,7 @@
 """Tells how long this process has stood still, from the stacks of its threads and what it does."""
 
 import threading
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -24,6 +25,8 @@ class Motion:
         """The seconds since anything was seen to move."""
         self.unchanged = 0.0
         """The seconds since the counts or the stacks changed. Other signs of work do not end it."""
+        self.is_using_cpu = False
+        self._cpu_seconds = 0.0
         self._counts: Any = None
         self._stacks: Any = None
         self._was_elsewhere = False
@@ -31,6 +34,8 @@ class Motion:
 
     def follow(self, counts: Any, threads: Collection[int], seconds: float) -> None:
         """`counts` changes with each call, update and collective. Then no stack need be read."""
+        earlier, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        self.is_using_cpu = self._cpu_seconds - earlier > _SHARE_OF_A_CORE * seconds
         if counts != self._counts:
             self._counts, self._stacks = counts, None
             return self._begin_anew()

@@ -43,7 +43,7 @@ def _mismatch(standings: Sequence[Standing]) -> Deadlock | None:
             for rank, one in by_rank.items():
                 ranks[describe_collective(one)].append(rank)
             first, *others = [f"{what} on {rank_names(who)}" for what, who in ranks.items()]
-            where = f"collective {number:,} of {_group_name(group)}"
+            where = f"collective {number:,} of {group_name(group)}"
             return Deadlock(f"{where} is {first}, but {' and '.join(others[:3])}", by_rank)
     return None
 
@@ -97,7 +97,7 @@ def _form(collective: CollectiveCall) -> tuple[object, ...]:
     return collective.name, collective.size if collective.name in _SYMMETRIC else None
 
 
-def _group_name(group: str) -> str:
+def group_name(group: str) -> str:
     name = group.partition(" ")[2]
     return "the default group" if name == "0" else f"group {name[:12]}"
 

@@ -8,7 +8,7 @@ from pystate._common.alert_kinds import HANG
 from pystate._common.text import counted, describe_failure, rank_names
 from pystate.monitor._hangs.causes import find_cause
 from pystate.monitor._hangs.flight_recorder import POLL
-from pystate.monitor._hangs.proofs import Deadlock, describe_collective
+from pystate.monitor._hangs.proofs import Deadlock, describe_collective, group_name
 from pystate.monitor._hangs.standing import Standing, State
 from pystate.monitor._incidents.incident import Incident
 from pystate.monitor._incidents.provenance import provenance_of
@@ -34,7 +34,9 @@ def alert_of(standings: Sequence[Standing], deadlock: Deadlock | None) -> Alert:
     shown = sorted(
         sorted(groups.items(), key=lambda x: len(x[1]))[:_GROUPS_SHOWN], key=lambda x: x[1]
     )
-    lines = [f"{rank_names(who) if standings[1:] else 'the script'}: {what}" for what, who in shown]
+    lines = [
+        f"{rank_names(who) if standings[1:] else 'the script'}: {what}." for what, who in shown
+    ]
     if more := len(groups) - len(shown):
         lines.append(f"Other ranks stand in {counted(more, 'more place')}.")
     cause = find_cause(standings, deadlock)
@@ -60,13 +62,16 @@ def _describe(one: Standing) -> str:
             )
         elif awaited.place not in (None, one.place):
             source = f" from {awaited.place}"
-        parts.append(f"waits in {describe_collective(awaited)}{source}")
+        group = "" if awaited.group.endswith(" 0") else f", in {group_name(awaited.group)}"
+        parts.append(f"waits in {describe_collective(awaited)}{source}{group}")
     elif one.blocking_call:
         parts.append(f"waits in {one.blocking_call}")
     elif one.excuse or one.is_working:
         parts.append(one.excuse or "is working")
     elif one.is_in_loader:
         parts.append("waits for its loader")
+    elif one.is_using_cpu:
+        parts.append("uses the CPU there, to compute or in a busy wait")
     return "; ".join(filter(None, parts)) or "runs no line of the script"
 
 

@@ -67,6 +67,9 @@ class BatchCounts(NamedTuple):
     in_all: int
     in_longest_epoch: int
     has_ended_an_epoch: bool
+    in_validation: int = 0
+    """Those of the latest pass of any loader, unless training has drawn on that."""
+    has_ended_validation: bool = False
 
 
 class Worker(NamedTuple):
@@ -92,6 +95,8 @@ class Standing:
     step: int | None = None
     backward_passes: int = 0
     """Those that it has finished."""
+    polls: int | None = None
+    """How many of those it has made with the other ranks, if its watches meet them."""
     is_in_backward: bool = False
     is_evaluating: bool = False
     """Whether its model is in eval mode."""
@@ -100,6 +105,7 @@ class Standing:
     seconds_left: float | None = None
     """How long torch will let it wait, if it waits for other ranks."""
     collectives: list[CollectiveCall] = field(default_factory=list)
+    is_using_cpu: bool = False
     excuse: str | None = None
     """What it is doing, if standing still is healthy there."""
     loading: BatchCounts | None = None
@@ -121,4 +127,5 @@ class Standing:
 
     @property
     def passes_begun(self) -> int:
-        return self.backward_passes + self.is_in_backward
+        """A pass that a rank has made by itself, as for a plot, puts no other out of step."""
+        return (self.backward_passes if self.polls is None else self.polls) + self.is_in_backward

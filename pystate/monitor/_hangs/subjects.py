@@ -42,6 +42,7 @@ class Subjects:
         self._references: tuple[weakref.ref[Subject], ...] = ()
         self._last = Standing(0)
         self._updates = 0
+        self._hang_after: float | None = None
         self._step_seconds: deque[float] = deque(maxlen=16)
         self._swallowed: str | None = None
 
@@ -73,8 +74,9 @@ class Subjects:
 
     @property
     def limit(self) -> float:
-        given = (run := self.run) and run.options.hang_after
-        return given or max(_LEAST_LIMIT, _STEPS_IN_THE_LIMIT * self.usual_step)
+        if (run := self.run) is not None:  # It still holds for a rank that has closed its watch.
+            self._hang_after = run.options.hang_after
+        return self._hang_after or max(_LEAST_LIMIT, _STEPS_IN_THE_LIMIT * self.usual_step)
 
     def counts(self, seconds: float) -> Any:
         """A value that changes with each call, backward pass, update and batch."""
@@ -93,8 +95,12 @@ class Subjects:
         if (run := self.run) is not None:
             passes = sum(one.run.tally.backward_passes for one in self.open())
             self._last = Standing(0, step=run.step_number, backward_passes=passes)
+            meetings = [x for one in self.open() if (x := one.run.meeting) and x.is_on]
+            self._last.polls = sum(meeting.polls for meeting in meetings) if meetings else None
             self._last.is_evaluating = not unwrapped(run.inventory.model_index.model).training
-        known = {x: getattr(self._last, x) for x in ("step", "backward_passes", "is_evaluating")}
+        known = {
+            x: getattr(self._last, x) for x in ("step", "backward_passes", "polls", "is_evaluating")
+        }
         return Standing(rank, swallowed=self._swallowed, **known)
 
     def note_exception(self, error: BaseException) -> None:

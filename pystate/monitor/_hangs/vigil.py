@@ -1,5 +1,6 @@
 """Decides, twice a second, whether to listen to the other ranks, to ask them, and to speak."""
 
+import math
 import os
 import sys
 import time
@@ -21,7 +22,7 @@ from pystate.monitor._records.alert import Alert, Note
 ABORT_STATUS = 124  # This is the status of the `timeout` command.
 _SECONDS_TO_ASK = 3
 _LEAST_SECONDS_BETWEEN_ROUNDS, _SECONDS_PER_RANK = 4, 0.03
-_SECONDS_TO_SPREAD = 1.5
+_SECONDS_TO_SPREAD, _SECONDS_OF_DOUBT = 1.5, 1
 
 
 class Vigil:
@@ -39,6 +40,7 @@ class Vigil:
         self._alert: Alert | None = None
         """The alert that covers the present standstill."""
         self._spoke_at: float | None = None
+        self._times_out_at = math.inf
         self._moving = 0.0
 
     @property
@@ -74,7 +76,7 @@ class Vigil:
 
     def look(self, is_thorough: bool) -> Standing:
         own = self._subjects.standing(self._rank)
-        own.still = self._motion.still
+        own.still, own.is_using_cpu = self._motion.still, self._motion.is_using_cpu
         looking.fill_in_threads(own, self._subjects.threads, is_thorough)
         if self.size > 1:
             own.collectives = self._recorder.collectives()
@@ -96,7 +98,8 @@ class Vigil:
         """Call this when the script is known to have gone on."""
         spoke_at, alert = self._spoke_at, self._alert
         self._spoke_at = self._alert = None
-        if spoke_at is not None and alert is not None:
+        has_timed_out = time.monotonic() > self._times_out_at - _SECONDS_OF_DOUBT
+        if spoke_at is not None and alert is not None and not has_timed_out:
             text = f"The job has moved on, {time.monotonic() - spoke_at:.0f} s after that alert."
             if (run := self._subjects.run) is not None:
                 run.log.notes.append(Note(HANG, alert.step, [], text))
@@ -121,7 +124,7 @@ class Vigil:
             self._alert = latest.alert if inquiry.has_taken_part else self._alert
             self._subjects.record(latest.alert)
         if latest.aborts:
-            _end_process()
+            _end_process(_SECONDS_TO_SPREAD)
 
     def _wants_a_round(self, own: Standing) -> bool:
         run, unchanged = self._subjects.run, self._motion.unchanged
@@ -163,8 +166,7 @@ class Vigil:
                 self.inquiry.close(alert, aborts)
         finally:
             if aborts:
-                time.sleep(_SECONDS_TO_SPREAD * (self.inquiry is not None))
-                _end_process()
+                _end_process(_SECONDS_TO_SPREAD * (self.inquiry is not None))
 
     def _ask(self, is_thorough: bool) -> list[Standing] | None:
         if self.inquiry is not None:
@@ -180,6 +182,8 @@ class Vigil:
             return True, deadlock
         if any(one.seconds_left is not None and self._is_near_timeout([one]) for one in standings):
             return True, None
+        if any(one.state is State.UNWATCHED and one.step is not None for one in standings):
+            return False, None  # It has finished training, and may be evaluating.
         seen = [one for one in standings if one.state not in (*GONE, State.UNWATCHED)]
         return all(one.still >= self._subjects.limit and not one.excuse for one in seen), None
 
@@ -187,19 +191,20 @@ class Vigil:
         """Where nothing waits for other ranks, the timeout counts from the last movement."""
         if self.size == 1:
             return self._motion.still >= 2 * self._subjects.limit
-        left = (one.seconds_left for one in standings if one.seconds_left is not None)
         margin = min(self._timeout / 2, max(6, self._timeout / 20))
-        return min(left, default=self._timeout - self._motion.still) <= margin
+        return _least_time_left(standings, self._timeout - self._motion.still) <= margin
 
     def _speak(self, standings: Sequence[Standing], deadlock: Deadlock | None) -> Alert:
         alert, run = report.alert_of(standings, deadlock), self._subjects.run
         if run is not None and run.log.has_room_for(HANG, 0, run.options.max_alerts):
             alert = report.saved(alert, standings, run)
         self._alert, self._moving = alert, 0
+        self._times_out_at = time.monotonic() + _least_time_left(standings, math.inf)
         if self._subjects.record(alert) and not (run and run.notices.is_quiet):
             self._spoke_at = time.monotonic()
             try:
-                warn_user(str(alert), (alert.file or "pystate", alert.line or 1))
+                place = standings[self._rank].place or ("pystate", 1)
+                warn_user(str(alert), (alert.file or place[0], alert.line or place[1]))
             except Warning:  # A filter has made it an exception, which nobody would catch here.
                 _print(f"pystate: {alert}")
         return alert
@@ -211,15 +216,25 @@ class Vigil:
             self._inquiry, self._host_state = None, State.LOST if is_rank_0s else State.SILENT
 
 
+def _least_time_left(standings: Sequence[Standing], default: float) -> float:
+    return min((x.seconds_left for x in standings if x.seconds_left is not None), default=default)
+
+
 def _print(text: str) -> None:
     with suppress(OSError, ValueError):
         print(text, file=sys.stderr, flush=True)
 
 
-def _end_process() -> None:
-    """No exit handler runs, since one may wait for the other ranks."""
+def _end_process(delay: float) -> None:
+    """No exit handler runs, since one may wait for the other ranks.
+
+    The delay lets all ranks hear of it. The first to end makes the others' collectives raise, and
+    their tracebacks would bury the report.
+    """
     try:
         sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        time.sleep(delay)
         kill_descendants()
     finally:
         os._exit(ABORT_STATUS)

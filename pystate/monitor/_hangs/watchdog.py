@@ -143,7 +143,7 @@ class Watchdog:
             self.note_ending(error, frames_of(error))
         elif self.subjects.ending and self.subjects.ending[1]:  # The script has caught it.
             self.subjects.ending = None
-        elif self._vigil is not None:
+        elif self._vigil is not None and self.subjects.ending is None:
             self._vigil.say_if_moved_on()
         self._sign_off(State.ENDED)
 

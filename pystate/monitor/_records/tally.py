@@ -19,6 +19,7 @@ class Tally:
     warnings: int = 0
     """The warnings that are neither an alert nor a blind spot, as of a coming overflow."""
     faults: Counter[str] = field(default_factory=Counter)
+    crashes: Counter[str] = field(default_factory=Counter)
     alerts: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     blind_spots: Counter[str] = field(default_factory=Counter)
@@ -34,6 +35,7 @@ class Tally:
         dropped = f", {self.dropped:,} of them dropped" if self.dropped else ""
         found = {
             "fault": self.faults,
+            "crash": self.crashes,
             "alert": self.alerts,
             "note": self.notes,
             "blind spot": self.blind_spots,

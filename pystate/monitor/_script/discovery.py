@@ -267,7 +267,11 @@ class Discovery:
                 self._is_attaching = True
                 with torch.inference_mode(False):
                     self._attach(new, called)
+        except torch.OutOfMemoryError:  # The script may be searching for its batch size.
+            self._seen -= set(new)
+            self._searches -= 1
         except Exception as error:  # The script did not ask for a watch, so it must keep running.
+            self.has_found = True
             reason = f"an optimizer could not be watched: {describe_failure(error)}"
             self._report_blind_spot("optimizer", reason)
         finally:

@@ -89,4 +89,4 @@ class Findings:
             return text
         findings = total.faults or total.alerts or total.notes
         has_news = self._has_late_news or self.faults if has_met else findings
-        return f"rank {rank}: {text}" if has_news else None
+        return f"rank {rank}: {text}" if has_news or total.crashes else None

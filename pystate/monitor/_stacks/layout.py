@@ -95,6 +95,7 @@ class StackLayout:
 def find_layout(model_index: ModelIndex, wrappers: Iterable[nn.Module], group: Any) -> StackLayout:
     """`group` is a process group, "world", "alone", or None to take the ranks from the stacks."""
     stacks = stacks_of(model_index, wrappers)
+    stacks = list(filter(_has_living_groups, stacks)) if has_group() else stacks
     spans = []
     if has_group() and group is None:
         spans = [span for stack in stacks for span in stack.spans()]
@@ -108,6 +109,15 @@ def find_layout(model_index: ModelIndex, wrappers: Iterable[nn.Module], group: A
         device = collective_device(parameters, uses_accelerator, groups[0])
         ranks = RankGroup(groups, tuple(sorted(members)), device)
     return StackLayout(stacks, ranks, group is not None)
+
+
+def _has_living_groups(stack: Stack) -> bool:
+    """A script may destroy its process group, make another, and wrap the model anew."""
+    try:
+        stack.spans()
+    except (KeyError, ValueError):
+        return False
+    return True
 
 
 def _fewest_groups(spans: list[Span], members: frozenset[int]) -> tuple[Any, ...]:

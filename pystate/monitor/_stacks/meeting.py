@@ -5,6 +5,7 @@ have made together anyway, and only once a roll call has shown that all of them 
 collective needs `convene`, which finds out through the store whether all ranks are there.
 """
 
+import atexit
 import weakref
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pystate._common.distributed import has_group
+from pystate._common.distributed import has_group, yield_to_gloo_at_exit
 from pystate._instrument.intercept import Interception, never_compiled, passes_to_the_compiler
 from pystate.kernels._unwrap import unobserved
 from pystate.monitor._records.measures import Request
@@ -31,6 +32,16 @@ _NOT_ALL = (
     "the loss, the rows and any culprit are this rank's own. To change that, watch on every rank "
     "from the same step on, with the same options."
 )
+
+
+_meetings: "weakref.WeakSet[Meeting]" = weakref.WeakSet()
+
+
+@atexit.register
+def _end_all_polls() -> None:
+    """Their hooks would keep the process group alive, whose store then leaves its file behind."""
+    for meeting in list(_meetings):
+        meeting.end_polls()
 
 
 def ballot_of(request: Request) -> float:
@@ -94,6 +105,8 @@ class Meeting:
         self._callees: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._end = EndOfBackward(self.after_backward)
         self._hooks, self._join_patch = ExitStack(), ExitStack()
+        _meetings.add(self)
+        yield_to_gloo_at_exit()
         self._join_patch.enter_context(answering_polls(layout.stacks, self, self._answer))
         self._follows_every_call = bool(layout.stacks)
         for stack in () if layout.shards_weights else layout.stacks:

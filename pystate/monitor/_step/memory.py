@@ -10,7 +10,7 @@ import torch
 from pystate._common import torch_internals
 from pystate._common.distributed import CPU
 from pystate._common.epochs import epochs
-from pystate._common.processes import free_host_bytes, own_host_bytes
+from pystate._common.processes import free_host_bytes, mapped_host_bytes, own_host_bytes
 
 _READINGS_KEPT, _CALLS_KEPT = 64, 256
 
@@ -22,6 +22,8 @@ class MemoryReading(NamedTuple):
     """The sequence number that autograd gives to its next node."""
     epochs: int
     used: dict[torch.device, int]
+    mapped: int
+    """The host's bytes, with those that have been allocated and not yet touched."""
 
 
 class MemoryLog:
@@ -35,7 +37,8 @@ class MemoryLog:
             self.readings.clear()
         used = {x: used_bytes(x) for x in (*gpus, CPU) if x.type in ("cuda", "cpu")}
         number = torch_internals.next_autograd_sequence_nr()
-        self.readings.append(MemoryReading(updates, step, number, epochs.count_finished(0), used))
+        finished, mapped = epochs.count_finished(0), mapped_host_bytes()
+        self.readings.append(MemoryReading(updates, step, number, finished, used, mapped))
         return self.readings[-1]
 
 

@@ -4,8 +4,12 @@ On a GPU it records events, which cost no wait. They are read once a step's own 
 """
 
 import time
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from enum import IntEnum
+from functools import partial, wraps
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,9 +17,11 @@ import torch
 import torch.distributed as dist
 
 from pystate._common.deliveries import deliveries
+from pystate._common.patches import BLOCKING_COLLECTIVES, patched
 from pystate.monitor._stacks.ranks import RankGroup, count_collectives
 
 _MAX_MARKS = 2048
+_running: "weakref.WeakSet[Stopwatch]" = weakref.WeakSet()
 
 
 class Activity(IntEnum):
@@ -24,7 +30,7 @@ class Activity(IntEnum):
     BETWEEN = 1
     """From the end of a backward pass or of an update to the next call."""
     WAITING = 2
-    """The end of backward, where the ranks finish reducing their gradients."""
+    """The end of backward, where the ranks reduce their gradients; and the script's collectives."""
     ALONE = 3
     """The part of `BETWEEN` that cannot have been a wait for other ranks."""
     LOADING = 4
@@ -44,6 +50,22 @@ class Stopwatch:
         self._device = device if device.type == "cuda" else None
         self._groups = {dist.group.WORLD, *ranks.groups}
         self._marks: list[_Lap] = []
+        self._stream: Any = None
+        self._patches = ExitStack()
+        _running.add(self)
+        for target in BLOCKING_COLLECTIVES:
+            self._patches.enter_context(patched(target, _as_a_wait))
+
+    def close(self) -> None:
+        _running.discard(self)
+        self._patches.close()
+
+    def pause(self) -> Callable[[], None] | None:
+        """Count the time as a wait until the result is called."""
+        if not self._marks or (latest := self._marks[-1]).activity is Activity.WAITING:
+            return None
+        self.mark(Activity.WAITING, latest.step)
+        return partial(self.mark, latest.activity, latest.step)
 
     def mark(self, activity: Activity, step: int) -> None:
         """Note that this activity begins, unless it is going on."""
@@ -55,8 +77,10 @@ class Stopwatch:
             if torch.cuda.is_current_stream_capturing():
                 return
             now = torch.cuda.Event(enable_timing=True)
-            now.record(torch.cuda.current_stream(self._device))
-        collectives = activity is Activity.WAITING or list(map(count_collectives, self._groups))
+            # A library may switch to another stream for its collectives.
+            self._stream = self._stream if marks else torch.cuda.current_stream(self._device)
+            now.record(self._stream)
+        collectives = list(map(count_collectives, self._groups))
         marks.append(_Lap(step, activity, now, deliveries.seconds, collectives))
 
     def take(self) -> dict[int, list[float]]:
@@ -80,3 +104,17 @@ class Stopwatch:
                     seconds if start.collectives == end.collectives else loading
                 )
         return dict(list(steps.items())[1:-1])
+
+
+def _as_a_wait(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(collective)
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kwargs.get("async_op"):
+            return collective(*args, **kwargs)
+        resumptions = list(filter(None, map(Stopwatch.pause, list(_running))))
+        result = collective(*args, **kwargs)
+        for resume in resumptions:
+            resume()
+        return result
+
+    return wait
