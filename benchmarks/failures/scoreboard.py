@@ -13,6 +13,8 @@ import pystate
 from benchmarks.failures import crashes, hangs, many_ranks
 from benchmarks.failures.jobs import run_jobs
 from pystate._common.files import write_text
+from tests.monitor import test_slow_rank
+from tests.ranks import started
 
 HANG_AFTER, BARE_TIMEOUT = 4, 6
 _INTRODUCTION = f"""# Scoreboard of hangs and crashes
@@ -116,6 +118,17 @@ def _tables(folder):
         yield "\n".join([f"\n## {title} in {right} of {len(names)}\n", head, *lines, ""])
 
 
+def _of_a_slow_rank():
+    lines = []
+    with started(2) as ranks:
+        for part in ("loading", "logging", "computing", None):
+            found = ranks.run(test_slow_rank.train, part, None, 0.3)[0]
+            said = " ".join(message for _, message in found) or "nothing"
+            lines.append(f"| {part or 'no part'} | {said} |")
+    head = "| rank 1 is slow in | within 70 steps, pystate says |\n|---|---|"
+    return "\n".join(["\n## A rank that is 30% slow\n", head, *lines, ""])
+
+
 def _of_many_ranks():
     alert, seconds = many_ranks.report(1000)
     assert alert.rank == many_ranks.ODD_RANK
@@ -131,5 +144,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_text(
             Path(__file__).with_name("README.md"),
-            _INTRODUCTION + "".join(_tables(scratch)) + _of_many_ranks(),
+            _INTRODUCTION + "".join(_tables(scratch)) + _of_a_slow_rank() + _of_many_ranks(),
         )

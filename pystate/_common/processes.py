@@ -60,6 +60,13 @@ def bytes_moved() -> int:
     return int(counts.get("rchar", 0)) + int(counts.get("wchar", 0))
 
 
+def seconds_without_a_core() -> float:
+    """How long this thread has been ready to run, and has had to wait."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0
+
+
 def own_host_bytes() -> int:
     """The resident memory of this process, without the files that it has mapped."""
     sizes = _table("/proc/self/status")

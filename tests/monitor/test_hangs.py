@@ -32,7 +32,7 @@ def test_the_rank_the_line_and_the_cause(cases, name):
     expected = True, name not in WITHOUT_A_LINE, True
     assert scoreboard.marks_of_hang(name, broken) == expected, broken.output
     assert broken.output.count(", hang: ") == 1
-    assert "rank 0, MainThread:" in (broken.incident.path / "stacks.txt").read_text()
+    assert re.search(r"ranks? 0\S* MainThread:", (broken.incident.path / "stacks.txt").read_text())
     assert twin.is_healthy, twin.output
 
 

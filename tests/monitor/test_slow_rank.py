@@ -11,18 +11,19 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from pystate import PartialState, watch
+from pystate import Alert, PartialState, watch
 from pystate.monitor._checks.slow_rank import judge
+from pystate.monitor._records.alert import Note
 
 USUAL = 0.03
 
 
-def train(delayed, meets_in=None):
-    """Rank 1 is 30% slow. The time is slept, so a busy machine changes little."""
+def train(delayed, meets_in=None, excess=1.0):
+    """By default rank 1 takes twice as long, which a busy machine cannot hide."""
     state = PartialState()
 
     def pause(part, usual=0.0):
-        time.sleep(usual + 0.3 * USUAL * (state.process_index == 1 and part == delayed))
+        time.sleep(usual + excess * USUAL * (state.process_index == 1 and part == delayed))
 
     def collate(samples):
         pause("loading")
@@ -71,8 +72,8 @@ def test_equal_ranks_are_not(two_ranks):
 
 def times(ranks, seed):
     """Noisy steps, in the columns of `Activity`."""
-    noise = np.random.default_rng(seed).lognormal(0, 0.15, (ranks, 56, 5))
-    return noise * [0.1, 0.01, 0.02, 0.01, 0.005]
+    noise = np.random.default_rng(seed).lognormal(0, 0.15, (ranks, 56, 6))
+    return noise * [0.1, 0.01, 0.02, 0.01, 0.005, 0]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -81,5 +82,15 @@ def test_noise_names_nobody_and_a_loader_that_stalls_now_and_then_is_named(ranks
     pooled = times(ranks, seed)
     as_posted = lambda: [dict(enumerate(own.tolist())) for own in pooled]  # noqa: E731
     assert judge(64, range(ranks), as_posted()) is None
-    pooled[1, ::4, [1, 3, 4]] += 0.15
+    pooled[1, ::4, [1, 3, 4]] += 4 * 0.3 * 0.11
     assert judge(64, range(ranks), as_posted()).rank == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_30_percent_is_enough_and_a_crowded_core_is_only_a_note(seed):
+    pooled = times(8, seed) / 10
+    pooled[5] *= 1.3
+    found = judge(64, range(8), [dict(enumerate(own.tolist())) for own in pooled])
+    assert (type(found), found.rank, "to computing" in found.message) == (Alert, 5, True)
+    pooled[5, :, 5] = 0.003
+    assert type(judge(64, range(8), [dict(enumerate(x.tolist())) for x in pooled])) is Note

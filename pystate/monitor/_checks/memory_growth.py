@@ -100,7 +100,8 @@ class MemoryGrowth(Check):
         earlier, self._growing = self._growing, {}
         for holder in holders:
             since, first, last = earlier.get(holder.name, (now, holder, holder))
-            if (holder.length or 0) <= (last.length or 0):
+            has_lost_its_oldest = holder.node_numbers[:1] != last.node_numbers[:1]
+            if (holder.length or 0) <= (last.length or 0) or has_lost_its_oldest:
                 since, first = now, holder
             self._growing[holder.name] = since, first, holder
 

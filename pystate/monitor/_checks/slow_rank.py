@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pystate._common.alert_kinds import SLOW_RANK
 from pystate.monitor._checks.check import Check, Event, View
-from pystate.monitor._records.alert import Alert
+from pystate.monitor._records.alert import Alert, Note
 from pystate.monitor._records.measures import Limits
 from pystate.monitor._records.options import Options
 from pystate.monitor._step.inventory import Inventory
@@ -18,7 +18,8 @@ from pystate.monitor._step.stopwatch import Activity
 _WARM_UP, _FIRST_REPORT, _UPDATES_UNTIL_VERDICT = 8, 64, 2
 _BLOCKS, _LEAST_STEPS = 8, 24
 # A rank is slow if its own work takes this much longer than the others', and so much of a step.
-_EXCESS, _SHARE_OF_A_STEP, _LEAST_SECONDS = 0.2, 0.08, 1e-3
+_EXCESS, _SHARE_OF_A_STEP, _LEAST_SECONDS = 0.15, 0.08, 1e-3
+_LEAST_SECONDS_IF_CROWDED = 0.02
 _MAX_UNANSWERED = 4
 
 
@@ -57,7 +58,7 @@ class SlowRank(Check):
             verdict = meeting.board.read(f"slow rank/{self._posted_at}")
             self._posted_at, self._unanswered = None, (self._unanswered + 1) * (verdict is None)
             if verdict and verdict.rank not in self._named:
-                self._named.add(verdict.rank)
+                self._named.update([] if isinstance(verdict, Note) else [verdict.rank])
                 yield verdict
         if number == _WARM_UP:
             view.stopwatch.take()
@@ -77,7 +78,7 @@ def judge(step: int, ranks: Sequence[int], pooled: list[dict[int, list[float]]])
         return None
     times = np.array([[own[update] for update in common] for own in pooled])
     blocks = np.stack([part.mean(1) for part in np.array_split(times, _BLOCKS, 1)], 1)
-    computing, between, waiting, alone, loading = (blocks[..., activity] for activity in Activity)
+    computing, between, waiting, alone, loading, queueing = (blocks[..., x] for x in Activity)
     own = computing + between
     least = max(_LEAST_SECONDS, _SHARE_OF_A_STEP * float(np.median(own + waiting)))
     # A late rank may make the others wait early, as for DDP's buffers, which evens `own` out.
@@ -93,12 +94,16 @@ def judge(step: int, ranks: Sequence[int], pooled: list[dict[int, list[float]]])
                 cause = "loading data. Look at its samples, its disk and its loader's workers"
             elif 2 * late > extra:
                 cause = "the code between its steps, outside any DataLoader, as for data or logs"
+            # On a crowded machine, a few milliseconds fall to any rank.
+            is_crowded = 2 * np.median(queueing[index] - _others(queueing, index)) > extra
+            cause += ". It also waits for a core more than they do" * bool(is_crowded)
+            kind = Note if is_crowded and extra < _LEAST_SECONDS_IF_CROWDED else Alert
             message = (
                 f"Rank {ranks[index]} keeps the others waiting for {1e3 * extra:.3g} ms in each "
                 f"step, over the last {len(common)}. Its own work takes {extra / usual:.0%} longer "
                 f"than theirs. That time goes to {cause}."
             )
-            return Alert(SLOW_RANK, step, [], message, rank=ranks[index])
+            return kind(SLOW_RANK, step, [], message, rank=ranks[index])
     return None
 
 

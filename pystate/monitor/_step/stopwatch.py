@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from pystate._common.deliveries import deliveries
 from pystate._common.patches import BLOCKING_COLLECTIVES, patched
+from pystate._common.processes import seconds_without_a_core
 from pystate.monitor._stacks.ranks import RankGroup, count_collectives
 
 _MAX_MARKS = 2048
@@ -35,6 +36,8 @@ class Activity(IntEnum):
     """The part of `BETWEEN` that cannot have been a wait for other ranks."""
     LOADING = 4
     """The part of that in which the host has waited for a DataLoader."""
+    QUEUEING = 5
+    """The time in which the thread had no core, at any point. Only its mean is known."""
 
 
 class _Lap(NamedTuple):
@@ -51,6 +54,7 @@ class Stopwatch:
         self._groups = {dist.group.WORLD, *ranks.groups}
         self._marks: list[_Lap] = []
         self._stream: Any = None
+        self._queueing = seconds_without_a_core()
         self._patches = ExitStack()
         _running.add(self)
         for target in BLOCKING_COLLECTIVES:
@@ -103,6 +107,9 @@ class Stopwatch:
                 times[Activity.ALONE] += (
                     seconds if start.collectives == end.collectives else loading
                 )
+        earlier, self._queueing = self._queueing, seconds_without_a_core()
+        for times in steps.values():
+            times[Activity.QUEUEING] = (self._queueing - earlier) / len(steps)
         return dict(list(steps.items())[1:-1])
 
 
