@@ -1,10 +1,13 @@
 """Reads what Linux knows of this machine's processes and memory. Elsewhere, nothing is found."""
 
 import os
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+_SIZES = re.compile(rb"\n(RssAnon|RssShmem|VmData):\s*(\d+)")
 
 
 class Process(NamedTuple):
@@ -67,15 +70,12 @@ def seconds_without_a_core() -> float:
     return 0
 
 
-def own_host_bytes() -> int:
-    """The resident memory of this process, without the files that it has mapped."""
-    sizes = _table("/proc/self/status")
-    return sum(int(sizes.get(key, 0)) for key in ("RssAnon", "RssShmem")) << 10
-
-
-def mapped_host_bytes() -> int:
-    """What this process has allocated, whether or not it has used it yet."""
-    return int(_table("/proc/self/status").get("VmData", 0)) << 10
+def own_host_bytes() -> tuple[int, int]:
+    """This process's resident memory without mapped files, and all that it has allocated."""
+    with suppress(OSError), open("/proc/self/status", "rb", 0) as status:
+        sizes = {key: int(size) << 10 for key, size in _SIZES.findall(status.read(4096))}
+        return sizes.get(b"RssAnon", 0) + sizes.get(b"RssShmem", 0), sizes.get(b"VmData", 0)
+    return 0, 0
 
 
 def free_host_bytes() -> int:

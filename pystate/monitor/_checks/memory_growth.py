@@ -92,7 +92,7 @@ class MemoryGrowth(Check):
             return False
         self._searched = now
         self._next_search = (
-            3 * now.updates if now.updates >= self._next_search else self._next_search
+            4 * now.updates if now.updates >= self._next_search else self._next_search
         )
         return True
 

@@ -10,7 +10,7 @@ import torch
 from pystate._common import torch_internals
 from pystate._common.distributed import CPU
 from pystate._common.epochs import epochs
-from pystate._common.processes import free_host_bytes, mapped_host_bytes, own_host_bytes
+from pystate._common.processes import free_host_bytes, own_host_bytes
 
 _READINGS_KEPT, _CALLS_KEPT = 64, 256
 
@@ -35,9 +35,10 @@ class MemoryLog:
     def read(self, updates: int, step: int, gpus: Sequence[torch.device]) -> MemoryReading:
         if self.readings and updates <= self.readings[-1].updates:  # The optimizer is a new one.
             self.readings.clear()
-        used = {x: used_bytes(x) for x in (*gpus, CPU) if x.type in ("cuda", "cpu")}
+        resident, mapped = own_host_bytes()
+        used = {gpu: used_bytes(gpu) for gpu in gpus if gpu.type == "cuda"} | {CPU: resident}
         number = torch_internals.next_autograd_sequence_nr()
-        finished, mapped = epochs.count_finished(0), mapped_host_bytes()
+        finished = epochs.count_finished(0)
         self.readings.append(MemoryReading(updates, step, number, finished, used, mapped))
         return self.readings[-1]
 
@@ -48,7 +49,7 @@ def periods_of(node_numbers: Iterable[int], marks: Sequence[int]) -> set[int]:
 
 
 def used_bytes(device: torch.device) -> int:
-    return own_host_bytes() if device == CPU else torch.cuda.memory_allocated(device)
+    return own_host_bytes()[0] if device == CPU else torch.cuda.memory_allocated(device)
 
 
 def free_bytes(device: torch.device) -> int:
