@@ -4,7 +4,6 @@ from functools import partial
 
 from torch import Tensor
 
-from pystate._common.alert_kinds import SLOW_RANK
 from pystate._common.distributed import CPU
 from pystate._common.wrappers import unwrapped
 from pystate.monitor._review import Review
@@ -59,7 +58,7 @@ class Attendance:
         )
         width = width_of_poll(len(optimizers), len(layout.ranks.members))
         run.meeting = Meeting(layout, self, name, width, is_at_update=is_at_update)
-        if layout.stacks and options.looks_for(SLOW_RANK):
+        if layout.stacks and options.times_ranks:
             run.stopwatch = Stopwatch(next(iter(run.inventory.gpus()), CPU), layout.ranks)
 
     def leave(self) -> None:

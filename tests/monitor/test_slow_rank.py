@@ -70,6 +70,13 @@ def test_equal_ranks_are_not(two_ranks):
     assert two_ranks.run(train, None) == [[], []]
 
 
+@pytest.mark.parametrize(("period", "is_timed"), [(None, True), (1, False)])
+def test_steps_that_are_all_sampled_are_not_timed(period, is_timed):
+    model = nn.Linear(1, 1)
+    with watch(model, torch.optim.SGD(model.parameters()), ranges_every=period) as watching:
+        assert ("slow rank" in watching.coverage().alerts) == is_timed
+
+
 def times(ranks, seed):
     """Noisy steps, in the columns of `Activity`."""
     noise = np.random.default_rng(seed).lognormal(0, 0.15, (ranks, 56, 6))

@@ -36,7 +36,8 @@ class SlowRank(Check):
         self._named: set[int] = set()
 
     def applies(self, inventory: Inventory) -> bool:
-        return bool(inventory.optimizers) and not inventory.layout.may_join
+        is_timed = self.options.times_ranks and bool(inventory.optimizers)
+        return is_timed and not inventory.layout.may_join
 
     def limits(self, view: View) -> Limits:
         if view.stopwatch is None or view.watched is not view.inventory.optimizers[0]:
@@ -95,8 +96,8 @@ def judge(step: int, ranks: Sequence[int], pooled: list[dict[int, list[float]]])
             elif 2 * late > extra:
                 cause = "the code between its steps, outside any DataLoader, as for data or logs"
             # On a crowded machine, a few milliseconds fall to any rank.
-            is_crowded = 2 * np.median(queueing[index] - _others(queueing, index)) > extra
-            cause += ". It also waits for a core more than they do" * bool(is_crowded)
+            is_crowded = 2 * np.median(queueing, 1).max() > extra
+            cause += ". The ranks also wait for CPU cores" * bool(is_crowded)
             kind = Note if is_crowded and extra < _LEAST_SECONDS_IF_CROWDED else Alert
             message = (
                 f"Rank {ranks[index]} keeps the others waiting for {1e3 * extra:.3g} ms in each "

@@ -1,14 +1,16 @@
 """The options of `watch`, in the form in which the monitor passes them around."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pystate._common.alert_kinds import Ignored
+from pystate._common.alert_kinds import SLOW_RANK, Ignored
 
 OnFault = Literal["raise", "skip", "warn"]
 OnSpike = Literal["warn", "skip", "raise", "ignore"]
 OnHang = Literal["warn", "abort"]
 DEFAULT_MAX_ALERTS = 10
+_RARE_SAMPLES = 16
 
 
 class Options(NamedTuple):
@@ -35,6 +37,11 @@ class Options(NamedTuple):
     hang_after: float | None = None
     stops_spikes: bool = False
     """Whether `on_spike` is "skip" or "raise"."""
+
+    @property
+    def times_ranks(self) -> bool:
+        """The monitor's work in a sampled step falls unevenly on the ranks, so few may be."""
+        return self.looks_for(SLOW_RANK) and (self.ranges_every or math.inf) >= _RARE_SAMPLES
 
     def looks_for(self, kind: str) -> bool:
         return self.max_alerts > 0 and not self.ignored.covers(kind)

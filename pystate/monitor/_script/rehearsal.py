@@ -32,7 +32,6 @@ _UPDATES_NEEDED = {
     kinds.ZERO_GRADIENT: 64,
     kinds.SCHEDULE: 64,
     kinds.MEMORY_GROWTH: 65,
-    kinds.SLOW_RANK: 67,
     kinds.NO_UPDATE: 100,
     kinds.NOT_LEARNING: 225,
 }
@@ -129,7 +128,7 @@ class Rehearsal:
             kinds.NOT_LOADED: None if journal.loads else "load_state_dict was not called.",
             kinds.VALIDATION: None if self._has_validated else "No validation pass was reached.",
             kinds.REPLICAS_DIFFER: None if self._has_replicas else "One process trains the model.",
-            kinds.SLOW_RANK: None if self._has_replicas else "One process trains the model.",
+            kinds.SLOW_RANK: "An audit's own work would distort the times. Use pystate run.",
             kinds.UPDATE_LOST: None if self._has_halves else "No weight is in fp16 or bf16.",
             kinds.LOSS_INPUTS: None if evidence.has_read_a_loss else _OWN_LOSS,
             kinds.NOT_LEARNING: None if evidence.has_plain_loss else _UNKNOWN_CONSTANT,
