@@ -272,7 +272,7 @@ def test_memory_is_flat(monkeypatch, stepping):
     optimizer, sizes = torch.optim.Adam(model.parameters()), []
     with watch(model, optimizer):
         tracemalloc.start()
-        for _ in range(3):
+        for _ in range(4):
             for _ in range(200):
                 loss = model(torch.ones(2, 4))
                 if stepping:
@@ -282,7 +282,8 @@ def test_memory_is_flat(monkeypatch, stepping):
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 20_000
+    # A leak shows in both spans. Another thread, or a rare search for holders, may allocate in one.
+    assert min(sizes[2] - sizes[1], sizes[3] - sizes[2]) < 20_000
 
 
 def global_hooks():
