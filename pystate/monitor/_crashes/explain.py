@@ -1,7 +1,6 @@
 """Decides whether an exception is a crash in a step, and turns it into an incident."""
 
 import re
-import sys
 import textwrap
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +25,7 @@ from pystate.monitor._crashes.differences import CRASH, diagnose_form
 from pystate.monitor._crashes.indices import diagnose_index
 from pystate.monitor._crashes.out_of_memory import OUT_OF_MEMORY, diagnose_memory
 from pystate.monitor._crashes.scene import Diagnosis, Scene, describe_tensor
-from pystate.monitor._faults.exceptions import is_explained, mark_explained
+from pystate.monitor._faults.exceptions import is_explained, show_beside
 from pystate.monitor._faults.snapshots import save
 from pystate.monitor._incidents.incident import Incident, as_batch, source_line, with_note
 from pystate.monitor._incidents.provenance import provenance_of
@@ -59,12 +58,8 @@ def explain_crash(
                 diagnosis = _diagnose(scene)
                 incident = None if diagnosis is None else _incident_of(scene, diagnosis)
             if incident is not None:
-                mark_explained(error)
                 run.tally.crashes[incident.kind or CRASH] += 1
-                if is_printed and hasattr(error, "add_note"):
-                    error.add_note(f"\npystate: {incident}")
-                else:
-                    print(f"pystate: {incident}", file=sys.stderr)
+                show_beside(error, incident, is_printed)
                 return incident
     return None
 

@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,10 +58,7 @@ class Scene:
     @cached_property
     def lines(self) -> dict[FrameType, int]:
         """A frame that is still running has gone on since the exception."""
-        trace, lines = self.error.__traceback__, {}
-        while trace is not None:
-            lines[trace.tb_frame], trace = trace.tb_lineno, trace.tb_next
-        return lines
+        return dict(traceback.walk_tb(self.error.__traceback__))
 
     def line_of(self, is_own: bool) -> tuple[str, int] | None:
         """The innermost line outside torch, or with `is_own` outside all libraries."""

@@ -68,11 +68,12 @@ class ExceptionExaminer:
             if is_worth_examining(error) and not is_explained(error) and not is_replaying():
                 fault = self._find_fault(step, error, frames, is_final)
                 if fault is not None and (incident := self._investigator.in_step(fault, None)):
-                    mark_explained(error)
                     step.losses.clear()  # They must not be reported again at the next update.
                     # The user may catch the exception and go on.
                     self._response.restore(incident, step.buffers_at_start)
-                    _show(incident, error, is_printed)
+                    if show_beside(error, incident, is_printed):  # Then nobody sees the note.
+                        saved = "" if incident.path is None else f" See {incident.path}"
+                        print(f"pystate: {incident.headline}{saved}", file=sys.stderr)
 
     def _find_fault(
         self, step: Step, error: BaseException, frames: list[FrameType], is_final: bool
@@ -87,10 +88,11 @@ class ExceptionExaminer:
         # A step that the scaler has skipped stays open until the next call.
         has_step = step.scope is not None and not run.has_scaler_updated(step)
         other_calls = step.evaluations.recordings(model_index) if step.evaluations else []
-        failed = (x for x in step.failed_calls if x.module is not None and x.parent_reached is None)
-        with unobserved():
-            recordings = [call.to_recording(model_index, step.buffers_at_start) for call in failed]
-        other_calls += filter(None, recordings) if has_step else ()
+        for call in step.failed_calls if has_step else ():
+            if call.module is not None and call.parent_reached is None:
+                with unobserved():
+                    recording = call.to_recording(model_index, step.buffers_at_start)
+                other_calls += filter(None, [recording])
         causes = [(error, frames), *((cause, frames_of(cause)) for cause in chain_of(error)[1:])]
         # The earliest exception of the chain is the nearest to the origin, so it is tried first.
         variables_by_cause = (
@@ -148,19 +150,14 @@ def is_explained(error: BaseException) -> bool:
     )
 
 
-def mark_explained(error: BaseException) -> None:
-    vars(error)[_EXPLAINED_MARK] = True
-
-
-def _show(incident: Incident, error: BaseException, is_printed: bool) -> None:
+def show_beside(error: BaseException, incident: Incident, is_printed: bool) -> bool:
     """Add the report to the exception as a note, or print it if the note would not be shown.
 
-    The exception may be caught, so the headline goes to stderr in any case. It is printed because a
-    warning can be configured to raise.
+    Return whether it became a note. It is printed because a warning can be configured to raise.
     """
+    vars(error)[_EXPLAINED_MARK] = True
     if is_printed and not isinstance(error, SystemExit) and hasattr(error, "add_note"):
         error.add_note(f"\npystate: {incident}")
-        saved = "" if incident.path is None else f" See {incident.path}"
-        print(f"pystate: {incident.headline}{saved}", file=sys.stderr)
-    else:
-        print(f"pystate: {incident}", file=sys.stderr)
+        return True
+    print(f"pystate: {incident}", file=sys.stderr)
+    return False

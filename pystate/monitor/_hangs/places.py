@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -40,11 +41,7 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [] if frame is None else [one for one, _ in traceback.walk_stack(frame)]
 
 
 def stack_of(frame: FrameType | None) -> list[StackLine]:
